@@ -1,0 +1,1 @@
+//! The GPU memory layer for MPI and NCCL programs.
