@@ -1,0 +1,129 @@
+# One recipe for every library: Cargo builds a static archive, prelink.py reduces it to one object
+# whose only globals are the listed exports, and meson links that. docs/building.md has the keys.
+
+core_exports = []
+foreach list : run_command(list_files, 'abi/*.txt', check: true).stdout().split()
+  core_exports += files(source_root / list)
+endforeach
+
+rust_libraries = [
+  {'name': 'gpumem', 'package': 'gpumem', 'exports': core_exports, 'version': '1.0.0'},
+]
+rust_programs = []
+
+if get_option('simulator')
+  rust_libraries += [
+    {
+      'name': 'cuda',
+      'package': 'gpumem-sim',
+      'exports': files('sim/exports.txt'),
+      'version': '1',
+      'group': 'sim',
+    },
+    {
+      'name': 'cudart',
+      'package': 'gpumem-sim-runtime',
+      'exports': files('sim-runtime/exports.txt'),
+      'node': 'libcudart.so.13',
+      'version': '13',
+      'group': 'sim',
+    },
+    {
+      'name': 'nvidia-ml',
+      'package': 'gpumem-sim-nvml',
+      'exports': files('sim-nvml/exports.txt'),
+      'version': '1',
+      'group': 'sim',
+    },
+  ]
+endif
+
+foreach folder : run_command(list_folders, 'crates/*/meson.build', check: true).stdout().split()
+  subdir(fs.name(folder))
+endforeach
+
+cargo_build = [
+  python,
+  files('../scripts/cargo_build.py'),
+  '--cargo', find_program('cargo'),
+  '--target-dir', meson.current_build_dir() / 'cargo',
+  '--profile', get_option('optimization') in ['0', 'g'] ? 'dev' : 'release',
+  '--output', '@OUTPUT@',
+]
+
+archives = {}
+prelinked = {}
+recipes = {'lib': {}, 'sim': {}}
+pkgconfig_descriptions = {}
+foreach entry : rust_libraries
+  name = entry['name']
+  group = entry.get('group', 'lib')
+  features = entry.get('features', [])
+
+  archive_name = '+'.join([entry['package']] + features)
+  if archive_name not in archives
+    archives += {
+      archive_name: custom_target(
+        output: archive_name + '.cargo-archive',
+        command: [cargo_build, '--features=' + ','.join(features), entry['package']],
+        build_always_stale: true,
+        console: true,
+      ),
+    }
+  endif
+
+  object = custom_target(
+    input: [archives[archive_name], entry['exports']],
+    output: [name + '.o', name + '.map'],
+    command: [
+      python,
+      files('../scripts/prelink.py'),
+      '--objcopy', find_program('objcopy'),
+      '--node=' + entry.get('node', ''),
+      '--object', '@OUTPUT0@',
+      '--version-script', '@OUTPUT1@',
+      '--inputs', '@INPUT@',
+      '--', cc.cmd_array(),
+    ],
+    depend_files: files('../scripts/export_lists.py'),
+  )
+  prelinked += {name: object[0]}
+
+  recipe = {
+    'sources': [object[0], entry.get('sources', [])],
+    'include_directories': gpumem_inc,
+    'dependencies': system_deps,
+    'link_depends': object[1],
+    'link_args': [
+      '-Wl,--version-script=' + object[1].full_path(),
+      '-Wl,--gc-sections',
+      # Hooks and threads outlive a dlclose.
+      '-Wl,-z,nodelete,-z,noexecstack,-z,relro,-z,now',
+      # Exported data must stay interposable, for copy relocations.
+      group == 'sim' ? '-Wl,-Bsymbolic' : '-Wl,-Bsymbolic-functions',
+      entry.get('link_args', []),
+    ],
+    'install': true,
+  }
+  if 'version' in entry
+    recipe += {'version': entry['version']}
+  endif
+  recipes += {group: recipes[group] + {name: recipe}}
+  if 'pkgconfig' in entry
+    pkgconfig_descriptions += {name: entry['pkgconfig']}
+  endif
+endforeach
+
+programs = {}
+foreach entry : get_option('programs') ? rust_programs : []
+  programs += {
+    entry['name']: custom_target(
+      output: entry['name'],
+      command: [cargo_build, '--bin', entry['name'], entry['package']],
+      build_always_stale: true,
+      console: true,
+      install: true,
+      install_dir: get_option('bindir'),
+    ),
+  }
+endforeach

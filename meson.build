@@ -1,0 +1,113 @@
+project(
+  'gpumem',
+  'c',
+  version: '0.1.0',
+  license: 'MIT OR Apache-2.0',
+  meson_version: '>=1.0',
+  default_options: [
+    'buildtype=release',
+    'c_std=gnu11',
+    'cpp_std=c++17',
+    'warning_level=2',
+    'pkgconfig.relocatable=true',
+  ],
+)
+
+fs = import('fs')
+pkgconfig = import('pkgconfig')
+cc = meson.get_compiler('c')
+python = find_program('python3')
+source_root = meson.current_source_dir()
+
+# Meson has no glob. With a pattern appended, these print the matching files or their folders.
+list_files = [python, files('scripts/list_paths.py')]
+list_folders = list_files + ['--folders']
+
+gpumem_inc = include_directories('include')
+system_deps = [
+  dependency('threads'),
+  cc.find_library('dl', required: false),
+  cc.find_library('m', required: false),
+]
+sim_install_dir = get_option('libdir') / 'gpumem' / 'sim'
+libexec_install_dir = get_option('libexecdir') / 'gpumem'
+libexec_rpath = '$ORIGIN' / run_command(
+  python,
+  '-c', 'import os, sys; print(os.path.relpath(*sys.argv[1:]))',
+  get_option('prefix') / get_option('libdir'),
+  get_option('prefix') / libexec_install_dir,
+  check: true,
+).stdout().strip()
+
+subdir('crates')
+
+libs = {}
+foreach name, recipe : recipes['lib']
+  uses_core = name != 'gpumem'
+  libs += {
+    name: shared_library(
+      name,
+      link_with: uses_core ? libs['gpumem'] : [],
+      install_rpath: uses_core ? '$ORIGIN' : '',
+      kwargs: recipe,
+    ),
+  }
+endforeach
+libgpumem = libs['gpumem']
+libgpumem_static = static_library('gpumem', prelinked['gpumem'], install: true)
+install_subdir('include/gpumem', install_dir: get_option('includedir'))
+install_data('LICENSE-APACHE', 'LICENSE-MIT', install_dir: get_option('datadir') / 'doc' / 'gpumem')
+
+sim_dir = meson.current_build_dir() / 'sim'
+if get_option('simulator')
+  subdir('sim')
+endif
+
+gpumem_dep = declare_dependency(
+  link_with: libgpumem,
+  include_directories: gpumem_inc,
+  variables: {'simdir': sim_dir},
+)
+meson.override_dependency('gpumem', gpumem_dep)
+pkgconfig.generate(
+  name: 'gpumem',
+  description: 'The GPU memory layer for MPI and NCCL programs',
+  libraries: ['-L${libdir}', '-lgpumem'],
+  libraries_private: ['-lpthread', '-ldl', '-lm'],
+  variables: {'simdir': '${libdir}/gpumem/sim'},
+)
+foreach name, description : pkgconfig_descriptions
+  pkgconfig.generate(
+    name: name,
+    description: description,
+    libraries: ['-L${libdir}', '-l' + name],
+    requires: 'gpumem',
+  )
+endforeach
+
+# NVIDIA's headers and libraries serve the tests, examples and benchmarks alone.
+sdk_dir = get_option('sdk_dir')
+have_sdk = sdk_dir != ''
+cuda_dir = sdk_dir / 'cuda13'
+cuda12_dir = sdk_dir / 'cuda12'
+nccl_dir = sdk_dir / 'nccl'
+cuda_headers_dep = declare_dependency(compile_args: ['-isystem', cuda_dir / 'include'])
+nccl_headers_dep = declare_dependency(
+  compile_args: ['-isystem', nccl_dir / 'include'],
+  dependencies: cuda_headers_dep,
+)
+have_cpp = have_sdk and add_languages('cpp', native: false, required: false)
+
+optional_parts = []
+if get_option('programs')
+  optional_parts += ['examples/*', 'bench', 'bench/*']
+endif
+if get_option('tests')
+  assert(have_sdk and get_option('simulator'), 'the tests need sdk_dir and the simulator')
+  optional_parts += ['ctest', 'crates/*/ctest', 'tests/*']
+endif
+foreach pattern : optional_parts
+  foreach folder : run_command(list_folders, pattern / 'meson.build', check: true).stdout().split()
+    subdir(folder)
+  endforeach
+endforeach
