@@ -1,0 +1,5 @@
+//! Allocators.
+
+pub mod heap;
+pub mod shadow_pool;
+pub mod space;

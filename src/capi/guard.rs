@@ -1,0 +1,101 @@
+//! What every exported function goes through: no panic escapes, and each failure is logged once.
+
+use std::cell::UnsafeCell;
+use std::ffi::c_char;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use crate::config;
+use crate::error::{Error, Result, invalid};
+
+const ERROR_CAPACITY: usize = 512;
+
+thread_local! {
+    // No destructor, so that it still works in a static destructor after the thread's have run.
+    static LAST_ERROR: UnsafeCell<[u8; ERROR_CAPACITY]> = const { UnsafeCell::new([0; ERROR_CAPACITY]) };
+}
+
+/// Runs `body` for the exported function `name`.
+#[inline(always)]
+pub fn guard<T>(name: &str, body: impl FnOnce() -> Result<T>) -> Result<T> {
+    silently(body).inspect_err(|error| report(name, error))
+}
+
+/// For a question whose "no" is not a failure.
+#[inline(always)]
+pub fn silently<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| Err(from_panic(panic)))
+}
+
+#[cold]
+fn from_panic(panic: Box<dyn std::any::Any + Send>) -> Error {
+    let text = panic.downcast_ref::<&str>().copied();
+    let text = text.or_else(|| panic.downcast_ref::<String>().map(String::as_str));
+    Error::Internal(text.unwrap_or("panic").to_owned())
+}
+
+#[cold]
+fn report(name: &str, error: &Error) {
+    config::settings();
+    let text = format!("{name}: {error}");
+    log::error!("{text}");
+    set_last_error(&text);
+}
+
+pub fn set_last_error(text: &str) {
+    // SAFETY: the buffer is this thread's, has that capacity, and no reference to it exists.
+    LAST_ERROR.with(|buffer| unsafe { copy_text(text, buffer.get().cast(), ERROR_CAPACITY) });
+}
+
+pub fn last_error() -> *const c_char {
+    LAST_ERROR.with(|buffer| buffer.get().cast_const().cast())
+}
+
+/// Writes as many whole characters as fit, and a NUL.
+///
+/// # Safety
+/// `destination` has room for `capacity` bytes, which is at least 1.
+pub unsafe fn copy_text(text: &str, destination: *mut c_char, capacity: usize) {
+    let mut length = text.len().min(capacity - 1);
+    while !text.is_char_boundary(length) {
+        length -= 1;
+    }
+    // SAFETY: `length` is below `capacity`.
+    unsafe {
+        destination.copy_from(text.as_ptr().cast(), length);
+        destination.add(length).write(0);
+    }
+}
+
+/// A pointer argument that may not be NULL. Take such arguments as `Option<&T>` or `Option<&mut T>`.
+#[inline(always)]
+pub fn required<T>(argument: Option<T>, name: &str) -> Result<T> {
+    argument.ok_or_else(|| invalid!("{name} is NULL"))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::ffi::CStr;
+
+    use super::*;
+
+    fn last_error_text() -> String {
+        // SAFETY: the buffer always holds a C string.
+        unsafe { CStr::from_ptr(last_error()) }
+            .to_str()
+            .unwrap()
+            .to_owned()
+    }
+
+    #[test]
+    fn a_panic_becomes_an_error() {
+        let result: Result<()> = guard("f", || panic!("slot {}", 7));
+        assert_eq!(result, Err(Error::Internal("slot 7".into())));
+        assert_eq!(last_error_text(), "f: internal error: slot 7");
+    }
+
+    #[test]
+    fn long_text_is_cut_between_characters() {
+        set_last_error(&"é".repeat(400));
+        assert_eq!(last_error_text(), "é".repeat(255));
+    }
+}

@@ -1,0 +1,14 @@
+//! Every `extern "C"` function: validate, convert, delegate.
+//!
+//! A pointer argument that gpumem reads or writes is an `Option` of a reference: NULL is reported,
+//! and anything else must be valid and aligned, as in any C API. Addresses that are only looked up
+//! may have any value.
+#![allow(non_camel_case_types, non_snake_case)]
+
+pub mod gsan;
+pub mod guard;
+pub mod heap;
+pub mod kernel;
+pub mod native;
+pub mod shadow_pool;
+pub mod space;

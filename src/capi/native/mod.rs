@@ -1,0 +1,3 @@
+//! The `gpumem_*` functions of `gpumem.h`.
+
+pub mod status;

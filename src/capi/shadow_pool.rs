@@ -1,0 +1,1 @@
+//! The functions of `shadow_pool.h`.

@@ -1,0 +1,105 @@
+//! The `GPUMEM_*` settings, read once.
+
+pub mod nccl;
+pub mod parse;
+
+use std::path::PathBuf;
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use log::LevelFilter;
+
+use crate::logging;
+
+#[derive(Debug)]
+pub struct Settings {
+    pub log: LevelFilter,
+    pub cache: bool,
+    /// For each device; `None` is a share of the device's memory.
+    pub cache_max: Option<usize>,
+    pub cache_idle: Duration,
+    pub zero: bool,
+    pub peer_access: bool,
+    pub intercept: bool,
+    pub ipc_cache_max: usize,
+    pub ipc_timeout: Duration,
+    pub socket_dir: Option<PathBuf>,
+}
+
+/// The settings. The first call also starts the log.
+#[inline]
+pub fn settings() -> &'static Settings {
+    static SETTINGS: OnceLock<Settings> = OnceLock::new();
+    SETTINGS.get_or_init(Settings::from_environment)
+}
+
+impl Settings {
+    fn from_environment() -> Settings {
+        let level = text_of("GPUMEM_LOG").and_then(|text| parse::level(&text));
+        logging::start(level.unwrap_or(LevelFilter::Warn));
+        Settings {
+            log: read(
+                "GPUMEM_LOG",
+                "off, error, warn, info or debug",
+                parse::level,
+            )
+            .unwrap_or(LevelFilter::Warn),
+            cache: switch("GPUMEM_CACHE").unwrap_or(true),
+            cache_max: size("GPUMEM_CACHE_MAX"),
+            cache_idle: duration("GPUMEM_CACHE_IDLE").unwrap_or(Duration::from_secs(10)),
+            zero: switch("GPUMEM_ZERO").unwrap_or(true),
+            peer_access: switch("GPUMEM_PEER_ACCESS").unwrap_or(true),
+            intercept: switch("GPUMEM_INTERCEPT").unwrap_or(true),
+            ipc_cache_max: count("GPUMEM_IPC_CACHE_MAX").unwrap_or(1024),
+            ipc_timeout: read(
+                "GPUMEM_IPC_TIMEOUT",
+                "a time above zero, such as 5s",
+                |text| parse::duration(text).filter(|timeout| !timeout.is_zero()),
+            )
+            .unwrap_or(Duration::from_secs(5)),
+            socket_dir: path("GPUMEM_SOCKET_DIR"),
+        }
+    }
+}
+
+pub fn switch(name: &str) -> Option<bool> {
+    read(name, "on or off", parse::switch)
+}
+
+pub fn count(name: &str) -> Option<usize> {
+    read(name, "a whole number", parse::count)
+}
+
+pub fn size(name: &str) -> Option<usize> {
+    read(name, "a size such as 512M or 4 GiB", parse::size)
+}
+
+pub fn duration(name: &str) -> Option<Duration> {
+    read(name, "a time such as 200ms or 10s", parse::duration)
+}
+
+/// Absolute, so that a later `chdir` does not move it.
+pub fn path(name: &str) -> Option<PathBuf> {
+    let value = std::env::var_os(name)?;
+    let path = value
+        .to_str()
+        .map_or(&*value, |text| parse::tidy(text).as_ref());
+    std::path::absolute(path).ok()
+}
+
+/// `None` if the variable is unset or empty, and after one warning if it cannot be read.
+pub fn read<T>(name: &str, expected: &str, parse: impl Fn(&str) -> Option<T>) -> Option<T> {
+    let text = text_of(name)?;
+    let value = parse(&text);
+    if value.is_none() {
+        let shown: String = text.chars().take(80).collect();
+        log::warn!("{name}={shown:?} is not {expected}; using the default");
+    }
+    value
+}
+
+fn text_of(name: &str) -> Option<String> {
+    let value = std::env::var_os(name)?;
+    let text = parse::tidy(&value.to_string_lossy()).to_owned();
+    (!text.is_empty()).then_some(text)
+}

@@ -1,0 +1,76 @@
+//! NCCL's own `NCCL_CUMEM_ENABLE`, read from where NCCL reads it.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+const NAME: &str = "NCCL_CUMEM_ENABLE";
+const AUTOMATIC: i64 = -2;
+const MAX_FILE_BYTES: u64 = 1 << 20;
+
+/// Whether NCCL is told to use VMM; `None` leaves it to what the device can do.
+pub fn cumem_enable() -> Option<bool> {
+    let user_file = match std::env::var_os("NCCL_CONF_FILE").filter(|path| !path.is_empty()) {
+        Some(path) => Some(PathBuf::from(path)),
+        None => std::env::home_dir().map(|home| home.join(".nccl.conf")),
+    };
+    let text = std::env::var(NAME)
+        .ok()
+        .or_else(|| read_file(&user_file?))
+        .or_else(|| read_file(Path::new("/etc/nccl.conf")))
+        .filter(|text| !text.is_empty())?;
+    let Some(value) = leading_integer(&text) else {
+        // Guessing at "off" would make gpumem and NCCL disagree about the same buffer.
+        log::warn!("{NAME}={text:?} is not an integer; ignoring it, as NCCL does");
+        return None;
+    };
+    (value != AUTOMATIC).then_some(value > 0)
+}
+
+fn read_file(path: &Path) -> Option<String> {
+    let mut bytes = Vec::new();
+    let file = File::open(path).ok()?;
+    file.take(MAX_FILE_BYTES).read_to_end(&mut bytes).ok()?;
+    find_setting(&String::from_utf8_lossy(&bytes)).map(str::to_owned)
+}
+
+/// NCCL takes the first line that has exactly this name.
+fn find_setting(file: &str) -> Option<&str> {
+    file.lines()
+        .find_map(|line| line.strip_prefix(NAME)?.strip_prefix('='))
+}
+
+/// What `strtoll` with base 0 reads.
+fn leading_integer(text: &str) -> Option<i64> {
+    let text = text.trim_start();
+    let (sign, text) = match text.strip_prefix('-') {
+        Some(rest) => (-1, rest),
+        None => (1, text.strip_prefix('+').unwrap_or(text)),
+    };
+    let (radix, text) = match text.get(..2) {
+        Some("0x" | "0X") => (16, &text[2..]),
+        _ if text.starts_with('0') => (8, text),
+        _ => (10, text),
+    };
+    let digits = text.split(|c: char| !c.is_digit(radix)).next()?;
+    Some(sign * i64::from_str_radix(digits, radix).ok()?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn first_exact_line_wins() {
+        let file = "#NCCL_CUMEM_ENABLE=1\r\nNCCL_CUMEM_ENABLE_X=1\r\nNCCL_CUMEM_ENABLE=0\r\nNCCL_CUMEM_ENABLE=1";
+        assert_eq!(find_setting(file), Some("0"));
+    }
+
+    #[test]
+    fn integers_read_as_in_c() {
+        assert_eq!(leading_integer(" -2 # automatic"), Some(-2));
+        assert_eq!(leading_integer("0x10"), Some(16));
+        assert_eq!(leading_integer("0"), Some(0));
+        assert_eq!(leading_integer("off"), None);
+    }
+}

@@ -1,0 +1,110 @@
+//! Contexts, and making one current for a while.
+
+use std::marker::PhantomData;
+
+use super::Device;
+use super::loader::{entry_points, log_failed_release, output};
+use crate::error::Result;
+
+entry_points! { unobserved;
+    fn cuCtxGetCurrent(context: &mut usize);
+    fn cuCtxSetCurrent(context: Context);
+    fn cuCtxGetDevice(device: &mut Device);
+    fn cuCtxGetId(context: Context, id: &mut u64);
+    fn cuCtxPushCurrent_v2(context: Context);
+    fn cuCtxPopCurrent_v2(context: &mut usize);
+    fn cuCtxSynchronize();
+    fn cuCtxFromGreenCtx(context: &mut usize, green: usize);
+    fn cuDevicePrimaryCtxRetain(context: &mut usize, device: Device);
+    fn cuDevicePrimaryCtxRelease_v2(device: Device);
+    fn cuDevicePrimaryCtxGetState(device: Device, flags: &mut u32, active: &mut i32);
+}
+
+#[repr(transparent)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Context(pub usize);
+
+impl Context {
+    pub fn from_handle(handle: usize) -> Option<Context> {
+        (handle != 0).then_some(Context(handle))
+    }
+
+    #[inline]
+    pub fn current() -> Result<Option<Context>> {
+        output(cuCtxGetCurrent).map(Context::from_handle)
+    }
+
+    /// The device of this thread's current context.
+    #[inline]
+    pub fn current_device() -> Result<Device> {
+        output(cuCtxGetDevice)
+    }
+
+    pub fn of_green(green: usize) -> Result<Context> {
+        output(|context| cuCtxFromGreenCtx(context, green)).map(Context)
+    }
+
+    pub fn retain_primary(device: Device) -> Result<Context> {
+        output(|context| cuDevicePrimaryCtxRetain(context, device)).map(Context)
+    }
+
+    pub fn is_primary_active(device: Device) -> Result<bool> {
+        Ok(output(|active| cuDevicePrimaryCtxGetState(device, &mut 0, active))? != 0)
+    }
+
+    /// The primary context if it exists; creates none and keeps no reference.
+    pub fn active_primary(device: Device) -> Result<Option<Context>> {
+        if !Context::is_primary_active(device)? {
+            return Ok(None);
+        }
+        let context = Context::retain_primary(device)?;
+        cuDevicePrimaryCtxRelease_v2(device)?;
+        Ok(Some(context))
+    }
+
+    /// False for a primary context after a reset, which leaves its handle current.
+    pub fn is_alive(self) -> bool {
+        cuCtxGetId(self, &mut 0).is_ok()
+    }
+
+    pub fn make_current(self) -> Result<()> {
+        cuCtxSetCurrent(self)
+    }
+
+    /// Current until the guard drops.
+    pub fn enter(self) -> Result<Entered> {
+        if Context::current()? == Some(self) {
+            return Ok(Entered::new(false));
+        }
+        cuCtxPushCurrent_v2(self)?;
+        Ok(Entered::new(true))
+    }
+
+    /// Waits for the current context's work. Invalidates any capture in it.
+    pub fn synchronize_current() -> Result<()> {
+        cuCtxSynchronize()
+    }
+}
+
+#[must_use]
+pub struct Entered {
+    pushed: bool,
+    on_this_thread: PhantomData<*const ()>,
+}
+
+impl Entered {
+    fn new(pushed: bool) -> Entered {
+        Entered {
+            pushed,
+            on_this_thread: PhantomData,
+        }
+    }
+}
+
+impl Drop for Entered {
+    fn drop(&mut self) {
+        if self.pushed {
+            log_failed_release(cuCtxPopCurrent_v2(&mut 0));
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! Devices, by their ordinal in this process.
+
+use super::loader::{entry_points, output};
+use super::sys::CUuuid;
+use crate::error::Result;
+
+entry_points! { unobserved;
+    fn cuDeviceGetCount(count: &mut i32);
+    fn cuDeviceGetAttribute(value: &mut i32, attribute: i32, device: Device);
+    fn cuDeviceGetUuid_v2(uuid: &mut CUuuid, device: Device);
+    fn cuDeviceGetUuid(uuid: &mut CUuuid, device: Device);
+    fn cuDeviceTotalMem_v2(bytes: &mut usize, device: Device);
+    fn cuDeviceCanAccessPeer(can: &mut i32, device: Device, peer: Device);
+}
+
+#[repr(transparent)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Device(pub i32);
+
+impl Device {
+    pub fn count() -> Result<usize> {
+        Ok(output(cuDeviceGetCount)?.max(0) as usize)
+    }
+
+    pub fn attribute(self, attribute: i32) -> Result<i32> {
+        output(|value| cuDeviceGetAttribute(value, attribute, self))
+    }
+
+    /// A MIG instance has its own.
+    pub fn uuid(self) -> Result<CUuuid> {
+        output(|uuid| cuDeviceGetUuid_v2(uuid, self))
+    }
+
+    /// The UUID of the whole card, for a MIG instance too.
+    pub fn card_uuid(self) -> Result<CUuuid> {
+        output(|uuid| cuDeviceGetUuid(uuid, self))
+    }
+
+    pub fn total_memory(self) -> Result<usize> {
+        output(|bytes| cuDeviceTotalMem_v2(bytes, self))
+    }
+
+    pub fn can_access(self, owner: Device) -> Result<bool> {
+        Ok(output(|can| cuDeviceCanAccessPeer(can, self, owner))? != 0)
+    }
+}
+
+impl std::fmt::Display for Device {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(formatter, "device {}", self.0)
+    }
+}
+
+/// As `nvidia-smi -L` prints it.
+pub fn format_uuid(uuid: &CUuuid) -> String {
+    let mut text = String::from("GPU");
+    for (index, byte) in uuid.iter().enumerate() {
+        let dash = if [0, 4, 6, 8, 10].contains(&index) {
+            "-"
+        } else {
+            ""
+        };
+        text += &format!("{dash}{byte:02x}");
+    }
+    text
+}

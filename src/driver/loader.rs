@@ -1,0 +1,188 @@
+//! Loading `libcuda.so.1` on first use, and calling into it by exact symbol name.
+
+use std::cell::Cell;
+use std::ffi::{CStr, c_void};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use crate::error::{Error, Result};
+use crate::process::OnDrop;
+
+const SONAME: &CStr = c"libcuda.so.1";
+
+/// A shared library that stays loaded for the life of the process.
+#[derive(Debug, Clone, Copy)]
+pub struct Library(usize);
+
+impl Library {
+    pub fn load(name: &CStr) -> Result<Library, String> {
+        Library::open(name, libc::RTLD_NOW)
+    }
+
+    pub fn if_loaded(name: &CStr) -> Option<Library> {
+        Library::open(name, libc::RTLD_LAZY | libc::RTLD_NOLOAD).ok()
+    }
+
+    fn open(name: &CStr, flags: i32) -> Result<Library, String> {
+        // SAFETY: the name is a C string.
+        let handle = unsafe { libc::dlopen(name.as_ptr(), flags) };
+        if handle.is_null() {
+            return Err(take_loader_error());
+        }
+        Ok(Library(handle as usize))
+    }
+
+    pub fn symbol(self, name: &CStr) -> Option<usize> {
+        lookup(self.0 as *mut c_void, name)
+    }
+}
+
+/// `dlsym`, leaving no error behind for the program's next `dlerror`.
+pub fn lookup(scope: *mut c_void, name: &CStr) -> Option<usize> {
+    // SAFETY: callers pass an open handle or an `RTLD_` constant, and the name is a C string.
+    let address = unsafe { libc::dlsym(scope, name.as_ptr()) } as usize;
+    if address == 0 {
+        take_loader_error();
+    }
+    (address != 0).then_some(address)
+}
+
+fn take_loader_error() -> String {
+    // SAFETY: `dlerror` gives NULL or a C string that lasts until this thread's next loader call.
+    unsafe {
+        let text = libc::dlerror();
+        if text.is_null() {
+            return "not loaded".into();
+        }
+        CStr::from_ptr(text).to_string_lossy().into_owned()
+    }
+}
+
+pub fn library() -> Result<Library> {
+    static DRIVER: OnceLock<Result<Library, String>> = OnceLock::new();
+    // Loaded outside the cell: a constructor that holds the loader's lock may be waiting for it.
+    let loaded = match DRIVER.get() {
+        Some(loaded) => loaded,
+        None => {
+            let loaded = Library::load(SONAME);
+            DRIVER.get_or_init(|| loaded)
+        }
+    };
+    loaded
+        .clone()
+        .map_err(|why| Error::NoDevice(format!("no NVIDIA driver: {why}")))
+}
+
+pub fn library_if_loaded() -> Option<Library> {
+    Library::if_loaded(SONAME)
+}
+
+/// One entry point's address, looked up on its first call.
+pub struct Entry {
+    name: &'static str,
+    address: AtomicUsize,
+}
+
+impl Entry {
+    /// `name` ends with a NUL.
+    pub const fn new(name: &'static str) -> Entry {
+        Entry {
+            name,
+            address: AtomicUsize::new(0),
+        }
+    }
+
+    #[inline]
+    pub fn address(&self) -> Result<usize> {
+        match self.address.load(Relaxed) {
+            0 => self.resolve(),
+            address => Ok(address),
+        }
+    }
+
+    #[cold]
+    fn resolve(&self) -> Result<usize> {
+        let name = CStr::from_bytes_with_nul(self.name.as_bytes()).unwrap_or_default();
+        let address = library()?.symbol(name).ok_or_else(|| {
+            Error::Unsupported(format!("this driver has no {}", name.to_string_lossy()))
+        })?;
+        self.address.store(address, Relaxed);
+        Ok(address)
+    }
+}
+
+thread_local! {
+    static UNOBSERVED: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Runs `call` with this thread's driver calls hidden from the interception.
+#[inline]
+pub fn unobserved<T>(call: impl FnOnce() -> T) -> T {
+    UNOBSERVED.with(|flag| {
+        let outer = flag.replace(true);
+        let _restore = OnDrop(|| flag.set(outer));
+        call()
+    })
+}
+
+/// Runs `call` as the program's own: the interception sees it.
+#[inline]
+pub fn observed<T>(call: impl FnOnce() -> T) -> T {
+    call()
+}
+
+#[inline]
+pub fn is_unobserved() -> bool {
+    UNOBSERVED.get()
+}
+
+/// Declares driver entry points as functions that return `Result<()>`.
+///
+/// Writing `fn` asserts that the signature matches `cuda.h` and that no argument can break the
+/// host's memory safety; write `unsafe fn` where that depends on the caller. The first word says
+/// whether the interception sees the calls: `unobserved` for gpumem's own work.
+macro_rules! entry_points {
+    ($mode:ident;) => {};
+    ($mode:ident; $vis:vis fn $name:ident($($arg:ident: $type:ty),* $(,)?); $($rest:tt)*) => {
+        $crate::driver::loader::entry_points!(@one $mode [$vis] $name($($arg: $type),*));
+        $crate::driver::loader::entry_points!($mode; $($rest)*);
+    };
+    ($mode:ident; $vis:vis unsafe fn $name:ident($($arg:ident: $type:ty),* $(,)?); $($rest:tt)*) => {
+        $crate::driver::loader::entry_points!(@one $mode [$vis unsafe] $name($($arg: $type),*));
+        $crate::driver::loader::entry_points!($mode; $($rest)*);
+    };
+    (@one $mode:ident [$($qualifier:tt)*] $name:ident($($arg:ident: $type:ty),*)) => {
+        #[allow(non_snake_case, clippy::too_many_arguments)]
+        #[inline]
+        $($qualifier)* fn $name($($arg: $type),*) -> $crate::error::Result<()> {
+            use $crate::driver::loader::{Entry, $mode};
+            static ENTRY: Entry = Entry::new(concat!(stringify!($name), "\0"));
+            type Function = unsafe extern "C" fn($($type),*) -> i32;
+            let address = ENTRY.address()?;
+            // SAFETY: the declaration vouches for the signature and the arguments.
+            match $mode(|| unsafe { std::mem::transmute::<usize, Function>(address)($($arg),*) }) {
+                0 => Ok(()),
+                code => Err($crate::error::Error::Driver { call: stringify!($name), code }),
+            }
+        }
+    };
+}
+pub(crate) use entry_points;
+
+/// The value that `call` writes through its first argument.
+#[inline]
+pub fn output<T: Default>(call: impl FnOnce(&mut T) -> Result<()>) -> Result<T> {
+    let mut value = T::default();
+    call(&mut value)?;
+    Ok(value)
+}
+
+/// For a release in `Drop`, where nobody can take the error.
+pub fn log_failed_release(result: Result<()>) {
+    match result {
+        Err(error) if error.driver_code() != Some(super::sys::CUDA_ERROR_DEINITIALIZED) => {
+            log::warn!("could not give a resource back: {error}");
+        }
+        _ => {}
+    }
+}

@@ -1,0 +1,133 @@
+//! What the driver knows of an address. Needs no context, and creates none.
+
+use std::ffi::c_void;
+use std::ops::Range;
+
+use super::loader::entry_points;
+use super::sys::*;
+use super::{Context, Device};
+use crate::error::Result;
+
+entry_points! { unobserved;
+    unsafe fn cuPointerGetAttributes(count: u32, names: *const i32, values: *const *mut c_void, address: usize);
+}
+
+#[repr(i32)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum MemoryType {
+    Unregistered = 0,
+    Host = 1,
+    Device = 2,
+    Managed = 3,
+}
+
+/// The answer to a pointer query, as `cudaPointerGetAttributes` gives it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Location {
+    pub memory: MemoryType,
+    pub device: Device,
+}
+
+impl Location {
+    pub const UNREGISTERED: Location = Location {
+        memory: MemoryType::Unregistered,
+        device: Device(-2),
+    };
+
+    pub fn on(device: Device) -> Location {
+        Location {
+            memory: MemoryType::Device,
+            device,
+        }
+    }
+
+    fn from_attributes(memory: u64, managed: u64, device: u64) -> Location {
+        let memory = match memory as u32 {
+            0 => return Location::UNREGISTERED,
+            _ if managed != 0 => MemoryType::Managed,
+            CU_MEMORYTYPE_HOST => MemoryType::Host,
+            _ => MemoryType::Device,
+        };
+        let device = Device(device as i32);
+        Location { memory, device }
+    }
+}
+
+#[derive(Debug, Clone)]
+pub struct Attributes {
+    pub location: Location,
+    /// The allocation, or for VMM memory the whole reservation.
+    pub range: Range<usize>,
+    /// For VMM memory, the one segment.
+    pub mapping: Range<usize>,
+    /// Never reused in a process.
+    pub buffer_id: u64,
+    pub context: Option<Context>,
+    pub pool: Option<usize>,
+    pub has_legacy_ipc: bool,
+    pub handle_types: u32,
+}
+
+/// Every value has at most 8 bytes, and both supported architectures are little-endian.
+fn ask<const N: usize>(names: [i32; N], address: usize) -> Result<[u64; N]> {
+    let mut values = [0u64; N];
+    let first = values.as_mut_ptr();
+    let places: [*mut c_void; N] = std::array::from_fn(|index| first.wrapping_add(index).cast());
+    // SAFETY: both arrays have N elements, and each place has room for its value.
+    unsafe { cuPointerGetAttributes(N as u32, names.as_ptr(), places.as_ptr(), address) }?;
+    Ok(values)
+}
+
+pub fn locate(address: usize) -> Result<Location> {
+    let names = [
+        CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+        CU_POINTER_ATTRIBUTE_IS_MANAGED,
+        CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+    ];
+    let [memory, managed, device] = ask(names, address)?;
+    Ok(Location::from_attributes(memory, managed, device))
+}
+
+/// `None` where CUDA has no memory.
+pub fn attributes(address: usize) -> Result<Option<Attributes>> {
+    let names = [
+        CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+        CU_POINTER_ATTRIBUTE_IS_MANAGED,
+        CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+        CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+        CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+        CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR,
+        CU_POINTER_ATTRIBUTE_MAPPING_SIZE,
+        CU_POINTER_ATTRIBUTE_BUFFER_ID,
+        CU_POINTER_ATTRIBUTE_CONTEXT,
+        CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE,
+        CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
+        CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES,
+    ];
+    let [
+        memory,
+        managed,
+        device,
+        base,
+        size,
+        mapping_base,
+        mapping_size,
+        buffer_id,
+        context,
+        pool,
+        legacy,
+        handle_types,
+    ] = ask(names, address)?;
+    let location = Location::from_attributes(memory, managed, device);
+    let range = |base: u64, size: u64| base as usize..base.saturating_add(size) as usize;
+    Ok((location != Location::UNREGISTERED).then(|| Attributes {
+        location,
+        range: range(base, size),
+        mapping: range(mapping_base, mapping_size),
+        buffer_id,
+        context: Context::from_handle(context as usize),
+        pool: (pool != 0).then_some(pool as usize),
+        has_legacy_ipc: legacy != 0,
+        handle_types: handle_types as u32,
+    }))
+}

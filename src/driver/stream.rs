@@ -1,0 +1,146 @@
+//! Streams, events and stream capture.
+
+use super::loader::{entry_points, log_failed_release, output};
+use super::{Context, sys};
+use crate::error::Result;
+
+entry_points! { unobserved;
+    fn cuStreamCreate(stream: &mut usize, flags: u32);
+    fn cuStreamDestroy_v2(stream: usize);
+    fn cuStreamSynchronize(stream: usize);
+    fn cuMemsetD8Async(address: usize, byte: u8, count: usize, stream: usize);
+    fn cuEventCreate(event: &mut usize, flags: u32);
+    fn cuEventDestroy_v2(event: usize);
+    fn cuEventRecord(event: usize, stream: usize);
+    fn cuEventQuery(event: usize);
+    fn cuCtxRecordEvent(context: Context, event: usize);
+    fn cuThreadExchangeStreamCaptureMode(mode: &mut i32);
+    fn cuStreamBeginCapture_v2(stream: usize, mode: i32);
+    fn cuStreamEndCapture(stream: usize, graph: &mut usize);
+    fn cuStreamIsCapturing(stream: usize, status: &mut i32);
+    fn cuStreamGetCaptureInfo_v2(
+        stream: usize, status: &mut i32, id: &mut u64,
+        graph: Option<&mut usize>, nodes: Option<&mut usize>, node_count: Option<&mut usize>,
+    );
+    fn cuGraphDestroy(graph: usize);
+}
+
+/// The first driver with `cuCtxRecordEvent`.
+pub const CONTEXT_EVENTS_SINCE: i32 = 12050;
+
+/// A stream that may be the program's.
+#[repr(transparent)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct StreamRef(pub usize);
+
+impl StreamRef {
+    pub fn zero(self, address: usize, size: usize) -> Result<()> {
+        cuMemsetD8Async(address, 0, size, self.0)
+    }
+
+    pub fn synchronize(self) -> Result<()> {
+        cuStreamSynchronize(self.0)
+    }
+
+    /// True for an invalidated capture too, until it is ended.
+    pub fn is_capturing(self) -> Result<bool> {
+        let status = output(|status| cuStreamIsCapturing(self.0, status))?;
+        Ok(status != sys::CU_STREAM_CAPTURE_STATUS_NONE)
+    }
+}
+
+/// A non-blocking stream of ours. Forget it, rather than drop it, once its context has ended.
+#[derive(Debug)]
+pub struct Stream(StreamRef);
+
+impl Stream {
+    /// In the current context.
+    pub fn new() -> Result<Stream> {
+        let handle = output(|stream| cuStreamCreate(stream, sys::CU_STREAM_NON_BLOCKING))?;
+        Ok(Stream(StreamRef(handle)))
+    }
+
+    /// Captures nothing, and gives the id that the driver gave that capture.
+    pub fn next_capture_id(&self) -> Result<u64> {
+        let stream = self.0.0;
+        cuStreamBeginCapture_v2(stream, sys::CU_STREAM_CAPTURE_MODE_RELAXED)?;
+        let id = output(|id| cuStreamGetCaptureInfo_v2(stream, &mut 0, id, None, None, None));
+        cuGraphDestroy(output(|graph| cuStreamEndCapture(stream, graph))?)?;
+        id
+    }
+}
+
+impl std::ops::Deref for Stream {
+    type Target = StreamRef;
+
+    fn deref(&self) -> &StreamRef {
+        &self.0
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        log_failed_release(cuStreamDestroy_v2(self.0.0));
+    }
+}
+
+/// An event without timing. Forget it, rather than drop it, once its context has ended.
+#[derive(Debug)]
+pub struct Event(usize);
+
+impl Event {
+    /// In the current context.
+    pub fn new() -> Result<Event> {
+        output(|event| cuEventCreate(event, sys::CU_EVENT_DISABLE_TIMING)).map(Event)
+    }
+
+    pub fn handle(&self) -> usize {
+        self.0
+    }
+
+    pub fn record(&self, stream: StreamRef) -> Result<()> {
+        cuEventRecord(self.0, stream.0)
+    }
+
+    /// Completes with the work on all of the context's streams. Invalidates any capture there.
+    pub fn record_context(&self, context: Context) -> Result<()> {
+        cuCtxRecordEvent(context, self.0)
+    }
+
+    /// Needs [`RelaxedCapture`], or it invalidates a global-mode capture.
+    pub fn is_complete(&self) -> Result<bool> {
+        match cuEventQuery(self.0) {
+            Ok(()) => Ok(true),
+            Err(error) if error.driver_code() == Some(sys::CUDA_ERROR_NOT_READY) => Ok(false),
+            Err(error) => Err(error),
+        }
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        log_failed_release(cuEventDestroy_v2(self.0));
+    }
+}
+
+/// While it lives, this thread's queries, waits and frees leave the program's captures valid.
+#[must_use]
+pub struct RelaxedCapture {
+    previous_mode: i32,
+}
+
+impl RelaxedCapture {
+    pub fn enter() -> Result<RelaxedCapture> {
+        let mut mode = sys::CU_STREAM_CAPTURE_MODE_RELAXED;
+        cuThreadExchangeStreamCaptureMode(&mut mode)?;
+        Ok(RelaxedCapture {
+            previous_mode: mode,
+        })
+    }
+}
+
+impl Drop for RelaxedCapture {
+    fn drop(&mut self) {
+        log_failed_release(cuThreadExchangeStreamCaptureMode(&mut self.previous_mode));
+    }
+}

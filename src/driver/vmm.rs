@@ -1,0 +1,198 @@
+//! Virtual memory management. Each step is a value that undoes itself, so a failure rolls back.
+
+use std::ffi::c_void;
+use std::ops::Range;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+
+use super::Device;
+use super::loader::{entry_points, log_failed_release, output};
+use super::sys::{self, CUmemAccessDesc, CUmemAllocationProp, CUmemFabricHandle, CUmemLocation};
+use crate::error::Result;
+
+entry_points! { unobserved;
+    fn cuMemGetAllocationGranularity(bytes: &mut usize, properties: &CUmemAllocationProp, option: i32);
+    fn cuMemCreate(handle: &mut u64, size: usize, properties: &CUmemAllocationProp, flags: u64);
+    fn cuMemRelease(handle: u64);
+    fn cuMemRetainAllocationHandle(handle: &mut u64, address: usize);
+    fn cuMemAddressReserve(base: &mut usize, size: usize, alignment: usize, hint: usize, flags: u64);
+    fn cuMemAddressFree(base: usize, size: usize);
+    fn cuMemMap(base: usize, size: usize, offset: usize, handle: u64, flags: u64);
+    fn cuMemUnmap(base: usize, size: usize);
+    unsafe fn cuMemSetAccess(base: usize, size: usize, access: *const CUmemAccessDesc, count: usize);
+    unsafe fn cuMemExportToShareableHandle(shared: *mut c_void, handle: u64, kind: u32, flags: u64);
+    unsafe fn cuMemImportFromShareableHandle(handle: &mut u64, shared: *const c_void, kind: u32);
+}
+
+fn location(device: Device) -> CUmemLocation {
+    CUmemLocation {
+        r#type: sys::CU_MEM_LOCATION_TYPE_DEVICE,
+        id: device.0,
+    }
+}
+
+pub fn properties(device: Device, handle_types: u32, rdma: bool) -> CUmemAllocationProp {
+    let mut properties = CUmemAllocationProp {
+        r#type: sys::CU_MEM_ALLOCATION_TYPE_PINNED,
+        requestedHandleTypes: handle_types,
+        location: location(device),
+        ..Default::default()
+    };
+    properties.allocFlags.gpuDirectRDMACapable = rdma.into();
+    properties
+}
+
+/// `option` is a `CU_MEM_ALLOC_GRANULARITY_` constant.
+pub fn granularity(properties: &CUmemAllocationProp, option: i32) -> Result<usize> {
+    output(|bytes| cuMemGetAllocationGranularity(bytes, properties, option))
+}
+
+pub(super) fn read_write(devices: &[Device]) -> Vec<CUmemAccessDesc> {
+    let describe = |&device| CUmemAccessDesc {
+        location: location(device),
+        flags: sys::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+    };
+    devices.iter().map(describe).collect()
+}
+
+pub fn grant_access(range: Range<usize>, devices: &[Device]) -> Result<()> {
+    let access = read_write(devices);
+    // SAFETY: the array has that many elements.
+    unsafe { cuMemSetAccess(range.start, range.len(), access.as_ptr(), access.len()) }
+}
+
+/// One reference to physical memory.
+#[derive(Debug)]
+pub struct Physical(u64);
+
+impl Physical {
+    pub fn create(size: usize, properties: &CUmemAllocationProp) -> Result<Physical> {
+        output(|handle| cuMemCreate(handle, size, properties, 0)).map(Physical)
+    }
+
+    pub fn mapped_at(address: usize) -> Result<Physical> {
+        output(|handle| cuMemRetainAllocationHandle(handle, address)).map(Physical)
+    }
+
+    pub fn export_descriptor(&self) -> Result<OwnedFd> {
+        let kind = sys::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+        let mut fd = -1;
+        // SAFETY: this kind writes one `int`, a new descriptor that is ours to close.
+        unsafe {
+            cuMemExportToShareableHandle((&raw mut fd).cast(), self.0, kind, 0)?;
+            Ok(OwnedFd::from_raw_fd(fd))
+        }
+    }
+
+    pub fn export_fabric(&self) -> Result<CUmemFabricHandle> {
+        let kind = sys::CU_MEM_HANDLE_TYPE_FABRIC;
+        let mut fabric = [0; 64];
+        // SAFETY: this kind writes one fabric handle.
+        unsafe { cuMemExportToShareableHandle((&raw mut fabric).cast(), self.0, kind, 0) }?;
+        Ok(fabric)
+    }
+
+    pub fn import_descriptor(fd: BorrowedFd) -> Result<Physical> {
+        let kind = sys::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+        let shared = fd.as_raw_fd() as usize as *const c_void;
+        // SAFETY: this kind takes the descriptor's number in place of a pointer.
+        output(|handle| unsafe { cuMemImportFromShareableHandle(handle, shared, kind) })
+            .map(Physical)
+    }
+
+    pub fn import_fabric(fabric: &CUmemFabricHandle) -> Result<Physical> {
+        let kind = sys::CU_MEM_HANDLE_TYPE_FABRIC;
+        let shared = fabric.as_ptr().cast();
+        // SAFETY: this kind reads one fabric handle.
+        output(|handle| unsafe { cuMemImportFromShareableHandle(handle, shared, kind) })
+            .map(Physical)
+    }
+}
+
+impl Drop for Physical {
+    fn drop(&mut self) {
+        log_failed_release(cuMemRelease(self.0));
+    }
+}
+
+/// A range of device addresses. It must outlive the mappings in it.
+#[derive(Debug)]
+pub struct Reservation(Range<usize>);
+
+impl Reservation {
+    pub fn new(size: usize, alignment: usize) -> Result<Reservation> {
+        let base = output(|base| cuMemAddressReserve(base, size, alignment, 0, 0))?;
+        Ok(Reservation(base..base + size))
+    }
+
+    pub fn range(&self) -> Range<usize> {
+        self.0.clone()
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        log_failed_release(cuMemAddressFree(self.0.start, self.0.len()));
+    }
+}
+
+/// The whole of a [`Physical`] at an address. It keeps the memory alive by itself.
+#[derive(Debug)]
+pub struct Mapping(Range<usize>);
+
+impl Mapping {
+    pub fn new(range: Range<usize>, physical: &Physical) -> Result<Mapping> {
+        cuMemMap(range.start, range.len(), 0, physical.0, 0)?;
+        Ok(Mapping(range))
+    }
+
+    pub fn range(&self) -> Range<usize> {
+        self.0.clone()
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        log_failed_release(cuMemUnmap(self.0.start, self.0.len()));
+    }
+}
+
+/// An allocation as NCCL builds one: a handle that stays open, mapped over all of its reservation.
+#[derive(Debug)]
+pub struct WholeAllocation {
+    // Fields drop in this order.
+    mapping: Mapping,
+    _physical: Physical,
+    _reservation: Reservation,
+}
+
+impl WholeAllocation {
+    pub fn map(
+        physical: Physical,
+        size: usize,
+        alignment: usize,
+        devices: &[Device],
+    ) -> Result<Self> {
+        let reservation = Reservation::new(size, alignment)?;
+        let mapping = Mapping::new(reservation.range(), &physical)?;
+        grant_access(mapping.range(), devices)?;
+        Ok(WholeAllocation {
+            mapping,
+            _physical: physical,
+            _reservation: reservation,
+        })
+    }
+
+    /// Takes over what stock NCCL built at `range`, including its open handle.
+    pub fn adopt(range: Range<usize>) -> Result<Self> {
+        let retained = Physical::mapped_at(range.start)?;
+        Ok(WholeAllocation {
+            mapping: Mapping(range.clone()),
+            _physical: Physical(retained.0),
+            _reservation: Reservation(range),
+        })
+    }
+
+    pub fn range(&self) -> Range<usize> {
+        self.mapping.range()
+    }
+}

@@ -1,0 +1,77 @@
+//! The `log` back end: one line on standard error for each record, naming the rank.
+
+use log::{Level, LevelFilter, Log, Metadata, Record};
+
+const RANK_VARIABLES: [&str; 5] = [
+    "PMI_RANK",
+    "PMIX_RANK",
+    "OMPI_COMM_WORLD_RANK",
+    "SLURM_PROCID",
+    "RANK",
+];
+
+/// The rank that the job's launcher gave this process.
+pub fn rank() -> Option<u32> {
+    RANK_VARIABLES
+        .iter()
+        .find_map(|name| std::env::var(name).ok()?.trim().parse().ok())
+}
+
+pub fn start(level: LevelFilter) {
+    // A Rust program that links the crate keeps its own logger and level.
+    if log::set_logger(&StandardError).is_ok() {
+        log::set_max_level(level);
+    }
+}
+
+/// Writes a line whatever the level, for output that a setting of its own asks for.
+pub fn write_line(level: Level, text: std::fmt::Arguments) {
+    let who = match rank() {
+        Some(rank) => format!("rank {rank}"),
+        None => format!("pid {}", std::process::id()),
+    };
+    let level = match level {
+        Level::Error => "error",
+        Level::Warn => "warning",
+        Level::Info => "info",
+        Level::Debug | Level::Trace => "debug",
+    };
+    let line = format!("gpumem[{who}] {level}: {}\n", one_line(&text.to_string()));
+    // One write and no lock: lines of different ranks do not mix, and a forked child cannot hang.
+    // SAFETY: the buffer is valid for its length.
+    unsafe { libc::write(libc::STDERR_FILENO, line.as_ptr().cast(), line.len()) };
+}
+
+fn one_line(text: &str) -> String {
+    let mut line = String::with_capacity(text.len());
+    for character in text.chars() {
+        if character.is_control() {
+            line.extend(character.escape_default());
+        } else {
+            line.push(character);
+        }
+    }
+    line
+}
+
+struct StandardError;
+
+impl Log for StandardError {
+    fn enabled(&self, metadata: &Metadata) -> bool {
+        metadata.level() <= log::max_level()
+    }
+
+    fn log(&self, record: &Record) {
+        write_line(record.level(), *record.args());
+    }
+
+    fn flush(&self) {}
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn control_characters_cannot_start_another_line() {
+        assert_eq!(super::one_line("a\nb\x1b[0m"), "a\\nb\\u{1b}[0m");
+    }
+}

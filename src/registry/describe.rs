@@ -1,0 +1,114 @@
+//! Works out from the driver's attributes what buffer an address belongs to.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::ops::Range;
+
+use super::{Buffer, Entry, Kind, imported};
+use crate::driver::pointer::{self, Attributes, MemoryType};
+use crate::driver::vmm::Physical;
+use crate::error::Result;
+
+#[derive(Debug, Clone)]
+pub struct Description {
+    pub buffer: Buffer,
+    /// Whether the buffer's entry holds for all of its addresses, until a call that we intercept.
+    pub can_be_recorded: bool,
+    /// Of the address that was asked about.
+    pub attributes: Attributes,
+}
+
+/// `None` where CUDA has no memory.
+pub fn describe(address: usize) -> Result<Option<Description>> {
+    let Some(attributes) = pointer::attributes(address)? else {
+        return Ok(None);
+    };
+    if is_vmm(&attributes)? {
+        return describe_run(attributes).map(Some);
+    }
+    let kind = match attributes.location.memory {
+        MemoryType::Host => Kind::Pinned,
+        MemoryType::Managed if attributes.context.is_some() => Kind::Managed,
+        MemoryType::Managed => Kind::Foreign,
+        _ if attributes.has_legacy_ipc => Kind::Plain,
+        _ if attributes.pool.is_some() && !imported::contains(address) => Kind::Pooled,
+        _ if attributes.pool.is_none() && attributes.context.is_none() => Kind::Graph,
+        _ => Kind::Foreign,
+    };
+    Ok(Some(Description {
+        buffer: Buffer {
+            entry: Entry::live(attributes.range.clone(), attributes.location, kind),
+            context: attributes.context,
+            identity: attributes.buffer_id,
+        },
+        can_be_recorded: kind != Kind::Graph,
+        attributes,
+    }))
+}
+
+fn is_vmm(attributes: &Attributes) -> Result<bool> {
+    if attributes.context.is_some() || attributes.pool.is_some() || attributes.has_legacy_ipc {
+        return Ok(false);
+    }
+    // Only a graph's memory and a managed variable are left to tell apart, and neither has a handle.
+    match Physical::mapped_at(attributes.mapping.start) {
+        Ok(_) => Ok(true),
+        Err(error) if error.driver_code() == Some(crate::driver::sys::CUDA_ERROR_INVALID_VALUE) => {
+            Ok(false)
+        }
+        Err(error) => Err(error),
+    }
+}
+
+/// The segments of VMM memory that follow each other from the start of `range`, up to its end or
+/// the first gap.
+pub fn segments(range: Range<usize>) -> Result<Vec<Attributes>> {
+    let mut found = Vec::new();
+    let mut next = range.start;
+    while next < range.end {
+        match pointer::attributes(next)?.filter(|segment| segment.mapping.end > next) {
+            Some(segment) => {
+                next = segment.mapping.end;
+                found.push(segment);
+            }
+            None => break,
+        }
+    }
+    Ok(found)
+}
+
+/// The buffer of a VMM address is the whole contiguous run of segments in its reservation.
+fn describe_run(attributes: Attributes) -> Result<Description> {
+    let reservation = attributes.range.clone();
+    let mut start = attributes.mapping.start;
+    while start > reservation.start {
+        match pointer::attributes(start - 1)?.filter(|before| before.mapping.start < start) {
+            Some(before) => start = before.mapping.start,
+            None => break,
+        }
+    }
+    let run = segments(start..reservation.end)?;
+    let end = run
+        .last()
+        .map_or(attributes.mapping.end, |last| last.mapping.end);
+
+    let kind_of = |segment: &Attributes| match segment.location.memory {
+        _ if imported::contains(segment.mapping.start) => Kind::Foreign,
+        MemoryType::Host => Kind::Pinned,
+        _ => Kind::Vmm,
+    };
+    let kind = kind_of(&attributes);
+    let mut identity = DefaultHasher::new();
+    run.iter()
+        .for_each(|segment| segment.buffer_id.hash(&mut identity));
+    Ok(Description {
+        buffer: Buffer {
+            entry: Entry::live(start..end, attributes.location, kind),
+            context: None,
+            identity: identity.finish(),
+        },
+        can_be_recorded: run
+            .iter()
+            .all(|s| s.location == attributes.location && kind_of(s) == kind),
+        attributes,
+    })
+}

@@ -1,0 +1,117 @@
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed, TestRunner};
+
+use super::tree::{Tree, Writer, overlap};
+use super::*;
+use crate::driver::Device;
+
+fn plain(range: Range<usize>) -> Entry {
+    Entry::live(range, Location::on(Device(3)), Kind::Plain)
+}
+
+/// Ranges of every scale, crowded around the boundary between two regions.
+fn ranges() -> impl Strategy<Value = Range<usize>> {
+    (0..24u32, any::<u32>(), 0..23u32, any::<u32>()).prop_map(|(spread, at, scale, size)| {
+        let start = (1 << 32) - (1 << spread) + at as usize % (2 << spread);
+        start..start + 1 + size as usize % (1 << scale)
+    })
+}
+
+#[test]
+fn the_tree_agrees_with_a_list() {
+    static TREE: Tree = Tree::new();
+    let writer = std::cell::RefCell::new(Writer::new());
+    let mut runner = TestRunner::new(Config {
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Config::with_cases(200)
+    });
+    let steps = prop::collection::vec((ranges(), any::<bool>()), 1..60);
+    let outcome = runner.run(&steps, |steps| {
+        let writer = &mut *writer.borrow_mut();
+        let mut model: Vec<Range<usize>> = Vec::new();
+        for (range, keep) in &steps {
+            while let Some(id) = TREE.first_in(writer, range) {
+                TREE.remove(writer, id);
+            }
+            model.retain(|other| !overlap(other, range));
+            if *keep {
+                TREE.insert(writer, &plain(range.clone()));
+                model.push(range.clone());
+            }
+            for address in steps
+                .iter()
+                .flat_map(|(r, _)| [r.start - 1, r.start, r.end - 1, r.end])
+            {
+                let expected = model.iter().find(|r| r.contains(&address)).cloned();
+                prop_assert_eq!(TREE.read(address), Ok(expected.map(plain)));
+            }
+        }
+        while let Some(id) = TREE.first_in(writer, &(0..usize::MAX)) {
+            TREE.remove(writer, id);
+        }
+        prop_assert_eq!((writer.records(), writer.nodes()), (0, 0));
+        Ok(())
+    });
+    outcome.unwrap();
+}
+
+#[test]
+fn a_reader_never_sees_a_wrong_answer_while_neighbours_change() {
+    static TREE: Tree = Tree::new();
+    let (writer, done) = (&mut Writer::new(), AtomicBool::new(false));
+    let steady = plain(0x1000_0200..0x1000_0400);
+    TREE.insert(writer, &steady);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            while !done.load(Relaxed) {
+                if let Ok(found) = TREE.read(0x1000_0300) {
+                    assert_eq!(found.as_ref(), Some(&steady));
+                }
+            }
+        });
+        for round in 0..50_000 {
+            let start = 0x1000_0400 + round % 7 * 0x1_0000;
+            let id = TREE.insert(writer, &plain(start..start + 100)).unwrap();
+            TREE.remove(writer, id);
+        }
+        done.store(true, Relaxed);
+    });
+}
+
+#[test]
+fn addresses_and_devices_beyond_the_packing_are_not_recorded() {
+    static TREE: Tree = Tree::new();
+    let writer = &mut Writer::new();
+    assert_eq!(TREE.insert(writer, &plain(1 << 56..(1 << 56) + 8)), None);
+    let far = Entry::live(8..16, Location::on(Device(254)), Kind::Plain);
+    assert_eq!(TREE.insert(writer, &far), None);
+    assert_eq!(TREE.read(usize::MAX), Ok(None));
+}
+
+fn buffer(range: Range<usize>) -> Buffer {
+    Buffer::new(range, Location::on(Device(0)), Kind::Plain)
+}
+
+#[test]
+fn a_late_settle_leaves_the_next_buffer_at_that_address() {
+    insert(&buffer(0x7000..0x7100));
+    let Claimed::Won(claim) = claim_recorded(0x7000) else {
+        panic!("a live buffer can be claimed");
+    };
+    assert!(matches!(claim_recorded(0x7000), Claimed::Refused));
+    insert(&buffer(0x7000..0x7200));
+    claim.settle(true);
+    assert_eq!(find(0x7000), Some(buffer(0x7000..0x7200).entry));
+}
+
+#[test]
+fn an_answer_from_before_a_free_is_not_learned() {
+    let asked = moment();
+    forget(0x9000..0x9100);
+    learn(&buffer(0x9000..0x9100), asked);
+    assert_eq!(find(0x9000), None);
+}

@@ -1,0 +1,37 @@
+//! A mutex without poisoning: one caught panic must not turn every later call into another.
+
+use std::sync::{MutexGuard, PoisonError, TryLockError};
+
+#[derive(Debug, Default)]
+pub struct Mutex<T>(std::sync::Mutex<T>);
+
+impl<T> Mutex<T> {
+    pub const fn new(value: T) -> Self {
+        Mutex(std::sync::Mutex::new(value))
+    }
+
+    #[inline]
+    pub fn lock(&self) -> MutexGuard<'_, T> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
+        unless_busy(self.0.try_lock())
+    }
+}
+
+/// The guard of a `try_` call on any standard lock.
+pub fn unless_busy<G>(attempt: Result<G, TryLockError<G>>) -> Option<G> {
+    match attempt {
+        Ok(guard) => Some(guard),
+        Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+        Err(TryLockError::WouldBlock) => None,
+    }
+}
+
+/// A hash map that can be built in a `static`, with a hash that suits addresses and ids.
+pub type Map<K, V> = std::collections::HashMap<K, V, rustc_hash::FxBuildHasher>;
+
+pub const fn new_map<K, V>() -> Map<K, V> {
+    Map::with_hasher(rustc_hash::FxBuildHasher)
+}
