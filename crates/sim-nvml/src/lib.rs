@@ -1,0 +1,86 @@
+//! The simulated GPU's `libnvidia-ml.so.1`: enough to turn a UUID into a physical index.
+//!
+//! Like the real one, it sees every device, whatever `CUDA_VISIBLE_DEVICES` says. A device's
+//! handle is its index plus one.
+
+use gpumem_sim_common::args::{Out, Text};
+use gpumem_sim_common::settings::Settings;
+use gpumem_sim_common::status::{Code, Status, ensure, guard};
+use std::ffi::c_char;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
+// `nvmlReturn_t`.
+const UNINITIALIZED: Code = 1;
+const INVALID_ARGUMENT: Code = 2;
+const NOT_FOUND: Code = 6;
+const INSUFFICIENT_SIZE: Code = 7;
+const DRIVER_NOT_LOADED: Code = 9;
+
+static USERS: AtomicUsize = AtomicUsize::new(0);
+
+fn settings() -> Status<Settings> {
+    ensure(USERS.load(SeqCst) > 0, UNINITIALIZED)?;
+    Settings::from_env().map_err(|_| DRIVER_NOT_LOADED)
+}
+
+fn index_of(device: usize) -> Status<usize> {
+    ensure(
+        (1..=settings()?.devices).contains(&device),
+        INVALID_ARGUMENT,
+    )
+    .map(|()| device - 1)
+}
+
+fn give<T>(out: Out<T>, value: T) -> Status {
+    out.set(value).map_err(|_| INVALID_ARGUMENT)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlInit_v2() -> Code {
+    guard(|| {
+        Settings::from_env().map_err(|_| DRIVER_NOT_LOADED)?;
+        USERS.fetch_add(1, SeqCst);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlShutdown() -> Code {
+    USERS
+        .fetch_update(SeqCst, SeqCst, |users| users.checked_sub(1))
+        .map_or(UNINITIALIZED, |_| 0)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlDeviceGetCount_v2(out: Out<u32>) -> Code {
+    guard(|| give(out, settings()?.devices as u32))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlDeviceGetHandleByIndex_v2(index: u32, out: Out<usize>) -> Code {
+    guard(|| give(out, index_of(index as usize + 1)? + 1))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlDeviceGetHandleByUUID(uuid: Text, out: Out<usize>) -> Code {
+    guard(|| {
+        let (settings, uuid) = (settings()?, uuid.get().ok_or(INVALID_ARGUMENT)?);
+        let found = (0..settings.devices).find(|&index| settings.device_name(index) == uuid);
+        give(out, found.ok_or(NOT_FOUND)? + 1)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlDeviceGetUUID(device: usize, out: Out<c_char>, capacity: u32) -> Code {
+    guard(|| {
+        let name = settings()?.device_name(index_of(device)?);
+        ensure(name.len() < capacity as usize, INSUFFICIENT_SIZE)?;
+        // SAFETY: the caller gives the buffer's size.
+        unsafe { out.set_text(&name, capacity as usize) }.map_err(|_| INVALID_ARGUMENT)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlDeviceGetIndex(device: usize, out: Out<u32>) -> Code {
+    guard(|| give(out, index_of(device)? as u32))
+}

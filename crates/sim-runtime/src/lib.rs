@@ -1,0 +1,11 @@
+//! The simulated GPU's runtime, `libcudart.so.13`. See `docs/simulator.md`.
+//!
+//! It knows the driver only through `dlopen` and `cuGetProcAddress`, and holds no state but its own,
+//! so it can be linked statically or loaded twice. Pointers that it only hands on are `usize` here.
+
+#[macro_use]
+mod call;
+
+mod device;
+mod memory;
+mod stream;
