@@ -3,8 +3,9 @@
 #
 #   setup.sh TOOLS_DIR PART...
 #
-# cuda12, cuda13 and nccl become TOOLS_DIR/PART/{include,lib}; nvcc joins cuda13. Any other part
-# goes into the virtualenv TOOLS_DIR/venv. Several checkouts may share one TOOLS_DIR.
+# cuda12, cuda13 and nccl become TOOLS_DIR/PART/{include,lib}; nvcc joins cuda13; rmm becomes
+# TOOLS_DIR/rmm. Any other part goes into the virtualenv TOOLS_DIR/venv. Several checkouts may share
+# one TOOLS_DIR.
 set -eu
 
 lists=$(dirname "$0")/requirements
@@ -43,6 +44,7 @@ for part; do
         unpack "$list" "$tools/cuda13"
         ln -sfn lib "$tools/cuda13/lib64"
         ;;
+    rmm) pip_install --no-deps --upgrade --target "$tools/rmm" --requirement "$list" ;;
     *) pip_install --requirement "$list" ;;
     esac
     cp "$list" "$tools/installed/$part.txt"

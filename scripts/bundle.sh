@@ -1,0 +1,54 @@
+#!/bin/bash
+# Packs a build, stripped, into a folder that runs anywhere: see tests/gpu/run.sh.
+#
+#   bundle.sh BUILD_DIR BUNDLE_DIR
+set -euo pipefail
+shopt -s nullglob
+
+build=$1
+bundle=$(realpath -m "$2")
+cuda=$TOOLS_DIR/cuda13
+rmm=$TOOLS_DIR/rmm
+compiled=$build/gpu-only
+
+if [ -e "$bundle" ] && [ ! -d "$bundle/checks" ] && [ -n "$(ls -A "$bundle")" ]; then
+    echo "bundle.sh: $bundle holds something other than a bundle" >&2
+    exit 1
+fi
+rm -rf "$bundle"
+mkdir -p "$bundle"/{ctest,programs,peers} "$compiled"
+cp -R tests/gpu/. examples "$bundle"
+meson install -C "$build" --no-rebuild --quiet --destdir "$bundle/prefix"
+find "$bundle/prefix" -name '*.a' -delete
+
+copy_programs() {
+    local target=$1
+    shift
+    find "$@" -maxdepth 1 -type f -executable -exec cp -t "$target" {} +
+}
+copy_programs "$bundle/ctest" "$build/ctest"
+copy_programs "$bundle/programs" "$build"/{examples/*/,bench/*/,tests/*/,crates/*/ctest/}
+
+# compile SOURCE OUTPUT COMPILER [ARGUMENT...]: these are slow, and seldom change.
+compile() {
+    [ "$compiled/$2" -nt "$1" ] && [ -z "$(find include -newer "$compiled/$2")" ] ||
+        "$3" "$1" -O2 -o "$compiled/$2" "${@:4}"
+}
+for source in tests/gpu/kernels/*.cu; do
+    name=$(basename "$source" .cu)
+    # A line "// nvcc: FLAGS" in the source adds flags.
+    compile "$source" "$name" "$cuda/bin/nvcc" -arch="${GPU_ARCH:-sm_80}" -Iinclude -L"$build" -lgpumem \
+        -Xcompiler=-Wall,-Wextra,-Werror $(sed -n 's|^// nvcc: ||p' "$source")
+    cp "$compiled/$name" "$bundle/programs"
+done
+
+peer=(-std=c++20 -shared -fPIC -isystem "$cuda/include" -L"$cuda/lib")
+compile bench/peers/cub.cpp cub.so c++ "${peer[@]}" -isystem "$cuda/include/cccl" -lcudart
+compile bench/peers/rmm.cpp rmm.so c++ "${peer[@]}" -isystem "$rmm/librmm/include/rapids" \
+    -isystem "$rmm/librmm/include" -isystem "$rmm/rapids_logger/include" -L"$rmm/librmm/lib64" \
+    -lrmm -lcudart -Wl,--disable-new-dtags,-rpath,'$ORIGIN'
+cp "$compiled"/{cub,rmm}.so bench/peers/{peer.h,torch.cpp} "$bundle/peers"
+
+find "$bundle" -type f -executable -exec sh -c 'strip --strip-unneeded "$@" 2>/dev/null; :' - {} +
+cp "$rmm"/*/lib64/*.so "$bundle/peers"
+echo "Packed $(du -sh "$bundle" | cut -f1): copy $bundle to the GPU machine and run its run.sh"

@@ -1,0 +1,2 @@
+needs_gpu
+"$PROGRAMS/freed_while_writing"

@@ -1,0 +1,2 @@
+needs_gpu
+"$PROGRAMS/free_hooks"

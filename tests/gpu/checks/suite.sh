@@ -1,0 +1,3 @@
+# The C suite, in both interception modes.
+# timeout: 150
+"$BUNDLE/ctest/run-suite" ${SUITE_ARGS:-}

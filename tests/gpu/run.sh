@@ -1,0 +1,108 @@
+#!/bin/bash
+# Runs a bundle from `make bundle` on a GPU machine, which needs no Rust.
+#
+#   run.sh [--out DIR] [--sim] [--list] [STAGE | checks | benchmarks]...
+#
+# The stages in checks/ run in parallel, then those in benchmarks/ one at a time. A stage exits with
+# 0, or 77 if it was skipped. DIR gets summary.txt, checks.log and benchmarks.log. --sim rehearses
+# on the simulator. CUDA_DIR and NCCL_DIR, each with include/ and lib/, are looked for if unset.
+set -u
+shopt -s nullglob
+
+BUNDLE=$(cd "$(dirname "$0")" && pwd)
+PREFIX=$BUNDLE/prefix
+PROGRAMS=$BUNDLE/programs
+RESULTS=$PWD/gpu-results
+SIMULATED=
+list_only=
+selected=()
+while [ $# -gt 0 ]; do
+    case $1 in
+    --out)
+        RESULTS=$(realpath -m "${2:?--out needs a folder}")
+        shift
+        ;;
+    --sim) SIMULATED=1 ;;
+    --list) list_only=1 ;;
+    checks | benchmarks) selected+=("$BUNDLE/$1"/*.sh) ;;
+    *)
+        matches=("$BUNDLE"/*/"$1".sh)
+        if [ ${#matches[@]} -eq 0 ]; then
+            echo "run.sh: no stage or option is named $1; try --list" >&2
+            exit 2
+        fi
+        selected+=("${matches[@]}")
+        ;;
+    esac
+    shift
+done
+[ ${#selected[@]} -gt 0 ] || selected=("$BUNDLE"/{checks,benchmarks}/*.sh)
+if [ -n "$list_only" ]; then
+    basename -s .sh "${selected[@]}"
+    exit
+fi
+
+nccl_from_pip() {
+    python3 -c 'import nvidia.nccl as nccl; print(nccl.__path__[0])' 2>/dev/null
+}
+
+: "${CUDA_DIR:=${CUDA_HOME:-/usr/local/cuda}}" "${NCCL_DIR:=$(nccl_from_pip || echo /usr)}"
+PATH=$PREFIX/bin:$PATH:$CUDA_DIR/bin
+PKG_CONFIG_PATH=$PREFIX/lib/pkgconfig
+LD_LIBRARY_PATH=$PREFIX/lib:$NCCL_DIR/lib:$CUDA_DIR/lib:$CUDA_DIR/lib64${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+[ -z "$SIMULATED" ] || LD_LIBRARY_PATH=$PREFIX/lib/gpumem/sim:$LD_LIBRARY_PATH
+export BUNDLE PREFIX PROGRAMS RESULTS SIMULATED CUDA_DIR NCCL_DIR PKG_CONFIG_PATH LD_LIBRARY_PATH
+
+# For the stages.
+skip() {
+    echo "$1"
+    exit 77
+}
+needs_gpu() {
+    [ -z "$SIMULATED" ] || skip "needs a real GPU"
+}
+needs_module() {
+    python3 -c 'import importlib.util as u, sys; sys.exit(not u.find_spec(sys.argv[1]))' "$1" ||
+        skip "needs the Python package $1"
+}
+export -f skip needs_gpu needs_module
+
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+mkdir -p "$RESULTS" "$scratch"/{checks,benchmarks}
+: >"$RESULTS/summary.txt"
+
+run_stage() {
+    local name=${1#"$BUNDLE/"} started=$SECONDS limit verdict
+    local folder=$scratch/${name%.sh}
+    local log=$folder.log
+    limit=$(sed -n 's/^# timeout: //p' "$1")
+    mkdir -p "$folder"
+    (cd "$folder" && timeout -k 3 "${limit:-60}" bash -eu -o pipefail "$1") </dev/null >"$log" 2>&1
+    case $? in
+    0) verdict="ok   ${name%.sh} ($((SECONDS - started)) s)" ;;
+    77) verdict="skip ${name%.sh} ($(tail -n 1 "$log"))" ;;
+    124) verdict="FAIL ${name%.sh} (timed out)" ;;
+    *) verdict="FAIL ${name%.sh} (exit $?)" ;;
+    esac
+    echo "$verdict" | tee -a "$RESULTS/summary.txt"
+    [[ $verdict != FAIL* ]] || tail -n 12 "$log" | sed 's/^/     | /'
+    { echo "==== $verdict" && cat "$log"; } | flock "$scratch" cat >>"$RESULTS/${name%/*}.log"
+}
+
+rm -f "$RESULTS"/{checks,benchmarks}.log
+[ -n "$SIMULATED" ] || nvidia-smi --query-gpu=name,driver_version --format=csv,noheader |
+    tee -a "$RESULTS/summary.txt"
+for stage in "${selected[@]}"; do
+    [[ $stage != "$BUNDLE"/checks/* ]] || run_stage "$stage" &
+done
+wait
+for stage in "${selected[@]}"; do
+    [[ $stage != "$BUNDLE"/benchmarks/* ]] || run_stage "$stage"
+done
+
+count() {
+    grep -c "^$1 " "$RESULTS/summary.txt"
+}
+echo "$(count ok) passed, $(count FAIL) failed, $(count skip) skipped; the logs are in $RESULTS"
+[ "$(count FAIL)" -eq 0 ]
