@@ -7,6 +7,7 @@ BUILDTYPE ?= release
 BUILD ?= build/$(BUILDTYPE)
 # Holds the virtualenv and NVIDIA's headers. Several checkouts may share one.
 TOOLS_DIR ?= .tools
+BUNDLE ?= dist/gpu-bundle
 
 override TOOLS_DIR := $(abspath $(TOOLS_DIR))
 export TOOLS_DIR
@@ -18,9 +19,9 @@ CONFIGURE := scripts/configure.sh
 HEADER_TOOL := cargo run --quiet --target-dir $(TOOLS_DIR)/cargo --package gpumem-headers --
 # The product alone builds without NVIDIA's headers.
 PRODUCT := $(BUILD)-product
-CHECKS := lint check-headers test-rust test-c test-installed
+CHECKS := lint check-headers check-aarch64 test-rust test-c test-installed test-package
 
-.PHONY: all build-tools tools product install demo configure build sim headers test clean \
+.PHONY: all build-tools tools product install demo configure build sim headers test record bundle dist clean \
 	$(CHECKS)
 .NOTPARALLEL:
 
@@ -57,6 +58,10 @@ sim: configure
 headers:
 	@$(HEADER_TOOL) $(HEADERS)
 
+record: build
+	python3 scripts/abi_record.py $(BUILD)
+	python3 scripts/symbols_page.py $(BUILD)
+
 lint: tools
 	cargo fmt --all --check
 	cargo clippy --quiet --locked --workspace --all-targets -- --deny warnings
@@ -66,6 +71,9 @@ lint: tools
 check-headers:
 	$(HEADER_TOOL) --check
 
+check-aarch64:
+	scripts/check-aarch64.sh
+
 test-rust: sim
 	GPUMEM_SIM_DIR=$(abspath $(BUILD))/sim cargo test --quiet --locked --workspace
 
@@ -74,6 +82,16 @@ test-c: configure
 
 test-installed: build
 	scripts/test-installed.sh $(BUILD)
+
+test-package: build
+	BUILD_DIR=$(BUILD) pytest tests/package $(PYTEST_ARGS)
+
+bundle: build
+	@$(SETUP) nvcc rmm
+	scripts/bundle.sh $(BUILD) $(BUNDLE)
+
+dist:
+	@scripts/dist.sh dist
 
 clean:
 	rm -rf build dist target

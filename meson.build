@@ -17,6 +17,7 @@ fs = import('fs')
 pkgconfig = import('pkgconfig')
 cc = meson.get_compiler('c')
 python = find_program('python3')
+objcopy = find_program('objcopy')
 source_root = meson.current_source_dir()
 
 # Meson has no glob. With a pattern appended, these print the matching files or their folders.
@@ -31,11 +32,12 @@ system_deps = [
 ]
 sim_install_dir = get_option('libdir') / 'gpumem' / 'sim'
 libexec_install_dir = get_option('libexecdir') / 'gpumem'
+prefix = get_option('prefix')
+relative_path = [python, '-c', 'import os, sys; print(os.path.relpath(*sys.argv[1:]))']
 libexec_rpath = '$ORIGIN' / run_command(
-  python,
-  '-c', 'import os, sys; print(os.path.relpath(*sys.argv[1:]))',
-  get_option('prefix') / get_option('libdir'),
-  get_option('prefix') / libexec_install_dir,
+  relative_path,
+  prefix / get_option('libdir'),
+  prefix / libexec_install_dir,
   check: true,
 ).stdout().strip()
 
@@ -54,7 +56,15 @@ foreach name, recipe : recipes['lib']
   }
 endforeach
 libgpumem = libs['gpumem']
-libgpumem_static = static_library('gpumem', prelinked['gpumem'], install: true)
+
+# nvcc links the runtime statically. Its cudaFree then wins, and the driver's entry runs the hooks.
+yielding_object = custom_target(
+  input: prelinked['gpumem'],
+  output: 'gpumem-static.o',
+  command: [objcopy, '--weaken-symbol=cudaFree', '@INPUT@', '@OUTPUT@'],
+)
+libgpumem_static = static_library('gpumem', yielding_object, install: true)
+
 install_subdir('include/gpumem', install_dir: get_option('includedir'))
 install_data('LICENSE-APACHE', 'LICENSE-MIT', install_dir: get_option('datadir') / 'doc' / 'gpumem')
 
@@ -84,6 +94,7 @@ foreach name, description : pkgconfig_descriptions
     requires: 'gpumem',
   )
 endforeach
+subdir('cmake')
 
 # NVIDIA's headers and libraries serve the tests, examples and benchmarks alone.
 sdk_dir = get_option('sdk_dir')

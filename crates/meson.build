@@ -78,7 +78,7 @@ foreach entry : rust_libraries
     command: [
       python,
       files('../scripts/prelink.py'),
-      '--objcopy', find_program('objcopy'),
+      '--objcopy', objcopy,
       '--node=' + entry.get('node', ''),
       '--object', '@OUTPUT0@',
       '--version-script', '@OUTPUT1@',

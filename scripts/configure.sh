@@ -6,7 +6,8 @@ set -eu
 
 build=$1
 shift
-wanted=$(echo "$@" abi/*.txt ./*/meson.build ./*/*/meson.build crates/*/ctest/meson.build)
+wanted=$(echo "$@" abi/*.txt ./*/meson.build ./*/*/meson.build crates/*/ctest/meson.build \
+    bench/*.c ctest/*/*.c ctest/cases/*/*)
 if [ ! -f "$build/build.ninja" ]; then
     meson setup "$build" "$@"
 elif [ "$wanted" != "$(cat "$build/configured-with" 2>/dev/null)" ]; then

@@ -1,0 +1,53 @@
+"""The benchmarks run and report in form. No time is asserted."""
+
+import json
+
+import pytest
+from support import ROOT, attempt, run
+
+
+@pytest.fixture
+def bench(prefix, sim_dir):
+    def run_bench(*arguments, **settings):
+        program = prefix / "libexec" / "gpumem" / "gpumem-bench"
+        return attempt(program, *arguments, env={"LD_LIBRARY_PATH": sim_dir, **settings})
+
+    return run_bench
+
+
+def test_every_benchmark_measures_gpumem(bench):
+    result = bench("--quick", "--json", GPUMEM_LOG="off", GPUMEM_SIM_NODE='a "quoted"\\name')
+    assert result.returncode == 0, result.stdout
+    machine, *rows = map(json.loads, result.stdout.splitlines())
+    assert "say nothing of performance" in machine["machine"]
+    assert 'GPUMEM_SIM_NODE=a "quoted"\\name' in machine["settings"]
+    measured = {r["benchmark"] for r in rows if r["role"] == "gpumem" and r["median"] is not None}
+    assert measured == {line.split()[0] for line in bench("--list").stdout.splitlines()}
+
+
+def test_a_peer_is_measured_and_a_broken_one_fails_alone(bench, tmp_path):
+    source = """
+        int cudaMalloc(void **, size_t), cudaFree(void *);
+        int peer_alloc(void **pointer, size_t size) { return cudaMalloc(pointer, size); }
+        int peer_free(void *pointer, size_t size) { return cudaFree(pointer); }
+    """
+    options = ["-shared", "-fPIC", "-include", ROOT / "bench" / "peers" / "peer.h", "-xc", "-"]
+    run("cc", *options, "-o", tmp_path / "plain.so", input=source)
+    peers = ["--peer", tmp_path / "plain.so", "--peer", tmp_path / "missing.so"]
+    result = bench("--quick", "--json", *peers, "cuda-malloc")
+    rows = [json.loads(line) for line in result.stdout.splitlines() if '"subject"' in line]
+    by_subject = {row["subject"]: row for row in rows}
+    assert by_subject["plain.so"]["median"] is not None
+    assert [row["subject"] for row in rows if row["failed"]] == ["missing.so"]
+    assert result.returncode == 1
+
+
+@pytest.mark.parametrize("arguments", [["nonsense"], ["--rounds", "0"], ["--rounds=5x"], ["--x"]])
+def test_bad_arguments_are_refused(bench, arguments):
+    assert bench(*arguments).returncode == 2
+
+
+def test_without_a_gpu_it_says_so(bench):
+    result = bench(GPUMEM_SIM_DEVICES="0")
+    assert result.returncode == 1
+    assert "need a GPU" in result.stdout
