@@ -226,11 +226,8 @@ pub extern "C" fn gpumem_sim_profiler_calls() -> u64 {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gpumem_sim_displace(name: *const c_char) -> c_int {
     // SAFETY: the caller's promise.
-    guard(|| {
-        unsafe { selected(name) }?
-            .into_iter()
-            .try_for_each(patch::displace)
-    })
+    let entries = unsafe { selected(name) };
+    guard(|| entries?.into_iter().try_for_each(patch::displace))
 }
 
 // Beside exported functions, so that a linker which takes only what is used takes this too.

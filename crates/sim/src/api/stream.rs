@@ -47,15 +47,7 @@ entry_points!(
 
     #[export(cuStreamDestroy = 2000, cuStreamDestroy_v2 = 4000)]
     fn destroy(gpu: &mut Gpu, handle: Handle) -> Status {
-        let stream = gpu.streams.remove(handle)?;
-        gpu.captures
-            .open
-            .retain(|_, capture| capture.origin != handle);
-        gpu.context(stream.context)?
-            .1
-            .blocking_streams
-            .retain(|&it| it != handle);
-        Ok(())
+        gpu.destroy_stream(handle)
     }
 
     #[export(cuStreamGetCtx = 9020, cuStreamGetCtx_ptsz = 9020)]

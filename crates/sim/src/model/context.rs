@@ -1,5 +1,6 @@
 //! Contexts, and what ends with them.
 
+use super::work::TaskId;
 use super::{Gpu, Handle};
 use gpumem_sim_common::status::*;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -17,6 +18,8 @@ pub struct Context {
     pub default_streams: std::collections::HashMap<usize, Handle>,
     /// The streams that synchronise with the legacy one.
     pub blocking_streams: Vec<Handle>,
+    /// The last work of such streams that have been destroyed.
+    pub orphans: Vec<TaskId>,
 }
 
 impl Context {
@@ -30,6 +33,7 @@ impl Context {
             fault: Ok(()),
             default_streams: Default::default(),
             blocking_streams: Vec::new(),
+            orphans: Vec::new(),
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Streams and events: the order in which work is queued.
 
 use super::work::{Op, TaskId};
-use super::{Gpu, Handle, thread_id};
+use super::{Gpu, Handle, State, thread_id};
 use gpumem_sim_common::status::*;
 
 pub const NON_BLOCKING: u32 = 1;
@@ -48,6 +48,26 @@ impl Gpu {
         Ok(handle)
     }
 
+    /// Its work goes on, and the legacy stream still waits for that.
+    pub fn destroy_stream(&mut self, handle: Handle) -> Status {
+        let State {
+            streams,
+            captures,
+            contexts,
+            work,
+            ..
+        } = &mut **self;
+        let stream = streams.remove(handle)?;
+        captures.open.retain(|_, capture| capture.origin != handle);
+        if stream.flags & NON_BLOCKING == 0 {
+            let context = contexts.get(stream.context)?;
+            context.blocking_streams.retain(|&other| other != handle);
+            context.orphans.push(stream.tail);
+            context.orphans.retain(|&task| !work.all_done(&[task]));
+        }
+        Ok(())
+    }
+
     /// The stream that a caller's handle means, under a handle that is its alone.
     pub fn stream(&mut self, handle: Handle) -> Status<(Handle, Stream)> {
         let (role, key) = match handle {
@@ -78,6 +98,9 @@ impl Gpu {
                 .collect(),
         };
         let mut tasks = vec![stream.tail];
+        if stream.role == Role::Legacy {
+            tasks.extend(&context.orphans);
+        }
         for other in others {
             let other = *self.streams.get(other)?;
             if let Some(capture) = self.captures.open.get_mut(&other.capture) {

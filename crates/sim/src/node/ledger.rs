@@ -22,7 +22,7 @@ pub struct Token {
 impl Token {
     pub fn for_this_process() -> Option<Self> {
         let segment = std::mem::ManuallyDrop::new(Segment::open(libc::IPC_PRIVATE, 1).ok()?);
-        segment.unlink();
+        segment::unlink(segment.id);
         Some(Self {
             segment: segment.id,
             pid: std::process::id(),

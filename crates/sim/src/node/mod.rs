@@ -100,7 +100,7 @@ fn find_or_make(identity: u64, devices: usize, pages: usize) -> std::io::Result<
         .filter_map(|id| Segment::attach(id).ok())
         .find(|segment| Header::identity(segment) == Some(identity));
     let ready = older.is_some() || Header::initialise(&keyed, identity, devices, pages);
-    keyed.unlink();
+    segment::unlink(keyed.id);
     if !ready {
         return Err(std::io::ErrorKind::TimedOut.into());
     }

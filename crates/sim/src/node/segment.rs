@@ -13,14 +13,14 @@ pub struct Segment {
 }
 
 impl Segment {
-    /// Attaches the segment with this key, making it if need be. Follow with [`Self::unlink`].
+    /// Attaches the segment with this key, making it if need be. Follow with [`unlink`].
     pub fn open(key: libc::key_t, size: usize) -> io::Result<Self> {
         // SAFETY: takes no pointers.
         let id = unsafe { libc::shmget(key, size, libc::IPC_CREAT | libc::SHM_NORESERVE | 0o600) };
         if id < 0 {
             return Err(io::Error::last_os_error());
         }
-        Self::attach(id)
+        Self::attach(id).inspect_err(|_| unlink(id))
     }
 
     pub fn attach(id: i32) -> io::Result<Self> {
@@ -40,12 +40,12 @@ impl Segment {
             size,
         })
     }
+}
 
-    /// Frees the key, and has the kernel remove the segment when the last process detaches.
-    pub fn unlink(&self) {
-        // SAFETY: `IPC_RMID` takes no buffer.
-        unsafe { libc::shmctl(self.id, libc::IPC_RMID, null_mut()) };
-    }
+/// Frees the key, and has the kernel remove the segment when the last process detaches.
+pub fn unlink(id: i32) {
+    // SAFETY: `IPC_RMID` takes no buffer.
+    unsafe { libc::shmctl(id, libc::IPC_RMID, null_mut()) };
 }
 
 impl Drop for Segment {
