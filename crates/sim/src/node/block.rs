@@ -1,7 +1,7 @@
 //! One physical allocation: pages of one device, in no particular order.
 
 use super::Node;
-use super::ledger::{Ledger, discard};
+use super::ledger::{Ledger, discard, expose};
 use gpumem_sim_common::settings::PAGE;
 use gpumem_sim_common::status::*;
 use std::collections::HashMap;
@@ -53,13 +53,25 @@ impl Block {
         let (serial, pages) = take(&mut ledger)?;
         *holds.entry(serial).or_default() += 1;
         let physical_device = ledger.device_of(pages[0]);
-        Ok(Self {
+        let block = Self {
             node,
             serial,
             pages,
             data: ledger.address_of(0),
             physical_device,
-        })
+        };
+        drop((ledger, holds));
+        ensure(
+            block.runs().all(|(start, size)| expose(start, size, true)),
+            OUT_OF_MEMORY,
+        )?;
+        Ok(block)
+    }
+
+    /// The host address and size of each run of adjacent pages.
+    fn runs(&self) -> impl Iterator<Item = (usize, usize)> {
+        let runs = self.pages.chunk_by(|page, next| page + 1 == *next);
+        runs.map(|run| (self.data + run[0] * PAGE, run.len() * PAGE))
     }
 
     pub fn name(&self) -> BlockName {
@@ -107,10 +119,16 @@ impl Drop for Block {
         if ledger.retire_if_last(&self.pages) {
             // This can take long, and a process stopped in it must not stall the others.
             drop(ledger);
-            for run in self.pages.chunk_by(|page, next| page + 1 == *next) {
-                discard(self.data + run[0] * PAGE, run.len() * PAGE);
+            for (start, size) in self
+                .runs()
+                .filter(|&(start, size)| expose(start, size, true))
+            {
+                discard(start, size);
             }
             ledger = Ledger::lock(&self.node.segment);
+        }
+        for (start, size) in self.runs() {
+            expose(start, size, false);
         }
         for &page in &self.pages {
             ledger.let_go(self.node.member, page);

@@ -84,7 +84,19 @@ pub fn segment_size(pages: usize) -> usize {
     data_offset(pages) + pages * PAGE
 }
 
-/// Makes whole pages read as zero, and gives their host memory back.
+/// Opens or closes whole pages to this process. Only those that it holds are open, or a tool that
+/// scans memory, such as valgrind's leak check, would make every device page take host memory.
+pub fn expose(address: usize, size: usize, open: bool) -> bool {
+    let protection = if open {
+        libc::PROT_READ | libc::PROT_WRITE
+    } else {
+        libc::PROT_NONE
+    };
+    // SAFETY: callers pass device pages, which no Rust reference points into.
+    unsafe { libc::mprotect(address as *mut _, size, protection) == 0 }
+}
+
+/// Makes whole open pages read as zero, and gives their host memory back.
 pub fn discard(address: usize, size: usize) {
     // SAFETY: callers pass device pages, which no Rust reference points into.
     unsafe {
@@ -184,6 +196,7 @@ impl<'a> Ledger<'a> {
     }
 
     pub fn admit(&mut self, token: Token) -> Status<usize> {
+        expose(self.data, self.pages.len() * PAGE, false);
         self.sweep();
         let Some(member) = self
             .book
@@ -209,7 +222,10 @@ impl<'a> Ledger<'a> {
                 others[member / 64] ^= 1 << (member % 64);
                 if others == [0; MAX_MEMBERS / 64] {
                     self.pages[page].serial = 0;
-                    discard(self.address_of(page), PAGE);
+                    let address = self.address_of(page);
+                    assert!(expose(address, PAGE, true), "too many mappings");
+                    discard(address, PAGE);
+                    expose(address, PAGE, false);
                 }
                 self.let_go(member, page);
             }

@@ -111,3 +111,25 @@ fn a_reset_ends_only_what_the_context_owns() {
         assert_eq!(id, 2);
     });
 }
+
+#[test]
+fn a_memory_scanner_can_read_only_the_pages_in_use() {
+    on_gpu(&[], || {
+        let readable = || {
+            let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+            let size = |line: &str| {
+                let (start, end) = line.split(' ').next()?.split_once('-')?;
+                Some(usize::from_str_radix(end, 16).ok()? - usize::from_str_radix(start, 16).ok()?)
+            };
+            maps.lines()
+                .filter(|line| line.contains(" rw-s "))
+                .filter_map(size)
+                .sum::<usize>()
+        };
+        let (before, address) = (readable(), get!(cuMemAlloc_v2(64 * MIB)));
+        assert!(before < 8 * MIB);
+        assert_eq!(readable(), before + 64 * MIB);
+        ok!(cuMemFree_v2(address));
+        assert_eq!(readable(), before);
+    });
+}
