@@ -114,12 +114,20 @@ foreach entry : rust_libraries
   endif
 endforeach
 
+# The programs find the rest of the install from their own path.
+program_env = {}
+foreach name, folder : {'LIBDIR': get_option('libdir'), 'LIBEXECDIR': libexec_install_dir}
+  found = run_command(relative_path, prefix / folder, prefix / get_option('bindir'), check: true)
+  program_env += {'GPUMEM_BIN_TO_' + name: found.stdout().strip()}
+endforeach
+
 programs = {}
 foreach entry : get_option('programs') ? rust_programs : []
   programs += {
     entry['name']: custom_target(
       output: entry['name'],
       command: [cargo_build, '--bin', entry['name'], entry['package']],
+      env: program_env,
       build_always_stale: true,
       console: true,
       install: true,
