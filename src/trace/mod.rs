@@ -9,7 +9,7 @@ mod writer;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 pub use format::{Event, Operation, Source};
 
@@ -18,17 +18,21 @@ use crate::{config, process};
 use writer::Writer;
 
 static ON: AtomicBool = AtomicBool::new(false);
-static REQUESTED: OnceLock<Option<PathBuf>> = OnceLock::new();
+static REQUESTED: OnceLock<Option<(PathBuf, Instant)>> = OnceLock::new();
 /// Opened by the first event, so that a job's shells and launchers leave no files.
 static WRITER: Mutex<Option<Writer>> = Mutex::new(None);
 
 pub fn start() {
-    REQUESTED.get_or_init(|| config::path("GPUMEM_TRACE").inspect(|_| ON.store(true, Relaxed)));
+    static STARTED: AtomicBool = AtomicBool::new(false);
+    let requested = REQUESTED.get_or_init(|| Some((config::path("GPUMEM_TRACE")?, Instant::now())));
+    if requested.is_some() && !STARTED.swap(true, Relaxed) {
+        ON.store(true, Relaxed);
+    }
 }
 
 /// The value of `GPUMEM_TRACE`, once started.
 pub fn requested_path() -> Option<&'static PathBuf> {
-    REQUESTED.get()?.as_ref()
+    REQUESTED.get()?.as_ref().map(|(path, _)| path)
 }
 
 #[inline]
@@ -51,12 +55,12 @@ fn append(event: &Event) {
         return;
     }
     let mut slot = WRITER.lock();
-    let Some(requested) = requested_path().filter(|_| is_on()) else {
+    let Some(Some((path, started))) = REQUESTED.get().filter(|_| is_on()) else {
         return;
     };
     let opened = match &mut *slot {
         Some(writer) => Ok(writer),
-        None => Writer::create(requested).map(|writer| {
+        None => Writer::create(path, *started).map(|writer| {
             process::at_exit(mark_exit);
             slot.insert(writer)
         }),

@@ -25,9 +25,8 @@ pub struct Writer {
 }
 
 impl Writer {
-    pub fn create(requested: &Path) -> Result<Writer, String> {
-        let process = this_process();
-        let started = Instant::now();
+    pub fn create(requested: &Path, started: Instant) -> Result<Writer, String> {
+        let process = this_process(started);
         let (file, path) = create_file(requested, &process)
             .map_err(|error| format!("cannot create {}: {error}", requested.display()))?;
         let mut writer = Writer {
@@ -90,11 +89,11 @@ impl Writer {
     }
 }
 
-fn this_process() -> Process {
+fn this_process(started: Instant) -> Process {
     let host = fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
     let program = std::env::current_exe().unwrap_or_default();
     let visible_devices = std::env::var_os("CUDA_VISIBLE_DEVICES").unwrap_or_default();
-    let since_1970 = SystemTime::now().duration_since(UNIX_EPOCH);
+    let since_1970 = (SystemTime::now() - started.elapsed()).duration_since(UNIX_EPOCH);
     Process {
         started: since_1970.unwrap_or_default().as_nanos() as u64,
         pid: std::process::id(),
