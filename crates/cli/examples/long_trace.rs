@@ -1,0 +1,44 @@
+//! Writes a made-up trace of as many events as asked for, to measure `gpumem report` with.
+//!
+//!     cargo run --release -p gpumem-cli --example long_trace 10000000 > long.trace
+
+use std::io::{self, Write};
+
+use anyhow::{Context, Result};
+use gpumem_cli::format::{Event, Operation, Process, Record, Source, encode_preamble};
+
+const LIVE_BLOCKS: usize = 10_000;
+
+fn main() -> Result<()> {
+    let events: usize = std::env::args()
+        .nth(1)
+        .context("give a number of events")?
+        .parse()?;
+    let mut bytes = Vec::new();
+    encode_preamble(&mut bytes);
+    Record::Process(Process::default()).encode(&mut bytes);
+    for index in 0..events {
+        // Each round allocates its blocks at addresses never seen before; the next frees them.
+        let (round, slot) = (index / LIVE_BLOCKS, index % LIVE_BLOCKS);
+        let event = Event {
+            operation: [Operation::AllocateMiss, Operation::Free][round % 2],
+            source: Source::Malloc,
+            device: (slot % 8) as i32,
+            address: (round / 2 * LIVE_BLOCKS + slot) << 21,
+            size: 2 << 20,
+            requested: 2_000_000,
+            nanoseconds: 45_000,
+        };
+        Record::Event {
+            time: index as u64 * 50_000,
+            thread: 1,
+            event,
+        }
+        .encode(&mut bytes);
+        if slot + 1 == LIVE_BLOCKS {
+            io::stdout().write_all(&bytes)?;
+            bytes.clear();
+        }
+    }
+    Ok(io::stdout().write_all(&bytes)?)
+}

@@ -1,0 +1,1 @@
+rust_programs += [{'name': 'gpumem', 'package': 'gpumem-cli'}]

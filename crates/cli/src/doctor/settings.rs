@@ -1,0 +1,89 @@
+//! The settings as the library reads them. A child process asks it, so that its warnings about bad
+//! values can be collected from standard error.
+
+use std::collections::BTreeMap;
+use std::env;
+use std::ffi::OsStr;
+use std::io::{self, Write};
+use std::process::{Command, ExitCode};
+
+use anyhow::{Result, ensure};
+
+use super::findings::Check;
+use super::native::Core;
+use crate::layout::Layout;
+
+const NAME: &str = "settings";
+const LOG: &str = "GPUMEM_LOG";
+
+pub fn print() -> Result<ExitCode> {
+    io::stdout().write_all(Core::load(&Layout::find()?)?.settings()?.as_bytes())?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// The settings and the warnings, in this environment with `changes`.
+fn ask(changes: &[(&str, &OsStr)]) -> Result<(BTreeMap<String, String>, Vec<String>)> {
+    let output = Command::new(env::current_exe()?)
+        .arg("doctor-settings")
+        .envs(changes.iter().copied())
+        .output()?;
+    let (text, log) = (
+        String::from_utf8_lossy(&output.stdout),
+        String::from_utf8_lossy(&output.stderr),
+    );
+    ensure!(
+        output.status.success(),
+        "the library did not list them: {}",
+        log.trim()
+    );
+    let settings = text.lines().filter_map(|line| line.split_once('='));
+    let warnings = log
+        .lines()
+        .filter_map(|line| Some(line.split_once("] warning: ")?.1.to_owned()));
+    Ok((
+        settings
+            .map(|(name, value)| (name.into(), value.into()))
+            .collect(),
+        warnings.collect(),
+    ))
+}
+
+/// `hidden` are the variables that the doctor took out of its own environment.
+pub fn checks(hidden: &[(&str, &OsStr)]) -> (BTreeMap<String, String>, Vec<Check>) {
+    let (settings, mut warnings) = match ask(hidden) {
+        Ok(answer) => answer,
+        Err(error) => {
+            return (
+                BTreeMap::new(),
+                vec![Check::failed(NAME, error, super::REINSTALL)],
+            );
+        }
+    };
+    if settings
+        .get(LOG)
+        .is_some_and(|level| ["off", "error"].contains(&&*level.to_lowercase()))
+    {
+        warnings = ask(&[(LOG, OsStr::new("warn"))]).unwrap_or_default().1;
+    }
+    let bad_value =
+        |warning| Check::warning(NAME, warning, "Correct the value, or unset the variable.");
+    let mut checks: Vec<Check> = warnings.into_iter().map(bad_value).collect();
+    let names = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+    checks.extend(names.filter_map(|name| misspelt(&name, &settings)));
+    if checks.is_empty() {
+        checks.push(Check::ok(NAME, "every value is understood"));
+    }
+    (settings, checks)
+}
+
+fn misspelt(name: &str, settings: &BTreeMap<String, String>) -> Option<Check> {
+    let distance = |known: &String| strsim::damerau_levenshtein(&name.to_uppercase(), known);
+    let meant = settings.keys().min_by_key(|known| distance(known))?;
+    (name != meant && distance(meant) <= 2).then(|| {
+        Check::warning(
+            NAME,
+            format!("{name} is not a setting"),
+            format!("Rename it to {meant}."),
+        )
+    })
+}

@@ -1,0 +1,81 @@
+//! Where the rest of gpumem is: beside this executable in an installation, a wheel or a build tree.
+
+use std::env;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+pub const CORE: &str = "libgpumem.so.1";
+pub const PRELOAD: &str = "libgpumem-preload.so";
+const BENCH: &str = "gpumem-bench";
+
+pub struct Layout {
+    bin: PathBuf,
+    pub lib: PathBuf,
+}
+
+impl Layout {
+    pub fn find() -> Result<Layout> {
+        let executable = env::current_exe().context("cannot find this executable")?;
+        let bin = executable.parent().unwrap_or(Path::new("/")).to_owned();
+        let lib = match env::var_os("GPUMEM_LIBDIR").filter(|folder| !folder.is_empty()) {
+            Some(folder) => first_with(CORE, [PathBuf::from(&folder)])
+                .with_context(|| format!("GPUMEM_LIBDIR={} holds no {CORE}", folder.display()))?,
+            None => first_with(CORE, library_folders(&bin)).with_context(|| {
+                format!(
+                    "no {CORE} is installed with {}; set GPUMEM_LIBDIR to its folder",
+                    executable.display()
+                )
+            })?,
+        };
+        Ok(Layout { bin, lib })
+    }
+
+    pub fn library(&self, name: &str) -> Result<PathBuf> {
+        let path = self.lib.join(name);
+        ensure!(path.is_file(), "{} is missing", path.display());
+        Ok(path)
+    }
+
+    pub fn simulator(&self) -> Result<PathBuf> {
+        first_with(
+            "libcuda.so.1",
+            ["gpumem/sim", "sim"].map(|name| self.lib.join(name)),
+        )
+        .with_context(|| {
+            format!(
+                "the simulator is not installed under {}",
+                self.lib.display()
+            )
+        })
+    }
+
+    pub fn bench(&self) -> Result<PathBuf> {
+        let configured = option_env!("GPUMEM_BIN_TO_LIBEXECDIR");
+        let near = configured.into_iter().chain(["../libexec/gpumem", "."]);
+        let folders = near
+            .map(|name| self.bin.join(name))
+            .chain([self.lib.join("bench")]);
+        let folder = first_with(BENCH, folders)
+            .with_context(|| format!("{BENCH} is not installed with {}", self.bin.display()))?;
+        Ok(folder.join(BENCH))
+    }
+}
+
+fn library_folders(bin: &Path) -> Vec<PathBuf> {
+    let build_tree = bin.join("../build.ninja").is_file().then_some("..");
+    let multiarch = format!("../lib/{}-linux-gnu", env::consts::ARCH);
+    build_tree
+        .into_iter()
+        .chain(option_env!("GPUMEM_BIN_TO_LIBDIR"))
+        .chain(["../lib", "../lib64", &multiarch, "."])
+        .map(|name| bin.join(name))
+        .collect()
+}
+
+fn first_with(file: &str, folders: impl IntoIterator<Item = PathBuf>) -> Option<PathBuf> {
+    let folder = folders
+        .into_iter()
+        .find(|folder| folder.join(file).is_file())?;
+    folder.canonicalize().ok()
+}

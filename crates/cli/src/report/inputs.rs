@@ -1,0 +1,108 @@
+//! The files that a report reads, each checked before any is read through.
+
+use std::collections::HashSet;
+use std::fs::{self, File};
+use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use super::reader::Reader;
+use crate::format::{MAGIC, Process};
+use crate::text;
+
+/// About 1.2 billion events.
+const MAX_TRACE_BYTES: u64 = 64 << 30;
+
+pub struct Input {
+    pub path: PathBuf,
+    /// A trace that is still growing is read up to here.
+    pub bytes: u64,
+    pub process: Process,
+}
+
+/// In order of rank, and each file once.
+pub fn find(names: &[PathBuf]) -> Result<Vec<Input>> {
+    let mut inputs = Vec::new();
+    let mut seen = HashSet::new();
+    for name in names {
+        for path in expand(name).with_context(|| name.display().to_string())? {
+            let (input, identity) = inspect(&path).with_context(|| path.display().to_string())?;
+            if seen.insert(identity) {
+                inputs.push(input);
+            }
+        }
+    }
+    inputs.sort_by_key(|input| (input.process.rank, input.process.started));
+    Ok(inputs)
+}
+
+/// A folder stands for the traces in it, and a missing `job.trace` for `job.rank*.trace`.
+fn expand(name: &Path) -> Result<Vec<PathBuf>> {
+    if name.is_dir() {
+        let found = traces_in(name, |_| true)?;
+        ensure!(!found.is_empty(), "the folder holds no trace");
+        return Ok(found);
+    }
+    if name.exists() {
+        return Ok(vec![name.to_owned()]);
+    }
+    let start = [name.file_stem().unwrap_or_default().as_bytes(), b".rank"].concat();
+    let is_of_a_rank = |path: &Path| {
+        let file = path.file_name().unwrap_or_default().as_bytes();
+        file.starts_with(&start)
+            && name
+                .extension()
+                .is_none_or(|wanted| path.extension() == Some(wanted))
+    };
+    let found = traces_in(name.parent().unwrap_or(name), is_of_a_rank).unwrap_or_default();
+    ensure!(
+        !found.is_empty(),
+        "no such file (a process writes its trace once it first allocates GPU memory)"
+    );
+    Ok(found)
+}
+
+fn traces_in(folder: &Path, wanted: impl Fn(&Path) -> bool) -> Result<Vec<PathBuf>> {
+    let mut paths = Vec::new();
+    for entry in fs::read_dir(Path::new(".").join(folder))? {
+        let path = folder.join(entry?.file_name());
+        // A rank that met a full disk leaves an empty file, which should not go unmentioned.
+        let named_as_trace = path
+            .extension()
+            .is_some_and(|extension| extension == "trace");
+        if wanted(&path) && (is_trace(&path) || named_as_trace && path.is_file()) {
+            paths.push(path);
+        }
+    }
+    paths.sort();
+    Ok(paths)
+}
+
+pub fn is_trace(path: &Path) -> bool {
+    let mut magic = [0; MAGIC.len()];
+    path.is_file()
+        && File::open(path)
+            .and_then(|mut file| file.read_exact(&mut magic))
+            .is_ok()
+        && magic == MAGIC
+}
+
+fn inspect(path: &Path) -> Result<(Input, (u64, u64))> {
+    let found = fs::metadata(path)?;
+    ensure!(found.is_file(), "not a regular file");
+    ensure!(
+        found.len() <= MAX_TRACE_BYTES,
+        "{} is more than the {} that a trace may have; cut it with `head -c`",
+        text::bytes(found.len()),
+        text::bytes(MAX_TRACE_BYTES)
+    );
+    let input = Input {
+        path: path.to_owned(),
+        bytes: found.len(),
+        process: Reader::new(File::open(path)?)?.process,
+    };
+    Ok((input, (found.dev(), found.ino())))
+}

@@ -1,0 +1,186 @@
+//! The export for Perfetto, in the JSON trace event format: a slice for each call, and counters for
+//! each device's memory.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::io::{self, Write};
+
+use rustc_hash::FxHashMap;
+
+use super::analysis::source_name;
+use super::reader::Timed;
+use super::summary::label;
+use super::timeline::Level;
+use crate::format::{Operation, Process};
+
+/// A browser tab cannot load many more. A larger export has only counters, and fewer samples.
+pub const MAX_EVENTS: u64 = 500_000;
+
+pub struct Export {
+    out: Box<dyn Write>,
+    /// The first failure; nothing is written after it.
+    status: io::Result<()>,
+    /// The earliest trace's start, which is the export's time 0.
+    origin: u64,
+    /// How many changes of level make one sample.
+    stride: u64,
+    tracks: u32,
+}
+
+pub struct Track<'a> {
+    export: &'a mut Export,
+    /// Not the real pid, which processes of different nodes can share.
+    id: u32,
+    offset: u64,
+    thread_ends: FxHashMap<u32, u64>,
+    counters: BTreeMap<i32, Counter>,
+}
+
+#[derive(Default)]
+struct Counter {
+    changes: u64,
+    highest: Level,
+    last: Level,
+}
+
+struct Microseconds(u64);
+
+impl fmt::Display for Microseconds {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "{}.{:03}", self.0 / 1000, self.0 % 1000)
+    }
+}
+
+impl Export {
+    pub fn new(mut out: Box<dyn Write>, origin: u64, events: u64) -> Export {
+        Export {
+            status: write!(out, r#"{{"displayTimeUnit":"ns","traceEvents":["#),
+            out,
+            origin,
+            stride: events.div_ceil(MAX_EVENTS).max(1),
+            tracks: 0,
+        }
+    }
+
+    pub fn has_calls(&self) -> bool {
+        self.stride == 1
+    }
+
+    pub fn track(&mut self, process: &Process) -> Track<'_> {
+        let separator = if self.tracks == 0 { "" } else { "," };
+        self.tracks += 1;
+        let id = self.tracks;
+        let name = serde_json::Value::from(format!(
+            "{}: {} on {}",
+            label(process),
+            process.program,
+            process.host
+        ));
+        self.write(format_args!(
+            "{separator}\n{{\"ph\":\"M\",\"pid\":{id},\"name\":\"process_name\",\"args\":{{\"name\":{name}}}}}"
+        ));
+        Track {
+            id,
+            offset: process.started.saturating_sub(self.origin),
+            export: self,
+            thread_ends: FxHashMap::default(),
+            counters: BTreeMap::new(),
+        }
+    }
+
+    fn write(&mut self, text: fmt::Arguments) {
+        if self.status.is_ok() {
+            self.status = self.out.write_fmt(text);
+        }
+    }
+
+    pub fn finish(mut self) -> io::Result<()> {
+        self.write(format_args!("\n]}}\n"));
+        self.status?;
+        self.out.flush()
+    }
+}
+
+impl Track<'_> {
+    pub fn call(
+        &mut self,
+        &Timed {
+            time,
+            thread,
+            ref event,
+        }: &Timed,
+    ) {
+        if !self.export.has_calls() {
+            return;
+        }
+        // Perfetto drops slices that overlap in part, so each starts after its thread's last.
+        let earliest = self.thread_ends.insert(thread, time).unwrap_or(0);
+        let start = time.saturating_sub(event.nanoseconds).max(earliest);
+        self.export.write(format_args!(
+            concat!(
+                ",\n",
+                r#"{{"ph":"X","pid":{},"tid":{},"ts":{},"dur":{},"name":"{}","cat":"{}","#,
+                r#""args":{{"device":{},"address":"{:#x}","bytes":{},"requested":{}}}}}"#
+            ),
+            self.id,
+            thread,
+            Microseconds(start.saturating_add(self.offset)),
+            Microseconds(time - start),
+            operation_name(event.operation),
+            source_name(event.source),
+            event.device,
+            event.address,
+            event.size,
+            event.requested,
+        ));
+    }
+
+    pub fn level(&mut self, time: u64, device: i32, level: Level) {
+        let counter = self.counters.entry(device).or_default();
+        counter.changes += 1;
+        counter.highest = counter.highest.max(level);
+        counter.last = level;
+        if counter.changes.is_multiple_of(self.export.stride) {
+            let highest = std::mem::take(&mut counter.highest);
+            self.sample(time, device, highest);
+        }
+    }
+
+    pub fn finish(mut self, end: u64) {
+        for (device, counter) in std::mem::take(&mut self.counters) {
+            if !counter.changes.is_multiple_of(self.export.stride) {
+                self.sample(end, device, counter.highest);
+            }
+            self.sample(end.saturating_add(1), device, counter.last);
+        }
+    }
+
+    fn sample(&mut self, time: u64, device: i32, level: Level) {
+        self.export.write(format_args!(
+            concat!(
+                ",\n",
+                r#"{{"ph":"C","pid":{},"ts":{},"name":"device {}","#,
+                r#""args":{{"bytes in use":{},"bytes with cache":{}}}}}"#
+            ),
+            self.id,
+            Microseconds(time.saturating_add(self.offset)),
+            device,
+            level.in_use,
+            level.held,
+        ));
+    }
+}
+
+fn operation_name(operation: Operation) -> &'static str {
+    match operation {
+        Operation::AllocateMiss => "allocate",
+        Operation::AllocateHit => "allocate from cache",
+        Operation::Free => "free",
+        Operation::FreeToCache => "free to cache",
+        Operation::Release => "release from cache",
+        Operation::Export => "export",
+        Operation::MapMiss => "map",
+        Operation::MapHit => "map from cache",
+        Operation::Unmap => "unmap",
+    }
+}

@@ -1,0 +1,147 @@
+//! Reads a trace one record at a time, as far as it is whole.
+
+use std::io::{self, ErrorKind, Read};
+
+use anyhow::{Result, bail, ensure};
+use serde::Serialize;
+
+use crate::format::{Event, MAGIC, PREAMBLE_BYTES, PREFIX_BYTES, Process, Record, VERSION};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Ending {
+    Exited,
+    /// Whole records, but no exit: the process was killed, or still runs.
+    Unfinished,
+    CutShort,
+    Damaged,
+    /// Beyond what the analysis keeps in memory.
+    OverLimit,
+}
+
+pub struct Timed {
+    pub time: u64,
+    pub thread: u32,
+    pub event: Event,
+}
+
+pub struct Reader<R> {
+    input: R,
+    body: Vec<u8>,
+    pub process: Process,
+    /// The end of the last whole record.
+    pub offset: u64,
+    pub time: u64,
+    /// Records that only a later release understands.
+    pub skipped: u64,
+    /// Final once `next_event` has given `None`.
+    pub ending: Ending,
+}
+
+impl<R: Read> Reader<R> {
+    pub fn new(mut input: R) -> Result<Reader<R>> {
+        let mut preamble = [0; PREAMBLE_BYTES];
+        let length = fill(&mut input, &mut preamble)?;
+        let (magic, version) = preamble.split_at(MAGIC.len());
+        let seen = length.min(MAGIC.len());
+        ensure!(magic[..seen] == MAGIC[..seen], "not a gpumem trace");
+        let mut reader = Reader {
+            input,
+            body: Vec::new(),
+            process: Process::default(),
+            offset: length as u64,
+            time: 0,
+            skipped: 0,
+            ending: Ending::CutShort,
+        };
+        if length < PREAMBLE_BYTES {
+            return Ok(reader);
+        }
+        let version = u32::from_le_bytes(version.try_into()?);
+        ensure!(
+            (1..=VERSION).contains(&version),
+            "the trace has format version {version}, and this gpumem reads version {VERSION}; use the release that wrote it"
+        );
+        reader.ending = Ending::Unfinished;
+        match reader.next_record()? {
+            Some(Record::Process(process)) => reader.process = process,
+            Some(_) => bail!("the trace does not begin with a process record"),
+            None => {}
+        }
+        Ok(reader)
+    }
+
+    pub fn next_event(&mut self) -> io::Result<Option<Timed>> {
+        while let Some(record) = self.next_record()? {
+            match record {
+                Record::Event {
+                    time,
+                    thread,
+                    event,
+                } => {
+                    self.time = self.time.max(time);
+                    return Ok(Some(Timed {
+                        time: self.time,
+                        thread,
+                        event,
+                    }));
+                }
+                // Destructors may still free memory after this.
+                Record::Exit { time } => {
+                    self.time = self.time.max(time);
+                    self.ending = Ending::Exited;
+                }
+                Record::Process(_) => self.ending = Ending::Damaged,
+            }
+        }
+        Ok(None)
+    }
+
+    fn next_record(&mut self) -> io::Result<Option<Record>> {
+        while matches!(self.ending, Ending::Unfinished | Ending::Exited) {
+            let mut prefix = [0; PREFIX_BYTES];
+            match fill(&mut self.input, &mut prefix)? {
+                0 => break,
+                PREFIX_BYTES => {}
+                _ => return self.stop(Ending::CutShort),
+            }
+            let length = usize::from(u16::from_le_bytes([prefix[0], prefix[1]]));
+            let kind = u16::from_le_bytes([prefix[2], prefix[3]]);
+            let Some(body_length) = length.checked_sub(PREFIX_BYTES) else {
+                return self.stop(Ending::Damaged);
+            };
+            self.body.resize(body_length, 0);
+            if fill(&mut self.input, &mut self.body)? < body_length {
+                return self.stop(Ending::CutShort);
+            }
+            let Ok(record) = Record::decode(kind, &self.body) else {
+                return self.stop(Ending::Damaged);
+            };
+            self.offset += length as u64;
+            if record.is_some() {
+                return Ok(record);
+            }
+            self.skipped += 1;
+        }
+        Ok(None)
+    }
+
+    fn stop(&mut self, ending: Ending) -> io::Result<Option<Record>> {
+        self.ending = ending;
+        Ok(None)
+    }
+}
+
+/// Reads until `buffer` is full or the input ends.
+fn fill(input: &mut impl Read, buffer: &mut [u8]) -> io::Result<usize> {
+    let mut length = 0;
+    while length < buffer.len() {
+        match input.read(&mut buffer[length..]) {
+            Ok(0) => break,
+            Ok(count) => length += count,
+            Err(error) if error.kind() == ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(length)
+}

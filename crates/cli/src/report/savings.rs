@@ -1,0 +1,72 @@
+//! A cautious estimate of the time that the caches saved. A call that a cache served is credited
+//! with the fastest like call that reached the driver in the same trace.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::format::{Event, Operation, Source};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Call {
+    Allocate,
+    Free,
+    Map,
+}
+
+#[derive(Default)]
+struct Class {
+    fastest_in_driver: Option<u64>,
+    avoided: i128,
+    spent: i128,
+}
+
+#[derive(Default)]
+pub struct Savings {
+    /// The last part of the key is the size's power of two.
+    classes: BTreeMap<(Call, Source, u32), Class>,
+    started_devices: BTreeSet<i32>,
+}
+
+impl Savings {
+    pub fn add(&mut self, event: &Event) {
+        let (call, cached) = match event.operation {
+            Operation::AllocateMiss => (Call::Allocate, false),
+            Operation::AllocateHit => (Call::Allocate, true),
+            Operation::Free | Operation::Release => (Call::Free, false),
+            Operation::FreeToCache => (Call::Free, true),
+            Operation::MapMiss => (Call::Map, false),
+            Operation::MapHit => (Call::Map, true),
+            Operation::Export | Operation::Unmap => return,
+        };
+        let key = (call, event.source, event.size.max(1).ilog2());
+        let class = self.classes.entry(key).or_default();
+        if cached {
+            class.avoided += 1;
+            class.spent += i128::from(event.nanoseconds);
+            return;
+        }
+        if event.operation == Operation::Release {
+            // That free was only put off.
+            class.avoided -= 1;
+        }
+        // A device's first call may include starting CUDA, which takes a thousand times longer.
+        if !self.started_devices.insert(event.device) && event.nanoseconds > 0 {
+            let fastest = class.fastest_in_driver.unwrap_or(u64::MAX);
+            class.fastest_in_driver = Some(fastest.min(event.nanoseconds));
+        }
+    }
+
+    /// `None` if there were hits, but no timed miss to compare any of them with.
+    pub fn nanoseconds(&self) -> Option<i64> {
+        let (mut saved, mut any_hit, mut any_compared) = (0i128, false, false);
+        for (&(call, source, size), class) in &self.classes {
+            // A smaller block costs the driver no more, so it can stand in.
+            let like = self.classes.range((call, source, 0)..=(call, source, size));
+            let cost = like.rev().find_map(|(_, class)| class.fastest_in_driver);
+            let has_hits = call != Call::Free && class.avoided > 0;
+            any_hit |= has_hits;
+            any_compared |= has_hits && cost.is_some();
+            saved += class.avoided.max(0) * i128::from(cost.unwrap_or(0)) - class.spent;
+        }
+        (any_compared || !any_hit).then_some(saved.clamp(i64::MIN.into(), i64::MAX.into()) as i64)
+    }
+}

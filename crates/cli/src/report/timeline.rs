@@ -1,0 +1,75 @@
+//! Memory over time in a fixed number of steps, which widen as the trace goes on and keep every peak.
+
+const MAX_STEPS: u64 = 512;
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Level {
+    pub in_use: u64,
+    /// In use, or kept by a cache.
+    pub held: u64,
+}
+
+impl Level {
+    pub fn max(self, other: Level) -> Level {
+        Level {
+            in_use: self.in_use.max(other.in_use),
+            held: self.held.max(other.held),
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Timeline {
+    /// A step lasts two to the power of this many nanoseconds.
+    shift: u32,
+    /// The highest level during each step.
+    pub steps: Vec<Level>,
+    last: Level,
+}
+
+impl Timeline {
+    pub fn step_nanoseconds(&self) -> u64 {
+        1 << self.shift
+    }
+
+    pub fn set(&mut self, time: u64, level: Level) {
+        self.extend_to(time);
+        if let Some(step) = self.steps.last_mut() {
+            *step = step.max(level);
+        }
+        self.last = level;
+    }
+
+    /// `time` never falls.
+    pub fn extend_to(&mut self, time: u64) {
+        while time >> self.shift >= MAX_STEPS {
+            self.shift += 1;
+            let pairs = self.steps.chunks(2);
+            self.steps = pairs
+                .map(|pair| pair[0].max(pair[pair.len() - 1]))
+                .collect();
+        }
+        self.steps
+            .resize((time >> self.shift) as usize + 1, self.last);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_brief_peak_survives_any_widening() {
+        let level = |bytes| Level {
+            in_use: bytes,
+            held: bytes,
+        };
+        let mut timeline = Timeline::default();
+        timeline.set(1000, level(900));
+        timeline.set(1001, level(5));
+        timeline.extend_to(u64::MAX);
+        assert_eq!(timeline.steps.len(), 512);
+        assert_eq!(timeline.steps[0], level(900));
+        assert!(timeline.steps[1..].iter().all(|&step| step == level(5)));
+    }
+}

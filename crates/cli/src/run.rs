@@ -1,0 +1,168 @@
+//! `gpumem run` and `gpumem bench`. Each becomes its program by `exec`, so signals, the exit status
+//! and a launcher's descriptors need no passing on.
+
+use std::env;
+use std::ffi::{OsStr, OsString};
+use std::io::ErrorKind;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode};
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::fs::{Access, access};
+
+use crate::layout::{CORE, Layout, PRELOAD};
+use crate::text::printable;
+
+// As `env` and `timeout` use them.
+pub const OWN_FAILURE: u8 = 125;
+const CANNOT_EXECUTE: u8 = 126;
+const NOT_FOUND: u8 = 127;
+
+const MALLOC_CACHE: &str = "GPUMEM_MALLOC_CACHE";
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "Under a launcher:\n  mpiexec -n 4 gpumem run --trace job.trace -- ./solver input"
+)]
+pub struct Options {
+    /// Also cache cudaMalloc and cudaFree
+    #[arg(long)]
+    cache: bool,
+    /// Use the simulated GPU instead of the driver
+    #[arg(long)]
+    sim: bool,
+    /// Write a trace for `gpumem report`; job.trace becomes job.rank3.trace for rank 3
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
+    command: Vec<OsString>,
+}
+
+pub fn run(options: &Options) -> Result<ExitCode> {
+    let layout = Layout::find()?;
+    let mut command = Command::new(&options.command[0]);
+    command.args(&options.command[1..]);
+
+    let mut search_first = Vec::new();
+    if options.sim {
+        search_first.push(layout.simulator()?);
+    }
+    // The core is named too: as a mere dependency it would rank behind the program's own NCCL.
+    let mut preloads = [layout.library(PRELOAD)?, layout.library(CORE)?];
+    if layout
+        .lib
+        .as_os_str()
+        .as_bytes()
+        .iter()
+        .any(|byte| b" :".contains(byte))
+    {
+        // LD_PRELOAD splits at spaces, but LD_LIBRARY_PATH does not.
+        preloads = [PRELOAD, CORE].map(PathBuf::from);
+        search_first.push(layout.lib);
+    }
+    let existing = env::var_os("LD_PRELOAD").unwrap_or_default();
+    command.env("LD_PRELOAD", with_preloads(existing, &preloads));
+    if !search_first.is_empty() {
+        command.env("LD_LIBRARY_PATH", search_path(&search_first)?);
+    }
+
+    if options.cache {
+        command.env(MALLOC_CACHE, "on");
+    } else if env::var_os(MALLOC_CACHE).is_none_or(|value| value.is_empty()) {
+        command.env(MALLOC_CACHE, "off");
+    }
+    if let Some(path) = &options.trace {
+        let path = writable_trace(path)
+            .with_context(|| format!("cannot write a trace at {}", path.display()))?;
+        command.env("GPUMEM_TRACE", path);
+    }
+    Ok(become_program(&mut command))
+}
+
+pub fn bench(arguments: &[OsString]) -> Result<ExitCode> {
+    Ok(become_program(
+        Command::new(Layout::find()?.bench()?).args(arguments),
+    ))
+}
+
+/// Returns only if the program could not be started.
+pub fn become_program(command: &mut Command) -> ExitCode {
+    let error = command.exec();
+    let program = command.get_program().to_string_lossy();
+    anstream::eprintln!("gpumem: cannot run {}: {error}", printable(&program));
+    ExitCode::from(match error.kind() {
+        ErrorKind::NotFound => NOT_FOUND,
+        _ => CANNOT_EXECUTE,
+    })
+}
+
+/// Existing entries stay in front, because sanitizers and profilers must be first.
+fn with_preloads(mut list: OsString, libraries: &[PathBuf]) -> OsString {
+    for library in libraries {
+        let mut entries = list.as_bytes().split(|byte| b" :".contains(byte));
+        // A second copy from another folder would be a second registry.
+        if entries
+            .any(|entry| Path::new(OsStr::from_bytes(entry)).file_name() == library.file_name())
+        {
+            continue;
+        }
+        if !list.is_empty() {
+            list.push(":");
+        }
+        list.push(library);
+    }
+    list
+}
+
+/// `LD_LIBRARY_PATH` with `folders` in front.
+pub fn search_path(folders: &[PathBuf]) -> Result<OsString> {
+    let mut entries: Vec<&OsStr> = Vec::new();
+    for folder in folders {
+        ensure!(
+            !folder
+                .as_os_str()
+                .as_bytes()
+                .iter()
+                .any(|byte| b":;".contains(byte)),
+            "the dynamic loader cannot use {}: its name has a colon or a semicolon",
+            folder.display()
+        );
+        entries.push(folder.as_os_str());
+    }
+    // An empty entry would mean the working directory.
+    let existing = env::var_os("LD_LIBRARY_PATH").filter(|list| !list.is_empty());
+    entries.extend(existing.as_deref());
+    Ok(entries.join(OsStr::new(":")))
+}
+
+/// Fails now, and not in a warning that scrolls past at the start of a long job.
+fn writable_trace(path: &Path) -> Result<PathBuf> {
+    let path = std::path::absolute(path)?;
+    let folder = match path.metadata() {
+        Ok(found) if found.is_dir() => &path,
+        Ok(found) if !found.is_file() => bail!("it is not a file or a folder"),
+        Err(error) if error.kind() != ErrorKind::NotFound => return Err(error.into()),
+        Err(error) if path.as_os_str().as_bytes().ends_with(b"/") => return Err(error.into()),
+        _ => path.parent().unwrap_or(&path),
+    };
+    access(folder, Access::WRITE_OK | Access::EXEC_OK)?;
+    Ok(path)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn existing_preloads_stay_first_and_none_is_repeated() {
+        let ours = ["/p/a.so", "/p/b.so"].map(PathBuf::from);
+        assert_eq!(with_preloads("".into(), &ours), "/p/a.so:/p/b.so");
+        assert_eq!(
+            with_preloads("asan.so /q/b.so".into(), &ours),
+            "asan.so /q/b.so:/p/a.so"
+        );
+    }
+}

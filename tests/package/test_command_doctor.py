@@ -1,0 +1,126 @@
+"""`gpumem doctor` on simulated machines, sound and broken."""
+
+import json
+import os
+import resource
+import subprocess
+
+import pytest
+from support import attempt, run
+
+LIVE = ["interception", "ncclMemAlloc", "two processes", "descriptors"]
+
+
+@pytest.fixture
+def doctor(prefix):
+    def examine(*arguments, limit=None, **settings):
+        command = [prefix / "bin" / "gpumem", "doctor", "--json", *arguments]
+        env = os.environ | {name: str(value) for name, value in settings.items()}
+        result = subprocess.run(command, env=env, stdout=subprocess.PIPE, preexec_fn=limit)
+        found = json.loads(result.stdout)
+        assert result.returncode == (0 if found["ok"] else 1)
+        for check in found["checks"]:
+            assert check["fix"] or check["status"] not in ("failed", "warning")
+        return found
+
+    return examine
+
+
+def having(status, found):
+    return {
+        c["name"]: f"{c['detail']} {c['fix']}" for c in found["checks"] if c["status"] == status
+    }
+
+
+def test_a_sound_machine_passes_and_leaves_no_trace(doctor, tmp_path):
+    found = doctor("--sim", "--device", "1", GPUMEM_TRACE=tmp_path / "job.trace")
+    assert found["ok"] and found["simulated"]
+    assert set(LIVE) <= set(having("ok", found))
+    assert having("warning", found) == {}
+    assert found["settings"]["GPUMEM_TRACE"] == str(tmp_path / "job.trace")
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_text_has_the_peer_matrix(prefix):
+    env = {"GPUMEM_SIM_DEVICES": 3, "GPUMEM_SIM_PEERS": "0,2;1", "NO_COLOR": 1}
+    text = run(prefix / "bin" / "gpumem", "doctor", "--sim", env=env)
+    assert "   0    -   no  yes\n   1   no    -   no\n   2  yes   no    -\n" in text
+    assert text.endswith("0 failures, 0 warnings, on the simulator.\n")
+
+
+@pytest.mark.parametrize(
+    ("mode", "state"),
+    [
+        ("unsupported", "not_advertised"),
+        ("not-permitted", "not_permitted"),
+        ("not-supported", "refused"),
+        ("working", "working"),
+    ],
+)
+def test_fabric_is_tried(doctor, mode, state):
+    found = doctor("--sim", GPUMEM_SIM_FABRIC=mode)
+    assert found["ok"]
+    assert [device["fabric"] for device in found["devices"]] == [state] * 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "name", "words"),
+    [
+        ({"GPUMEM_SIM_VMM": 0}, "VMM", "missing on every device"),
+        ({"GPUMEM_SIM_DRIVER": 12000}, "driver", "12.5"),
+        ({"GPUMEM_SIM_STUBS": "unknown"}, "interception", "caches are off"),
+        ({"GPUMEM_INTERCEPT": "off"}, "interception", "GPUMEM_INTERCEPT"),
+        ({"GPUMEM_CACHE_MAX": "lots"}, "settings", 'GPUMEM_CACHE_MAX="lots"'),
+        ({"GPUMEM_ZERO": "2", "GPUMEM_LOG": "off"}, "settings", 'GPUMEM_ZERO="2"'),
+        ({"GPUMEM_CAHCE": "off"}, "settings", "Rename it to GPUMEM_CACHE."),
+    ],
+)
+def test_warnings_name_their_cause(doctor, settings, name, words):
+    found = doctor("--sim", **settings)
+    assert found["ok"]
+    assert words in having("warning", found)[name]
+
+
+def test_a_low_limit_is_noticed(doctor):
+    found = doctor("--sim", limit=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100)))
+    assert "ulimit -n" in having("warning", found)["limits"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "settings", "words"),
+    [
+        ([], {"GPUMEM_SIM_DEVICES": 0}, "Ask the scheduler"),
+        ([], {"CUDA_VISIBLE_DEVICES": "7"}, 'CUDA_VISIBLE_DEVICES="7"'),
+        (["--device", "2"], {}, "no device 2"),
+    ],
+)
+def test_with_no_device_the_rest_is_still_checked(doctor, arguments, settings, words):
+    found = doctor("--sim", *arguments, **settings)
+    [failure] = having("failed", found).values()
+    assert words in failure
+    assert list(having("skipped", found)) == LIVE
+    assert {"library", "settings", "limits"} <= set(having("ok", found))
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        ("return 34;", "stubs"),
+        ("return 802;", "fabricmanager"),
+        ("return 803;", "kernel module"),
+        ("for (;;) pause();", "no answer within 3 s"),
+    ],
+)
+def test_a_broken_driver_is_explained(doctor, tmp_path, body, words):
+    source = f"#include <unistd.h>\nint cuInit(unsigned flags) {{ {body} }}"
+    run("cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "libcuda.so.1", input=source)
+    found = doctor("--timeout", "3", LD_LIBRARY_PATH=tmp_path)
+    assert words in having("failed", found)["driver"]
+
+
+def test_with_no_driver_it_offers_the_simulator(prefix):
+    result = attempt(prefix / "bin" / "gpumem", "doctor", env={"LD_LIBRARY_PATH": ""})
+    if os.path.exists("/proc/driver/nvidia"):
+        pytest.skip("needs a machine without NVIDIA's driver")
+    assert result.returncode == 1
+    assert "`gpumem run --sim`" in " ".join(result.stdout.split())

@@ -1,0 +1,82 @@
+"""`gpumem run` and `gpumem bench`, from an installation that has been moved."""
+
+import shutil
+import signal
+import subprocess
+
+import pytest
+from support import BUILD, attempt, run
+
+
+@pytest.fixture
+def gpumem(prefix):
+    return prefix / "bin" / "gpumem"
+
+
+def preloads(folder):
+    return f"{folder}/libgpumem-preload.so:{folder}/libgpumem.so.1"
+
+
+def test_the_environment_is_added_to(gpumem, lib_dir, sim_dir):
+    names = ["LD_PRELOAD", "LD_LIBRARY_PATH", "GPUMEM_MALLOC_CACHE"]
+    env = {"LD_PRELOAD": "libm.so.6", "LD_LIBRARY_PATH": "/opt/x"}
+    lines = run(gpumem, "run", "--sim", "--cache", "printenv", *names, env=env).splitlines()
+    assert lines == [f"libm.so.6:{preloads(lib_dir)}", f"{sim_dir}:/opt/x", "on"]
+    assert run(gpumem, "run", "printenv", "GPUMEM_MALLOC_CACHE") == "off\n"
+
+
+def test_arguments_and_the_exit_status_pass_unchanged(gpumem):
+    script = 'printf "%s|" "$@"; exit 42'
+    result = attempt(gpumem, "run", "sh", "-c", script, "sh", "--cache", "a b", "$HOME", "--", "")
+    assert (result.returncode, result.stdout) == (42, "--cache|a b|$HOME|--||")
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGPIPE])
+def test_signals_reach_the_program(gpumem, number):
+    command = [gpumem, "run", "sh", "-c", "echo $$; exec sleep 60"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        assert int(process.stdout.readline()) == process.pid
+        process.send_signal(number)
+    assert process.returncode == -number
+
+
+def test_a_program_that_uses_no_gpu_leaves_no_trace(gpumem, tmp_path):
+    assert run(gpumem, "run", "--trace", tmp_path, "true") == ""
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "cause"),
+    [
+        (["no-such-program"], 127, "cannot run no-such-program"),
+        (["/etc/passwd"], 126, "Permission denied"),
+        (["--trace", "/no/such/folder/job.trace", "true"], 125, "cannot write a trace"),
+        (["--trace", "/dev/null", "true"], 125, "not a file or a folder"),
+        (["--cahce", "true"], 2, "--cache"),
+    ],
+)
+def test_failures_have_their_own_status(gpumem, arguments, status, cause):
+    result = attempt(gpumem, "run", *arguments)
+    assert result.returncode == status
+    assert cause in result.stdout
+
+
+def test_libraries_are_found_in_other_layouts(gpumem, lib_dir, tmp_path):
+    assert preloads(BUILD) in run(BUILD / "crates" / "gpumem", "run", "printenv", "LD_PRELOAD")
+    (tmp_path / "link").symlink_to(gpumem)
+    assert preloads(lib_dir) in run(tmp_path / "link", "run", "printenv", "LD_PRELOAD")
+
+    root = tmp_path / "with space"
+    (root / "bin").mkdir(parents=True)
+    alone = shutil.copy(gpumem, root / "bin")
+    assert "set GPUMEM_LIBDIR" in attempt(alone, "run", "true").stdout
+    assert run(alone, "run", "true", env={"GPUMEM_LIBDIR": lib_dir}) == ""
+    shutil.copytree(lib_dir, root / "lib64", symlinks=True, ignore=shutil.ignore_patterns("*.a"))
+    assert f"{root}/lib64/libgpumem-preload.so" in run(alone, "run", "cat", "/proc/self/maps")
+
+
+def test_bench_hands_over_to_the_benchmarks(gpumem, sim_dir, tmp_path):
+    assert "--rounds" in run(gpumem, "bench", "--help")
+    env = {"LD_LIBRARY_PATH": sim_dir, "TMPDIR": tmp_path}
+    assert "preload cache, GPUMEM_TRACE" in run(gpumem, "bench", "--quick", "trace", env=env)
+    assert not list(tmp_path.iterdir())
