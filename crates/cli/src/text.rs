@@ -110,12 +110,15 @@ impl Table {
     }
 }
 
-/// Breaks `text` at spaces into lines of at most `width` characters, where its words allow.
+/// Breaks `text` into lines of about `width` characters, never inside a quoted command.
 pub fn wrap(text: &str, width: usize) -> Vec<String> {
     let mut lines: Vec<String> = Vec::new();
     for word in printable(text).split(' ') {
         match lines.last_mut() {
-            Some(line) if line.chars().count() + word.chars().count() < width => {
+            Some(line)
+                if line.chars().count() + word.chars().count() < width
+                    || line.matches('`').count() % 2 == 1 =>
+            {
                 line.push(' ');
                 line.push_str(word);
             }

@@ -139,7 +139,7 @@ fn write_charts(out: &mut impl Write, traces: &[Summary]) -> io::Result<()> {
     writeln!(
         out,
         r#"<h2>Memory over time</h2>
-<p class="muted"><span class="key in-use"></span>In use <span class="key held"></span>Cached. All charts share their scales.</p>
+<p class="muted"><span class="key in-use"></span>In use <span class="key held"></span>Cached &emsp; All charts share their scales.</p>
 <div class="charts">"#
     )?;
     for (trace, device) in charted() {

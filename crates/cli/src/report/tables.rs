@@ -283,7 +283,8 @@ fn unfreed(traces: &[Summary]) -> Table {
                 .map(|block| (trace, block)),
         );
     }
-    blocks.sort_by_key(|(_, block)| Reverse(block.bytes));
+    // Leaks first: a killed rank's working memory would crowd them out.
+    blocks.sort_by_key(|(trace, block)| (trace.leaked_bytes.is_none(), Reverse(block.bytes)));
     let rows = blocks.iter().take(LISTED_BLOCKS).map(|(trace, block)| {
         vec![
             trace.label.clone(),
