@@ -18,6 +18,7 @@ fi
 rm -rf "$bundle"
 mkdir -p "$bundle"/{ctest,programs,peers} "$compiled"
 cp -R tests/gpu/. examples "$bundle"
+[ ! -d python/src ] || cp -R python/src "$bundle/site"
 meson install -C "$build" --no-rebuild --quiet --destdir "$bundle/prefix"
 find "$bundle/prefix" -name '*.a' -delete
 
