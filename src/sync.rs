@@ -35,3 +35,15 @@ pub type Map<K, V> = std::collections::HashMap<K, V, rustc_hash::FxBuildHasher>;
 pub const fn new_map<K, V>() -> Map<K, V> {
     Map::with_hasher(rustc_hash::FxBuildHasher)
 }
+
+/// Keeps only a success, so that a passing fault does not last for the life of the process.
+#[inline]
+pub fn get_or_try_init<T, E>(
+    cell: &std::sync::OnceLock<T>,
+    make: impl FnOnce() -> Result<T, E>,
+) -> Result<&T, E> {
+    match cell.get() {
+        Some(value) => Ok(value),
+        None => make().map(|value| cell.get_or_init(|| value)),
+    }
+}

@@ -5,10 +5,15 @@
 //! may have any value.
 #![allow(non_camel_case_types, non_snake_case)]
 
+pub mod bindings;
 pub mod gsan;
 pub mod guard;
 pub mod heap;
+pub mod interpose;
 pub mod kernel;
+pub mod mpl;
 pub mod native;
+pub mod nccl;
 pub mod shadow_pool;
+mod shared;
 pub mod space;

@@ -24,6 +24,9 @@ pub struct Settings {
     pub ipc_cache_max: usize,
     pub ipc_timeout: Duration,
     pub socket_dir: Option<PathBuf>,
+    /// Has an effect only under the preload library.
+    pub malloc_cache: bool,
+    pub malloc_wait: bool,
 }
 
 /// The settings. The first call also starts the log.
@@ -58,8 +61,50 @@ impl Settings {
             )
             .unwrap_or(Duration::from_secs(5)),
             socket_dir: path("GPUMEM_SOCKET_DIR"),
+            malloc_cache: switch("GPUMEM_MALLOC_CACHE").unwrap_or(true),
+            malloc_wait: switch("GPUMEM_MALLOC_WAIT").unwrap_or(true),
         }
     }
+
+    /// A line `NAME=value` for each.
+    pub fn describe(&self) -> String {
+        let switch = |on: bool| if on { "on" } else { "off" }.to_owned();
+        let unset = String::new;
+        let lines = [
+            ("LOG", self.log.as_str().to_ascii_lowercase()),
+            ("CACHE", switch(self.cache)),
+            (
+                "CACHE_MAX",
+                self.cache_max.map_or_else(unset, |bytes| bytes.to_string()),
+            ),
+            ("CACHE_IDLE", format!("{:?}", self.cache_idle)),
+            ("ZERO", switch(self.zero)),
+            ("PEER_ACCESS", switch(self.peer_access)),
+            ("INTERCEPT", switch(self.intercept)),
+            ("IPC_CACHE_MAX", self.ipc_cache_max.to_string()),
+            ("IPC_TIMEOUT", format!("{:?}", self.ipc_timeout)),
+            (
+                "SOCKET_DIR",
+                self.socket_dir
+                    .as_ref()
+                    .map_or_else(unset, |path| path.display().to_string()),
+            ),
+            ("MALLOC_CACHE", switch(self.malloc_cache)),
+            ("MALLOC_WAIT", switch(self.malloc_wait)),
+            (
+                "TRACE",
+                path("GPUMEM_TRACE").map_or_else(unset, |path| path.display().to_string()),
+            ),
+        ];
+        lines
+            .map(|(name, value)| format!("GPUMEM_{name}={}\n", logging::one_line(&value)))
+            .concat()
+    }
+}
+
+/// For use while the library loads, when the program may not have set the rest yet.
+pub fn interception_is_turned_off() -> bool {
+    text_of("GPUMEM_INTERCEPT").and_then(|text| parse::switch(&text)) == Some(false)
 }
 
 pub fn switch(name: &str) -> Option<bool> {

@@ -33,14 +33,33 @@ impl Library {
     }
 
     pub fn symbol(self, name: &CStr) -> Option<usize> {
-        lookup(self.0 as *mut c_void, name)
+        lookup(self.0, name)
     }
 }
 
+/// The definition of `name` that comes first in the process.
+pub fn first_definition(name: &CStr) -> Option<usize> {
+    lookup(libc::RTLD_DEFAULT as usize, name)
+}
+
+/// The definition of `name` that comes after gpumem's.
+pub fn next_definition(name: &CStr) -> Option<usize> {
+    lookup(libc::RTLD_NEXT as usize, name)
+}
+
+/// Looks in a loaded library and in what it depends on, without keeping it loaded.
+pub fn definition_seen_by(library: &CStr, name: &CStr) -> Option<usize> {
+    let library = Library::if_loaded(library)?;
+    let address = library.symbol(name);
+    // SAFETY: this gives back only the reference taken above.
+    unsafe { libc::dlclose(library.0 as *mut c_void) };
+    address
+}
+
 /// `dlsym`, leaving no error behind for the program's next `dlerror`.
-pub fn lookup(scope: *mut c_void, name: &CStr) -> Option<usize> {
+fn lookup(scope: usize, name: &CStr) -> Option<usize> {
     // SAFETY: callers pass an open handle or an `RTLD_` constant, and the name is a C string.
-    let address = unsafe { libc::dlsym(scope, name.as_ptr()) } as usize;
+    let address = unsafe { libc::dlsym(scope as *mut c_void, name.as_ptr()) } as usize;
     if address == 0 {
         take_loader_error();
     }

@@ -131,3 +131,13 @@ pub fn attributes(address: usize) -> Result<Option<Attributes>> {
         handle_types: handle_types as u32,
     }))
 }
+
+/// `None` where CUDA has no memory.
+pub fn buffer_id(address: usize) -> Result<Option<u64>> {
+    let names = [
+        CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+        CU_POINTER_ATTRIBUTE_BUFFER_ID,
+    ];
+    let [memory, id] = ask(names, address)?;
+    Ok((memory != 0).then_some(id))
+}

@@ -10,7 +10,7 @@ entry_points! { observed;
     fn cuMemFreeHost(address: usize);
     fn cuMemHostRegister_v2(address: usize, size: usize, flags: u32);
     fn cuMemHostUnregister(address: usize);
-    fn cuMemGetInfo_v2(free: &mut usize, total: &mut usize);
+    unsafe fn cuMemGetInfo_v2(free: *mut usize, total: &mut usize);
 }
 
 pub fn alloc(size: usize) -> Result<usize> {
@@ -37,6 +37,9 @@ pub fn unregister_host(address: usize) -> Result<()> {
     cuMemHostUnregister(address)
 }
 
-pub fn free_memory() -> Result<usize> {
-    output(|free| cuMemGetInfo_v2(free, &mut 0))
+/// # Safety
+/// `place` is valid for writing.
+pub unsafe fn write_free_memory(place: *mut usize) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe { cuMemGetInfo_v2(place, &mut 0) }
 }

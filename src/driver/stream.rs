@@ -139,6 +139,11 @@ impl RelaxedCapture {
     }
 }
 
+/// This thread's `CU_STREAM_CAPTURE_MODE_`.
+pub fn thread_capture_mode() -> Result<i32> {
+    Ok(RelaxedCapture::enter()?.previous_mode)
+}
+
 impl Drop for RelaxedCapture {
     fn drop(&mut self) {
         log_failed_release(cuThreadExchangeStreamCaptureMode(&mut self.previous_mode));

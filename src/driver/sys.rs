@@ -49,6 +49,7 @@ pub const CU_STREAM_NON_BLOCKING: u32 = 1;
 pub const CU_STREAM_LEGACY: usize = 1;
 pub const CU_STREAM_PER_THREAD: usize = 2;
 pub const CU_EVENT_DISABLE_TIMING: u32 = 2;
+pub const CU_STREAM_CAPTURE_MODE_GLOBAL: i32 = 0;
 pub const CU_STREAM_CAPTURE_MODE_RELAXED: i32 = 2;
 pub const CU_STREAM_CAPTURE_STATUS_NONE: i32 = 0;
 

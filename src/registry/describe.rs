@@ -49,6 +49,9 @@ fn is_vmm(attributes: &Attributes) -> Result<bool> {
     if attributes.context.is_some() || attributes.pool.is_some() || attributes.has_legacy_ipc {
         return Ok(false);
     }
+    if attributes.handle_types != 0 {
+        return Ok(true);
+    }
     // Only a graph's memory and a managed variable are left to tell apart, and neither has a handle.
     match Physical::mapped_at(attributes.mapping.start) {
         Ok(_) => Ok(true),

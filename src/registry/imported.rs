@@ -27,3 +27,8 @@ pub fn contains(address: usize) -> bool {
         .next_back()
         .is_some_and(|(_, &end)| address < end)
 }
+
+/// Unmarks the imports for whose start `exists` is false.
+pub fn keep_only(exists: impl Fn(usize) -> bool) {
+    RANGES.lock().retain(|&start, _| exists(start));
+}

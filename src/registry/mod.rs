@@ -52,8 +52,17 @@ struct Details {
 
 impl Books {
     fn insert(&mut self, buffer: &Buffer) -> Option<RecordId> {
-        self.forget(&buffer.entry.range);
-        let id = TREE.insert(&mut self.writer, &buffer.entry)?;
+        let id = match TREE.find(&self.writer, buffer.entry.range.start) {
+            Some((id, old)) if old.range == buffer.entry.range && buffer.entry.fits() => {
+                TREE.retag(&mut self.writer, id, &buffer.entry);
+                TREE.touch(&mut self.writer);
+                id
+            }
+            _ => {
+                self.forget(&buffer.entry.range);
+                TREE.insert(&mut self.writer, &buffer.entry)?
+            }
+        };
         let index = id.0 as usize;
         if self.details.len() <= index {
             self.details.resize(index + 1, None);
@@ -188,11 +197,49 @@ pub fn forget(range: Range<usize>) {
     TREE.touch(&mut books.writer);
 }
 
+/// For a map or unmap in `range`, which also changes the bounds of the runs beside it.
+pub fn forget_with_adjacent_runs(range: Range<usize>) {
+    let mut books = BOOKS.lock();
+    for address in [range.start.saturating_sub(1), range.end] {
+        if let Some((id, _)) = TREE.find(&books.writer, address)
+            && let Some(Buffer {
+                entry,
+                context: None,
+                ..
+            }) = books.buffer(id)
+            && matches!(entry.kind, Kind::Vmm | Kind::Foreign | Kind::Pinned)
+        {
+            books.remove(id);
+        }
+    }
+    books.forget(&range);
+    TREE.touch(&mut books.writer);
+}
+
+/// Runs `release`, which ends the memory in `range`. Nothing is learned there meanwhile, and a
+/// buffer that another thread is given at the same address straight after keeps its record.
+pub fn departing<T>(range: Range<usize>, release: impl FnOnce() -> T) -> T {
+    let buffer = Buffer::new(range, Location::UNREGISTERED, Kind::Foreign);
+    let claim = {
+        let mut books = BOOKS.lock();
+        let id = books.insert(&buffer);
+        books.claim(id, buffer)
+    };
+    let outcome = release();
+    claim.settle(true);
+    outcome
+}
+
 /// For when device memory may appear at an address that nobody tells us.
 pub fn forget_pageable() {
     let mut books = BOOKS.lock();
     books.forget_pageable();
     TREE.touch(&mut books.writer);
+}
+
+/// For when memory that is not the process's own may go at an address that nobody tells us.
+pub fn forget_foreign() {
+    forget_where(|buffer| buffer.entry.kind == Kind::Foreign && buffer.entry.state == State::Live);
 }
 
 /// Looks at every record: for rare events only.
@@ -277,24 +324,31 @@ pub fn claim_described(buffer: Buffer) -> Option<Claim> {
 impl Claim {
     /// Forgets the buffer if it is gone, and makes it live again if its free failed.
     pub fn settle(self, gone: bool) {
+        let stays = !gone && self.buffer.entry.kind != Kind::Graph;
+        self.finish(stays.then_some(State::Live));
+    }
+
+    /// A cache keeps the buffer.
+    pub fn park(self) {
+        self.finish(Some(State::Parked));
+    }
+
+    fn finish(self, state: Option<State>) {
         let mut books = BOOKS.lock();
         // Once the driver has freed it, another thread's buffer may have taken the record's place.
         let is_ours =
             |id: &RecordId| books.details[id.0 as usize].is_some_and(|d| d.claim == self.number);
-        match self.id.filter(is_ours) {
-            Some(id) if gone || self.buffer.entry.kind == Kind::Graph => books.remove(id),
-            Some(id) => {
-                let state = State::Live;
-                TREE.retag(
-                    &mut books.writer,
-                    id,
-                    &Entry {
-                        state,
-                        ..self.buffer.entry
-                    },
-                );
-            }
-            None => TREE.touch(&mut books.writer),
+        match (self.id.filter(is_ours), state) {
+            (Some(id), Some(state)) => TREE.retag(
+                &mut books.writer,
+                id,
+                &Entry {
+                    state,
+                    ..self.buffer.entry
+                },
+            ),
+            (Some(id), None) => books.remove(id),
+            (None, _) => TREE.touch(&mut books.writer),
         }
     }
 }

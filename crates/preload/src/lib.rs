@@ -1,0 +1,95 @@
+//! `libgpumem-preload.so`: tells the core when the driver arrives. All state is in the core.
+//!
+//! A program with a static runtime never calls gpumem, and loading the driver ourselves would slow
+//! every shell and launcher. So the three ways in are watched instead: linked by the program
+//! (the constructor), opened by a runtime (`dlopen`), and linked by a plug-in (`cuInit`).
+
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
+
+const CUDA_ERROR_NO_DEVICE: c_int = 100;
+
+type Dlopen = unsafe extern "C" fn(*const c_char, c_int) -> *mut c_void;
+
+unsafe extern "C" {
+    safe fn gpumem_preload();
+}
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static CONSTRUCTOR: extern "C" fn() = {
+    extern "C" fn construct() {
+        gpumem_preload();
+    }
+    construct
+};
+
+fn real_dlopen() -> Dlopen {
+    static REAL: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
+    if REAL.load(Relaxed).is_null() {
+        // SAFETY: the name is a C string.
+        REAL.store(
+            unsafe { libc::dlsym(libc::RTLD_NEXT, c"dlopen".as_ptr()) },
+            Relaxed,
+        );
+    }
+    // SAFETY: the C library comes after a preloaded one, and this is its function's signature.
+    unsafe { std::mem::transmute::<*mut c_void, Dlopen>(REAL.load(Relaxed)) }
+}
+
+/// Jumps to the real `dlopen` rather than calling it: that one reads its return address, to search
+/// the caller's run path.
+///
+/// # Safety
+/// As `dlopen`.
+#[unsafe(no_mangle)]
+#[unsafe(naked)]
+pub unsafe extern "C" fn dlopen(name: *const c_char, flags: c_int) -> *mut c_void {
+    #[cfg(target_arch = "x86_64")]
+    std::arch::naked_asm!(
+        "push rdi", "push rsi", "push rax", "call {}", "pop rsi", "pop rsi", "pop rdi", "jmp rax",
+        sym before_dlopen,
+    );
+    #[cfg(target_arch = "aarch64")]
+    std::arch::naked_asm!(
+        "stp x0, x1, [sp, #-32]!", "str x30, [sp, #16]", "bl {}", "mov x16, x0",
+        "ldr x30, [sp, #16]", "ldp x0, x1, [sp], #32", "br x16",
+        sym before_dlopen,
+    );
+}
+
+/// If the driver is being asked for, loads it first and has it intercepted.
+unsafe extern "C" fn before_dlopen(name: *const c_char, flags: c_int) -> Dlopen {
+    let real = real_dlopen();
+    // SAFETY: the caller gave `dlopen` NULL or a C string, and its flags.
+    unsafe {
+        let loads = !name.is_null() && flags & libc::RTLD_NOLOAD == 0;
+        if loads && names_the_driver(CStr::from_ptr(name)) && !real(name, flags).is_null() {
+            gpumem_preload();
+        }
+    }
+    real
+}
+
+fn names_the_driver(path: &CStr) -> bool {
+    let file = path.to_bytes().rsplit(|&byte| byte == b'/').next();
+    file.is_some_and(|file| file.starts_with(b"libcuda.so"))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuInit(flags: c_uint) -> c_int {
+    // SAFETY: the names are C strings, and the symbol is the driver's `cuInit`.
+    unsafe {
+        let driver = real_dlopen()(c"libcuda.so.1".as_ptr(), libc::RTLD_NOW);
+        let init = if driver.is_null() {
+            driver
+        } else {
+            libc::dlsym(driver, c"cuInit".as_ptr())
+        };
+        if init.is_null() {
+            return CUDA_ERROR_NO_DEVICE;
+        }
+        gpumem_preload();
+        std::mem::transmute::<*mut c_void, extern "C" fn(c_uint) -> c_int>(init)(flags)
+    }
+}

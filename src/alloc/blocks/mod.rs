@@ -1,0 +1,205 @@
+//! The VMM blocks behind `ncclMemAlloc`: the live ones, and a cache for each device.
+
+mod block;
+mod cache;
+mod zeroer;
+
+use std::sync::OnceLock;
+use std::time::Instant;
+
+use block::Block;
+use cache::Cache;
+
+use super::Usage;
+use super::shelf::Item;
+use crate::chore::{Chore, Next};
+use crate::config::settings;
+use crate::driver::pointer::Location;
+use crate::driver::{Context, Device};
+use crate::error::Result;
+use crate::events::{Operation, Source, Timer};
+use crate::intercept::{self, fence};
+use crate::ipc::exports;
+use crate::registry::{self, Buffer, Kind, State};
+use crate::sync::{Map, Mutex, get_or_try_init, new_map};
+use crate::{devices, frees};
+
+struct Live {
+    /// Each with the size that was asked for.
+    blocks: Map<usize, (Block, usize)>,
+    hits: u64,
+    misses: u64,
+}
+
+static LIVE: Mutex<Live> = Mutex::new(Live {
+    blocks: new_map(),
+    hits: 0,
+    misses: 0,
+});
+static CACHES: OnceLock<Vec<OnceLock<Cache>>> = OnceLock::new();
+static CHORE: Chore = Chore::new("gpumem-blocks", tend, || true);
+
+fn caches() -> impl Iterator<Item = &'static Cache> {
+    CACHES.get().into_iter().flatten().filter_map(OnceLock::get)
+}
+
+#[inline]
+fn existing_cache(device: Device) -> Option<&'static Cache> {
+    CACHES.get()?.get(device.0 as usize)?.get()
+}
+
+#[inline]
+fn cache(device: Device) -> Result<&'static Cache> {
+    if let Some(cache) = existing_cache(device) {
+        return Ok(cache);
+    }
+    let (index, count) = (devices::check(device.0)?.0 as usize, devices::count()?);
+    let places = CACHES.get_or_init(|| (0..count).map(|_| OnceLock::new()).collect());
+    get_or_try_init(&places[index], || Cache::new(device))
+}
+
+fn tend() -> Next {
+    caches()
+        .map(Cache::tend)
+        .min()
+        .unwrap_or(Next::WhenRequested)
+}
+
+#[inline]
+pub fn allocate(device: Device, requested: usize) -> Result<usize> {
+    let timer = Timer::start();
+    let cache = cache(device)?;
+    let size = cache.recipe.round(requested)?;
+    let (block, operation) = match cache.take(size) {
+        Some(block) => {
+            registry::set_state(block.range().start, State::Live);
+            (block, Operation::AllocateHit)
+        }
+        None => (create(cache, size)?, Operation::AllocateMiss),
+    };
+    let range = block.range();
+    let mut live = LIVE.lock();
+    live.hits += u64::from(operation == Operation::AllocateHit);
+    live.misses += u64::from(operation == Operation::AllocateMiss);
+    let freed_unseen = live.blocks.insert(range.start, (block, requested));
+    drop(live);
+    if let Some((block, _)) = freed_unseen {
+        block.abandon(Operation::Free);
+    }
+    timer.record(operation, Source::Nccl, device, &range, requested);
+    Ok(range.start)
+}
+
+#[cold]
+fn create(cache: &Cache, size: usize) -> Result<Block> {
+    if settings().cache && intercept::is_active() {
+        cache.prepare();
+    }
+    let block = super::make_room(|| cache.recipe.create(size))?;
+    registry::insert(&Buffer::new(
+        block.range(),
+        Location::on(block.device),
+        Kind::Block,
+    ));
+    Ok(block)
+}
+
+/// False if `base` is not a live block.
+#[inline]
+pub fn free(base: usize) -> Result<bool> {
+    let timer = Timer::start();
+    let Some((block, requested)) = LIVE.lock().blocks.remove(&base) else {
+        return Ok(false);
+    };
+    if !intercept::looks_intact() {
+        intercept::verify();
+        match block.still_exists() {
+            Ok(true) => {}
+            Ok(false) => {
+                block.abandon(Operation::Free);
+                return Ok(false);
+            }
+            Err(error) => {
+                LIVE.lock().blocks.insert(base, (block, requested));
+                return Err(error);
+            }
+        }
+    }
+    let (range, device) = (block.range(), block.device);
+    frees::fire_hooks(&range);
+    let may_keep = exports::retire(base)
+        && block.is_reusable
+        && settings().cache
+        && fence::is_possible()
+        && CHORE.is_available();
+    let kept = || {
+        registry::set_state(base, State::Parked);
+        timer.record(
+            Operation::FreeToCache,
+            Source::Nccl,
+            device,
+            &range,
+            requested,
+        );
+    };
+    let outcome = match existing_cache(device).filter(|_| may_keep) {
+        Some(cache) => cache.keep(block, kept),
+        None => Err(block),
+    };
+    match outcome {
+        Ok(()) => CHORE.request(),
+        Err(block) => block.release(Operation::Free),
+    }
+    Ok(true)
+}
+
+/// The live block at `base`, if there is one, has gone to a process whose use of it we cannot see.
+pub fn never_reuse(base: usize) {
+    if let Some((block, _)) = LIVE.lock().blocks.get_mut(&base) {
+        block.is_reusable = false;
+    }
+}
+
+/// The program is taking this block apart itself, as stock `pncclMemFree` does.
+pub fn disown(base: usize, device: Device) {
+    let live = LIVE.lock().blocks.remove(&base);
+    match live {
+        Some((block, _)) => block.abandon(Operation::Free),
+        None => {
+            if let Some(block) = existing_cache(device).and_then(|cache| cache.surrender(base)) {
+                block.abandon(Operation::Release);
+            }
+        }
+    }
+}
+
+pub fn flush(chosen: impl Fn(Device) -> bool, deadline: Instant) {
+    caches()
+        .filter(|cache| chosen(cache.recipe.accessors[0]))
+        .for_each(|cache| cache.flush(deadline));
+}
+
+pub fn context_ended(context: Context) {
+    caches().for_each(|cache| cache.context_ended(context));
+}
+
+pub fn cached_bytes(device: Device) -> usize {
+    existing_cache(device).map_or(0, |cache| cache.totals().bytes)
+}
+
+pub fn fabric_fallbacks() -> usize {
+    caches()
+        .filter(|cache| cache.recipe.refused_fabric())
+        .count()
+}
+
+pub fn usage() -> Usage {
+    let live = LIVE.lock();
+    let sizes = live
+        .blocks
+        .values()
+        .map(|(block, requested)| (block.size(), *requested));
+    let usage = Usage::of_live(sizes, live.hits, live.misses);
+    drop(live);
+    usage.with_cached(caches().map(Cache::totals))
+}

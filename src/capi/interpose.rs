@@ -1,0 +1,88 @@
+//! CUDA's own frees, exported so that hooks fire even where the driver cannot be intercepted.
+//! Each forwards to the real function and returns its code.
+
+use std::ffi::{c_int, c_void};
+
+use super::guard::{guard, silently};
+use crate::driver::{Context, program, sys};
+use crate::error::{Error, Result};
+use crate::intercept::{contexts, forward};
+use crate::{frees, startup};
+
+/// Runs when the library is loaded. It is here so that a link of any of these symbols includes it.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static CONSTRUCTOR: extern "C" fn() = {
+    extern "C" fn construct() {
+        let _ = std::panic::catch_unwind(startup::patch_if_loaded);
+    }
+    construct
+};
+
+fn code_of(result: Result<()>) -> c_int {
+    match result {
+        Ok(()) => sys::CUDA_SUCCESS,
+        Err(Error::NoDevice(_)) => sys::CUDA_ERROR_NO_DEVICE,
+        Err(error) => error.driver_code().unwrap_or(sys::CUDA_ERROR_UNKNOWN),
+    }
+}
+
+/// The real function is called whatever state gpumem is in, and logs nothing: as stock.
+fn with_hooks(name: &str, address: usize, may_start: bool, real: impl Fn() -> c_int) -> c_int {
+    if !may_start || silently(startup::start).is_err() {
+        return real();
+    }
+    guard(name, || Ok(frees::through_export(address, real))).unwrap_or(sys::CUDA_ERROR_UNKNOWN)
+}
+
+/// Passes its return address on, which tells whose runtime the call was meant for.
+#[unsafe(no_mangle)]
+#[unsafe(naked)]
+pub extern "C" fn cudaFree(ptr: *mut c_void) -> c_int {
+    #[cfg(target_arch = "x86_64")]
+    std::arch::naked_asm!("mov rsi, [rsp]", "jmp {}", sym runtime_free);
+    #[cfg(target_arch = "aarch64")]
+    std::arch::naked_asm!("mov x1, x30", "b {}", sym runtime_free);
+}
+
+extern "C" fn runtime_free(address: usize, call_site: usize) -> c_int {
+    let function = silently(|| Ok(forward::runtime_free(call_site))).unwrap_or(None);
+    with_hooks("cudaFree", address, true, || match function {
+        // SAFETY: the address is that of a runtime's `cudaFree`.
+        Some(function) => unsafe {
+            std::mem::transmute::<usize, extern "C" fn(usize) -> c_int>(function)(address)
+        },
+        None => code_of(silently(|| free_without_runtime(address))),
+    })
+}
+
+/// For a program whose linker dropped the runtime, since we define all that it used of it.
+fn free_without_runtime(address: usize) -> Result<()> {
+    startup::start()?;
+    let context = contexts::current_or_primary()?;
+    if Context::current()? != Some(context) {
+        context.make_current()?;
+    }
+    if address == 0 {
+        Ok(())
+    } else {
+        program::free(address)
+    }
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuMemFree_v2(address: usize) -> c_int {
+    // Unlike the runtime, the driver must not be initialised by a free.
+    let may_start =
+        startup::is_attached() || silently(|| Ok(crate::driver::is_initialized())) == Ok(true);
+    with_hooks("cuMemFree", address, may_start, || {
+        code_of(program::free(address))
+    })
+}
+
+/// The driver's symbol of this name takes 32 bits, which hold no device address today. Whoever
+/// reaches it by name means the current function.
+#[unsafe(no_mangle)]
+pub extern "C" fn cuMemFree(address: usize) -> c_int {
+    cuMemFree_v2(address)
+}

@@ -1,0 +1,119 @@
+//! The library itself: version, errors, settings and state.
+
+use std::ffi::{CStr, c_char, c_int};
+
+use super::status::{gpumem_status_t, status};
+use crate::capi::guard::{self, required, silently};
+use crate::error::{Error, Result};
+use crate::intercept::{self, forward, patch};
+use crate::{alloc, config, startup};
+
+/// As "0.1.0".
+#[unsafe(no_mangle)]
+pub extern "C" fn gpumem_version() -> *const c_char {
+    concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
+}
+
+/// The cause of this thread's last failure, or "". It lasts until the thread's next failure.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpumem_last_error() -> *const c_char {
+    guard::last_error()
+}
+
+/// Writes a line to gpumem's log, at level 1 (error), 2 (warning), 3 (info) or 4 (debug).
+/// An error also becomes `gpumem_last_error`. Makes no CUDA call.
+///
+/// # Safety
+/// `text` is NULL or a C string.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gpumem_log(level: c_int, text: *const c_char) {
+    let _ = guard::guard("gpumem_log", || {
+        // SAFETY: the caller's promise.
+        let text = required(
+            (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }),
+            "text",
+        )?
+        .to_string_lossy();
+        config::settings();
+        match level {
+            ..=1 => {
+                log::error!("{text}");
+                guard::set_last_error(&text);
+            }
+            2 => log::warn!("{text}"),
+            3 => log::info!("{text}"),
+            _ => log::debug!("{text}"),
+        }
+        Ok(())
+    });
+}
+
+/// # Safety
+/// `destination` is NULL or has room for `capacity` bytes.
+pub(super) unsafe fn give_text(
+    destination: *mut c_char,
+    capacity: usize,
+    make: impl FnOnce() -> Result<String>,
+) -> Result<()> {
+    required((!destination.is_null()).then_some(()), "text")?;
+    let text = make()?;
+    if capacity > 0 {
+        // SAFETY: the caller's promise.
+        unsafe { guard::copy_text(&text, destination, capacity) };
+    }
+    if text.len() >= capacity {
+        return Err(Error::Limit(format!(
+            "the text needs {} bytes, and there is room for {capacity}",
+            text.len() + 1
+        )));
+    }
+    Ok(())
+}
+
+/// Writes a line `NAME=value` for each setting in effect; an unset one has an empty value.
+/// Text that does not fit is cut, with `GPUMEM_ERR_LIMIT`.
+///
+/// # Safety
+/// `text` has room for `capacity` bytes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gpumem_describe_settings(
+    text: *mut c_char,
+    capacity: usize,
+) -> gpumem_status_t {
+    // SAFETY: the caller's promise.
+    status("gpumem_describe_settings", || unsafe {
+        give_text(text, capacity, || Ok(config::settings().describe()))
+    })
+}
+
+/// 1 if the program's calls to `ncclMemAlloc` reach gpumem. 0 if another library comes first,
+/// which `gpumem_last_error` then names.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpumem_serves_nccl() -> c_int {
+    answer(|| forward::rival_nccl().map(|library| format!("ncclMemAlloc comes from {library}")))
+}
+
+/// Starts gpumem. 1 while it intercepts the driver; otherwise 0, and `gpumem_last_error` says why.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpumem_is_intercepting() -> c_int {
+    answer(|| match startup::start() {
+        Ok(()) => (!intercept::verify()).then(patch::why_inactive),
+        Err(error) => Some(error.to_string()),
+    })
+}
+
+fn answer(why_not: impl FnOnce() -> Option<String>) -> c_int {
+    let why_not = silently(|| Ok(why_not())).unwrap_or_else(|error| Some(error.to_string()));
+    why_not
+        .inspect(|why| guard::set_last_error(why))
+        .is_none()
+        .into()
+}
+
+/// For `libgpumem-preload.so`: turns the `cudaMalloc` cache on, and intercepts the driver if it is
+/// loaded. Makes no CUDA call.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpumem_preload() {
+    alloc::malloc::turn_on();
+    let _ = std::panic::catch_unwind(startup::patch_if_loaded);
+}

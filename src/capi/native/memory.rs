@@ -1,0 +1,165 @@
+//! Devices, plain memory and pointer queries.
+
+use std::ffi::{c_char, c_int, c_void};
+
+use super::library::give_text;
+use super::status::{GPUMEM_SUCCESS, gpumem_status_t, status};
+use crate::alloc::plain;
+use crate::capi::guard::required;
+use crate::capi::shared;
+use crate::driver::pointer::{Location, MemoryType};
+use crate::{devices, explain, query, startup};
+
+pub const GPUMEM_MEMORY_UNREGISTERED: c_int = 0;
+pub const GPUMEM_MEMORY_HOST: c_int = 1;
+pub const GPUMEM_MEMORY_DEVICE: c_int = 2;
+pub const GPUMEM_MEMORY_MANAGED: c_int = 3;
+
+/// Laid out as the first 24 bytes of `cudaPointerAttributes`.
+#[repr(C)]
+pub struct gpumem_pointer_info_t {
+    /// A `GPUMEM_MEMORY_` value.
+    pub r#type: c_int,
+    /// -2 for unregistered memory.
+    pub device: c_int,
+    /// The pointer itself, or NULL for unregistered memory.
+    pub device_pointer: *mut c_void,
+    /// The pointer itself, or NULL for device memory.
+    pub host_pointer: *mut c_void,
+}
+
+#[inline(always)]
+fn info_of(ptr: *const c_void, location: Location) -> gpumem_pointer_info_t {
+    let unless = |memory| {
+        if location.memory == memory {
+            std::ptr::null_mut()
+        } else {
+            ptr.cast_mut()
+        }
+    };
+    gpumem_pointer_info_t {
+        r#type: location.memory as c_int,
+        device: location.device.0,
+        device_pointer: unless(MemoryType::Unregistered),
+        host_pointer: unless(MemoryType::Device),
+    }
+}
+
+/// Classifies any address. Creates no context, and works with no GPU.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpumem_pointer_query(
+    ptr: *const c_void,
+    info: Option<&mut gpumem_pointer_info_t>,
+) -> gpumem_status_t {
+    match (query::peek(ptr as usize), info) {
+        (Some(entry), Some(info)) => {
+            *info = info_of(ptr, entry.location);
+            GPUMEM_SUCCESS
+        }
+        (_, info) => query_slowly(ptr, info),
+    }
+}
+
+#[inline(never)]
+fn query_slowly(ptr: *const c_void, info: Option<&mut gpumem_pointer_info_t>) -> gpumem_status_t {
+    status("gpumem_pointer_query", || {
+        *required(info, "info")? = info_of(ptr, query::locate(ptr as usize)?);
+        Ok(())
+    })
+}
+
+/// The buffer that holds `ptr`; for a program's own VMM memory, the whole contiguous run.
+/// Without the interception it also fires the hooks of an exported buffer whose free was missed.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpumem_buffer_bounds(
+    ptr: *const c_void,
+    base: Option<&mut *mut c_void>,
+    size: Option<&mut usize>,
+) -> gpumem_status_t {
+    status("gpumem_buffer_bounds", || shared::bounds(ptr, base, size))
+}
+
+/// Writes what `ptr` is, and why it can or cannot be shared or be an NCCL window. 1,024 bytes are
+/// enough; text that does not fit is cut, with `GPUMEM_ERR_LIMIT`.
+///
+/// # Safety
+/// `text` has room for `capacity` bytes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gpumem_explain(
+    ptr: *const c_void,
+    text: *mut c_char,
+    capacity: usize,
+) -> gpumem_status_t {
+    // SAFETY: the caller's promise.
+    status("gpumem_explain", || unsafe {
+        give_text(text, capacity, || explain::explain(ptr as usize))
+    })
+}
+
+/// 0 with no driver or no GPU. Creates no context.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpumem_device_count(count: Option<&mut c_int>) -> gpumem_status_t {
+    status("gpumem_device_count", || {
+        let count = required(count, "count")?;
+        *count = shared::device_count()? as c_int;
+        Ok(())
+    })
+}
+
+/// A small id for `device` that is the same in every rank of the node.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpumem_device_global_id(
+    device: c_int,
+    id: Option<&mut c_int>,
+) -> gpumem_status_t {
+    status("gpumem_device_global_id", || {
+        let id = required(id, "id")?;
+        startup::start()?;
+        *id = devices::global_ids()?[devices::check(device)?.0 as usize];
+        Ok(())
+    })
+}
+
+/// As `cudaMalloc` on `device`. The current device stays as it was.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpumem_device_alloc(
+    ptr: Option<&mut *mut c_void>,
+    size: usize,
+    device: c_int,
+) -> gpumem_status_t {
+    status("gpumem_device_alloc", || {
+        shared::allocate_on(ptr, size, device)
+    })
+}
+
+/// As `cudaFree`, with the free hooks.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpumem_device_free(ptr: *mut c_void) -> gpumem_status_t {
+    status("gpumem_device_free", || shared::free(ptr, plain::free))
+}
+
+/// As `cudaMallocHost`.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpumem_host_alloc(ptr: Option<&mut *mut c_void>, size: usize) -> gpumem_status_t {
+    status("gpumem_host_alloc", || {
+        shared::allocate(ptr, || plain::allocate_host(size))
+    })
+}
+
+/// As `cudaFreeHost`.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpumem_host_free(ptr: *mut c_void) -> gpumem_status_t {
+    status("gpumem_host_free", || shared::free(ptr, plain::free_host))
+}
+
+/// As `cudaHostRegister`.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpumem_host_register(ptr: *const c_void, size: usize) -> gpumem_status_t {
+    status("gpumem_host_register", || shared::register_host(ptr, size))
+}
+
+/// As `cudaHostUnregister`.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpumem_host_unregister(ptr: *const c_void) -> gpumem_status_t {
+    status("gpumem_host_unregister", || shared::unregister_host(ptr))
+}

@@ -1,0 +1,116 @@
+//! Statistics, and giving cached memory back.
+
+use super::status::{gpumem_status_t, status};
+use crate::alloc::{self, blocks, malloc};
+use crate::capi::guard::required;
+use crate::ipc::{exports, imports};
+use crate::{process, query, registry, startup};
+
+/// For the whole process. Later versions add fields at the end only.
+#[repr(C)]
+pub struct gpumem_stats_t {
+    /// `ncclMemAlloc` blocks that have not been freed.
+    pub live_blocks: u64,
+    /// Their rounded sizes.
+    pub live_bytes: u64,
+    /// The part of that which was not asked for.
+    pub rounding_waste_bytes: u64,
+    /// Freed blocks that the cache keeps.
+    pub cached_blocks: u64,
+    pub cached_bytes: u64,
+    /// The part of that which is not clean yet.
+    pub pending_bytes: u64,
+    /// `ncclMemAlloc` calls that the cache served, and those that made a new block.
+    pub hits: u64,
+    pub misses: u64,
+    /// Devices that advertised fabric handles and refused them.
+    pub fabric_fallbacks: u64,
+    /// Buffers and host addresses that the registry knows.
+    pub registry_entries: u64,
+    /// Pointer queries that had to ask the driver.
+    pub driver_queries: u64,
+    pub exported_buffers: u64,
+    pub mappings_in_use: u64,
+    /// Unmapped, and kept for the next map.
+    pub mappings_idle: u64,
+    pub map_hits: u64,
+    pub map_misses: u64,
+    /// The preload library's `cudaMalloc` cache, as the first fields.
+    pub malloc_live_blocks: u64,
+    pub malloc_live_bytes: u64,
+    pub malloc_rounding_waste_bytes: u64,
+    pub malloc_cached_blocks: u64,
+    pub malloc_cached_bytes: u64,
+    pub malloc_pending_bytes: u64,
+    pub malloc_hits: u64,
+    pub malloc_misses: u64,
+}
+
+fn collect() -> gpumem_stats_t {
+    let (nccl, malloc, mappings) = (blocks::usage(), malloc::usage(), imports::counts());
+    gpumem_stats_t {
+        live_blocks: nccl.live_blocks,
+        live_bytes: nccl.live_bytes,
+        rounding_waste_bytes: nccl.rounding_waste_bytes,
+        cached_blocks: nccl.cached_blocks,
+        cached_bytes: nccl.cached_bytes,
+        pending_bytes: nccl.pending_bytes,
+        hits: nccl.hits,
+        misses: nccl.misses,
+        fabric_fallbacks: blocks::fabric_fallbacks() as u64,
+        registry_entries: registry::len() as u64,
+        driver_queries: query::driver_queries(),
+        exported_buffers: exports::live_count() as u64,
+        mappings_in_use: mappings.in_use as u64,
+        mappings_idle: mappings.idle as u64,
+        map_hits: mappings.hits,
+        map_misses: mappings.misses,
+        malloc_live_blocks: malloc.live_blocks,
+        malloc_live_bytes: malloc.live_bytes,
+        malloc_rounding_waste_bytes: malloc.rounding_waste_bytes,
+        malloc_cached_blocks: malloc.cached_blocks,
+        malloc_cached_bytes: malloc.cached_bytes,
+        malloc_pending_bytes: malloc.pending_bytes,
+        malloc_hits: malloc.hits,
+        malloc_misses: malloc.misses,
+    }
+}
+
+/// Fills the first `size` bytes of `stats`: pass `sizeof *stats`. Fields that this version lacks
+/// read as 0. Makes no CUDA call.
+///
+/// # Safety
+/// `stats` has room for `size` bytes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gpumem_get_stats(
+    stats: *mut gpumem_stats_t,
+    size: usize,
+) -> gpumem_status_t {
+    status("gpumem_get_stats", || {
+        let stats = required(std::ptr::NonNull::new(stats), "stats")?
+            .as_ptr()
+            .cast::<u8>();
+        process::refuse_in_forked_child()?;
+        let current = collect();
+        // SAFETY: the caller's promise, and no more is read than the struct has.
+        unsafe {
+            stats.write_bytes(0, size);
+            stats.copy_from((&raw const current).cast(), size.min(size_of_val(&current)));
+        }
+        Ok(())
+    })
+}
+
+/// Gives back all cached blocks and idle mappings. It may wait for GPU work that came before their
+/// frees.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpumem_trim() -> gpumem_status_t {
+    status("gpumem_trim", || {
+        process::refuse_in_forked_child()?;
+        if startup::is_attached() {
+            alloc::flush(|_| true);
+            imports::trim();
+        }
+        Ok(())
+    })
+}

@@ -1,0 +1,222 @@
+//! Mapping and unmapping peers' buffers, through the mapping cache.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::attachment::Attachment;
+use super::mappings::Mappings;
+pub use super::mappings::Use;
+use super::peer::{Connection, Peer};
+use super::ticket::Ticket;
+use super::{exports, watcher, wire};
+use crate::config::settings;
+use crate::driver::{Context, Device};
+use crate::error::Result;
+use crate::intercept::{self, contexts, fence};
+use crate::sync::Mutex;
+
+static MAPPINGS: Mutex<Mappings> = Mutex::new(Mappings::new());
+/// Held while doomed attachments are let go, so that a first map can wait until they all are.
+static CLOSING: Mutex<()> = Mutex::new(());
+
+pub struct Mapped {
+    pub range: Range<usize>,
+    pub was_cached: bool,
+}
+
+#[inline]
+pub fn map(ticket: &Ticket, device: Device, how: Use) -> Result<Mapped> {
+    if intercept::looks_intact()
+        && let Some(mapped) = acquire(ticket, device, how, false)?
+    {
+        return Ok(mapped);
+    }
+    map_slowly(ticket, device, how)
+}
+
+#[inline]
+fn acquire(ticket: &Ticket, device: Device, how: Use, confirmed: bool) -> Result<Option<Mapped>> {
+    let mut mappings = MAPPINGS.lock();
+    let range = mappings.acquire(ticket, device, how, confirmed)?;
+    mappings.hits += u64::from(range.is_some());
+    Ok(range.map(|range| Mapped {
+        range,
+        was_cached: true,
+    }))
+}
+
+fn map_slowly(ticket: &Ticket, device: Device, how: Use) -> Result<Mapped> {
+    if exports::is_ours(ticket) {
+        let range = exports::buffer_of(ticket)?;
+        MAPPINGS.lock().owe_unmaps(range.start, 1);
+        return Ok(Mapped {
+            range,
+            was_cached: true,
+        });
+    }
+    if !intercept::verify() {
+        drop_if_vanished(ticket, device)?;
+    }
+    if let Some(mapped) = acquire(ticket, device, how, false)? {
+        return Ok(mapped);
+    }
+    if MAPPINGS.lock().has(ticket, device) {
+        Connection::open(ticket)?.ask(wire::CONFIRM, 0)?;
+        if let Some(mapped) = acquire(ticket, device, how, true)? {
+            return Ok(mapped);
+        }
+    }
+
+    let peer = peer_of(ticket)?;
+    // CUDA's own IPC would give a new buffer the bounds of a freed one that is still open there.
+    MAPPINGS.lock().catch_up(peer.id);
+    close_doomed();
+    let connection = Connection::open(ticket)?;
+    let first = connection.ask(wire::REDEEM, 0)?;
+    let attachment = Attachment::open(&connection, first, ticket, device)?;
+    let mut mappings = MAPPINGS.lock();
+    mappings.misses += 1;
+    let range = mappings.adopt(peer, ticket, device, how, attachment);
+    drop(mappings);
+    close_doomed();
+    range.map(|range| Mapped {
+        range,
+        was_cached: false,
+    })
+}
+
+/// Without the interception a device reset goes unseen, and takes cached mappings with it.
+fn drop_if_vanished(ticket: &Ticket, device: Device) -> Result<()> {
+    let mut mappings = MAPPINGS.lock();
+    if let Some(attachment) = mappings.context_bound(ticket, device)
+        && attachment.has_vanished()?
+    {
+        mappings.drop_vanished(|attachment| attachment.has_vanished() == Ok(true));
+    }
+    Ok(())
+}
+
+fn peer_of(ticket: &Ticket) -> Result<Arc<Peer>> {
+    /// One for each exporter being greeted: a second doorbell would replace the first.
+    static GREETINGS: Mutex<Vec<(u64, std::sync::Weak<Mutex<()>>)>> = Mutex::new(Vec::new());
+    let greeting = {
+        let mut greetings = GREETINGS.lock();
+        greetings.retain(|(_, greeting)| greeting.strong_count() > 0);
+        let ongoing = greetings
+            .iter()
+            .find(|(exporter, _)| *exporter == ticket.exporter);
+        ongoing
+            .and_then(|(_, greeting)| greeting.upgrade())
+            .unwrap_or_else(|| {
+                let greeting = Arc::default();
+                greetings.push((ticket.exporter, Arc::downgrade(&greeting)));
+                greeting
+            })
+    };
+    let _greeting = greeting.lock();
+    if let Some(peer) = MAPPINGS.lock().peer(ticket.exporter) {
+        return Ok(peer);
+    }
+    let peer = Arc::new(Peer::watch(ticket)?);
+    let mut mappings = MAPPINGS.lock();
+    watcher::watch(&peer)?;
+    mappings.add_peer(peer.clone());
+    Ok(peer)
+}
+
+#[inline]
+pub fn unmap(base: usize) -> Result<()> {
+    let mut mappings = MAPPINGS.lock();
+    let doomed_before = mappings.doomed.len();
+    mappings.unmap(base, settings().ipc_cache_max)?;
+    if mappings.doomed.len() > doomed_before {
+        drop(mappings);
+        close_doomed();
+    }
+    Ok(())
+}
+
+/// On a thread of the program's, where waiting for the GPU is what stock CUDA's unmap does too.
+fn close_doomed() {
+    close_doomed_where(|_| true);
+}
+
+/// False if some are left.
+fn close_doomed_where(may_close: impl Fn(&Attachment) -> bool) -> bool {
+    let _closing = CLOSING.lock();
+    let doomed = std::mem::take(&mut MAPPINGS.lock().doomed);
+    let is_watched = intercept::is_active();
+    let mut left = Vec::new();
+    for mut attachment in doomed {
+        if !is_watched && attachment.has_vanished() == Ok(true) {
+            attachment.orphan();
+        } else if !may_close(&attachment) {
+            left.push(attachment);
+        }
+    }
+    let all_closed = left.is_empty();
+    MAPPINGS.lock().doomed.append(&mut left);
+    all_closed
+}
+
+/// The watcher's part. Closing CUDA's own IPC mapping waits for the context's kernels and blocks
+/// other threads' launches meanwhile, which could deadlock a kernel that waits for a later one. So
+/// it waits until the context is idle. False if it should be called again soon.
+pub(super) fn close_doomed_in_background() -> bool {
+    let Some(pin) = contexts::pin() else {
+        return false;
+    };
+    close_doomed_where(|attachment| {
+        attachment.context().is_none_or(|context| {
+            let now = fence::now();
+            let passed = fence::advance(&pin, |known| known.context == context, now);
+            passed.ok().is_none_or(|passed| now < passed)
+        })
+    })
+}
+
+/// A doorbell rang. Gives the peer if it has gone.
+pub(super) fn hear(exporter: u64) -> Option<Arc<Peer>> {
+    let peer = MAPPINGS.lock().peer(exporter)?;
+    if peer.answer_doorbell() {
+        MAPPINGS.lock().catch_up(exporter);
+        return None;
+    }
+    MAPPINGS.lock().peer_gone(exporter);
+    Some(peer)
+}
+
+/// Lets go of released memory now, for an allocation that needs the room.
+pub fn close_released() {
+    MAPPINGS.lock().catch_up_with_all();
+    close_doomed();
+}
+
+pub fn trim() {
+    MAPPINGS.lock().evict_beyond(0);
+    close_released();
+}
+
+pub fn context_ended(context: Context) {
+    MAPPINGS
+        .lock()
+        .drop_vanished(|attachment| attachment.context() == Some(context));
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Counts {
+    pub in_use: usize,
+    pub idle: usize,
+    pub hits: u64,
+    pub misses: u64,
+}
+
+pub fn counts() -> Counts {
+    let mappings = MAPPINGS.lock();
+    Counts {
+        in_use: mappings.in_use(),
+        idle: mappings.idle,
+        hits: mappings.hits,
+        misses: mappings.misses,
+    }
+}

@@ -1,0 +1,275 @@
+//! Allocations and frees that are not VMM.
+
+use std::ops::Range;
+
+use super::call::Call;
+use crate::alloc::{self, malloc};
+use crate::driver::Context;
+use crate::driver::pointer::{self, Location, MemoryType};
+use crate::driver::sys::{CUDA_ERROR_INVALID_VALUE, CUDA_SUCCESS};
+use crate::events::{self, Operation, Timer};
+use crate::frees;
+use crate::intercept::{captures, contexts};
+use crate::registry::{self, Buffer, Kind, State, imported};
+
+/// Records memory that has just appeared.
+#[inline]
+fn record(timer: Timer, base: usize, size: usize, kind: Kind) {
+    let range = base..base.saturating_add(size);
+    let location = match kind {
+        Kind::Plain => Context::current_device().map(Location::on),
+        _ => pointer::locate(base),
+    };
+    let context = match kind {
+        Kind::Pooled => Ok(None),
+        _ => Context::current(),
+    };
+    match (location, context) {
+        // A graph's allocation, which exists only once the graph is launched.
+        (Ok(Location::UNREGISTERED), _) if kind == Kind::Pooled => registry::forget(range),
+        (Ok(location), Ok(context)) => {
+            let kind = if location.memory == MemoryType::Host {
+                Kind::Pinned
+            } else {
+                kind
+            };
+            if let Some(source) = events::source_of(kind) {
+                timer.record(
+                    Operation::AllocateMiss,
+                    source,
+                    location.device,
+                    &range,
+                    size,
+                );
+            }
+            if !registry::insert(&Buffer::new(range.clone(), location, kind).in_context(context)) {
+                lose_track_of(range);
+            }
+        }
+        _ => lose_track_of(range),
+    }
+}
+
+/// From now on there is memory that the registry does not know, as after a late start.
+#[cold]
+fn lose_track_of(range: Range<usize>) {
+    if !range.is_empty() {
+        contexts::mark_started_late();
+        registry::forget(range);
+    }
+}
+
+/// `cuMemAlloc(address*, size)`
+pub fn allocate(call: &Call) -> i32 {
+    let [place, size, ..] = call.arguments;
+    if place != 0 && malloc::is_on() {
+        let create = |rounded| {
+            let code = call.forward_with([place, rounded, 0, 0, 0, 0]);
+            // SAFETY: the call succeeded, and gives the address there.
+            (code == CUDA_SUCCESS).then(|| unsafe { call.output(0) })
+        };
+        if let Some(base) = malloc::allocate(size, create) {
+            // SAFETY: the program asked for the address there.
+            unsafe { call.set_output(0, base) };
+            return CUDA_SUCCESS;
+        }
+    }
+    allocate_as(call, Kind::Plain)
+}
+
+#[inline]
+fn allocate_as(call: &Call, kind: Kind) -> i32 {
+    let timer = Timer::start();
+    call.creating(|base| record(timer, base, call.arguments[1], kind))
+}
+
+/// `cuMemAllocPitch(address*, pitch*, width, height, ..)`
+pub fn allocate_pitched(call: &Call) -> i32 {
+    let timer = Timer::start();
+    call.creating(|base| {
+        // SAFETY: the call succeeded, and gives the pitch there.
+        let pitch = unsafe { call.output(1) };
+        record(
+            timer,
+            base,
+            pitch.saturating_mul(call.arguments[3]),
+            Kind::Plain,
+        );
+    })
+}
+
+/// `cuMemAllocManaged(address*, size, ..)`
+pub fn allocate_managed(call: &Call) -> i32 {
+    allocate_as(call, Kind::Managed)
+}
+
+/// `cuMemAllocAsync(address*, size, ..)`
+pub fn allocate_pooled(call: &Call) -> i32 {
+    allocate_as(call, Kind::Pooled)
+}
+
+/// `cuMemHostAlloc(address*, size, ..)`
+pub fn allocate_host(call: &Call) -> i32 {
+    allocate_as(call, Kind::Pinned)
+}
+
+/// `cuMemHostRegister(address, size, ..)`
+pub fn register_host(call: &Call) -> i32 {
+    let code = call.forward();
+    if code == CUDA_SUCCESS {
+        record(
+            Timer::UNTIMED,
+            call.arguments[0],
+            call.arguments[1],
+            Kind::Pinned,
+        );
+    }
+    code
+}
+
+/// `cuMemFree(address)`
+pub fn free(call: &Call) -> i32 {
+    let address = call.arguments[0];
+    if address == 0 {
+        return call.forward();
+    }
+    let Some(claim) = frees::claim(address, frees::is_freed_by_mem_free) else {
+        return forward_unless_cached(call, address);
+    };
+    if captures::forbids_unsafe_calls() {
+        malloc::disown(address);
+        return frees::complete_against_capture(claim, || call.forward());
+    }
+    let exported = frees::announce_owned(&claim.buffer);
+    let cached = if malloc::is_on() {
+        malloc::free(claim, exported)
+    } else {
+        Err(claim)
+    };
+    cached.map_or_else(
+        |claim| frees::complete(claim, || call.forward()),
+        |()| CUDA_SUCCESS,
+    )
+}
+
+/// A second free of a cached allocation must fail, though the driver would carry it out.
+#[cold]
+fn forward_unless_cached(call: &Call, address: usize) -> i32 {
+    match malloc::has(address) {
+        // An interior pointer earns the same error, and the same effect on a capture.
+        true => call.forward_with([address + 1, call.arguments[1], 0, 0, 0, 0]),
+        false => call.forward(),
+    }
+}
+
+/// `cuMemFreeAsync(address, stream)`
+pub fn free_in_stream_order(call: &Call) -> i32 {
+    let address = call.arguments[0];
+    let may_be_captured = captures::any_open() || captures::may_be_hidden();
+    if address == 0 || (may_be_captured && call.stream(1).is_capturing() == Ok(true)) {
+        return call.forward();
+    }
+    let Some(claim) = frees::claim(address, frees::is_freed_by_mem_free) else {
+        return forward_unless_cached(call, address);
+    };
+    frees::announce_owned(&claim.buffer);
+    if !matches!(claim.buffer.entry.kind, Kind::Plain | Kind::Managed) {
+        return frees::complete(claim, || call.forward());
+    }
+    // Such memory lasts until the stream gets here and then goes with no call, so it stays leaving.
+    malloc::disown(address);
+    frees::trace_free(&claim.buffer);
+    let code = call.forward();
+    if code != CUDA_SUCCESS {
+        claim.settle(false);
+    }
+    code
+}
+
+fn end_quietly(call: &Call, accepts: fn(Kind) -> bool) -> i32 {
+    match frees::claim(call.arguments[0], accepts) {
+        Some(claim) => frees::complete(claim, || call.forward()),
+        None => call.forward(),
+    }
+}
+
+/// `cuMemFreeHost(address)` and `cuMemHostUnregister(address)`
+pub fn free_host(call: &Call) -> i32 {
+    end_quietly(call, |kind| kind == Kind::Pinned)
+}
+
+/// `cuIpcCloseMemHandle(address)`
+pub fn close_import(call: &Call) -> i32 {
+    end_quietly(call, |kind| kind == Kind::Foreign)
+}
+
+/// `cuIpcGetMemHandle(handle*, address)`. What a peer may open is never reused.
+pub fn export_legacy(call: &Call) -> i32 {
+    if let Some(entry) = registry::find(call.arguments[1]).filter(|entry| entry.kind == Kind::Plain)
+    {
+        if entry.state == State::Parked {
+            return CUDA_ERROR_INVALID_VALUE;
+        }
+        malloc::disown(entry.range.start);
+    }
+    call.forward()
+}
+
+/// Records what the driver says of a new import, which replaces anything older at those addresses.
+fn record_import(base: usize, is_pooled: bool) {
+    match pointer::attributes(base) {
+        Ok(Some(found)) => {
+            if is_pooled {
+                imported::mark(found.range.clone());
+            }
+            registry::insert(
+                &Buffer::new(found.range, found.location, Kind::Foreign).in_context(found.context),
+            );
+        }
+        _ => registry::forget_pageable(),
+    }
+}
+
+/// `cuIpcOpenMemHandle(address*, ..)` and `cuExternalMemoryGetMappedBuffer(address*, ..)`
+pub fn import(call: &Call) -> i32 {
+    call.creating(|base| record_import(base, false))
+}
+
+/// `cuMemPoolImportPointer(address*, ..)`
+pub fn import_pooled(call: &Call) -> i32 {
+    call.creating(|base| record_import(base, true))
+}
+
+/// Device memory may appear, at an address that was host memory when we last asked.
+pub fn may_add_memory(call: &Call) -> i32 {
+    let code = call.forward_making_room();
+    registry::forget_pageable();
+    code
+}
+
+/// A module's variables, a graphics buffer or an imported pool's allocations may go.
+pub fn may_end_foreign_memory(call: &Call) -> i32 {
+    registry::forget_foreign();
+    let code = call.forward();
+    registry::forget_foreign();
+    imported::keep_only(|start| pointer::locate(start) != Ok(Location::UNREGISTERED));
+    code
+}
+
+/// `cuMemGetInfo(free*, total*)`. What the caches hold can be allocated, so it counts as free.
+pub fn get_info(call: &Call) -> i32 {
+    let code = call.forward();
+    if code == CUDA_SUCCESS
+        && call.arguments[0] != 0
+        && let Ok(device) = Context::current_device()
+    {
+        // SAFETY: the call succeeded, and gives both sizes there.
+        unsafe {
+            let total = Some(call.output(1))
+                .filter(|&total| total != 0)
+                .unwrap_or(usize::MAX);
+            call.set_output(0, (call.output(0) + alloc::cached_bytes(device)).min(total));
+        }
+    }
+    code
+}
