@@ -13,7 +13,8 @@ const LINGER: [(Duration, Duration); 2] = [
     (Duration::from_millis(20), Duration::from_micros(50)),
     (Duration::from_millis(200), Duration::from_millis(1)),
 ];
-/// The longest interval between looks at work that waits for the GPU.
+/// The interval between looks at work that waits for the GPU grows from the first to the second.
+const FASTEST_POLL: Duration = Duration::from_millis(1);
 const SLOWEST_POLL: Duration = Duration::from_millis(50);
 
 /// When a round wants the next one.
@@ -30,7 +31,7 @@ pub struct Chore {
     name: &'static str,
     round: fn() -> Next,
     /// Whether a request needs a round soon, rather than at some deadline.
-    lingers: fn() -> bool,
+    lingers: bool,
     thread: OnceLock<Option<Thread>>,
     requested: AtomicBool,
     /// It will not look again soon unless it is woken.
@@ -38,14 +39,14 @@ pub struct Chore {
 }
 
 impl Chore {
-    pub const fn new(name: &'static str, round: fn() -> Next, lingers: fn() -> bool) -> Chore {
+    pub const fn new(name: &'static str, round: fn() -> Next, lingers: bool) -> Chore {
         Chore {
             name,
             round,
             lingers,
             thread: OnceLock::new(),
             requested: AtomicBool::new(false),
-            dozing: AtomicBool::new(true),
+            dozing: AtomicBool::new(false),
         }
     }
 
@@ -64,8 +65,8 @@ impl Chore {
     /// Call after queueing work under a lock that the round takes too.
     #[inline]
     pub fn request(&self) {
-        if !self.requested.load(Relaxed) {
-            self.requested.store(true, Relaxed);
+        if !self.requested.load(SeqCst) {
+            self.requested.store(true, SeqCst);
         }
         if self.dozing.load(SeqCst)
             && self.dozing.swap(false, SeqCst)
@@ -77,26 +78,41 @@ impl Chore {
 
     fn run(&self) {
         let mut last_request = Instant::now();
+        let mut next = Next::WhenRequested;
         loop {
-            if self.requested.swap(false, Relaxed) {
+            // A needless round or write would pull the callers' cache lines over to this core.
+            if self.requested.load(SeqCst) && self.requested.swap(false, SeqCst) {
                 last_request = Instant::now();
+                next = Next::Now;
             }
-            let quiet = last_request.elapsed();
-            let linger = LINGER
-                .iter()
-                .find(|(period, _)| quiet < *period && (self.lingers)());
-            // Set before the round, so that work queued after the round's look wakes us.
-            self.dozing.store(linger.is_none(), SeqCst);
-            let Some(next) = process::unless_exiting(self.round) else {
-                return;
-            };
-            match (next, linger) {
-                (Next::Now, _) => {}
-                (_, Some(&(_, interval))) => std::thread::sleep(interval),
-                (Next::Poll, _) => std::thread::park_timeout((quiet / 8).min(SLOWEST_POLL)),
-                (Next::At(time), _) => std::thread::park_timeout(time - Instant::now()),
-                (Next::WhenRequested, _) => std::thread::park(),
+            if next <= Next::At(Instant::now()) {
+                let Some(wanted) = process::unless_exiting(self.round) else {
+                    return;
+                };
+                next = wanted;
+            }
+            if next != Next::Now {
+                self.rest(next, last_request.elapsed());
             }
         }
+    }
+
+    fn rest(&self, next: Next, quiet: Duration) {
+        if let Some(&(_, interval)) = LINGER
+            .iter()
+            .find(|(period, _)| quiet < *period && self.lingers)
+        {
+            return std::thread::sleep(interval);
+        }
+        self.dozing.store(true, SeqCst);
+        match next {
+            _ if self.requested.load(SeqCst) => {}
+            Next::Now | Next::Poll => {
+                std::thread::park_timeout((quiet / 8).clamp(FASTEST_POLL, SLOWEST_POLL))
+            }
+            Next::At(time) => std::thread::park_timeout(time - Instant::now()),
+            Next::WhenRequested => std::thread::park(),
+        }
+        self.dozing.store(false, SeqCst);
     }
 }

@@ -37,7 +37,7 @@ static LIVE: Mutex<Live> = Mutex::new(Live {
     misses: 0,
 });
 static CACHES: OnceLock<Vec<OnceLock<Cache>>> = OnceLock::new();
-static CHORE: Chore = Chore::new("gpumem-blocks", tend, || true);
+static CHORE: Chore = Chore::new("gpumem-blocks", tend, true);
 
 fn caches() -> impl Iterator<Item = &'static Cache> {
     CACHES.get().into_iter().flatten().filter_map(OnceLock::get)

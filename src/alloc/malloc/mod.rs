@@ -37,7 +37,7 @@ static PRELOADED: AtomicBool = AtomicBool::new(false);
 static BOOKS: Mutex<Books> = Mutex::new(Books::new());
 /// Held while chunks are released, so that an allocation that needs the room can wait for it.
 static RELEASING: Mutex<()> = Mutex::new(());
-static CHORE: Chore = Chore::new("gpumem-malloc", tend, || false);
+static CHORE: Chore = Chore::new("gpumem-malloc", tend, false);
 
 pub fn turn_on() {
     PRELOADED.store(true, Relaxed);
