@@ -126,6 +126,9 @@ void peer_kill(struct peer peer);
 void peer_stop(struct peer peer);
 void peer_resume(struct peer peer);
 
+/* Starts the peer's program afresh under the same process id. */
+void peer_replace(struct peer peer);
+
 #define PEER_BEGIN(peer, step, state) peer_begin(peer, step, state, sizeof *(state))
 #define PEER_WAIT(peer, state) peer_wait_at(__FILE__, __LINE__, peer, state, sizeof *(state))
 #define ON_PEER(peer, step, state)     \
@@ -168,6 +171,7 @@ void *driver_symbol(const char *name);
 #define DRIVER(name) ((__typeof__(name) *)DRIVER_SYMBOL(name))
 #define SIM(control) DRIVER(gpumem_sim_##control)
 
+int files_in(const char *path);
 int open_descriptors(void);
 int running_threads(void);
 size_t heap_bytes(void);

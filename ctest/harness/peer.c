@@ -33,8 +33,11 @@ static bool receive_all(int socket, void *data, size_t size)
     return true;
 }
 
+static int parent_socket;
+
 void serve_steps(int socket)
 {
+    parent_socket = socket;
     struct request request;
     while (receive_all(socket, &request, sizeof request)) {
         void *state = malloc(request.size);
@@ -101,4 +104,17 @@ void peer_stop(struct peer peer)
 void peer_resume(struct peer peer)
 {
     CHECK_OK(kill(peer.pid, SIGCONT));
+}
+
+static void start_over(void *state)
+{
+    send_all(parent_socket, state, 1);
+    execl(own_path(), own_path(), "--peer", format_text("%d", parent_socket), NULL);
+    FAIL("cannot run %s", own_path());
+}
+
+void peer_replace(struct peer peer)
+{
+    char nothing = 0;
+    ON_PEER(peer, start_over, &nothing);
 }

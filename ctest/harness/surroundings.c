@@ -39,13 +39,13 @@ bool intercept_mode(void)
     return mode == NULL || strcmp(mode, "off") != 0;
 }
 
-static int count_entries(const char *path)
+int files_in(const char *path)
 {
     DIR *directory = opendir(path);
     CHECK(directory != NULL);
     int count = 0;
     for (struct dirent *entry; (entry = readdir(directory)) != NULL;) {
-        count += entry->d_name[0] != '.';
+        count += strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0;
     }
     closedir(directory);
     return count;
@@ -54,12 +54,12 @@ static int count_entries(const char *path)
 int open_descriptors(void)
 {
     /* One of them is the listing's own. */
-    return count_entries("/proc/self/fd") - 1;
+    return files_in("/proc/self/fd") - 1;
 }
 
 int running_threads(void)
 {
-    return count_entries("/proc/self/task");
+    return files_in("/proc/self/task");
 }
 
 size_t heap_bytes(void)

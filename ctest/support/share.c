@@ -85,3 +85,9 @@ gpumem_stats_t peer_stats(struct peer peer)
     ON_PEER(peer, step_stats, &share);
     return share.stats;
 }
+
+void step_trim(void *state)
+{
+    (void)state;
+    CHECK_OK(gpumem_trim());
+}

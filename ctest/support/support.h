@@ -130,6 +130,10 @@ struct usage usage_now(void);
 void check_no_leaks_at(const char *file, int line, const struct usage *before);
 #define CHECK_NO_LEAKS(before) check_no_leaks_at(__FILE__, __LINE__, &(before))
 
+/* The same for a peer; each takes a struct usage. */
+step_fn step_count_usage;
+step_fn step_expect_no_leaks;
+
 /* Sharing. Each step takes a struct share, here or through ON_PEER, and checks its own success. */
 
 struct share {
@@ -156,6 +160,7 @@ step_fn step_write;  /* writes the pattern through the mapping */
 step_fn step_unmap;
 step_fn step_receive; /* step_map, then step_unmap */
 step_fn step_refused; /* the map must fail with `status` and one error line */
+step_fn step_trim;
 step_fn step_stats;
 
 /* A peer's statistics. Reading them starts no clean-up there. */

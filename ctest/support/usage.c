@@ -56,3 +56,13 @@ void check_no_leaks_at(const char *file, int line, const struct usage *before)
         }
     }
 }
+
+void step_count_usage(void *state)
+{
+    *(struct usage *)state = usage_now();
+}
+
+void step_expect_no_leaks(void *state)
+{
+    CHECK_NO_LEAKS(*(struct usage *)state);
+}

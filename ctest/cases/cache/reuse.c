@@ -1,0 +1,162 @@
+/* Which blocks the cache keeps, and which it hands out. */
+#include "support.h"
+
+TEST(a_block_is_reused_at_exactly_its_rounded_size_and_reads_as_zero, .modes = INTERCEPT_ON)
+{
+    use_device(0);
+    char *block = nccl_alloc(2 * PAGE - 100);
+    CHECK_EQ(stats().live_blocks, 1);
+    CHECK_EQ(stats().live_bytes, 2 * PAGE);
+    CHECK_EQ(stats().rounding_waste_bytes, 100);
+    write_pattern(block, 2 * PAGE, 1);
+    CHECK_OK(ncclMemFree(block));
+    CHECK_EQ(stats().live_blocks, 0);
+    CHECK_EQ(stats().rounding_waste_bytes, 0);
+    CHECK_EQ(stats().cached_blocks, 1);
+    CHECK_EQ(stats().cached_bytes, 2 * PAGE);
+    CHECK_UNKNOWN(block);
+    wait_until_clean();
+
+    CHECK_NE(nccl_alloc(PAGE), block);
+    CHECK_NE(nccl_alloc(3 * PAGE), block);
+    CHECK_EQ(stats().hits, 0);
+    CHECK_EQ(stats().misses, 3);
+
+    CHECK_EQ(nccl_alloc(PAGE + 1), block);
+    CHECK_EQ(stats().hits, 1);
+    CHECK_EQ(stats().cached_bytes, 0);
+    CHECK_EQ(stats().rounding_waste_bytes, PAGE - 1);
+    CHECK_BOUNDS(block + 5, block, 2 * PAGE);
+    CHECK_ZERO(block, 2 * PAGE);
+}
+
+static void dirty_and_free(int index)
+{
+    uint64_t random = random_start((uint64_t)index);
+    use_device(0);
+    for (long round = 0; round < rounds(40, 2000); round++) {
+        size_t size = (1 + random_below(&random, 3)) * PAGE;
+        char *block = nccl_alloc(size);
+        char *part = block + random_below(&random, 2) * (size - 4 * KIB);
+        CHECK_ZERO(part, 4 * KIB);
+        write_pattern(part, 4 * KIB, (uint32_t)index + 1);
+        CHECK_PATTERN(part, 4 * KIB, (uint32_t)index + 1);
+        CHECK_OK(ncclMemFree(block));
+    }
+}
+
+TEST(threads_that_never_pause_get_zeroed_blocks_of_their_own)
+{
+    run_threads(4, dirty_and_free);
+    CHECK_EQ(stats().live_blocks, 0);
+    CHECK_EQ(stats().hits + stats().misses, 4 * rounds(40, 2000));
+}
+
+TEST(zeroing_can_be_turned_off, .modes = INTERCEPT_ON, .env = {"GPUMEM_ZERO=off"})
+{
+    char *block = nccl_alloc(PAGE);
+    write_pattern(block, PAGE, 1);
+    CHECK_OK(ncclMemFree(block));
+    wait_until_clean();
+    CHECK_EQ(nccl_alloc(PAGE), block);
+    CHECK_PATTERN(block, PAGE, 1);
+}
+
+static bool driver_has_mapped(const void *ptr)
+{
+    CUmemGenericAllocationHandle handle;
+    return cuMemRetainAllocationHandle(&handle, (void *)ptr) == CUDA_SUCCESS &&
+           cuMemRelease(handle) == CUDA_SUCCESS;
+}
+
+static void expect_release_at_the_free(void)
+{
+    char *block = nccl_alloc(PAGE);
+    CHECK(driver_has_mapped(block));
+    CHECK_OK(ncclMemFree(block));
+    CHECK(!driver_has_mapped(block));
+    CHECK_EQ(stats().cached_blocks, 0);
+}
+
+TEST(the_cache_can_be_turned_off, .modes = INTERCEPT_ON, .env = {"GPUMEM_CACHE=off"})
+{
+    expect_release_at_the_free();
+}
+
+TEST(nothing_is_cached_without_interception, .modes = INTERCEPT_OFF)
+{
+    expect_release_at_the_free();
+}
+
+TEST(the_cache_keeps_to_its_cap_and_can_be_trimmed, .modes = INTERCEPT_ON,
+     .env = {"GPUMEM_CACHE_MAX=6M"})
+{
+    char *blocks[5];
+    char *oversized = nccl_alloc(4 * PAGE);
+    for (size_t i = 0; i < COUNT(blocks); i++) {
+        blocks[i] = nccl_alloc(PAGE);
+    }
+    for (size_t i = 0; i < COUNT(blocks); i++) {
+        CHECK_OK(ncclMemFree(blocks[i]));
+        wait_until_clean();
+        CHECK_LE(stats().cached_bytes, 3 * PAGE);
+    }
+    CHECK_EQ(stats().cached_bytes, 3 * PAGE);
+    CHECK_OK(ncclMemFree(oversized));
+    WAIT_UNTIL(!driver_has_mapped(oversized));
+    CHECK_EQ(stats().cached_bytes, 3 * PAGE);
+
+    CHECK_OK(gpumem_trim());
+    CHECK_EQ(stats().cached_bytes, 0);
+    for (size_t i = 0; i < COUNT(blocks); i++) {
+        CHECK(!driver_has_mapped(blocks[i]));
+    }
+}
+
+TEST(an_idle_cache_gives_its_memory_back, .modes = INTERCEPT_ON, .env = {"GPUMEM_CACHE_IDLE=200ms"})
+{
+    for (int round = 0; round < 2; round++) {
+        char *block = nccl_alloc(PAGE);
+        double freed_at = now();
+        CHECK_OK(ncclMemFree(block));
+        WAIT_UNTIL(!driver_has_mapped(block));
+        CHECK(now() - freed_at >= 0.19);
+        WAIT_UNTIL(stats().cached_bytes == 0);
+    }
+}
+
+TEST(an_idle_process_makes_no_driver_calls, .needs = SIMULATOR)
+{
+    CHECK_OK(ncclMemFree(nccl_alloc(PAGE)));
+    wait_until_clean();
+    sleep_ms(50);
+    uint64_t calls = SIM(calls)(NULL);
+    sleep_ms(300);
+    CHECK_EQ(SIM(calls)(NULL), calls);
+}
+
+TEST(the_cache_works_after_a_device_reset, .modes = INTERCEPT_ON)
+{
+    use_device(0);
+    char *kept = nccl_alloc(PAGE);
+    char *cached = nccl_alloc(PAGE);
+    char *pending = nccl_alloc(PAGE);
+    write_pattern(kept, PAGE, 1);
+    write_pattern(cached, PAGE, 2);
+    write_pattern(pending, PAGE, 3);
+    CHECK_OK(ncclMemFree(cached));
+    wait_until_clean();
+    CHECK_OK(ncclMemFree(pending));
+    CHECK_OK(cudaDeviceReset());
+
+    /* VMM memory outlives its context. */
+    use_device(0);
+    CHECK_PATTERN(kept, PAGE, 1);
+    for (int i = 0; i < 3; i++) {
+        CHECK_ZERO(nccl_alloc(PAGE), PAGE);
+    }
+    CHECK_OK(ncclMemFree(kept));
+    wait_until_clean();
+    CHECK_EQ(nccl_alloc(PAGE), kept);
+    CHECK_ZERO(kept, PAGE);
+}
