@@ -1,1 +1,96 @@
-//! The symmetric heap.
+//! The symmetric heap: one `ncclMemAlloc` block, divided by a space. An offset depends on the
+//! heap's size and on the calls so far, and on nothing else, so ranks agree on it.
+
+use std::ops::Range;
+
+use super::nccl;
+use super::space::{self, Space};
+use crate::error::{Result, invalid};
+use crate::sync::{Map, Mutex, new_map};
+
+/// What NCCL requires of a window's offset.
+const DEFAULT_ALIGNMENT: usize = 4096;
+
+#[derive(Debug)]
+pub struct Heap {
+    base: usize,
+    size: usize,
+    buffers: Mutex<Buffers>,
+}
+
+#[derive(Debug)]
+struct Buffers {
+    space: Space,
+    size_at: Map<usize, usize>,
+}
+
+impl Heap {
+    /// On the current device. The block's own rounding is left unused: it may differ between ranks.
+    pub fn new(size: usize) -> Result<Heap> {
+        let size = round_up(size, DEFAULT_ALIGNMENT);
+        let space = Space::new(size as u64)?;
+        Ok(Heap {
+            base: nccl::allocate(size)?,
+            size,
+            buffers: Mutex::new(Buffers {
+                space,
+                size_at: new_map(),
+            }),
+        })
+    }
+
+    pub fn release(&self) -> Result<()> {
+        nccl::free(self.base)
+    }
+
+    pub fn range(&self) -> Range<usize> {
+        self.base..self.base + self.size
+    }
+
+    /// The number of buffers, and the sum of their rounded sizes.
+    pub fn usage(&self) -> (usize, usize) {
+        let buffers = self.buffers.lock();
+        (buffers.size_at.len(), buffers.space.used() as usize)
+    }
+
+    /// Alignment 0 is the default, and size 0 gives address 0.
+    pub fn allocate(&self, size: usize, alignment: usize) -> Result<usize> {
+        let alignment = match alignment {
+            0 => DEFAULT_ALIGNMENT,
+            asked => asked,
+        };
+        space::check_alignment(alignment as u64)?;
+        if size == 0 {
+            return Ok(0);
+        }
+        // Otherwise nearly every buffer would leave a hole that its like cannot use.
+        let size = round_up(size, alignment.min(DEFAULT_ALIGNMENT));
+        let mut buffers = self.buffers.lock();
+        let offset = buffers.space.allocate(size as u64, alignment as u64)? as usize;
+        buffers.size_at.insert(offset, size);
+        Ok(self.base + offset)
+    }
+
+    pub fn free(&self, address: usize) -> Result<()> {
+        let offset = self.offset_of(address)?;
+        let mut buffers = self.buffers.lock();
+        let size = buffers.size_at.remove(&offset).ok_or_else(|| {
+            invalid!("no buffer starts at {address:#x}: it is inside one, or already free")
+        })?;
+        buffers.space.free(offset as u64, size as u64)
+    }
+
+    pub fn offset_of(&self, address: usize) -> Result<usize> {
+        let range = self.range();
+        if !range.contains(&address) {
+            return Err(invalid!("{address:#x} is outside the heap at {range:#x?}"));
+        }
+        Ok(address - self.base)
+    }
+}
+
+/// A size too large to round stays as it is, for the space to refuse.
+fn round_up(size: usize, power_of_two: usize) -> usize {
+    let mask = power_of_two - 1;
+    size.checked_add(mask).map_or(size, |sum| sum & !mask)
+}

@@ -1,1 +1,171 @@
-//! The shadow pool.
+//! The shadow pool: stream-ordered device objects, each with a twin on the host.
+
+mod page;
+mod table;
+mod twin;
+
+use super::make_room;
+use crate::driver::context::Entered;
+use crate::driver::loader::log_failed_release;
+use crate::driver::sharing::Pool;
+use crate::driver::stream::{RelaxedCapture, Stream, StreamRef};
+use crate::driver::{Context, Device};
+use crate::error::{Error, Result, invalid};
+use crate::intercept::contexts;
+use crate::sync::Mutex;
+use page::{Lane, Layout, Page};
+use table::Table;
+pub use table::Usage;
+use twin::Twin;
+
+/// CUDA's legacy default stream.
+const DEFAULT_STREAM: StreamRef = StreamRef(crate::driver::sys::CU_STREAM_LEGACY);
+
+#[derive(Debug)]
+pub struct ShadowPool {
+    device: Device,
+    context: Context,
+    context_id: Option<u64>,
+    memory: Pool,
+    /// Frees the pages that several streams have used. Made early: making a stream while an NCCL
+    /// kernel runs can hang. `None` once the context has ended.
+    spare_stream: Option<Stream>,
+    /// Never held while device memory is allocated or freed, since that can run the free hooks.
+    table: Mutex<Table>,
+}
+
+/// An object's two addresses.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Pair {
+    pub device: usize,
+    pub host: usize,
+}
+
+impl ShadowPool {
+    /// In the current context, or else in the current device's primary context.
+    pub fn new() -> Result<ShadowPool> {
+        let context = contexts::current_or_primary()?;
+        let _entered = context.enter()?;
+        let _relaxed = RelaxedCapture::enter()?;
+        let device = Context::current_device()?;
+        let spare_stream = Stream::new()?;
+        Ok(ShadowPool {
+            device,
+            context,
+            context_id: context.unique_id()?,
+            memory: Pool::private(device)?,
+            spare_stream: Some(spare_stream),
+            table: Mutex::default(),
+        })
+    }
+
+    pub fn allocate(&self, size: usize, stream: StreamRef) -> Result<Pair> {
+        if size == 0 {
+            return Ok(Pair::default());
+        }
+        let (lane, _relaxed, _entered) = self.begin(stream)?;
+        let twin = Twin::new(size)?;
+        let host = twin.address();
+        let placed = self.table.lock().place(size, twin, lane)?;
+        let device = placed.or_else(|twin| self.grow(size, twin, lane))?;
+        Ok(Pair { device, host })
+    }
+
+    pub fn free(&self, address: usize, stream: StreamRef) -> Result<()> {
+        let (lane, _relaxed, _entered) = self.begin(stream)?;
+        let Some((page, twin)) = self.table.lock().remove(address, lane)? else {
+            return Ok(());
+        };
+        let spare = self.spare_stream.as_deref().unwrap_or(&stream);
+        let released = page.release(lane, *spare);
+        if released.is_err() {
+            self.table.lock().add_page(page, address, twin);
+        }
+        released
+    }
+
+    pub fn to_host(&self, address: usize) -> Result<usize> {
+        Ok(self.table.lock().object(address)?.twin.address())
+    }
+
+    pub fn usage(&self) -> Usage {
+        self.table.lock().usage()
+    }
+
+    /// Frees everything. After a failure, what is left is intact and the call can be repeated.
+    pub fn release(&mut self) -> Result<()> {
+        let has_context = self.has_context()?;
+        if !has_context {
+            std::mem::forget(self.spare_stream.take());
+        }
+        let _relaxed = RelaxedCapture::enter()?;
+        let mut table = std::mem::take(&mut *self.table.lock());
+        let cleared = self.clear(&mut table, has_context);
+        *self.table.lock() = table;
+        cleared?;
+        self.memory.destroy()
+    }
+
+    fn clear(&self, table: &mut Table, has_context: bool) -> Result<()> {
+        if table.usage().objects == 0 {
+            return Ok(());
+        }
+        // A pool's memory outlives a context, but events and streams do not.
+        let context = match has_context {
+            true => self.context,
+            false => contexts::primary(self.device)?,
+        };
+        let _entered = context.enter()?;
+        // Any stream may still be using the objects.
+        Context::synchronize_current()?;
+        table.clear(|page| {
+            if !has_context {
+                page.forget_fences();
+            }
+            DEFAULT_STREAM.free(page.base)
+        })?;
+        DEFAULT_STREAM.synchronize()
+    }
+
+    fn has_context(&self) -> Result<bool> {
+        Ok(self.context.unique_id()? == self.context_id)
+    }
+
+    /// Checks the stream, and makes the pool's context current until the guards drop.
+    fn begin(&self, stream: StreamRef) -> Result<(Lane, RelaxedCapture, Entered)> {
+        if !self.has_context()? {
+            return Err(invalid!(
+                "the pool's context has been reset or destroyed: destroy the pool"
+            ));
+        }
+        let callers_context = Context::current()?;
+        let entered = self.context.enter()?;
+        if stream.is_capturing()? {
+            return Err(Error::Unsupported(
+                "the stream is being captured, and a graph cannot replay a shadow pool".into(),
+            ));
+        }
+        let owner = match callers_context {
+            Some(context) if stream.is_default() => context,
+            _ => stream.context()?,
+        };
+        if owner != self.context {
+            let device = self.device;
+            return Err(invalid!(
+                "the stream is not in the pool's context, on {device}"
+            ));
+        }
+        let id = stream.id()?;
+        Ok((Lane { stream, id }, RelaxedCapture::enter()?, entered))
+    }
+
+    /// Puts an object on a new page.
+    fn grow(&self, size: usize, twin: Twin, lane: Lane) -> Result<usize> {
+        let layout = Layout::for_object(size);
+        let base = make_room(|| self.memory.allocate(layout.bytes(), lane.stream))?;
+        let page = Page::new(base, layout, lane)
+            .inspect_err(|_| log_failed_release(lane.stream.free(base)))?;
+        self.table.lock().add_page(page, base, twin);
+        Ok(base)
+    }
+}
