@@ -137,6 +137,18 @@ fn the_first_call_is_no_measure_of_what_a_hit_saves() {
 }
 
 #[test]
+fn a_free_that_waits_for_the_gpu_is_not_time_lost() {
+    let timed = |nanoseconds, operation, address| Event {
+        nanoseconds,
+        ..event(operation, address, MIB)
+    };
+    let misses = [timed(900, AllocateMiss, 1), timed(500, AllocateMiss, 2)];
+    let reuse = [timed(1_000_000, FreeToCache, 1), timed(20, AllocateHit, 1)];
+    let summary = summarize(&trace([misses, reuse].concat()));
+    assert_eq!(summary.figures.time_saved_ns, Some(480));
+}
+
+#[test]
 fn reading_stops_at_the_limit_on_devices() {
     let events = (0..1000).map(|device| Event {
         device,

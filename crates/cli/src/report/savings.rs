@@ -65,7 +65,13 @@ impl Savings {
             let has_hits = call != Call::Free && class.avoided > 0;
             any_hit |= has_hits;
             any_compared |= has_hits && cost.is_some();
-            saved += class.avoided.max(0) * i128::from(cost.unwrap_or(0)) - class.spent;
+            let gain = class.avoided.max(0) * i128::from(cost.unwrap_or(0)) - class.spent;
+            // A slow free was waiting for the GPU, as the stock call would have.
+            saved += if call == Call::Free {
+                gain.max(0)
+            } else {
+                gain
+            };
         }
         (any_compared || !any_hit).then_some(saved.clamp(i64::MIN.into(), i64::MAX.into()) as i64)
     }
