@@ -72,6 +72,7 @@ def test_fabric_is_tried(doctor, mode, state):
         ({"GPUMEM_INTERCEPT": "off"}, "interception", "GPUMEM_INTERCEPT"),
         ({"GPUMEM_CACHE_MAX": "lots"}, "settings", 'GPUMEM_CACHE_MAX="lots"'),
         ({"GPUMEM_ZERO": "2", "GPUMEM_LOG": "off"}, "settings", 'GPUMEM_ZERO="2"'),
+        ({"GPUMEM_SOCKET_DIR": "/no/such/folder"}, "settings", "No such file"),
         ({"GPUMEM_CAHCE": "off"}, "settings", "Rename it to GPUMEM_CACHE."),
     ],
 )

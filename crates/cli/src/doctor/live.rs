@@ -84,8 +84,8 @@ pub fn sharing(driver: Driver, core: Core, device: &Device) -> Vec<Check> {
         Err(error) => Check::failed(
             name,
             error,
-            "Ranks need Unix sockets that can pass descriptors. If a sandbox forbids abstract sockets, set \
-             GPUMEM_SOCKET_DIR to a short, writable, local folder; if it is set, see that it is one.",
+            "Ranks need Unix sockets that can pass descriptors, and memfd_create: allow them in the \
+             container or sandbox. On a busy node, raise GPUMEM_IPC_TIMEOUT.",
         ),
     };
     let plain = share(TWO_PROCESSES, Allocator::Malloc, "cudaMalloc memory");

@@ -8,6 +8,7 @@ use std::io::{self, Write};
 use std::process::{Command, ExitCode};
 
 use anyhow::{Result, ensure};
+use rustix::fs::{Access, access};
 
 use super::findings::Check;
 use super::native::Core;
@@ -70,10 +71,26 @@ pub fn checks(hidden: &[(&str, &OsStr)]) -> (BTreeMap<String, String>, Vec<Check
     let mut checks: Vec<Check> = warnings.into_iter().map(bad_value).collect();
     let names = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
     checks.extend(names.filter_map(|name| misspelt(&name, &settings)));
+    checks.extend(unusable_socket_folder(&settings));
     if checks.is_empty() {
         checks.push(Check::ok(NAME, "every value is understood"));
     }
     (settings, checks)
+}
+
+/// The live check cannot tell: within one network namespace, sharing works without the folder.
+fn unusable_socket_folder(settings: &BTreeMap<String, String>) -> Option<Check> {
+    let folder = settings
+        .get("GPUMEM_SOCKET_DIR")
+        .filter(|folder| !folder.is_empty())?;
+    let errno = access(format!("{folder}/"), Access::WRITE_OK | Access::EXEC_OK).err()?;
+    Some(Check::warning(
+        NAME,
+        format!(
+            "GPUMEM_SOCKET_DIR={folder}: {errno}; ranks in other network namespaces cannot share memory"
+        ),
+        "Name a local folder that exists, and that every rank can write to.",
+    ))
 }
 
 fn misspelt(name: &str, settings: &BTreeMap<String, String>) -> Option<Check> {
