@@ -20,7 +20,7 @@ __global__ void scribble(volatile char *block, volatile int *phase)
     }
     __syncthreads();
     bool last_pass = false;
-    for (int pass = 0; pass < 50000 && !last_pass; pass++) {
+    for (int pass = 0; pass < 500000 && !last_pass; pass++) {
         last_pass = *phase == STOP;
         for (size_t i = threadIdx.x; i < BYTES; i += blockDim.x) {
             block[i] = 0x55;
