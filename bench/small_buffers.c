@@ -232,5 +232,5 @@ static double shadow_pool(size_t size)
 BENCHMARK(shadow_pool, .order = 73, .name = "shadow-pool",
           .title = "allocate + free a zeroed object and its twin, beside a live one", .unit = "ns",
           .argument_unit = "bytes", .arguments = {256, 64 * KIB},
-          .subjects = {{"stock", "cudaMallocAsync + memset + calloc", &without_gpumem, stock_zeroed},
+          .subjects = {{"stock", "cudaMallocAsync, memset, calloc", &without_gpumem, stock_zeroed},
                        {"gpumem", "gpumem_shadow_pool", &with_gpumem, shadow_pool}})

@@ -1,5 +1,7 @@
 //! Stream-ordered allocation, and what it needs to know about streams.
 
+use std::ffi::c_void;
+
 use super::loader::{entry_points, output};
 use super::sharing::Pool;
 use super::stream::{Event, StreamRef};
@@ -10,7 +12,7 @@ const CUDA_ERROR_INVALID_CONTEXT: i32 = 201;
 const CUDA_ERROR_CONTEXT_IS_DESTROYED: i32 = 709;
 
 entry_points! { unobserved;
-    fn cuMemPoolCreate(pool: &mut usize, properties: &CUmemPoolProps);
+    unsafe fn cuMemPoolCreate(pool: &mut usize, properties: *const c_void);
     fn cuStreamGetCtx(stream: StreamRef, context: &mut usize);
     fn cuStreamGetId(stream: StreamRef, id: &mut u64);
     fn cuStreamWaitEvent(stream: StreamRef, event: usize, flags: u32);
@@ -23,6 +25,7 @@ entry_points! { observed;
     fn cuMemFreeAsync(address: usize, stream: StreamRef);
 }
 
+/// The C suite checks this layout against `cuda.h`.
 #[repr(C)]
 #[derive(Default)]
 struct CUmemPoolProps {
@@ -31,6 +34,8 @@ struct CUmemPoolProps {
     location: sys::CUmemLocation,
     unused: [u64; 9],
 }
+
+const _: () = assert!(size_of::<CUmemPoolProps>() == 88);
 
 impl Pool {
     /// Only `device` can reach its memory, which cannot be exported.
@@ -43,7 +48,8 @@ impl Pool {
             },
             ..CUmemPoolProps::default()
         };
-        output(|pool| cuMemPoolCreate(pool, &properties)).map(Pool)
+        // SAFETY: the struct has the driver's layout, and outlives the call.
+        output(|pool| unsafe { cuMemPoolCreate(pool, (&raw const properties).cast()) }).map(Pool)
     }
 
     pub fn allocate(self, size: usize, stream: StreamRef) -> Result<usize> {

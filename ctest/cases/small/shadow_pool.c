@@ -1,6 +1,10 @@
 /* The shadow pool: contents, lookup and lifetime. */
 #include "small.h"
 
+_Static_assert(sizeof(CUmemPoolProps) == 88 && offsetof(CUmemPoolProps, handleTypes) == 4 &&
+                   offsetof(CUmemPoolProps, location) == 8,
+               "src/driver/pool.rs declares this layout");
+
 static const size_t SIZES[] = {1, 24, 1000, 20 * KIB, 20 * KIB + 1, 3 * MIB};
 
 static char *alloc_zero_and_dirty(gpumem_shadow_pool_t *pool, size_t size, char byte,

@@ -67,7 +67,7 @@ impl Holes {
     pub fn add(&mut self, hole: Hole) -> bool {
         let (mut overlaps, mut touches_next_leaf) = (false, false);
         self.edit_at(hole.start, |holes, next_leaf| {
-            // Counting fetches the leaf's cache lines together; a binary search would wait for each.
+            // Counting fetches the cache lines together; a binary search would wait for each.
             let index = holes.iter().filter(|old| old.start <= hole.start).count();
             let next_start = holes.get(index).map_or(next_leaf, |next| next.start);
             overlaps = next_start < hole.end || (index > 0 && holes[index - 1].end > hole.start);
