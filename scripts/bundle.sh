@@ -38,8 +38,10 @@ compile() {
 for source in tests/gpu/kernels/*.cu; do
     name=$(basename "$source" .cu)
     # A line "// nvcc: FLAGS" in the source adds flags.
-    compile "$source" "$name" "$cuda/bin/nvcc" -arch="${GPU_ARCH:-sm_80}" -Iinclude -L"$build" -lgpumem \
-        -Xcompiler=-Wall,-Wextra,-Werror $(sed -n 's|^// nvcc: ||p' "$source")
+    flags=$(sed -n 's|^// nvcc: ||p' "$source")
+    ! grep -qE '^#include (<gpumem/|"require.cuh")' "$source" || flags+=" -lgpumem"
+    compile "$source" "$name" "$cuda/bin/nvcc" -arch="${GPU_ARCH:-sm_80}" -Iinclude -L"$build" \
+        -Xcompiler=-Wall,-Wextra,-Werror $flags
     cp "$compiled/$name" "$bundle/programs"
 done
 

@@ -17,6 +17,8 @@ int main()
         std::fprintf(stderr, "the allocation failed: %s\n", gpumem_last_error());
         return 1;
     }
+    // This starts gpumem, which warns if another library's ncclMemAlloc comes first.
+    std::printf("intercepting: %s\n", gpumem_is_intercepting() ? "yes" : gpumem_last_error());
     std::printf("NCCL %d, allocator: %s, gpumem's live blocks: %d\n", version,
                 gpumem_serves_nccl() ? "gpumem" : "stock", static_cast<int>(stats.live_blocks));
     return ncclMemFree(buffer) != ncclSuccess;
