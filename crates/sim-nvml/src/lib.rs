@@ -4,7 +4,7 @@
 //! handle is its index plus one.
 
 use gpumem_sim_common::args::{Out, Text};
-use gpumem_sim_common::settings::Settings;
+use gpumem_sim_common::settings::{Settings, uuid_text};
 use gpumem_sim_common::status::{Code, Status, ensure, guard};
 use std::ffi::c_char;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
@@ -65,7 +65,11 @@ extern "C" fn nvmlDeviceGetHandleByIndex_v2(index: u32, out: Out<usize>) -> Code
 extern "C" fn nvmlDeviceGetHandleByUUID(uuid: Text, out: Out<usize>) -> Code {
     guard(|| {
         let (settings, uuid) = (settings()?, uuid.get().ok_or(INVALID_ARGUMENT)?);
-        let found = (0..settings.devices).find(|&index| settings.device_name(index) == uuid);
+        // A card in MIG mode keeps its own name too.
+        let has_name = |index| {
+            uuid == settings.device_name(index) || uuid == format!("GPU-{}", uuid_text(index))
+        };
+        let found = (0..settings.devices).find(|&index| has_name(index));
         give(out, found.ok_or(NOT_FOUND)? + 1)
     })
 }

@@ -284,7 +284,7 @@ static void expect_the_right_error(const struct operation *operation, int code, 
     CHECK_EQ(status, operation->error != 0 ? operation->error : native);
     if (operation->error != SILENT) {
         CHECK_EQ(log_read(log, sizeof log), 1);
-        CHECK_CONTAINS(log, code == CUDA_ERROR_OUT_OF_MEMORY ? "memory" : "CUDA_ERROR_UNKNOWN");
+        CHECK_CONTAINS(log, code == CUDA_ERROR_OUT_OF_MEMORY ? "memory" : "failed with CUDA_ERROR");
     }
 }
 

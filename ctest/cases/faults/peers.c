@@ -173,7 +173,8 @@ static void halt_importer(struct peer exporter, struct peer witness, enum step s
     peer_resume(exporter);
 
     /* The exporter goes on freeing, allocating and serving. */
-    ON_PEER(witness, step_receive, &share);
+    struct share copy = share;
+    ON_PEER(witness, step_receive, &copy);
     ON_PEER(exporter, step_free, &share);
     for (uint32_t seed = 2; seed < 5; seed++) {
         struct share next = made_by(exporter, NCCL, seed);

@@ -9,6 +9,12 @@ int mock_runtime_frees(void)
     return frees;
 }
 
+int cudaRuntimeGetVersion(int *version)
+{
+    *version = CUDA_VERSION;
+    return 0;
+}
+
 int cudaMalloc(void **ptr, size_t size)
 {
     return (int)cuMemAlloc((CUdeviceptr *)ptr, size);

@@ -78,10 +78,17 @@ TEST(ids_follow_every_form_of_the_device_list, .needs = SIMULATOR, .modes = INTE
     expect_ids("none", "");
     expect_ids("", "");
     /* Whatever the driver makes of these, the count is the driver's. */
-    view_through("1,1");
     view_through("GPU-51a");
     view_through("0,GPU-" UUID_3);
     view_through("1 ,2x,3");
+}
+
+TEST(a_list_that_the_driver_refuses_is_an_error, .needs = SIMULATOR, .modes = INTERCEPT_ON,
+     .env = {"CUDA_VISIBLE_DEVICES=0,0"})
+{
+    int count;
+    int max_id;
+    CHECK_REFUSED(MPL_gpu_init(&count, &max_id), MPL_ERR_GPU_INTERNAL, "INVALID_DEVICE");
 }
 
 TEST(ids_of_mig_instances_agree_across_ranks, .needs = SIMULATOR, .modes = INTERCEPT_ON,

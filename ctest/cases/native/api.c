@@ -48,8 +48,7 @@ TEST(native_calls_allocate_and_explain)
     CHECK_CONTAINS(text, "device 0");
 
     memset(text, 'x', sizeof text);
-    CHECK_OK(gpumem_explain(ptr, text, 8));
-    CHECK_EQ(strnlen(text, sizeof text), 7);
+    CHECK_REFUSED(gpumem_explain(ptr, text, 8), GPUMEM_ERR_LIMIT, "room for 8");
     CHECK_EQ(text[8], 'x');
     CHECK_OK(gpumem_device_free(ptr));
     CHECK_UNKNOWN(ptr);
@@ -96,8 +95,8 @@ TEST(bad_native_arguments_are_refused, .needs = SIMULATOR, .modes = INTERCEPT_ON
     CHECK_INVALID(gpumem_device_global_id(0, NULL), "null");
     CHECK_INVALID(gpumem_device_alloc(NULL, KIB, 0), "null");
     CHECK_INVALID(gpumem_host_alloc(NULL, KIB), "null");
-    CHECK_REFUSED(gpumem_device_global_id(1, &number), GPUMEM_ERR_NO_DEVICE, "device");
-    CHECK_REFUSED(gpumem_device_global_id(-1, &number), GPUMEM_ERR_NO_DEVICE, "device");
+    CHECK_INVALID(gpumem_device_global_id(1, &number), "no device 1");
+    CHECK_INVALID(gpumem_device_global_id(-1, &number), "no device -1");
     CHECK_EQ(gpumem_ipc_is_current(NULL, share.ptr), 0);
     CHECK_EQ(gpumem_ipc_can_export(NULL), 0);
 }

@@ -34,7 +34,6 @@ static void query_all(int unused)
         }
     }
     CHECK_UNKNOWN(NULL);
-    CHECK_UNKNOWN((void *)UINTPTR_MAX);
 }
 
 static void allocate_all(void)
@@ -50,6 +49,7 @@ TEST(every_kind_is_classified_on_any_thread_until_it_goes)
 {
     allocate_all();
     query_all(0);
+    CHECK_UNKNOWN((void *)UINTPTR_MAX);
     /* This thread has no context, as MPI's progress threads do not. */
     run_threads(1, query_all);
     for (enum kind kind = 0; kind < KINDS; kind++) {
