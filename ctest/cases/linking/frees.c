@@ -18,7 +18,9 @@ static int by_driver_handle(void *ptr)
 static void *entry_point(const char *name, cuuint64_t flags)
 {
     void *function = NULL;
-    CHECK_OK(DRIVER(cuGetProcAddress_v2)(name, &function, 12000, flags, NULL));
+    /* By its exported name, which cuda.h hides under per-thread default streams. */
+    __typeof__(cuGetProcAddress) *look_up = driver_symbol("cuGetProcAddress_v2");
+    CHECK_OK(look_up(name, &function, 12000, flags, NULL));
     CHECK(function != NULL);
     return function;
 }

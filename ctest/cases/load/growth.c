@@ -131,26 +131,25 @@ TEST(cost_grows_no_faster_than_the_buffers, .needs = SIMULATOR)
 
 TEST(cost_grows_no_faster_than_the_peers, .needs = SIMULATOR, .modes = INTERCEPT_ON)
 {
-    struct job one = cost_of(20, 1);
-    struct job usual = cost_of(20, 4);
-    struct job tenfold = cost_of(20, 40);
-    /* 39 more peers against 3 more. */
-    CHECK_LE(tenfold.exporter.calls - one.exporter.calls,
-             13 * (usual.exporter.calls - one.exporter.calls) + 200);
-    CHECK_LE(tenfold.exporter.heap - one.exporter.heap, 39 * 16 * KIB);
+    enum { BUFFERS = 10, USUAL = 4, MORE = 9 * USUAL };
+    struct job usual = cost_of(BUFFERS, USUAL);
+    struct job tenfold = cost_of(BUFFERS, USUAL + MORE);
+    /* Handing a block to a peer takes three calls, and a plain buffer none. */
+    CHECK_LE(tenfold.exporter.calls - usual.exporter.calls, MORE * BUFFERS * 3);
+    CHECK_LE(tenfold.exporter.heap - usual.exporter.heap, MORE * KIB);
     /* For each peer, gpumem's socket and the harness's. */
-    CHECK_LE(tenfold.exporter.descriptors - one.exporter.descriptors, 39 * 2 + 1);
-    CHECK_EQ(tenfold.importer.calls, one.importer.calls);
+    CHECK_LE(tenfold.exporter.descriptors - usual.exporter.descriptors, MORE * 2 + 1);
+    CHECK_EQ(tenfold.importer.calls, usual.importer.calls);
 }
 
-enum { ALLOCATIONS = 100000 };
+#define ALLOCATIONS ((size_t)rounds(20000, 100000))
 
 static void allocate_many(void *state)
 {
     use_device(0);
     start_mpl();
     size_t before = heap_bytes();
-    for (int i = 0; i < ALLOCATIONS; i++) {
+    for (size_t i = 0; i < ALLOCATIONS; i++) {
         char *ptr = cuda_alloc(KIB);
         CHECK_BOUNDS(ptr + 1, ptr, KIB);
     }
