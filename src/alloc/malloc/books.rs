@@ -1,5 +1,6 @@
 //! The `cudaMalloc` cache's bookkeeping. It makes no driver call.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use super::chunk::Chunk;
@@ -17,14 +18,30 @@ const MAX_DEPTH: usize = 4;
 
 struct Stock {
     device: Device,
+    /// Those that have had chunks here.
+    contexts: Vec<Context>,
     shelf: Shelf<Chunk>,
     /// The background thread has been told that there is something to tend.
     is_tended: bool,
 }
 
+struct Owned {
+    chunk: Chunk,
+    /// Otherwise it is on its device's shelf.
+    is_live: bool,
+}
+
+/// What came of offering an allocation to the cache.
+pub enum Offer {
+    /// The flag says that the background thread must be told.
+    Kept(Chunk, bool),
+    /// It fits once older chunks have been released.
+    NeedsRoom,
+    Declined,
+}
+
 pub struct Books {
-    /// Every chunk, with the size that was asked for while it is live.
-    chunks: Map<usize, (Chunk, Option<usize>)>,
+    chunks: Map<usize, Owned>,
     stocks: Vec<Stock>,
     /// A context, and another device whose memory it can reach.
     peers: Vec<(Context, Device)>,
@@ -54,64 +71,75 @@ impl Books {
         self.stocks.iter().map(|stock| stock.device).collect()
     }
 
+    /// Gives the chunk as its last owner left it.
     #[inline]
     pub fn take(&mut self, context: Context, size: usize, requested: usize) -> Option<Chunk> {
-        let chunk = self
-            .stocks
-            .iter_mut()
-            .find_map(|stock| stock.shelf.take((context, size)))?;
-        self.chunks.insert(chunk.base, (chunk, Some(requested)));
+        let mut shelves = self.stocks.iter_mut().map(|stock| &mut stock.shelf);
+        let chunk = shelves.find_map(|shelf| shelf.take((context, size)))?;
+        let owned = self.chunks.get_mut(&chunk.base)?;
+        owned.chunk.requested = requested;
+        owned.is_live = true;
         self.hits += 1;
         Some(chunk)
     }
 
-    pub fn adopt(&mut self, chunk: Chunk, requested: usize, cap: usize) {
+    pub fn adopt(&mut self, chunk: Chunk, cap: usize) {
         if self.stock(chunk.device).is_none() {
             self.stocks.push(Stock {
                 device: chunk.device,
+                contexts: Vec::new(),
                 shelf: Shelf::new(cap),
                 is_tended: false,
             });
         }
-        self.chunks.insert(chunk.base, (chunk, Some(requested)));
+        if let Some(Stock { contexts, .. }) = self.stock(chunk.device)
+            && !contexts.contains(&chunk.context)
+        {
+            contexts.push(chunk.context);
+        }
+        let is_live = true;
+        self.chunks.insert(chunk.base, Owned { chunk, is_live });
         self.misses += 1;
-    }
-
-    #[inline]
-    pub fn live(&self, base: usize) -> Option<(Chunk, usize)> {
-        let &(chunk, requested) = self.chunks.get(&base)?;
-        Some((chunk, requested?))
     }
 
     pub fn has(&self, base: usize) -> bool {
         self.chunks.contains_key(&base)
     }
 
-    pub fn disown(&mut self, base: usize) {
-        if self.live(base).is_some() {
-            self.chunks.remove(&base);
-        }
+    pub fn disown(&mut self, base: usize) -> Option<Chunk> {
+        self.chunks.get(&base).filter(|owned| owned.is_live)?;
+        self.chunks.remove(&base).map(|owned| owned.chunk)
     }
 
+    /// Shelves the live chunk at `base`. It displaces others only if they have somewhere to go.
     #[inline]
-    pub fn can_hold(&mut self, chunk: &Chunk) -> bool {
-        self.stock(chunk.device)
-            .is_some_and(|stock| stock.shelf.can_hold(chunk.size))
-    }
-
-    /// Gives the chunks that it displaces, and whether the background thread must be told.
-    #[inline]
-    pub fn keep(&mut self, chunk: Chunk, stamp: Option<Stamp>) -> (Vec<Chunk>, bool) {
-        self.chunks.insert(chunk.base, (chunk, None));
-        let Some(stock) = self.stock(chunk.device) else {
-            return (self.forget(vec![chunk]), false);
+    pub fn offer(
+        &mut self,
+        base: usize,
+        stamp: Option<Stamp>,
+        displaced: Option<&mut Vec<Chunk>>,
+    ) -> Offer {
+        let Some(owned) = self.chunks.get_mut(&base).filter(|owned| owned.is_live) else {
+            return Offer::Declined;
         };
-        let displaced = stock.shelf.put(chunk, stamp);
+        let chunk = owned.chunk;
+        let has_place =
+            |stock: &&mut Stock| stock.device == chunk.device && stock.shelf.can_hold(chunk.size);
+        let Some(stock) = self.stocks.iter_mut().find(has_place) else {
+            return Offer::Declined;
+        };
+        if displaced.is_none() && !stock.shelf.has_room_for(chunk.size) {
+            return Offer::NeedsRoom;
+        }
+        owned.is_live = false;
+        let oldest = stock.shelf.put(chunk, stamp);
         let needs_round = !std::mem::replace(&mut stock.is_tended, true);
-        (self.forget(displaced), needs_round)
+        if let Some(displaced) = displaced {
+            *displaced = self.forget(oldest);
+        }
+        Offer::Kept(chunk, needs_round)
     }
 
-    #[inline]
     fn forget(&mut self, chunks: Vec<Chunk>) -> Vec<Chunk> {
         for chunk in &chunks {
             self.chunks.remove(&chunk.base);
@@ -119,20 +147,22 @@ impl Books {
         chunks
     }
 
-    /// The fence that would make a waiting chunk of this size reusable, unless a new one is better.
+    /// The fence that could make a chunk of this size reusable, unless a new chunk is better.
     pub fn worth_a_fence(&mut self, context: Context, size: usize) -> Option<(Device, Stamp)> {
-        let (stock, depth) = self.stocks.iter().find_map(|stock| {
-            let depth = stock.shelf.waiting_with((context, size), MAX_DEPTH);
-            (depth > 0).then_some((stock, depth))
-        })?;
-        self.fences += u32::from(depth < MAX_DEPTH);
+        let stock = self
+            .stocks
+            .iter()
+            .find(|stock| stock.contexts.contains(&context))?;
+        let wanted = stock.shelf.newest_stamp()?;
+        let depth = stock.shelf.waiting_with((context, size), MAX_DEPTH);
+        self.fences += u32::from((1..MAX_DEPTH).contains(&depth));
         if self.fences > FENCES_BEFORE_GROWING {
             self.fences = 0;
             if stock.shelf.has_room_for(size) {
                 return None;
             }
         }
-        Some((stock.device, stock.shelf.newest_stamp()?))
+        Some((stock.device, wanted))
     }
 
     pub fn promote(&mut self, device: Device, passed: Stamp) {
@@ -187,20 +217,33 @@ impl Books {
     }
 
     pub fn forget_context(&mut self, context: Context) {
-        self.chunks.retain(|_, (chunk, _)| chunk.context != context);
+        self.chunks
+            .retain(|_, owned| owned.chunk.context != context);
+        for stock in &mut self.stocks {
+            stock.contexts.retain(|&other| other != context);
+        }
         self.peers.retain(|&(accessor, _)| accessor != context);
     }
 
-    pub fn cached_bytes(&mut self, device: Device) -> usize {
-        self.stock(device)
-            .map_or(0, |stock| stock.shelf.totals.bytes)
+    fn chunks_that(&self, are_live: bool) -> impl Iterator<Item = &Chunk> {
+        let chosen = self
+            .chunks
+            .values()
+            .filter(move |owned| owned.is_live == are_live);
+        chosen.map(|owned| &owned.chunk)
+    }
+
+    pub fn cached_ranges(&self, device: Device) -> Vec<Range<usize>> {
+        let cached = self
+            .chunks_that(false)
+            .filter(|chunk| chunk.device == device);
+        cached.map(Chunk::range).collect()
     }
 
     pub fn usage(&self) -> Usage {
         let live = self
-            .chunks
-            .values()
-            .filter_map(|&(chunk, requested)| Some((chunk.size, requested?)));
+            .chunks_that(true)
+            .map(|chunk| (chunk.size, chunk.requested));
         Usage::of_live(live, self.hits, self.misses)
             .with_cached(self.stocks.iter().map(|stock| stock.shelf.totals))
     }
