@@ -4,7 +4,9 @@
 //! every shell and launcher. So the three ways in are watched instead: linked by the program
 //! (the constructor), opened by a runtime (`dlopen`), and linked by a plug-in (`cuInit`).
 
-use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+mod search;
+
+use std::ffi::{CStr, CString, c_char, c_int, c_uint, c_void};
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
 const CUDA_ERROR_NO_DEVICE: c_int = 100;
@@ -28,10 +30,8 @@ fn real_dlopen() -> Dlopen {
     static REAL: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
     if REAL.load(Relaxed).is_null() {
         // SAFETY: the name is a C string.
-        REAL.store(
-            unsafe { libc::dlsym(libc::RTLD_NEXT, c"dlopen".as_ptr()) },
-            Relaxed,
-        );
+        let next = unsafe { libc::dlsym(libc::RTLD_NEXT, c"dlopen".as_ptr()) };
+        REAL.store(next, Relaxed);
     }
     // SAFETY: the C library comes after a preloaded one, and this is its function's signature.
     unsafe { std::mem::transmute::<*mut c_void, Dlopen>(REAL.load(Relaxed)) }
@@ -47,28 +47,28 @@ fn real_dlopen() -> Dlopen {
 pub unsafe extern "C" fn dlopen(name: *const c_char, flags: c_int) -> *mut c_void {
     #[cfg(target_arch = "x86_64")]
     std::arch::naked_asm!(
-        "push rdi", "push rsi", "push rax", "call {}", "pop rsi", "pop rsi", "pop rdi", "jmp rax",
+        "mov rdx, [rsp]", "push rdi", "push rsi", "push rdx", "call {}",
+        "pop rdx", "pop rsi", "pop rdi", "jmp rax",
         sym before_dlopen,
     );
     #[cfg(target_arch = "aarch64")]
     std::arch::naked_asm!(
-        "stp x0, x1, [sp, #-32]!", "str x30, [sp, #16]", "bl {}", "mov x16, x0",
+        "stp x0, x1, [sp, #-32]!", "str x30, [sp, #16]", "mov x2, x30", "bl {}", "mov x16, x0",
         "ldr x30, [sp, #16]", "ldp x0, x1, [sp], #32", "br x16",
         sym before_dlopen,
     );
 }
 
 /// If the driver is being asked for, loads it first and has it intercepted.
-unsafe extern "C" fn before_dlopen(name: *const c_char, flags: c_int) -> Dlopen {
-    let real = real_dlopen();
-    // SAFETY: the caller gave `dlopen` NULL or a C string, and its flags.
-    unsafe {
-        let loads = !name.is_null() && flags & libc::RTLD_NOLOAD == 0;
-        if loads && names_the_driver(CStr::from_ptr(name)) && !real(name, flags).is_null() {
+unsafe extern "C" fn before_dlopen(name: *const c_char, flags: c_int, caller: usize) -> Dlopen {
+    if !name.is_null() && flags & libc::RTLD_NOLOAD == 0 {
+        // SAFETY: the caller gave `dlopen` a C string.
+        let name = unsafe { CStr::from_ptr(name) };
+        if names_the_driver(name) && load_for(caller, name, flags) {
             gpumem_preload();
         }
     }
-    real
+    real_dlopen()
 }
 
 fn names_the_driver(path: &CStr) -> bool {
@@ -76,17 +76,35 @@ fn names_the_driver(path: &CStr) -> bool {
     file.is_some_and(|file| file.starts_with(b"libcuda.so"))
 }
 
+/// Loads, for good, the file that `name` means to the code at `caller`.
+fn load_for(caller: usize, name: &CStr, flags: c_int) -> bool {
+    // SAFETY: the name is a C string, and the program asked for this library with these flags.
+    let open = |name: &CStr, flags| unsafe { !real_dlopen()(name.as_ptr(), flags).is_null() };
+    let text = name.to_bytes();
+    if text.contains(&b'/') {
+        // `$ORIGIN` would be our folder.
+        return !text.contains(&b'$') && open(name, flags);
+    }
+    let in_folder = |folder: &Vec<u8>| {
+        CString::new([folder, &b"/"[..], text].concat()).is_ok_and(|path| open(&path, flags))
+    };
+    open(name, flags | libc::RTLD_NOLOAD)
+        || search::folders_first_for(caller).iter().any(in_folder)
+        || open(name, flags)
+}
+
 #[unsafe(no_mangle)]
 pub extern "C" fn cuInit(flags: c_uint) -> c_int {
-    // SAFETY: the names are C strings, and the symbol is the driver's `cuInit`.
+    // SAFETY: the names are C strings, and the symbol is a `cuInit`.
     unsafe {
         let driver = real_dlopen()(c"libcuda.so.1".as_ptr(), libc::RTLD_NOW);
-        let init = if driver.is_null() {
-            driver
-        } else {
-            libc::dlsym(driver, c"cuInit".as_ptr())
-        };
+        // Another preloaded library may stand before the driver, which a plug-in keeps out of sight.
+        let mut init = libc::dlsym(libc::RTLD_NEXT, c"cuInit".as_ptr());
+        if init.is_null() && !driver.is_null() {
+            init = libc::dlsym(driver, c"cuInit".as_ptr());
+        }
         if init.is_null() {
+            libc::dlerror();
             return CUDA_ERROR_NO_DEVICE;
         }
         gpumem_preload();
