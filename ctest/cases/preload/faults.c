@@ -1,0 +1,85 @@
+/* The driver fails, or is taken from gpumem, with blocks in the cache. */
+#include "preload.h"
+
+enum { SIZE = 4 * MIB };
+
+/* One try may meet the fault and must say so; the next one works. */
+#define TWICE_AT_MOST(call, fault)   \
+    do {                             \
+        int code_ = (call);          \
+        if (code_ != 0) {            \
+            CHECK_EQ(code_, fault);  \
+            CHECK_OK(call);          \
+        }                            \
+    } while (0)
+
+/* A miss, a free that is kept, a hit, and a free that displaces another block. */
+static void run_through_the_cache(int fault)
+{
+    CUdeviceptr first;
+    CUdeviceptr second;
+    TWICE_AT_MOST(cuMemAlloc(&first, SIZE - 1), fault);
+    TWICE_AT_MOST(cuMemFree(first), fault);
+    TWICE_AT_MOST(cuMemAlloc(&first, SIZE), fault);
+    TWICE_AT_MOST(cuMemAlloc(&second, SIZE), fault);
+    CHECK_NE(first, second);
+    TWICE_AT_MOST(cuMemFree(first), fault);
+    TWICE_AT_MOST(cuMemFree(second), fault);
+    CHECK_OK(gpumem_trim());
+}
+
+static void fail_each_call(void *state)
+{
+    int fault = *(int *)state;
+    use_device(0);
+    run_through_the_cache(0);
+    struct usage before = usage_now();
+    uint64_t nth = 1;
+    for (bool was_reached = true; was_reached; nth++) {
+        doing("call %lu fails with %d", nth, fault);
+        CHECK_OK(SIM(fail)(NULL, nth, fault));
+        run_through_the_cache(fault);
+        was_reached = !SIM(fail_pending)();
+        CHECK_OK(SIM(fail)(NULL, 0, 0));
+        log_discard();
+        CHECK_EQ(stats().malloc_live_blocks, 0);
+        CHECK_NO_LEAKS(before);
+    }
+    CHECK_LE(15, nth);
+
+    uint64_t hits = stats().malloc_hits;
+    run_through_the_cache(0);
+    CHECK_LE(hits + 1, stats().malloc_hits);
+}
+
+CASE(the_nth_driver_call_fails, .needs = SIMULATOR, .env = {"GPUMEM_CACHE_MAX=6M"})
+{
+    int faults[] = {CUDA_ERROR_UNKNOWN, CUDA_ERROR_OUT_OF_MEMORY};
+    for (size_t i = 0; i < COUNT(faults); i++) {
+        IN_NEW_PROCESS(NULL, fail_each_call, &faults[i]);
+        IN_NEW_PROCESS(LIST("GPUMEM_MALLOC_WAIT=off"), fail_each_call, &faults[i]);
+    }
+}
+
+CASE(a_displaced_interception_ends_the_cache, .needs = SIMULATOR)
+{
+    char *live = cuda_alloc(SIZE);
+    char *cached = cached_block(SIZE);
+    CHECK_OK(SIM(displace)("cuMemFree_v2"));
+    CHECK(cuda_alloc(SIZE) != cached);
+    CHECK_OK(cudaFree(live));
+    CHECK_LOGGED("warning", "displaced");
+    CHECK(!driver_holds(live));
+    CHECK_OK(gpumem_trim());
+    CHECK(!driver_holds(cached));
+}
+
+CASE(a_profiler_does_not_disturb_the_cache, .needs = SIMULATOR)
+{
+    char *ptr = cached_block(SIZE);
+    CHECK_OK(SIM(profiler_attach)());
+    CHECK(cached_block(SIZE) == ptr);
+    CHECK_OK(SIM(profiler_detach)());
+    CHECK(cached_block(SIZE) == ptr);
+    CHECK_EQ(stats().malloc_hits, 2);
+}
