@@ -158,8 +158,17 @@ fn forward_unless_cached(call: &Call, address: usize) -> i32 {
     match malloc::has(address) {
         // An interior pointer earns the same error, and the same effect on a capture.
         true => call.forward_with([address + 1, call.arguments[1], 0, 0, 0, 0]),
-        false => call.forward(),
+        false => forward_unclaimed(call, address),
     }
+}
+
+/// The driver may free what we did not expect it to, such as a host pool's memory in stream order.
+fn forward_unclaimed(call: &Call, address: usize) -> i32 {
+    let code = call.forward();
+    if code == CUDA_SUCCESS && address != 0 {
+        registry::forget(address..address.saturating_add(1));
+    }
+    code
 }
 
 /// `cuMemFreeAsync(address, stream)`
@@ -189,7 +198,7 @@ pub fn free_in_stream_order(call: &Call) -> i32 {
 fn end_quietly(call: &Call, accepts: fn(Kind) -> bool) -> i32 {
     match frees::claim(call.arguments[0], accepts) {
         Some(claim) => frees::complete(claim, || call.forward()),
-        None => call.forward(),
+        None => forward_unclaimed(call, call.arguments[0]),
     }
 }
 
