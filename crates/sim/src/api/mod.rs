@@ -7,6 +7,7 @@ mod device;
 mod event;
 mod host;
 mod ipc;
+mod kernel;
 mod memory;
 mod module;
 mod pointer;
@@ -36,6 +37,7 @@ pub fn entries() -> impl Iterator<Item = &'static Entry> {
         event::ENTRIES,
         host::ENTRIES,
         ipc::ENTRIES,
+        kernel::ENTRIES,
         memory::ENTRIES,
         module::ENTRIES,
         pointer::ENTRIES,
