@@ -1,1 +1,120 @@
-//! Functions for language bindings.
+//! `bindings.h`: what a language binding needs that has no CUDA library of its own.
+
+use std::ffi::{c_int, c_void};
+
+use super::guard::{guard, required};
+use super::native::status::{gpumem_status_t, status};
+use crate::alloc::nccl;
+use crate::driver::sys::CUDA_ERROR_DEINITIALIZED;
+use crate::driver::{Context, copy};
+use crate::error::{Result, invalid};
+use crate::gsan::context;
+use crate::{devices, startup};
+
+/// Runs `work` with a context of `device` current.
+fn on_device<T>(device: c_int, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    startup::start()?;
+    let _entered = context::enter(devices::check(device)?)?;
+    work()
+}
+
+fn allocate(size: usize, device: c_int) -> Result<*mut c_void> {
+    Ok(on_device(device, || nccl::allocate(size))? as *mut c_void)
+}
+
+fn free(ptr: *mut c_void, device: c_int) -> Result<()> {
+    if ptr.is_null() {
+        return Ok(());
+    }
+    let freed = on_device(device, || {
+        Context::synchronize_current()?;
+        nccl::free(ptr as usize)
+    });
+    match freed {
+        Err(error) if error.driver_code() == Some(CUDA_ERROR_DEINITIALIZED) => Ok(()),
+        result => result,
+    }
+}
+
+/// The device of this thread's context, or 0 if it has none.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpumem_current_device(device: Option<&mut c_int>) -> gpumem_status_t {
+    status("gpumem_current_device", || {
+        let device = required(device, "device")?;
+        startup::start()?;
+        *device = devices::current()?.0;
+        Ok(())
+    })
+}
+
+/// Waits for all work on the device, as `cudaDeviceSynchronize` does.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpumem_device_synchronize(device: c_int) -> gpumem_status_t {
+    status("gpumem_device_synchronize", || {
+        on_device(device, Context::synchronize_current)
+    })
+}
+
+/// Waits for the device, then copies `size` bytes between host or device addresses, to the end.
+///
+/// # Safety
+/// An address in host memory is valid for `size` bytes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gpumem_copy(
+    to: *mut c_void,
+    from: *const c_void,
+    size: usize,
+    device: c_int,
+) -> gpumem_status_t {
+    status("gpumem_copy", || match size {
+        0 => Ok(()),
+        _ if to.is_null() || from.is_null() => Err(invalid!("an address is NULL")),
+        _ => on_device(device, || {
+            Context::synchronize_current()?;
+            // SAFETY: the caller vouches for the addresses.
+            unsafe { copy::copy(to as usize, from as usize, size) }
+        }),
+    })
+}
+
+/// `ncclMemAlloc` on `device`, whichever device is current.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpumem_block_alloc(
+    ptr: Option<&mut *mut c_void>,
+    size: usize,
+    device: c_int,
+) -> gpumem_status_t {
+    status("gpumem_block_alloc", || {
+        let ptr = required(ptr, "ptr")?;
+        *ptr = std::ptr::null_mut();
+        *ptr = allocate(size, device)?;
+        Ok(())
+    })
+}
+
+/// `ncclMemFree` after a wait for `device`: frameworks rely on the wait that `cudaFree` makes.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpumem_block_free(ptr: *mut c_void, device: c_int) -> gpumem_status_t {
+    status("gpumem_block_free", || free(ptr, device))
+}
+
+/// `gpumem_block_alloc` for PyTorch's `CUDAPluggableAllocator`. NULL on failure.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpumem_torch_alloc(
+    size: usize,
+    device: c_int,
+    _stream: *mut c_void,
+) -> *mut c_void {
+    guard("gpumem_torch_alloc", || allocate(size, device)).unwrap_or(std::ptr::null_mut())
+}
+
+/// `gpumem_block_free` for PyTorch's `CUDAPluggableAllocator`.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpumem_torch_free(
+    ptr: *mut c_void,
+    _size: usize,
+    device: c_int,
+    _stream: *mut c_void,
+) {
+    let _ = guard("gpumem_torch_free", || free(ptr, device));
+}

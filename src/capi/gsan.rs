@@ -1,1 +1,125 @@
-//! The functions of `gsan.h`.
+//! `gsan.h`: allocating and freeing. The submodules configure, describe and share.
+
+pub mod configure;
+pub mod describe;
+pub mod share;
+
+use std::ffi::{c_int, c_void};
+use std::ptr::null_mut;
+
+use super::guard::{guard, required};
+use super::native::status::{gpumem_status_t, status};
+use crate::driver::stream::StreamRef;
+use crate::driver::sys::CUDA_ERROR_DEINITIALIZED;
+use crate::error::{Result, invalid};
+use crate::gsan::allocation;
+use crate::gsan::layout::Pool;
+use crate::{devices, process, startup};
+
+/// A `GPUMEM_GSAN_POOL_` constant.
+pub type gpumem_gsan_pool_t = c_int;
+
+pub const GPUMEM_GSAN_POOL_NORMAL: gpumem_gsan_pool_t = 0;
+/// Memory in which each byte is written at most once. Since Triton 3.9.
+pub const GPUMEM_GSAN_POOL_WRITE_ONCE: gpumem_gsan_pool_t = 1;
+
+fn pool_from(pool: gpumem_gsan_pool_t) -> Result<Pool> {
+    match pool {
+        GPUMEM_GSAN_POOL_NORMAL => Ok(Pool::Normal),
+        GPUMEM_GSAN_POOL_WRITE_ONCE => Ok(Pool::WriteOnce),
+        _ => Err(invalid!("{pool} is not a GPUMEM_GSAN_POOL_ constant")),
+    }
+}
+
+fn allocate(size: usize, device: c_int, stream: *mut c_void, pool: Pool) -> Result<*mut c_void> {
+    if size == 0 {
+        return Ok(null_mut());
+    }
+    startup::start()?;
+    let stream = StreamRef(stream as usize);
+    let address = allocation::allocate(size, devices::check(device)?, stream, pool)?;
+    Ok(address as *mut c_void)
+}
+
+fn allocate_or_null(size: isize, device: c_int, stream: *mut c_void, pool: Pool) -> *mut c_void {
+    let name = match pool {
+        Pool::Normal => "gsanMalloc",
+        Pool::WriteOnce => "gsanMallocWriteOnce",
+    };
+    let result = guard(name, || {
+        let size = usize::try_from(size).map_err(|_| invalid!("the size is negative: {size}"))?;
+        allocate(size, device, stream, pool)
+    });
+    result.unwrap_or(null_mut())
+}
+
+fn free(ptr: *mut c_void, stream: *mut c_void) -> Result<()> {
+    if ptr.is_null() {
+        return Ok(());
+    }
+    process::refuse_in_forked_child()?;
+    match allocation::free(ptr as usize, StreamRef(stream as usize)) {
+        // A static destructor's free: the driver has already taken everything back.
+        Err(error) if error.driver_code() == Some(CUDA_ERROR_DEINITIALIZED) => Ok(()),
+        result => result,
+    }
+}
+
+/// `gpumem_gsan_alloc` from the normal pool, with the signature of a PyTorch pluggable allocator.
+/// Returns NULL for a size of 0 or less, and on failure.
+#[unsafe(no_mangle)]
+pub extern "C" fn gsanMalloc(size: isize, device: c_int, stream: *mut c_void) -> *mut c_void {
+    allocate_or_null(size, device, stream, Pool::Normal)
+}
+
+/// As `gsanMalloc`, from the write-once pool.
+#[unsafe(no_mangle)]
+pub extern "C" fn gsanMallocWriteOnce(
+    size: isize,
+    device: c_int,
+    stream: *mut c_void,
+) -> *mut c_void {
+    allocate_or_null(size, device, stream, Pool::WriteOnce)
+}
+
+/// `gpumem_gsan_free`, with PyTorch's signature. The size and the device are not used.
+#[unsafe(no_mangle)]
+pub extern "C" fn gsanFree(ptr: *mut c_void, _size: isize, _device: c_int, stream: *mut c_void) {
+    let _ = guard("gsanFree", || free(ptr, stream));
+}
+
+/// Maps real memory and its shadow. The shadow is zero for work queued on `stream` (a `CUstream`
+/// of `device`, or NULL) from now on. A size of 0 gives NULL. The first success freezes the
+/// configuration.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpumem_gsan_alloc(
+    ptr: Option<&mut *mut c_void>,
+    size: usize,
+    device: c_int,
+    stream: *mut c_void,
+    pool: gpumem_gsan_pool_t,
+) -> gpumem_status_t {
+    status("gpumem_gsan_alloc", || {
+        let ptr = required(ptr, "ptr")?;
+        *ptr = null_mut();
+        *ptr = allocate(size, device, stream, pool_from(pool)?)?;
+        Ok(())
+    })
+}
+
+/// Waits for `stream`, then unmaps an allocation or an import. If the wait fails, or the stream is
+/// being captured, the memory stays. NULL succeeds.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpumem_gsan_free(ptr: *mut c_void, stream: *mut c_void) -> gpumem_status_t {
+    status("gpumem_gsan_free", || free(ptr, stream))
+}
+
+/// Waits for each device that has runtime state, and makes that state new again. The configuration
+/// stays frozen. `GPUMEM_ERR_INVALID_ARGUMENT` while an allocation or an import is live.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpumem_gsan_reset() -> gpumem_status_t {
+    status("gpumem_gsan_reset", || {
+        process::refuse_in_forked_child()?;
+        allocation::reset()
+    })
+}

@@ -1,0 +1,20 @@
+//! Choosing the context in which to work on a device.
+
+use crate::driver::context::Entered;
+use crate::driver::{Context, Device};
+use crate::error::Result;
+use crate::intercept::contexts;
+
+/// Makes a context of `device` current: the thread's own if that is one, else the primary one.
+/// A thread that had no context keeps it afterwards, as Triton's callers expect.
+pub fn enter(device: Device) -> Result<(Context, Entered)> {
+    let current = Context::current()?;
+    let context = match current {
+        Some(own) if Context::current_device()? == device && own.is_alive() => own,
+        _ => contexts::primary(device)?,
+    };
+    if current.is_none() {
+        context.make_current()?;
+    }
+    Ok((context, context.enter()?))
+}
