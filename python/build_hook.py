@@ -1,0 +1,68 @@
+"""Puts an install of the libraries, the simulator and the command into the wheel.
+
+GPUMEM_WHEEL_BUILD_DIR names a finished meson build (prefix /, libdir lib) to use instead of a
+new one.
+"""
+
+import os
+import shutil
+import subprocess
+import sysconfig
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+
+def meson(*arguments: object) -> None:
+    subprocess.run(["meson", *map(str, arguments)], check=True)
+
+
+def replace_links(folder: Path) -> None:
+    """A wheel holds no links: a library takes its SONAME, and its bare name becomes a script."""
+    links = {path: path.resolve() for path in folder.rglob("*") if path.is_symlink()}
+    sonames = {target: link for link, target in links.items() if link.suffix != ".so"}
+    for link, target in links.items():
+        link.unlink()
+        if link.suffix == ".so":
+            link.write_text(f"INPUT({sonames.get(target, target).name})\n")
+    for target, soname in sonames.items():
+        target.rename(soname)
+
+
+class InstallHook(BuildHookInterface):  # type: ignore[type-arg]
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        if version == "editable":
+            return
+        self.scratch = Path(tempfile.mkdtemp(prefix="gpumem-wheel-"))
+        prefix = self.scratch / "prefix"
+        try:
+            meson("install", "-C", self.build(), "--no-rebuild", "--strip", "--destdir", prefix)
+        except BaseException:
+            shutil.rmtree(self.scratch)
+            raise
+        replace_links(prefix)
+        for archive in list(prefix.rglob("*.a")):
+            archive.unlink()
+        # The CMake package names the archive and the library's full version, which are gone.
+        shutil.rmtree(prefix / "lib" / "cmake")
+
+        platform = sysconfig.get_platform().replace("-", "_")
+        build_data.update(pure_python=False, tag=f"py3-none-{platform}")
+        build_data["force_include"][str(prefix)] = "gpumem/prefix"
+
+    def build(self) -> Path:
+        if finished := os.environ.get("GPUMEM_WHEEL_BUILD_DIR"):
+            return Path(finished)
+        if shutil.which("cargo") is None:
+            raise RuntimeError("building gpumem from source needs Rust, and cargo is not in PATH")
+        folder = self.scratch / "build"
+        buildtype = os.environ.get("BUILDTYPE", "release")
+        meson("setup", folder, self.root, "--prefix=/", "--libdir=lib", f"--buildtype={buildtype}")
+        meson("compile", "-C", folder)
+        return folder
+
+    def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
+        if version != "editable":
+            shutil.rmtree(self.scratch)
