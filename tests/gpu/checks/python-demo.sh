@@ -1,0 +1,1 @@
+PYTHONPATH=$BUNDLE/site python3 "$BUNDLE/examples/python/demo.py"

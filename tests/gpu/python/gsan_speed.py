@@ -1,0 +1,97 @@
+"""Times GSan's allocate + free, and its first allocation, for gpumem and for Triton's own.
+
+Each has a process of its own, so that gpumem's interception is not in Triton's figures. The two
+take turns, and both are called through Triton's Python functions.
+"""
+
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+
+MIB = 1 << 20
+#: A size, and the pairs in each turn.
+SIZES = {2 * MIB: 20, 64 * MIB: 10, 1024 * MIB: 3}
+TURNS = 21
+
+
+def worker(name, cache, pipe):
+    os.environ.update(TRITON_CACHE_DIR=cache, GPUMEM_TRITON="off")
+    import torch
+    import triton
+    from triton.experimental.gsan._allocator import gsan_free, gsan_malloc
+
+    # Either way, a program that runs kernels needs a context and Triton's launcher.
+    torch.zeros(1, device="cuda")
+    triton.runtime.driver.active.get_current_target()
+    pipe.send(f"Triton {triton.__version__} on {torch.cuda.get_device_name()}")
+
+    def first_allocation():
+        if name == "gpumem":
+            import gpumem
+
+            gpumem.use_in_triton()
+        assert gsan_malloc(1, 0)
+
+    def pair(size):
+        ptr = gsan_malloc(size, 0)
+        assert ptr
+        gsan_free(ptr, 0)
+
+    pipe.recv()
+    pipe.send(seconds(first_allocation))
+    while size := pipe.recv():
+        pipe.send(statistics.median(seconds(pair, size) for _ in range(SIZES[size])))
+
+
+def seconds(function, *arguments):
+    started = time.perf_counter()
+    function(*arguments)
+    return time.perf_counter() - started
+
+
+def ask(pipe, request):
+    pipe.send(request)
+    return pipe.recv()
+
+
+def report(pipes):
+    first = {name: ask(pipe, "go") for name, pipe in pipes.items()}
+    print(
+        f"first allocation, cold cache: gpumem {first['gpumem'] * 1e3:.1f} ms, "
+        f"Triton {first['Triton'] * 1e3:.1f} ms"
+    )
+    for size in SIZES:
+        turns = []
+        for turn in range(TURNS):
+            order = sorted(pipes, reverse=turn % 2 == 1)
+            turns.append({name: ask(pipes[name], size) for name in order})
+        ours, theirs = (statistics.median(turn[name] for turn in turns) for name in pipes)
+        low, ratio, high = statistics.quantiles(turn["gpumem"] / turn["Triton"] for turn in turns)
+        print(
+            f"allocate + free, {size // MIB} MiB: gpumem {ours * 1e6:.0f} us, Triton "
+            f"{theirs * 1e6:.0f} us, ratio {ratio:.3f} (quartiles {low:.3f} to {high:.3f})"
+        )
+
+
+def main():
+    context = multiprocessing.get_context("spawn")
+    with tempfile.TemporaryDirectory() as caches:
+        pipes, workers = {}, []
+        for name in ("gpumem", "Triton"):
+            pipes[name], theirs = context.Pipe()
+            arguments = name, os.path.join(caches, name), theirs
+            workers.append(context.Process(target=worker, args=arguments, daemon=True))
+            workers[-1].start()
+            theirs.close()
+        print(*{pipe.recv() for pipe in pipes.values()})
+        report(pipes)
+        for pipe in pipes.values():
+            pipe.send(None)
+        for process in workers:
+            process.join()
+
+
+if __name__ == "__main__":
+    main()
