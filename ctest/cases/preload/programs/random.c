@@ -84,7 +84,6 @@ static void allocate(struct block *block)
         SHOW(cudaMalloc((void **)&block->ptr, block->size));
     }
     write_edges(block);
-    /* The block's last owner may have left a write on the other stream. */
     if (below(2)) {
         SHOW(cudaStreamSynchronize(worker));
     }
@@ -97,13 +96,11 @@ static void release(struct block *block)
     }
 }
 
+/* A late write from the last owner would show in the next one's data. */
 static void release_while_written(struct block *block)
 {
     cudaStream_t other;
     SHOW(cudaStreamCreateWithFlags(&other, cudaStreamNonBlocking));
-    struct cudaPointerAttributes attributes;
-    SHOW(cudaPointerGetAttributes(&attributes, block->ptr));
-    printf("type %d on %d\n", attributes.type, attributes.device);
     release(block);
     if (SHOW(cudaMalloc((void **)&block->ptr, block->size)) == cudaSuccess) {
         SHOW(cudaMemsetAsync(block->ptr, 0xee, block->size, other));
