@@ -1,0 +1,16 @@
+//! The GPU back end of MPL, MPICH's portability layer, for MPICH 4.0 and later.
+//!
+//! One archive holds every version's functions, and the lists in `exports/` make each adapter
+//! from it. All memory state lives in `libgpumem`, which is reached through its C API only.
+
+mod abi;
+mod devices;
+mod driver;
+mod error;
+mod frees;
+mod gpumem;
+mod libmpi;
+mod mpl;
+mod series;
+mod symbol;
+mod versions;

@@ -1,0 +1,59 @@
+//! Sharing a buffer between the ranks of a node.
+
+use std::ffi::{c_int, c_void};
+use std::ptr::null_mut;
+
+use crate::abi::{IpcHandle, MPL_SUCCESS, PointerAttr};
+use crate::error::{check, mpl_call};
+use crate::frees::{self, Buffer};
+use crate::gpumem::{
+    MAP_HELD, PointerInfo, gpumem_buffer_bounds, gpumem_ipc_export, gpumem_ipc_map,
+    gpumem_ipc_unmap, gpumem_pointer_query,
+};
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn MPL_gpu_ipc_handle_create(
+    ptr: *const c_void,
+    _attr: *mut PointerInfo,
+    handle: *mut IpcHandle,
+) -> c_int {
+    mpl_call(|| {
+        let (mut base, mut size, mut info) = (null_mut(), 0, PointerInfo::default());
+        // SAFETY: gpumem checks `handle`, and the other results go to locals.
+        unsafe {
+            check(gpumem_ipc_export(ptr, handle))?;
+            check(gpumem_buffer_bounds(ptr, &mut base, &mut size))?;
+            check(gpumem_pointer_query(ptr, &mut info))?;
+        }
+        frees::note_export(Buffer {
+            base: base as usize,
+            size,
+            device: info.device,
+        })
+    })
+}
+
+/// A handle owns nothing and ends when its buffer is freed. Ending it sooner would break other
+/// messages in flight, which carry the same one.
+#[unsafe(no_mangle)]
+extern "C" fn MPL_gpu_ipc_handle_destroy(_ptr: *const c_void, _attr: *mut PointerAttr) -> c_int {
+    MPL_SUCCESS
+}
+
+/// The mapping is held until the exporter frees the buffer. MPICH unmaps late or never, and its
+/// RMA windows go on using an address that its cache has unmapped.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn MPL_gpu_ipc_handle_map(
+    handle: *const IpcHandle,
+    device: c_int,
+    ptr: *mut *mut c_void,
+) -> c_int {
+    // SAFETY: gpumem checks the caller's pointers.
+    mpl_call(|| check(unsafe { gpumem_ipc_map(handle, device, MAP_HELD, ptr, null_mut()) }))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn MPL_gpu_ipc_handle_unmap(ptr: *mut c_void) -> c_int {
+    // SAFETY: gpumem checks the caller's pointer.
+    mpl_call(|| check(unsafe { gpumem_ipc_unmap(ptr) }))
+}
