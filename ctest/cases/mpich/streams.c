@@ -1,0 +1,79 @@
+/* Host functions, events and copies. */
+#include "adapter.h"
+
+static void count_call(void *calls)
+{
+    ++*(_Atomic int *)calls;
+}
+
+static void check_stream_waits_for_the_host(cudaStream_t stream, int events[2])
+{
+    void (*init_count)(int *, int) = CALL(void, event_init_count, int *, int);
+    bool (*is_complete)(int *) = CALL(bool, event_is_complete, int *);
+    int *trigger = &events[0];
+    int *done = &events[1];
+    _Atomic int calls = 0;
+    struct gate gate = {.stream = stream};
+    init_count(trigger, 1);
+    init_count(done, 2);
+
+    gate_close(&gate);
+    CALL(void, enqueue_trigger, int *, cudaStream_t)(trigger, stream);
+    CHECK(!is_complete(trigger));
+    gate_open(&gate);
+    CHECK(is_complete(trigger));
+
+    CALL(void, enqueue_wait, int *, cudaStream_t)(done, stream);
+    CHECK_OK(CALL(int, launch_hostfn, cudaStream_t, cudaHostFn_t, void *)(stream, count_call, &calls));
+    for (int left = 2; left > 0; left--) {
+        sleep_ms(10);
+        CHECK_EQ(calls, 0);
+        CALL(void, event_complete, int *)(done);
+    }
+    WAIT_UNTIL(calls == 1);
+    CHECK_OK(cudaStreamSynchronize(stream));
+}
+
+TEST(events_order_a_stream_and_the_host, .modes = INTERCEPT_ON)
+{
+    use_device(0);
+    cudaStream_t stream = new_stream();
+    int *registered = (int *)buffer_new(REGISTERED, PAGE).ptr;
+    int unregistered[2];
+    EACH_SERIES(series, 41) {
+        CHECK(CALL(bool, stream_is_valid, cudaStream_t)(stream));
+        check_stream_waits_for_the_host(stream, registered);
+        check_stream_waits_for_the_host(stream, unregistered);
+        CHECK_REFUSED(CALL(int, launch_hostfn, cudaStream_t, void *, void *)(stream, NULL, NULL),
+                      cudaErrorInvalidValue, "NULL");
+    }
+}
+
+/* The real driver may crash on a destroyed stream. */
+TEST(a_destroyed_stream_is_invalid, .modes = INTERCEPT_ON, .needs = SIMULATOR)
+{
+    use_device(0);
+    use_series(50);
+    cudaStream_t stream = new_stream();
+    CHECK_OK(cudaStreamDestroy(stream));
+    CHECK(!CALL(bool, stream_is_valid, cudaStream_t)(stream));
+}
+
+TEST(copies_arrive, .modes = INTERCEPT_ON)
+{
+    use_device(0);
+    char *first = cuda_alloc(PAGE);
+    char *second = nccl_alloc(PAGE);
+    char *host = buffer_new(PAGEABLE, PAGE).ptr;
+    EACH_SERIES(series, 42) {
+        int request, completed = 0;
+        write_pattern(first, PAGE, series);
+        CHECK_OK(CALL(int, imemcpy, void *, void *, size_t, int, int, int, int *, bool)(
+            second, first, PAGE, 0, 0, 0, &request, true));
+        CHECK_OK(CALL(int, test, int *, int *)(&request, &completed));
+        CHECK(completed);
+        CHECK_OK(CALL(int, fast_memcpy, void *, void *, void *, void *, size_t)(second, NULL, host,
+                                                                                NULL, PAGE));
+        CHECK_PATTERN(host, PAGE, series);
+    }
+}
