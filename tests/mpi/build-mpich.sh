@@ -59,10 +59,14 @@ build_stock() {
     ln -sf "$libcuda" link/libcuda.so
     ln -sf "$libcuda" link/libcuda.so.1
     cd build
+    # The probe asks for the 32-bit form of this call, which the simulator lacks.
+    export ac_cv_lib_cuda_cuMemGetAddressRange=yes
     "$source/configure" --prefix="$top/install" --with-device=ch4:ofi:sockets --with-libfabric=embedded \
         --with-cuda="$cuda" --with-cuda-sm="${CUDA_SM:-90}" --with-pm=hydra --without-{hip,ze,hwloc} \
         --disable-{fortran,cxx,romio,static,dependency-tracking,maintainer-mode} --enable-fast=O2 \
         --disable-{psm,psm2,psm3,verbs,efa,usnic,mrail,gni,bgq,udp,rxd,rstream,perf,hook_debug,shm,tcp,rxm}
+    # Without CUDA, MPL would quietly treat every pointer as the host's.
+    grep 'define MPL_HAVE_CUDA' src/mpl/include/mplconfig.h
     make
     make install
     cp -aT "$top/install" "$top/stock"

@@ -7,5 +7,6 @@
 mod call;
 
 mod device;
+mod kernels;
 mod memory;
 mod stream;
