@@ -13,12 +13,12 @@ static void check_stream_waits_for_the_host(cudaStream_t stream, int events[2])
     int *trigger = &events[0];
     int *done = &events[1];
     _Atomic int calls = 0;
-    struct gate gate = {.stream = stream};
+    struct gate gate;
     init_count(trigger, 1);
     init_count(done, 2);
 
     gate_close(&gate);
-    CALL(void, enqueue_trigger, int *, cudaStream_t)(trigger, stream);
+    CALL(void, enqueue_trigger, int *, cudaStream_t)(trigger, gate.stream);
     CHECK(!is_complete(trigger));
     gate_open(&gate);
     CHECK(is_complete(trigger));
