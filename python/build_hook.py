@@ -1,7 +1,6 @@
 """Puts an install of the libraries, the simulator and the command into the wheel.
 
-GPUMEM_WHEEL_BUILD_DIR names a finished meson build (prefix /, libdir lib) to use instead of a
-new one.
+BUILDTYPE=debug in the environment makes a quick, unoptimised one.
 """
 
 import os
@@ -53,8 +52,6 @@ class InstallHook(BuildHookInterface):  # type: ignore[type-arg]
         build_data["force_include"][str(prefix)] = "gpumem/prefix"
 
     def build(self) -> Path:
-        if finished := os.environ.get("GPUMEM_WHEEL_BUILD_DIR"):
-            return Path(finished)
         if shutil.which("cargo") is None:
             raise RuntimeError("building gpumem from source needs Rust, and cargo is not in PATH")
         folder = self.scratch / "build"

@@ -1,12 +1,11 @@
 CHECKS += test-python
-.PHONY: python-tools wheel test-python
+.PHONY: wheel test-python
 
-python-tools: tools
+wheel: build-tools
 	@$(SETUP) python
+	BUILDTYPE=$(BUILDTYPE) hatchling build --target wheel --directory dist;
 
-wheel: python-tools build
-	GPUMEM_WHEEL_BUILD_DIR=$(BUILD) hatchling build --target wheel --directory dist;
-
-test-python: python-tools build
+test-python: build
+	@$(SETUP) python
 	mypy --config-file python/mypy.ini;
-	BUILD_DIR=$(BUILD) pytest python/tests $(PYTEST_ARGS)
+	BUILDTYPE=$(BUILDTYPE) BUILD_DIR=$(BUILD) pytest python/tests $(PYTEST_ARGS)

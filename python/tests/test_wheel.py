@@ -25,8 +25,7 @@ def install(folder, *arguments, **settings):
 @pytest.fixture(scope="module")
 def python(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
-    env = os.environ | {"GPUMEM_WHEEL_BUILD_DIR": str(BUILD)}
-    run("hatchling", "build", "--target", "wheel", "--directory", folder, cwd=ROOT, env=env)
+    run("hatchling", "build", "--target", "wheel", "--directory", folder, cwd=ROOT)
     (wheel,) = folder.glob("gpumem-*-py3-none-linux_*.whl")
     return install(folder, "--no-index", wheel)
 

@@ -100,7 +100,7 @@ def library_path() -> Path:
     """The file of the library in use."""
     dl_info = (ctypes.c_char_p * 4)()
     ctypes.CDLL("libdl.so.2").dladdr(library().gpumem_version, dl_info)
-    return Path(os.fsdecode(dl_info[0])).absolute()
+    return Path(os.fsdecode(dl_info[0] or SONAME)).absolute()
 
 
 def simulator_dir() -> Path:

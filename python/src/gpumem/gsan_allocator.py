@@ -111,7 +111,7 @@ def configure(
             raise TypeError("device_ranks must be a dict[int, int]")
         config.num_devices = to_int(num_devices, "num_devices")
         ranks = [
-            (to_int(device, "cuda_device"), to_int(rank, "global_device_id"))
+            types.Rank(to_int(device, "cuda_device"), to_int(rank, "global_device_id"))
             for device, rank in device_ranks.items()
         ]
         config.ranks, config.rank_count = (types.Rank * len(ranks))(*ranks), len(ranks)
