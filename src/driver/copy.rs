@@ -21,42 +21,29 @@ entry_points! { unobserved;
     unsafe fn cuMemcpyAsync(to: usize, from: usize, count: usize, stream: StreamRef);
 }
 
-/// Runs what `queue` puts on a stream of its own, behind none of the program's work and outside
-/// its captures. Needs a current context.
-fn run_now(queue: impl FnOnce(StreamRef) -> Result<()>) -> Result<()> {
+/// Makes `range` hold `head` and then zeros, before it returns. That happens on a stream of its
+/// own, behind none of the program's work and outside its captures. Needs a current context.
+pub fn initialize(range: Range<usize>, head: &[u8]) -> Result<()> {
     let _relaxed = RelaxedCapture::enter()?;
     let stream = Stream::new()?;
-    let queued = queue(*stream);
-    queued.and(finish(*stream))
-}
-
-/// Waits for `stream`. The caller unmaps after a failure, so one that leaves work running is
-/// followed by a second try.
-pub fn finish(stream: StreamRef) -> Result<()> {
-    stream.synchronize().inspect_err(|_| {
-        let _ = stream.synchronize();
-    })
-}
-
-/// Makes `range` hold `head` and then zeros, before it returns.
-pub fn initialize(range: Range<usize>, head: &[u8]) -> Result<()> {
-    run_now(|stream| {
-        stream.zero(range.start, range.len())?;
-        if head.is_empty() {
-            return Ok(());
-        }
+    let mut outcome = stream.zero(range.start, range.len());
+    if outcome.is_ok() && !head.is_empty() {
         // SAFETY: `head` outlives the wait.
-        unsafe { cuMemcpyHtoDAsync_v2(range.start, head.as_ptr(), head.len(), stream) }
-    })
+        outcome = unsafe { cuMemcpyHtoDAsync_v2(range.start, head.as_ptr(), head.len(), *stream) };
+    }
+    // The caller unmaps after a failure, so a wait that may have left work running is repeated.
+    outcome.and(stream.synchronize().or_else(|_| stream.synchronize()))
 }
 
-/// Copies between any two kinds of memory, before it returns.
+/// Copies between any two kinds of memory on the default stream, and waits for that.
 ///
 /// # Safety
 /// An address in host memory is valid for `count` bytes.
 pub unsafe fn copy(to: usize, from: usize, count: usize) -> Result<()> {
+    let stream = StreamRef(CU_STREAM_LEGACY);
     // SAFETY: the caller's promise holds until the wait has ended.
-    run_now(|stream| unsafe { cuMemcpyAsync(to, from, count, stream) })
+    unsafe { cuMemcpyAsync(to, from, count, stream) }?;
+    stream.synchronize()
 }
 
 /// Unmaps, for a caller that must know whether the addresses can be used again.

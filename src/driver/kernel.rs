@@ -59,14 +59,11 @@ struct CUlaunchConfig<'a> {
 pub struct CUtensorMap(pub [u8; 128]);
 
 entry_points! { unobserved;
-    unsafe fn cuModuleLoadData(module: &mut usize, image: *const u64);
-    unsafe fn cuModuleGetFunction(function: &mut usize, module: usize, name: *const c_char);
     fn cuFuncGetAttribute(value: &mut i32, attribute: i32, function: KernelFunction);
     fn cuFuncSetAttribute(function: KernelFunction, attribute: i32, value: i32);
     fn cuFuncSetCacheConfig(function: KernelFunction, preference: i32);
     unsafe fn cuOccupancyMaxActiveClusters(count: &mut i32, function: KernelFunction, config: *const c_void);
     fn cuCtxGetLimit(value: &mut usize, limit: i32);
-    fn cuCtxSetLimit(limit: i32, value: usize);
     fn cuTensorMapEncodeTiled(
         map: &mut [u8; 128], data_type: i32, rank: u32, address: usize,
         extents: &[u64; 2], strides: &[u64; 1], tile: &[u32; 2], steps: &[u32; 2],
@@ -74,8 +71,11 @@ entry_points! { unobserved;
     );
 }
 
-// The registry may have learnt of the module's variables.
+// These take device memory, for which the caches give way, or end a module's variables.
 entry_points! { observed;
+    unsafe fn cuModuleLoadData(module: &mut usize, image: *const u64);
+    unsafe fn cuModuleGetFunction(function: &mut usize, module: usize, name: *const c_char);
+    fn cuCtxSetLimit(limit: i32, value: usize);
     fn cuModuleUnload(module: usize);
 }
 

@@ -26,8 +26,8 @@ static LIVE: Mutex<BTreeMap<usize, Arc<Allocation>>> = Mutex::new(BTreeMap::new(
 /// Its last holder unmaps it, so an export and a free may run at once.
 #[derive(Debug)]
 struct Allocation {
-    /// Real and shadow. `None` only while it drops.
-    segments: Option<[Segment; 2]>,
+    /// Real and shadow.
+    segments: [Segment; 2],
     slot: Slot,
     device: Device,
     origin: Origin,
@@ -57,7 +57,7 @@ impl Allocation {
 
     fn new(site: &Site, slot: Slot, segments: [Segment; 2], origin: Origin) -> Allocation {
         Allocation {
-            segments: Some(segments),
+            segments,
             slot,
             device: site.device,
             origin,
@@ -70,7 +70,7 @@ impl Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        for segment in self.segments.take().into_iter().flatten() {
+        for segment in &mut self.segments {
             log_failed_release(segment.unmap().inspect_err(|_| self.slot.abandon()));
         }
     }
@@ -190,12 +190,13 @@ pub struct Shared<Handle> {
 /// Returns once the shadow is zero, because the importer cannot wait for our stream.
 pub fn export(address: usize, wanted: HandleType) -> Result<Shared<Exported>> {
     let allocation = find(address)?;
-    let (Origin::Own, Some([real, shadow])) = (allocation.origin, &allocation.segments) else {
+    if allocation.origin == Origin::Imported {
         return Err(Error::Unsupported(format!(
             "{address:#x} was imported, and only its owner can export it"
         )));
-    };
+    }
     allocation.wait_until_zeroed()?;
+    let [real, shadow] = &allocation.segments;
     Ok(Shared {
         real: allocation.handle_type.export(&real.physical, wanted)?,
         shadow: allocation.handle_type.export(&shadow.physical, wanted)?,

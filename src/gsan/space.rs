@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::buddy::Buddy;
 use super::layout::{GLOBALS_SIZE, Layout, Pool, STATE_STRIDE};
+use crate::driver::loader::log_failed_release;
 use crate::driver::pointer::Location;
 use crate::driver::vmm::{self, Mapping, Physical, Reservation};
 use crate::driver::{Device, copy};
@@ -101,9 +102,8 @@ pub enum Origin {
 /// Memory that one device can read and write, and that the registry knows.
 #[derive(Debug)]
 pub struct Segment {
-    // Fields drop in this order.
-    _record: Record,
-    mapping: Mapping,
+    range: Range<usize>,
+    mapping: Option<Mapping>,
     pub physical: Physical,
 }
 
@@ -116,29 +116,6 @@ impl Segment {
     ) -> Result<Segment> {
         let mapping = Mapping::new(range.clone(), &physical)?;
         vmm::grant_access(range.clone(), &[device])?;
-        Ok(Segment {
-            _record: Record::new(range, device, origin),
-            mapping,
-            physical,
-        })
-    }
-
-    pub fn range(&self) -> Range<usize> {
-        self.mapping.range()
-    }
-
-    /// As dropping it does, but tells of a failure.
-    pub fn unmap(self) -> Result<()> {
-        drop(self._record);
-        copy::unmap(self.mapping)
-    }
-}
-
-#[derive(Debug)]
-struct Record(Range<usize>);
-
-impl Record {
-    fn new(range: Range<usize>, device: Device, origin: Origin) -> Record {
         let kind = match origin {
             Origin::Own => Kind::Arena,
             Origin::Imported => {
@@ -147,13 +124,30 @@ impl Record {
             }
         };
         registry::insert(&Buffer::new(range.clone(), Location::on(device), kind));
-        Record(range)
+        Ok(Segment {
+            range,
+            mapping: Some(mapping),
+            physical,
+        })
+    }
+
+    pub fn range(&self) -> Range<usize> {
+        self.range.clone()
+    }
+
+    /// As dropping it does, but tells of a failure.
+    pub fn unmap(&mut self) -> Result<()> {
+        let Some(mapping) = self.mapping.take() else {
+            return Ok(());
+        };
+        let unmapped = registry::departing(self.range(), || copy::unmap(mapping));
+        registry::imported::unmark(self.range());
+        unmapped
     }
 }
 
-impl Drop for Record {
+impl Drop for Segment {
     fn drop(&mut self) {
-        registry::forget(self.0.clone());
-        registry::imported::unmark(self.0.clone());
+        log_failed_release(self.unmap());
     }
 }
