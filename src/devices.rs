@@ -117,7 +117,7 @@ fn find_global_ids() -> Result<Vec<i32>> {
 }
 
 /// The first `count` entries, if each starts with a number: the driver ignores what follows.
-fn listed_indices(list: &str, count: usize) -> Option<Vec<i32>> {
+pub fn listed_indices(list: &str, count: usize) -> Option<Vec<i32>> {
     let index = |entry: &str| {
         let entry = entry.trim_start();
         let entry = entry.strip_prefix('+').unwrap_or(entry);

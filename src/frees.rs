@@ -102,7 +102,7 @@ pub fn complete_against_capture(claim: Claim, call: impl FnOnce() -> i32) -> i32
 /// For a `cudaFree` or `cuMemFree` that was called through gpumem. If the interception is active it
 /// will see `call` and announce the free itself.
 pub fn through_export(address: usize, call: impl FnOnce() -> i32) -> i32 {
-    if address == 0 || intercept::verify() {
+    if address == 0 || intercept::looks_intact() || intercept::verify() {
         return call();
     }
     match claim(address, is_freed_by_mem_free) {

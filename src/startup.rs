@@ -61,6 +61,15 @@ pub fn patch_if_loaded() {
     }
 }
 
+/// As [`patch_if_loaded`], where gpumem may never be called and so must report a failure now.
+pub fn patch_for_preload() {
+    patch_if_loaded();
+    if let Some(Err(why)) = PATCHED.get() {
+        settings();
+        patch::give_up(log::Level::Warn, why);
+    }
+}
+
 fn patch_once(driver: Library) -> &'static Result<(), String> {
     PATCHED.get_or_init(|| patch::install(driver, &observe::targets()))
 }
@@ -73,23 +82,34 @@ pub fn is_attached() -> bool {
 /// Decides, once, whether the interception is active. CUDA is in use or about to be.
 pub fn attach() -> Result<()> {
     static ATTACHING: Mutex<()> = Mutex::new(());
+    // All that needs the loader's lock comes before ours.
     let driver = loader::library()?;
+    loader::resolve_all(driver);
     process::watch_forks();
-    let _attaching = ATTACHING.lock();
+    let patched = settings().intercept.then(|| patch_once(driver));
+    let exported_free = driver.symbol(c"cuMemFree_v2");
+
+    let attaching = ATTACHING.lock();
     if is_attached() {
         return Ok(());
     }
-    let wanted = settings().intercept;
     trace::start();
-    let verdict = match wanted.then(|| patch_once(driver)) {
+    let verdict = match patched {
         None => Err((log::Level::Info, "GPUMEM_INTERCEPT is off".to_owned())),
         Some(Err(why)) => Err((log::Level::Warn, why.clone())),
-        Some(Ok(())) => observe::self_test(driver)?.map_err(|why| (log::Level::Warn, why)),
+        Some(Ok(())) => observe::self_test(exported_free)?.map_err(|why| (log::Level::Warn, why)),
     };
     match verdict {
         Ok(()) => follow_the_driver()?,
         Err((level, why)) => patch::give_up(level, &why),
     }
+    ATTACHED.store(true, Release);
+    drop(attaching);
+    warn_of_rival_nccl();
+    Ok(())
+}
+
+fn warn_of_rival_nccl() {
     if let Some(library) = forward::rival_nccl() {
         // A program that opened gpumem privately, as Python does, never meant it to interpose.
         let level = if forward::is_in_global_scope() {
@@ -102,8 +122,6 @@ pub fn attach() -> Result<()> {
             "ncclMemAlloc comes from {library}, not gpumem: link -lgpumem before -lnccl, or preload libgpumem.so.1"
         );
     }
-    ATTACHED.store(true, Release);
-    Ok(())
 }
 
 fn follow_the_driver() -> Result<()> {

@@ -7,6 +7,7 @@ use crate::driver::vmm::WholeAllocation;
 use crate::driver::{self, Context, Device, sys};
 use crate::error::{Result, invalid};
 use crate::intercept::contexts;
+use crate::ipc::exports;
 use crate::registry::Kind;
 use crate::sync::get_or_try_init;
 use crate::{config, devices, frees, query};
@@ -83,6 +84,7 @@ fn free_stock(address: usize) -> Result<()> {
         frees::trace_free(&claim.buffer);
     }
     let freed = memory.map(drop);
+    exports::release_superseded(&claim.buffer.entry.range);
     claim.settle(freed.is_ok());
     freed
 }

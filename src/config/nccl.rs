@@ -20,9 +20,9 @@ pub fn cumem_enable() -> Option<bool> {
         .or_else(|| read_file(Path::new("/etc/nccl.conf")))
         .filter(|text| !text.is_empty())?;
     let Some(value) = leading_integer(&text) else {
-        // Guessing at "off" would make gpumem and NCCL disagree about the same buffer.
-        log::warn!("{NAME}={text:?} is not an integer; ignoring it, as NCCL does");
-        return None;
+        // Any other reading would make gpumem and NCCL disagree about the same buffer.
+        log::warn!("{NAME}={text:?} is not an integer; reading it as 0, as NCCL does");
+        return Some(false);
     };
     (value != AUTOMATIC).then_some(value > 0)
 }
@@ -53,7 +53,11 @@ fn leading_integer(text: &str) -> Option<i64> {
         _ => (10, text),
     };
     let digits = text.split(|c: char| !c.is_digit(radix)).next()?;
-    Some(sign * i64::from_str_radix(digits, radix).ok()?)
+    match i64::from_str_radix(digits, radix) {
+        Ok(value) => Some(sign * value),
+        // NCCL falls back to its default when the number overflows.
+        Err(_) => (!digits.is_empty()).then_some(AUTOMATIC),
+    }
 }
 
 #[cfg(test)]

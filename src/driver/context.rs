@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 
 use super::Device;
-use super::loader::{entry_points, log_failed_release, output};
+use super::loader::{entry_points, give_back, output};
 use crate::error::Result;
 
 entry_points! { unobserved;
@@ -104,7 +104,7 @@ impl Entered {
 impl Drop for Entered {
     fn drop(&mut self) {
         if self.pushed {
-            log_failed_release(cuCtxPopCurrent_v2(&mut 0));
+            give_back(|| cuCtxPopCurrent_v2(&mut 0));
         }
     }
 }

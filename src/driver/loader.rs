@@ -96,7 +96,7 @@ pub fn library_if_loaded() -> Option<Library> {
     Library::if_loaded(SONAME)
 }
 
-/// One entry point's address, looked up on its first call.
+/// One entry point's address.
 pub struct Entry {
     name: &'static str,
     address: AtomicUsize,
@@ -107,28 +107,66 @@ impl Entry {
     pub const fn new(name: &'static str) -> Entry {
         Entry {
             name,
-            address: AtomicUsize::new(0),
+            address: AtomicUsize::new(UNRESOLVED),
         }
     }
 
     #[inline]
     pub fn address(&self) -> Result<usize> {
         match self.address.load(Relaxed) {
-            0 => self.resolve(),
+            UNRESOLVED | ABSENT => self.resolve(),
             address => Ok(address),
+        }
+    }
+
+    fn name(&self) -> &CStr {
+        CStr::from_bytes_with_nul(self.name.as_bytes()).unwrap_or_default()
+    }
+
+    fn look_up_in(&self, driver: Library) {
+        if self.address.load(Relaxed) == UNRESOLVED {
+            self.address
+                .store(driver.symbol(self.name()).unwrap_or(ABSENT), Relaxed);
         }
     }
 
     #[cold]
     fn resolve(&self) -> Result<usize> {
-        let name = CStr::from_bytes_with_nul(self.name.as_bytes()).unwrap_or_default();
-        let address = library()?.symbol(name).ok_or_else(|| {
-            Error::Unsupported(format!("this driver has no {}", name.to_string_lossy()))
-        })?;
-        self.address.store(address, Relaxed);
-        Ok(address)
+        self.look_up_in(library()?);
+        match self.address.load(Relaxed) {
+            ABSENT => Err(Error::Unsupported(format!(
+                "this driver has no {}",
+                self.name().to_string_lossy()
+            ))),
+            address => Ok(address),
+        }
     }
 }
+
+const UNRESOLVED: usize = 0;
+const ABSENT: usize = 1;
+
+/// Looks up every declared entry point now. `dlsym` takes the loader's lock, which must never be
+/// wanted under one of ours: a library's constructor holds it, and may call CUDA.
+pub fn resolve_all(driver: Library) {
+    unsafe extern "C" {
+        static __start_gpumem_entries: u8;
+        static __stop_gpumem_entries: u8;
+    }
+    let (start, stop) = (
+        &raw const __start_gpumem_entries,
+        &raw const __stop_gpumem_entries,
+    );
+    let count = (stop as usize - start as usize) / size_of::<Entry>();
+    // SAFETY: the linker puts these symbols around the section, which holds only `Entry` statics.
+    let entries = unsafe { std::slice::from_raw_parts(start.cast::<Entry>(), count) };
+    entries.iter().for_each(|entry| entry.look_up_in(driver));
+}
+
+std::arch::global_asm!(
+    ".hidden __start_gpumem_entries",
+    ".hidden __stop_gpumem_entries"
+);
 
 thread_local! {
     static UNOBSERVED: Cell<bool> = const { Cell::new(false) };
@@ -175,6 +213,7 @@ macro_rules! entry_points {
         #[inline]
         $($qualifier)* fn $name($($arg: $type),*) -> $crate::error::Result<()> {
             use $crate::driver::loader::{Entry, $mode};
+            #[unsafe(link_section = "gpumem_entries")]
             static ENTRY: Entry = Entry::new(concat!(stringify!($name), "\0"));
             type Function = unsafe extern "C" fn($($type),*) -> i32;
             let address = ENTRY.address()?;
@@ -194,6 +233,11 @@ pub fn output<T: Default>(call: impl FnOnce(&mut T) -> Result<()>) -> Result<T> 
     let mut value = T::default();
     call(&mut value)?;
     Ok(value)
+}
+
+/// Runs a release in `Drop`. What fails there is lost for good, so it gets a second try.
+pub fn give_back(mut release: impl FnMut() -> Result<()>) {
+    log_failed_release(release().or_else(|_| release()));
 }
 
 /// For a release in `Drop`, where nobody can take the error.

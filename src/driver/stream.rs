@@ -1,6 +1,6 @@
 //! Streams, events and stream capture.
 
-use super::loader::{entry_points, log_failed_release, output};
+use super::loader::{entry_points, give_back, output};
 use super::{Context, sys};
 use crate::error::Result;
 
@@ -80,7 +80,7 @@ impl std::ops::Deref for Stream {
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        log_failed_release(cuStreamDestroy_v2(self.0.0));
+        give_back(|| cuStreamDestroy_v2(self.0.0));
     }
 }
 
@@ -119,7 +119,7 @@ impl Event {
 
 impl Drop for Event {
     fn drop(&mut self) {
-        log_failed_release(cuEventDestroy_v2(self.0));
+        give_back(|| cuEventDestroy_v2(self.0));
     }
 }
 
@@ -146,6 +146,6 @@ pub fn thread_capture_mode() -> Result<i32> {
 
 impl Drop for RelaxedCapture {
     fn drop(&mut self) {
-        log_failed_release(cuThreadExchangeStreamCaptureMode(&mut self.previous_mode));
+        give_back(|| cuThreadExchangeStreamCaptureMode(&mut self.previous_mode));
     }
 }

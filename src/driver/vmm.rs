@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use super::Device;
-use super::loader::{entry_points, log_failed_release, output};
+use super::loader::{entry_points, give_back, output};
 use super::sys::{self, CUmemAccessDesc, CUmemAllocationProp, CUmemFabricHandle, CUmemLocation};
 use crate::error::Result;
 
@@ -110,7 +110,7 @@ impl Physical {
 
 impl Drop for Physical {
     fn drop(&mut self) {
-        log_failed_release(cuMemRelease(self.0));
+        give_back(|| cuMemRelease(self.0));
     }
 }
 
@@ -131,7 +131,7 @@ impl Reservation {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        log_failed_release(cuMemAddressFree(self.0.start, self.0.len()));
+        give_back(|| cuMemAddressFree(self.0.start, self.0.len()));
     }
 }
 
@@ -152,7 +152,7 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        log_failed_release(cuMemUnmap(self.0.start, self.0.len()));
+        give_back(|| cuMemUnmap(self.0.start, self.0.len()));
     }
 }
 

@@ -47,6 +47,8 @@ static STATE: Mutex<State> = Mutex::new(State {
 });
 /// Read across a call that a capture must not overlap; written to begin one.
 static GATE: RwLock<()> = RwLock::new(());
+/// Written during [`count_hidden`].
+static PROBE: RwLock<()> = RwLock::new(());
 static OPEN: AtomicUsize = AtomicUsize::new(0);
 static MAY_BE_HIDDEN: AtomicBool = AtomicBool::new(false);
 
@@ -149,6 +151,9 @@ pub fn context_ended(context: Context) {
 /// Counts the captures from before the interception. The driver numbers captures and graphs from 1,
 /// so the id of an empty capture of ours shows how many we missed; it is usually none.
 pub fn count_hidden(ours: &Stream) -> Result<()> {
+    let Some(_probing) = unless_busy(PROBE.try_write()) else {
+        return Ok(());
+    };
     update(|state| {
         if matches!(state.history, History::NotAsked) && state.beginning == 0 {
             let (first, second) = (ours.next_capture_id()?, ours.next_capture_id()?);
@@ -159,6 +164,12 @@ pub fn count_hidden(ours: &Stream) -> Result<()> {
         }
         Ok(())
     })
+}
+
+/// Runs the program's synchronisation of a context, which our own capture would make fail.
+pub fn outside_probe<T>(call: impl FnOnce() -> T) -> T {
+    let _guard = super::contexts::started_late().then(|| PROBE.read());
+    call()
 }
 
 pub fn is_history_unasked() -> bool {

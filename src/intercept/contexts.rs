@@ -64,7 +64,11 @@ pub fn notice(context: Context) {
         && find(context).is_none()
         && context.is_alive()
         && let Ok(device) = Context::current_device()
-        && add(context, device, false)
+        && add(
+            context,
+            device,
+            Context::active_primary(device) == Ok(Some(context)),
+        )
     {
         captures::suspect(context);
     }

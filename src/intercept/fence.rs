@@ -46,11 +46,14 @@ fn tick() -> Stamp {
 /// False where no fence can be had, so that memory must be released as stock does.
 #[inline]
 pub fn is_possible() -> bool {
+    is_supported() && !captures::may_be_hidden()
+}
+
+#[inline]
+pub fn is_supported() -> bool {
     static HAS_CONTEXT_EVENTS: OnceLock<bool> = OnceLock::new();
     let ask = || driver::version().map(|version| version >= CONTEXT_EVENTS_SINCE);
-    is_active()
-        && !captures::may_be_hidden()
-        && get_or_try_init(&HAS_CONTEXT_EVENTS, ask) == Ok(&true)
+    is_active() && matches!(get_or_try_init(&HAS_CONTEXT_EVENTS, ask), Ok(true))
 }
 
 /// Moves the fence towards `wanted` in the chosen contexts. Work there from before any stamp

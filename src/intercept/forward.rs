@@ -1,5 +1,6 @@
 //! Finds the function that an interposed symbol stands in front of.
 
+use std::cell::Cell;
 use std::ffi::{CStr, c_void};
 use std::sync::RwLock;
 
@@ -47,7 +48,16 @@ pub fn is_ours(address: usize) -> bool {
 
 /// The `cudaFree` that the code at `call_site` would have reached without us; `None` if no runtime
 /// is loaded.
+#[inline]
 pub fn runtime_free(call_site: usize) -> Option<usize> {
+    thread_local!(static LAST: Cell<(usize, Option<usize>)> = const { Cell::new((0, None)) });
+    match LAST.get() {
+        (last, function @ Some(_)) if last == call_site => function,
+        _ => remembered_free(call_site).inspect(|&function| LAST.set((call_site, Some(function)))),
+    }
+}
+
+fn remembered_free(call_site: usize) -> Option<usize> {
     // Only ever tried, since a forked child may have inherited it locked.
     static BY_CALL_SITE: RwLock<Map<usize, usize>> = RwLock::new(new_map());
     let remembered = unless_busy(BY_CALL_SITE.try_read());

@@ -7,7 +7,8 @@ pub mod fence;
 pub mod forward;
 pub mod hooks;
 mod image;
+pub mod launches;
 pub mod patch;
-mod stub;
+pub mod stub;
 
 pub use patch::{is_active, looks_intact, verify};

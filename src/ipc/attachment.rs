@@ -9,7 +9,7 @@ use super::ticket::Ticket;
 use super::wire::{self, Reply, malformed_reply};
 use crate::devices;
 use crate::driver::device::format_uuid;
-use crate::driver::loader::log_failed_release;
+use crate::driver::loader::give_back;
 use crate::driver::sharing::{self, Pool};
 use crate::driver::stream::RelaxedCapture;
 use crate::driver::vmm::{self, Mapping, Physical, Reservation};
@@ -76,6 +76,16 @@ impl Attachment {
             attachment.buffer_id = pointer::buffer_id(base)?;
         }
         Ok(attachment)
+    }
+
+    /// With no memory behind it.
+    #[cfg(all(test, loom))]
+    pub fn empty(range: Range<usize>) -> Attachment {
+        Attachment {
+            range,
+            buffer_id: None,
+            hold: None,
+        }
     }
 
     /// Asks the driver whether it went with its context.
@@ -145,29 +155,28 @@ fn open_pooled(
         }
         Err(error) => {
             if !pools.contains_key(&pool) {
-                log_failed_release(pool.destroy());
+                give_back(|| pool.destroy());
             }
             Err(error)
         }
     }
 }
 
-fn close_pooled(pool: Pool, base: usize) -> Result<()> {
+fn close_pooled(pool: Pool, base: usize) {
     let mut pools = POOLS.lock();
     let attached = pools.entry(pool).or_default();
     let count = attached.entry(base).or_insert(1);
     *count -= 1;
     if *count > 0 {
-        return Ok(());
+        return;
     }
     attached.remove(&base);
     imported::unmark(base..base + 1);
-    let freed = sharing::free_own(base);
+    give_back(|| sharing::free_own(base));
     if attached.is_empty() {
         pools.remove(&pool);
-        pool.destroy()?;
+        give_back(|| pool.destroy());
     }
-    freed
 }
 
 /// One segment at a time, so that one descriptor is open at a time.
@@ -219,19 +228,19 @@ impl Drop for Attachment {
         };
         let _relaxed = RelaxedCapture::enter();
         let base = self.range.start;
-        log_failed_release(registry::departing(self.range.clone(), || match hold {
-            Hold::Legacy(context) => context
-                .enter()
-                .and_then(|_entered| sharing::close_legacy(base)),
+        registry::departing(self.range.clone(), || match hold {
+            Hold::Legacy(context) => give_back(|| {
+                let _entered = context.enter()?;
+                sharing::close_legacy(base)
+            }),
             Hold::Pool(pool, context) => {
                 let _entered = context.enter();
-                close_pooled(pool, base)
+                close_pooled(pool, base);
             }
             Hold::Vmm { .. } => {
                 imported::unmark(self.range.clone());
                 drop(hold);
-                Ok(())
             }
-        }));
+        });
     }
 }

@@ -152,6 +152,11 @@ impl Board {
         self.publish(backing, 0);
         let next = u64::from(backing.generation.wrapping_add(1)) << 32;
         self.slot(backing).users.store(next, SeqCst);
+        self.log(backing);
+    }
+
+    /// Makes importers look at the backing again. Only one thread at a time may call it.
+    pub fn log(&self, backing: Backing) {
         let layout = self.layout();
         let number = layout.releases.load(Relaxed);
         let record = u64::from(backing.generation) << 32 | u64::from(backing.slot);

@@ -11,6 +11,7 @@ use super::service::{self, Service};
 use super::source::Source;
 use super::ticket::{self, MAGIC, PROTOCOL, Ticket};
 use super::wire::{self, Reply, Request};
+use crate::driver::stream::RelaxedCapture;
 use crate::error::{Error, Result, invalid};
 use crate::process::PrivateFd;
 use crate::registry::{self, Entry, Kind, overlap};
@@ -31,6 +32,9 @@ struct Export {
 
 struct Table {
     by_base: BTreeMap<usize, Export>,
+    /// VMM runs whose handles have ended. The program may not have freed what a holder is using, so
+    /// held mappings last until none of the run's segments is left.
+    superseded: Vec<Export>,
     /// The base of each slot's buffer.
     slots: slab::Slab<usize>,
     /// Keyed, so that one stamp does not give the next away.
@@ -40,6 +44,7 @@ struct Table {
 
 static TABLE: Mutex<Table> = Mutex::new(Table {
     by_base: BTreeMap::new(),
+    superseded: Vec::new(),
     slots: slab::Slab::new(),
     stamps: None,
     last_shared_release: None,
@@ -100,15 +105,45 @@ impl Table {
             .overlapping(range)
             .map(|export| export.range.start)
             .collect();
-        for export in bases.iter().filter_map(|base| self.by_base.remove(base)) {
-            self.slots.remove(export.ticket.backing.slot as usize);
-            service.board.release(export.ticket.backing);
-            if !export.importers.is_empty() {
-                service.ring(&export.importers);
-                self.last_shared_release = Some(Instant::now());
+        for base in bases {
+            match self.by_base.remove(&base) {
+                Some(export) if export.reservation.is_some() && !export.importers.is_empty() => {
+                    service.board.retire(export.ticket.backing);
+                    service.board.log(export.ticket.backing);
+                    self.tell_importers(service, &export);
+                    self.superseded.push(export);
+                }
+                Some(export) => self.end_backing(service, &export),
+                None => {}
             }
         }
-        COUNT.store(self.by_base.len(), Release);
+        self.publish_count();
+    }
+
+    fn release_superseded(&mut self, service: &Service, range: &Range<usize>) {
+        let is_gone =
+            |export: &mut Export| overlap(&export.range, range) && !export.source.has_remains();
+        let gone: Vec<Export> = self.superseded.extract_if(.., is_gone).collect();
+        gone.iter()
+            .for_each(|export| self.end_backing(service, export));
+        self.publish_count();
+    }
+
+    fn end_backing(&mut self, service: &Service, export: &Export) {
+        self.slots.remove(export.ticket.backing.slot as usize);
+        service.board.release(export.ticket.backing);
+        self.tell_importers(service, export);
+    }
+
+    fn tell_importers(&mut self, service: &Service, export: &Export) {
+        if !export.importers.is_empty() {
+            service.ring(&export.importers);
+            self.last_shared_release = Some(Instant::now());
+        }
+    }
+
+    fn publish_count(&self) {
+        COUNT.store(self.slots.len(), Release);
     }
 
     fn check(&mut self, ticket: &Ticket) -> Result<&mut Export> {
@@ -185,7 +220,7 @@ pub fn export(buffer: &Entry) -> Result<Ticket> {
         importers: Vec::new(),
     };
     table.by_base.insert(base, export);
-    COUNT.store(table.by_base.len(), Release);
+    table.publish_count();
     service.board.publish(ticket.backing, ticket.stamp);
     Ok(ticket)
 }
@@ -211,6 +246,7 @@ pub fn buffer_of(ticket: &Ticket) -> Result<Range<usize>> {
 
 /// Answers a peer. The lock keeps a free from overtaking it.
 pub(super) fn answer(request: &Request) -> Result<(Reply, Option<PrivateFd>)> {
+    let _relaxed = RelaxedCapture::enter()?;
     let mut table = TABLE.lock();
     let export = table.check(&request.ticket)?;
     if request.operation != wire::REDEEM {
@@ -270,6 +306,10 @@ pub fn take_missed(range: &Range<usize>) -> Result<Vec<Range<usize>>> {
     missed
         .iter()
         .for_each(|(range, _)| table.release(service, range));
+    table.release_superseded(service, range);
+    missed
+        .iter()
+        .for_each(|(range, _)| table.release_superseded(service, range));
     Ok(missed
         .into_iter()
         .filter_map(|(range, was_live)| was_live.then_some(range))
@@ -294,6 +334,13 @@ pub fn retire(base: usize) -> bool {
 pub fn release(range: &Range<usize>) {
     if let Some(service) = service::running().filter(|_| any()) {
         TABLE.lock().release(service, range);
+    }
+}
+
+/// Call after VMM segments in `range` have been unmapped.
+pub fn release_superseded(range: &Range<usize>) {
+    if let Some(service) = service::running().filter(|_| any()) {
+        TABLE.lock().release_superseded(service, range);
     }
 }
 

@@ -12,7 +12,7 @@ use super::{exports, watcher, wire};
 use crate::config::settings;
 use crate::driver::{Context, Device};
 use crate::error::Result;
-use crate::intercept::{self, contexts, fence};
+use crate::intercept::{self, contexts, fence, launches};
 use crate::sync::Mutex;
 
 static MAPPINGS: Mutex<Mappings> = Mutex::new(Mappings::new());
@@ -48,7 +48,9 @@ fn acquire(ticket: &Ticket, device: Device, how: Use, confirmed: bool) -> Result
 fn map_slowly(ticket: &Ticket, device: Device, how: Use) -> Result<Mapped> {
     if exports::is_ours(ticket) {
         let range = exports::buffer_of(ticket)?;
-        MAPPINGS.lock().owe_unmaps(range.start, 1);
+        MAPPINGS
+            .lock()
+            .owe_unmaps(range.start, u64::from(how != Use::Forever));
         return Ok(Mapped {
             range,
             was_cached: true,
@@ -68,17 +70,18 @@ fn map_slowly(ticket: &Ticket, device: Device, how: Use) -> Result<Mapped> {
     }
 
     let peer = peer_of(ticket)?;
-    // CUDA's own IPC would give a new buffer the bounds of a freed one that is still open there.
-    MAPPINGS.lock().catch_up(peer.id);
-    close_doomed();
     let connection = Connection::open(ticket)?;
     let first = connection.ask(wire::REDEEM, 0)?;
+    if matches!(first.0.outcome, wire::LEGACY | wire::POOL) {
+        // CUDA would give the new buffer the bounds of a freed one that is still open at its address.
+        MAPPINGS.lock().catch_up(peer.id);
+        close_doomed();
+    }
     let attachment = Attachment::open(&connection, first, ticket, device)?;
-    let mut mappings = MAPPINGS.lock();
-    mappings.misses += 1;
-    let range = mappings.adopt(peer, ticket, device, how, attachment);
-    drop(mappings);
-    close_doomed();
+    let range = closing_what_it_dooms(|mappings| {
+        mappings.misses += 1;
+        mappings.adopt(peer, ticket, device, how, attachment)
+    });
     range.map(|range| Mapped {
         range,
         was_cached: false,
@@ -126,14 +129,26 @@ fn peer_of(ticket: &Ticket) -> Result<Arc<Peer>> {
 
 #[inline]
 pub fn unmap(base: usize) -> Result<()> {
+    closing_what_it_dooms(|mappings| mappings.unmap(base, settings().ipc_cache_max))
+}
+
+#[inline]
+fn closing_what_it_dooms<T>(change: impl FnOnce(&mut Mappings) -> T) -> T {
     let mut mappings = MAPPINGS.lock();
     let doomed_before = mappings.doomed.len();
-    mappings.unmap(base, settings().ipc_cache_max)?;
-    if mappings.doomed.len() > doomed_before {
+    let outcome = change(&mut mappings);
+    if let Some(newly_doomed) = mappings
+        .doomed
+        .get(doomed_before..)
+        .filter(|new| !new.is_empty())
+    {
+        let waits_anyway = newly_doomed
+            .iter()
+            .any(|attachment| attachment.context().is_some());
         drop(mappings);
-        close_doomed();
+        close_doomed_where(|attachment| waits_anyway || attachment.context().is_none());
     }
-    Ok(())
+    outcome
 }
 
 /// On a thread of the program's, where waiting for the GPU is what stock CUDA's unmap does too.
@@ -144,6 +159,10 @@ fn close_doomed() {
 /// False if some are left.
 fn close_doomed_where(may_close: impl Fn(&Attachment) -> bool) -> bool {
     let _closing = CLOSING.lock();
+    close_doomed_locked(may_close)
+}
+
+fn close_doomed_locked(may_close: impl Fn(&Attachment) -> bool) -> bool {
     let doomed = std::mem::take(&mut MAPPINGS.lock().doomed);
     let is_watched = intercept::is_active();
     let mut left = Vec::new();
@@ -159,19 +178,27 @@ fn close_doomed_where(may_close: impl Fn(&Attachment) -> bool) -> bool {
     all_closed
 }
 
-/// The watcher's part. Closing CUDA's own IPC mapping waits for the context's kernels and blocks
-/// other threads' launches meanwhile, which could deadlock a kernel that waits for a later one. So
-/// it waits until the context is idle. False if it should be called again soon.
+/// The watcher's part. It closes CUDA's own IPC mappings only in an idle context (see [`launches`]);
+/// where that cannot be told, they are left to the program's threads. False if it should be called
+/// again soon.
 pub(super) fn close_doomed_in_background() -> bool {
-    let Some(pin) = contexts::pin() else {
+    if close_doomed_where(|attachment| attachment.context().is_none()) || !fence::is_supported() {
+        return true;
+    }
+    let (Some(pin), Some(_closing)) = (contexts::pin(), CLOSING.try_lock()) else {
         return false;
     };
-    close_doomed_where(|attachment| {
-        attachment.context().is_none_or(|context| {
-            let now = fence::now();
-            let passed = fence::advance(&pin, |known| known.context == context, now);
-            passed.ok().is_none_or(|passed| now < passed)
-        })
+    let Some(_held_back) = launches::hold_back() else {
+        return false;
+    };
+    close_doomed_locked(|attachment| {
+        let now = fence::now();
+        let passed = fence::advance(
+            &pin,
+            |known| Some(known.context) == attachment.context(),
+            now,
+        );
+        passed.is_ok_and(|passed| now < passed)
     })
 }
 

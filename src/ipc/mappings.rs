@@ -18,6 +18,8 @@ pub enum Use {
     Counted,
     /// May never be unmapped, and is over whenever the exporter frees the buffer.
     Held,
+    /// Held, and never unmapped.
+    Forever,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -154,6 +156,7 @@ impl Mappings {
         match how {
             Use::Counted => mapping.uses += 1,
             Use::Held => *mapping.holds.get_or_insert(0) += 1,
+            Use::Forever => _ = mapping.holds.get_or_insert(0),
         }
         Ok(Some(mapping.attachment.range.clone()))
     }
@@ -324,13 +327,18 @@ impl Mappings {
         match peer.board.releases_since(&mut watched.cursor) {
             Some(released) => {
                 for backing in released {
-                    devices.iter().for_each(|&device| {
-                        self.end(Key {
-                            exporter,
-                            backing,
-                            device,
-                        })
-                    });
+                    let is_partial = peer.board.is_backed(backing);
+                    for key in devices.iter().map(|&device| Key {
+                        exporter,
+                        backing,
+                        device,
+                    }) {
+                        // Some of the memory is still the exporter's, and a holder may be using it.
+                        let is_held = |&index: &usize| self.all[index].holds.is_some();
+                        if !(is_partial && self.by_key.get(&key).is_some_and(is_held)) {
+                            self.end(key);
+                        }
+                    }
                 }
             }
             None => {

@@ -24,6 +24,7 @@ pub enum Source {
 
 pub struct Segment {
     range: Range<usize>,
+    buffer_id: u64,
     /// A descriptor is preferred, since a fabric handle needs a permission at the importer too.
     has_descriptor: bool,
 }
@@ -86,6 +87,7 @@ fn plan(buffer: &Entry) -> Result<Plan> {
             }
             let segment = |found: &Attributes| Segment {
                 range: found.mapping.clone(),
+                buffer_id: found.buffer_id,
                 has_descriptor: has_descriptor(found),
             };
             Ok(Plan::Ready(Source::Segments(
@@ -128,6 +130,14 @@ impl Source {
                 sharing::export_legacy(buffer.range.start).map(Source::Legacy)
             }
         }
+    }
+
+    /// Whether any of the exported segments may still be mapped here.
+    pub fn has_remains(&self) -> bool {
+        let may_remain = |segment: &Segment| {
+            pointer::buffer_id(segment.range.start).map_or(true, |id| id == Some(segment.buffer_id))
+        };
+        matches!(self, Source::Segments(segments) if segments.iter().any(may_remain))
     }
 
     /// The reply for segment `index` of `buffer`, and the descriptor that goes with it.

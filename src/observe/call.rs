@@ -53,14 +53,9 @@ impl Call {
         self.forward_with(self.arguments)
     }
 
-    /// As [`Self::forward`], and again after the caches have given way if the device was full.
     #[inline]
     pub fn forward_making_room(&self) -> i32 {
-        let attempt = || match self.forward() {
-            code @ sys::CUDA_ERROR_OUT_OF_MEMORY => Err(Error::Driver { call: "", code }),
-            code => Ok(code),
-        };
-        alloc::make_room(attempt).unwrap_or(sys::CUDA_ERROR_OUT_OF_MEMORY)
+        making_room(|| self.forward())
     }
 
     /// The word that the driver wrote through an argument; 0 if that is NULL.
@@ -103,4 +98,20 @@ impl Call {
             handle => handle,
         })
     }
+}
+
+/// Runs `forward`, and again after the caches have given way if the device was full.
+#[inline]
+pub fn making_room(forward: impl Fn() -> i32) -> i32 {
+    let mut was_full = false;
+    let attempt = || match forward() {
+        code @ sys::CUDA_ERROR_OUT_OF_MEMORY => {
+            was_full = true;
+            Err(Error::Driver { call: "", code })
+        }
+        // The first failure spoiled the capture, and is the one that the program should see.
+        sys::CUDA_ERROR_STREAM_CAPTURE_INVALIDATED if was_full => Ok(sys::CUDA_ERROR_OUT_OF_MEMORY),
+        code => Ok(code),
+    };
+    alloc::make_room(attempt).unwrap_or(sys::CUDA_ERROR_OUT_OF_MEMORY)
 }

@@ -52,7 +52,7 @@ pub fn destroy_stream(call: &Call) -> i32 {
 }
 
 fn synchronize_in(call: &Call, named: Option<Context>) -> i32 {
-    let code = call.forward();
+    let code = captures::outside_probe(|| call.forward());
     if code == CUDA_SUCCESS
         && captures::may_be_hidden()
         && let Some(context) = named.or_else(|| Context::current().ok()?)

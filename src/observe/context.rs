@@ -1,11 +1,11 @@
 //! The beginning and end of contexts, and of the memory that goes with them.
 
-use super::call::Call;
+use super::call::{Call, making_room};
 use crate::alloc::{self, blocks, malloc};
 use crate::driver::sys::CUDA_SUCCESS;
-use crate::driver::{Context, Device};
+use crate::driver::{Context, Device, pointer};
 use crate::frees;
-use crate::intercept::{captures, contexts, fence, patch};
+use crate::intercept::{captures, contexts, fence, launches, patch};
 use crate::ipc::imports;
 use crate::registry::{self, Buffer, Claim, Kind, State};
 
@@ -37,7 +37,7 @@ pub fn make_current(call: &Call) -> i32 {
 /// A launch shows an older context, and may need memory for a module or a stack.
 pub fn launch(call: &Call) -> i32 {
     contexts::notice_current();
-    call.forward_making_room()
+    making_room(|| launches::admit(|| call.forward()))
 }
 
 /// `cuCtxEnablePeerAccess(owner, ..)`
@@ -61,15 +61,35 @@ pub fn destroy(call: &Call) -> i32 {
     }
 }
 
-/// `cuGreenCtxDestroy(green)`. Its memory belongs to the primary context, and stays.
+/// `cuGreenCtxCreate(green*, resources, device, ..)`, which retains the primary context unseen.
+/// The primary's fence covers the green context's work.
+pub fn create_green(call: &Call) -> i32 {
+    let device = Device(call.arguments[2] as i32);
+    call.creating(|_| match Context::active_primary(device) {
+        Ok(Some(primary)) => _ = contexts::add(primary, device, true),
+        _ => patch::give_up(log::Level::Warn, "a green context cannot be followed"),
+    })
+}
+
+/// `cuGreenCtxDestroy(green)`, which may take the last reference to a primary context with it.
 pub fn destroy_green(call: &Call) -> i32 {
-    match Context::of_green(call.arguments[0])
+    let green = Context::of_green(call.arguments[0])
         .ok()
-        .filter(|&context| contexts::find(context).is_some())
-    {
-        Some(context) => end_with(call, context, || true, false),
-        None => call.forward(),
-    }
+        .and_then(contexts::find);
+    end_with(call, || {
+        let mut ended: Vec<Context> = green.iter().map(|known| known.context).collect();
+        contexts::collect(is_ended_primary, &mut ended);
+        ended
+    })
+}
+
+fn is_ended_primary(known: &contexts::Known) -> bool {
+    known.is_primary && !is_primary_active(known.device)
+}
+
+/// A wrong "no" would fire hooks for live memory, so a passing fault gets a second try.
+fn is_primary_active(device: Device) -> bool {
+    Context::is_primary_active(device).or_else(|_| Context::is_primary_active(device)) == Ok(true)
 }
 
 fn primary_of(call: &Call) -> Option<contexts::Known> {
@@ -85,15 +105,13 @@ pub fn reset_primary(call: &Call) -> i32 {
 /// `cuDevicePrimaryCtxRelease(device)`. Only afterwards is it known whether that was the last
 /// reference, so here the hooks fire after the memory has gone.
 pub fn release_primary(call: &Call) -> i32 {
-    let Some(known) = primary_of(call) else {
-        return call.forward();
-    };
-    end_with(
-        call,
-        known.context,
-        || Context::is_primary_active(known.device) != Ok(true),
-        true,
-    )
+    end_with(call, || {
+        primary_of(call)
+            .filter(is_ended_primary)
+            .map(|known| known.context)
+            .into_iter()
+            .collect()
+    })
 }
 
 /// Claims and announces the memory that the program still has in `context`.
@@ -114,53 +132,62 @@ fn announce_all(context: Context) -> Vec<Claim> {
 
 fn end(call: &Call, context: Context) -> i32 {
     let claims = announce_all(context);
-    let code = end_with(call, context, || true, true);
+    let code = end_with(call, || vec![context]);
     claims
         .into_iter()
         .for_each(|claim| claim.settle(code == CUDA_SUCCESS));
     code
 }
 
-/// Forwards a call that may destroy `context`, with our threads kept out of it.
-fn end_with(
-    call: &Call,
-    context: Context,
-    has_ended: impl FnOnce() -> bool,
-    owns_memory: bool,
-) -> i32 {
-    let device = contexts::find(context).map(|known| known.device);
+/// Forwards a call that may destroy contexts, with our threads kept out of them. `ended` lists those
+/// that it did destroy.
+fn end_with(call: &Call, ended: impl FnOnce() -> Vec<Context>) -> i32 {
     let excluded = contexts::exclude_pins();
     let code = call.forward();
-    if code != CUDA_SUCCESS || !has_ended() {
+    let ended = if code == CUDA_SUCCESS {
+        ended()
+    } else {
+        Vec::new()
+    };
+    if ended.is_empty() {
         return code;
     }
-    contexts::remove(context);
-    captures::context_ended(context);
-    fence::context_ended(context);
-    blocks::context_ended(context);
-    malloc::context_ended(context);
-    imports::context_ended(context);
-    let is_doomed =
-        |buffer: &Buffer| buffer.context == Some(context) && buffer.entry.state == State::Live;
-    let unannounced = registry::select(is_doomed);
+    let known = ended.iter().filter_map(|&context| contexts::find(context));
+    let devices: Vec<Device> = known.map(|known| known.device).collect();
+    for &context in &ended {
+        contexts::remove(context);
+        captures::context_ended(context);
+        fence::context_ended(context);
+        blocks::context_ended(context);
+        malloc::context_ended(context);
+        imports::context_ended(context);
+    }
+    let is_in_ended = |buffer: &Buffer| {
+        buffer
+            .context
+            .is_some_and(|context| ended.contains(&context))
+    };
+    let mut unannounced =
+        registry::select(|buffer| is_in_ended(buffer) && buffer.entry.state == State::Live);
     // A pool's memory has no context, and may or may not survive a reset.
     registry::forget_where(|buffer| {
-        buffer.context == Some(context) || matches!(buffer.entry.kind, Kind::Pooled | Kind::Foreign)
+        is_in_ended(buffer) || matches!(buffer.entry.kind, Kind::Pooled | Kind::Foreign)
     });
+    // What was allocated under a green context belongs to the primary one, and may still be there.
+    unannounced
+        .retain(|buffer| !matches!(pointer::buffer_id(buffer.entry.range.start), Ok(Some(_))));
     drop(excluded);
 
-    if owns_memory {
-        for buffer in &unannounced {
-            frees::announce_owned(buffer);
-            frees::trace_free(buffer);
-        }
-        if let Err(error) = frees::notice_missed(&(0..usize::MAX)) {
-            patch::give_up(
-                log::Level::Warn,
-                &format!("a context's end could not be followed: {error}"),
-            );
-        }
-        alloc::flush(|other| Some(other) == device);
+    for buffer in &unannounced {
+        frees::announce_owned(buffer);
+        frees::trace_free(buffer);
     }
+    if let Err(error) = frees::notice_missed(&(0..usize::MAX)) {
+        patch::give_up(
+            log::Level::Warn,
+            &format!("a context's end could not be followed: {error}"),
+        );
+    }
+    alloc::flush(|device| devices.contains(&device));
     code
 }

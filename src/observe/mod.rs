@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use call::{Call, StackWords};
 
-use crate::driver::loader::{self, Library};
+use crate::driver::loader;
 use crate::driver::{self, program};
 use crate::error::{Error, Result};
 use crate::intercept::patch::{self, Target};
@@ -87,6 +87,8 @@ pub fn targets() -> Vec<Target> {
         essential vmm::create: [c"cuMemCreate"]
         essential vmm::import: [c"cuMemImportFromShareableHandle"]
         essential vmm::retain: [c"cuMemRetainAllocationHandle"]
+        essential vmm::set_access: [c"cuMemSetAccess"]
+        essential vmm::bind_multicast: [c"cuMulticastBindAddr", c"cuMulticastBindAddr_v2"]
         essential vmm::release: [c"cuMemRelease"]
         essential vmm::map: [c"cuMemMap"]
         essential vmm::unmap: [c"cuMemUnmap"]
@@ -104,10 +106,13 @@ pub fn targets() -> Vec<Target> {
         essential context::make_current: [c"cuCtxSetCurrent", c"cuCtxPushCurrent_v2"]
         essential context::enable_peer_access: [c"cuCtxEnablePeerAccess"]
         essential context::destroy: [c"cuCtxDestroy", c"cuCtxDestroy_v2", c"cuCtxDetach"]
+        essential context::create_green: [c"cuGreenCtxCreate"]
         essential context::destroy_green: [c"cuGreenCtxDestroy"]
         essential context::reset_primary: [c"cuDevicePrimaryCtxReset", c"cuDevicePrimaryCtxReset_v2"]
         essential context::release_primary: [c"cuDevicePrimaryCtxRelease", c"cuDevicePrimaryCtxRelease_v2"]
-        optional context::launch, stack: [c"cuLaunchKernel", c"cuLaunchKernel_ptsz"]
+        optional context::launch, stack: [
+            c"cuLaunchKernel", c"cuLaunchKernel_ptsz", c"cuLaunchCooperativeKernel", c"cuLaunchCooperativeKernel_ptsz",
+        ]
         optional context::launch: [c"cuLaunchKernelEx", c"cuLaunchKernelEx_ptsz", c"cuGraphLaunch", c"cuGraphLaunch_ptsz"]
 
         optional Call::forward_making_room: [
@@ -161,14 +166,14 @@ const PROBE_SEEN: usize = usize::MAX;
 
 /// Proves that a call reaches our hook, and that runtimes are given the entry points we patched.
 /// The inner error is a verdict; the outer one may pass.
-pub fn self_test(driver: Library) -> Result<Result<(), String>> {
+pub fn self_test(exported_free: Option<usize>) -> Result<Result<(), String>> {
     // SAFETY: the word is valid for writing, and only the thread that is attaching uses it.
     let _ = unsafe { program::write_free_memory(PROBE.as_ptr()) };
     if PROBE.swap(0, Relaxed) != PROBE_SEEN {
         return Ok(Err("its self-test did not reach the hook".into()));
     }
     match driver::address_for_runtime(c"cuMemFree") {
-        Ok(address) if Some(address) == driver.symbol(c"cuMemFree_v2") => Ok(Ok(())),
+        Ok(address) if Some(address) == exported_free => Ok(Ok(())),
         Ok(_) => Ok(Err(
             "this driver gives runtimes other entry points than it exports".into(),
         )),

@@ -37,11 +37,34 @@ pub fn import(call: &Call) -> i32 {
 /// `cuMemRetainAllocationHandle(handle*, address)`. With a block's handle the program can map it
 /// elsewhere or send it to a peer, as NCCL's registration does, and we could not order that use.
 pub fn retain(call: &Call) -> i32 {
-    if let Some(block) = registry::find(call.arguments[1]).filter(|entry| entry.kind == Kind::Block)
-    {
+    never_reuse_block_at(call.arguments[1]);
+    call.creating(|handle| {
+        if imported::contains(call.arguments[1]) {
+            IMPORTED_HANDLES.lock().insert(handle, ());
+        }
+    })
+}
+
+/// `cuMemSetAccess(address, ..)`. A block's next owner expects the access that we gave it.
+pub fn set_access(call: &Call) -> i32 {
+    never_reuse_block_at(call.arguments[0]);
+    call.forward_making_room()
+}
+
+/// `cuMulticastBindAddr`, which lets other GPUs write to a block. Its versions take the address as
+/// the third or the fourth argument; the other of the two is a size or an offset.
+pub fn bind_multicast(call: &Call) -> i32 {
+    call.arguments[2..4]
+        .iter()
+        .copied()
+        .for_each(never_reuse_block_at);
+    call.forward()
+}
+
+fn never_reuse_block_at(address: usize) {
+    if let Some(block) = registry::find(address).filter(|entry| entry.kind == Kind::Block) {
         blocks::never_reuse(block.range.start);
     }
-    call.forward()
 }
 
 /// `cuMemRelease(handle)`
@@ -101,6 +124,7 @@ pub fn unmap(call: &Call) -> i32 {
     let code = call.forward();
     if code == CUDA_SUCCESS {
         imported::unmark(range.clone());
+        exports::release_superseded(&range);
         registry::forget_with_adjacent_runs(range);
     }
     code

@@ -59,16 +59,16 @@ impl Cache {
 
     /// Creates the stream before the first free: creating one while kernels run can hang NCCL.
     pub fn prepare(&self) {
-        if !self.is_prepared.load(Relaxed)
+        let has_history = captures::is_history_unasked();
+        if (has_history || !self.is_prepared.load(Relaxed))
             && let Some(pin) = contexts::pin()
+            && let Ok(zeroer) = self.zeroer_in(&mut self.zeroer.lock(), &pin)
         {
-            let mut zeroer = self.zeroer.lock();
-            let prepared = self.zeroer_in(&mut zeroer, &pin).and_then(|zeroer| {
-                let _entered = zeroer.context.enter()?;
-                captures::count_hidden(&zeroer.stream)
-            });
-            self.is_prepared
-                .store(prepared.is_ok() && !captures::is_history_unasked(), Relaxed);
+            self.is_prepared.store(true, Relaxed);
+            if has_history && let Ok(_entered) = zeroer.context.enter() {
+                // On a failure the history stays unknown, and the next miss asks again.
+                let _ = captures::count_hidden(&zeroer.stream);
+            }
         }
     }
 

@@ -16,7 +16,7 @@ use crate::chore::{Chore, Next};
 use crate::config::settings;
 use crate::driver::pointer::Location;
 use crate::driver::{Context, Device};
-use crate::error::Result;
+use crate::error::{Result, invalid};
 use crate::events::{Operation, Source, Timer};
 use crate::intercept::{self, fence};
 use crate::ipc::exports;
@@ -27,12 +27,14 @@ use crate::{devices, frees};
 struct Live {
     /// Each with the size that was asked for.
     blocks: Map<usize, (Block, usize)>,
+    leaving: Vec<usize>,
     hits: u64,
     misses: u64,
 }
 
 static LIVE: Mutex<Live> = Mutex::new(Live {
     blocks: new_map(),
+    leaving: Vec::new(),
     hits: 0,
     misses: 0,
 });
@@ -92,7 +94,7 @@ pub fn allocate(device: Device, requested: usize) -> Result<usize> {
 
 #[cold]
 fn create(cache: &Cache, size: usize) -> Result<Block> {
-    if settings().cache && intercept::is_active() {
+    if settings().cache && fence::is_supported() {
         cache.prepare();
     }
     let block = super::make_room(|| cache.recipe.create(size))?;
@@ -104,27 +106,53 @@ fn create(cache: &Cache, size: usize) -> Result<Block> {
     Ok(block)
 }
 
-/// False if `base` is not a live block.
+/// False if `base` is not one of our blocks.
 #[inline]
 pub fn free(base: usize) -> Result<bool> {
-    let timer = Timer::start();
-    let Some((block, requested)) = LIVE.lock().blocks.remove(&base) else {
-        return Ok(false);
-    };
     if !intercept::looks_intact() {
-        intercept::verify();
-        match block.still_exists() {
-            Ok(true) => {}
-            Ok(false) => {
-                block.abandon(Operation::Free);
-                return Ok(false);
-            }
-            Err(error) => {
-                LIVE.lock().blocks.insert(base, (block, requested));
-                return Err(error);
-            }
-        }
+        return free_unwatched(base);
     }
+    let timer = Timer::start();
+    let live = LIVE.lock().blocks.remove(&base);
+    Ok(live
+        .map(|(block, requested)| retire(block, requested, timer))
+        .is_some())
+}
+
+/// Without the interception a block may have been freed unseen, and one that is being freed looks
+/// like stock NCCL's memory.
+#[cold]
+fn free_unwatched(base: usize) -> Result<bool> {
+    intercept::verify();
+    let timer = Timer::start();
+    let mut live = LIVE.lock();
+    let Some((block, requested)) = live.blocks.remove(&base) else {
+        return match live.leaving.contains(&base) {
+            true => Err(invalid!(
+                "{base:#x} is not a live buffer from ncclMemAlloc: it is being freed already"
+            )),
+            false => Ok(false),
+        };
+    };
+    live.leaving.push(base);
+    drop(live);
+    let exists = block.still_exists();
+    match exists {
+        Ok(true) => retire(block, requested, timer),
+        Ok(false) => block.abandon(Operation::Free),
+        Err(_) => _ = LIVE.lock().blocks.insert(base, (block, requested)),
+    }
+    let mut live = LIVE.lock();
+    if let Some(index) = live.leaving.iter().position(|&other| other == base) {
+        live.leaving.swap_remove(index);
+    }
+    exists
+}
+
+/// Announces a block's free, and keeps it or releases it.
+#[inline]
+fn retire(block: Block, requested: usize, timer: Timer) {
+    let base = block.range().start;
     let (range, device) = (block.range(), block.device);
     frees::fire_hooks(&range);
     let may_keep = exports::retire(base)
@@ -150,7 +178,6 @@ pub fn free(base: usize) -> Result<bool> {
         Ok(()) => CHORE.request(),
         Err(block) => block.release(Operation::Free),
     }
-    Ok(true)
 }
 
 /// The live block at `base`, if there is one, has gone to a process whose use of it we cannot see.

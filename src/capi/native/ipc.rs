@@ -18,6 +18,8 @@ pub struct gpumem_ipc_handle_t {
 /// The caller may never unmap, and is done with the buffer whenever its exporter frees it.
 /// Only that ends the mapping, and an unmap after it still succeeds.
 pub const GPUMEM_MAP_HELD: c_uint = 1;
+/// As `GPUMEM_MAP_HELD`, for a map that will certainly never be unmapped.
+pub const GPUMEM_MAP_FOREVER: c_uint = 2;
 
 /// 1 if `gpumem_ipc_export` takes this kind of memory, else 0. Logs nothing.
 #[unsafe(no_mangle)]
@@ -69,7 +71,12 @@ pub extern "C" fn gpumem_ipc_map(
         let how = match flags {
             0 => Use::Counted,
             GPUMEM_MAP_HELD => Use::Held,
-            _ => return Err(invalid!("flags {flags:#x} has an unknown bit")),
+            GPUMEM_MAP_FOREVER => Use::Forever,
+            _ => {
+                return Err(invalid!(
+                    "flags {flags:#x} is not 0 or one GPUMEM_MAP_ flag"
+                ));
+            }
         };
         let range = shared::map(&handle.bytes, device, how)?;
         *base = range.start as *mut c_void;

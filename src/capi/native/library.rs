@@ -115,5 +115,5 @@ fn answer(why_not: impl FnOnce() -> Option<String>) -> c_int {
 #[unsafe(no_mangle)]
 pub extern "C" fn gpumem_preload() {
     alloc::malloc::turn_on();
-    let _ = std::panic::catch_unwind(startup::patch_if_loaded);
+    let _ = std::panic::catch_unwind(startup::patch_for_preload);
 }

@@ -1,0 +1,22 @@
+//! Keeps kernels from being launched while a background thread makes a call that waits for them.
+//!
+//! Such a call (a free, or closing CUDA's own IPC mapping) also blocks other threads' launches, and
+//! so deadlocks a running kernel that waits for a later one. The thread therefore holds launches
+//! back, checks that the context is idle, and only then makes the call.
+
+use std::sync::{PoisonError, RwLock, RwLockWriteGuard};
+
+use crate::sync::unless_busy;
+
+static GATE: RwLock<()> = RwLock::new(());
+
+#[inline]
+pub fn admit<T>(launch: impl FnOnce() -> T) -> T {
+    let _admitted = GATE.read().unwrap_or_else(PoisonError::into_inner);
+    launch()
+}
+
+/// `None` while a launch is under way.
+pub fn hold_back() -> Option<RwLockWriteGuard<'static, ()>> {
+    unless_busy(GATE.try_write())
+}
