@@ -1,24 +1,20 @@
-//! A mutex without poisoning: one caught panic must not turn every later call into another.
+//! Locks, atomics and maps. In a model check, loom schedules the locks and atomics named here.
 
-use std::sync::{MutexGuard, PoisonError, TryLockError};
+#[cfg(all(test, loom))]
+pub mod model;
+#[cfg(not(all(test, loom)))]
+mod mutex;
 
-#[derive(Debug, Default)]
-pub struct Mutex<T>(std::sync::Mutex<T>);
+#[cfg(not(all(test, loom)))]
+pub use {
+    mutex::Mutex,
+    std::sync::{MutexGuard, atomic},
+};
 
-impl<T> Mutex<T> {
-    pub const fn new(value: T) -> Self {
-        Mutex(std::sync::Mutex::new(value))
-    }
+#[cfg(all(test, loom))]
+pub use model::{Mutex, MutexGuard, atomic};
 
-    #[inline]
-    pub fn lock(&self) -> MutexGuard<'_, T> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
-        unless_busy(self.0.try_lock())
-    }
-}
+use std::sync::TryLockError;
 
 /// The guard of a `try_` call on any standard lock.
 pub fn unless_busy<G>(attempt: Result<G, TryLockError<G>>) -> Option<G> {

@@ -3,11 +3,12 @@
 use std::cell::Cell;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::*};
+use std::sync::atomic::Ordering::*;
 
 use crate::error::{Error, Result, invalid};
 use crate::process::OnDrop;
 use crate::sync::Mutex;
+use crate::sync::atomic::{AtomicBool, AtomicUsize};
 
 pub const MAX_HOOKS: usize = 1024;
 
@@ -122,3 +123,6 @@ pub fn announced(address: usize) -> Option<Range<usize>> {
     let (start, end) = ANNOUNCED.get();
     Some(start..end).filter(|buffer| buffer.contains(&address))
 }
+
+#[cfg(all(test, loom))]
+mod model;

@@ -2,7 +2,7 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::*};
+use std::sync::atomic::Ordering::*;
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::mm::{self, MapFlags, ProtFlags};
@@ -10,6 +10,7 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 use super::ticket::Backing;
 use crate::error::{Error, Result};
 use crate::process::PrivateFd;
+use crate::sync::atomic::{AtomicU32, AtomicU64};
 
 /// The most buffers that a process can have exported at once.
 pub const SLOTS: usize = 1 << 20;
@@ -215,6 +216,9 @@ impl Drop for Board {
         let _ = unsafe { mm::munmap(self.0.as_ptr().cast(), SIZE) };
     }
 }
+
+#[cfg(all(test, loom))]
+mod model;
 
 #[cfg(test)]
 mod tests {

@@ -1,3 +1,6 @@
+#[cfg(loom)]
+mod model;
+
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 

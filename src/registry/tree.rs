@@ -6,11 +6,11 @@
 
 use std::ops::{ControlFlow, Range};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
 use once_cell::race::OnceBox;
 
 use super::entry::{ADDRESS_LIMIT, Entry};
+use crate::sync::atomic::{AtomicU32, AtomicU64, fence};
 
 const REGION_SHIFT: u32 = 32;
 const TOP_SHIFT: u32 = 20;
