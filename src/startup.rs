@@ -71,7 +71,12 @@ pub fn patch_for_preload() {
 }
 
 fn patch_once(driver: Library) -> &'static Result<(), String> {
-    PATCHED.get_or_init(|| patch::install(driver, &observe::targets()))
+    PATCHED.get().unwrap_or_else(|| {
+        // Planned outside the cell, for which a constructor that holds the loader's lock may wait.
+        let targets = observe::targets();
+        let plan = patch::plan(driver, &targets);
+        PATCHED.get_or_init(|| patch::install(plan?))
+    })
 }
 
 #[inline]

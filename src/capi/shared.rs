@@ -92,7 +92,7 @@ pub fn export(ptr: *const c_void) -> Result<[u8; 64]> {
     Ok(ticket.to_bytes())
 }
 
-#[inline]
+#[inline(always)]
 pub fn map(handle: &[u8; 64], device: i32, how: Use) -> Result<Range<usize>> {
     let timer = Timer::start();
     let ticket = Ticket::parse(handle)?;

@@ -1,5 +1,6 @@
 //! NCCL's own `NCCL_CUMEM_ENABLE`, read from where NCCL reads it.
 
+use std::ffi::CString;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -40,24 +41,23 @@ fn find_setting(file: &str) -> Option<&str> {
         .find_map(|line| line.strip_prefix(NAME)?.strip_prefix('='))
 }
 
-/// What `strtoll` with base 0 reads.
+/// What NCCL makes of the text; `None` if it has no digits.
 fn leading_integer(text: &str) -> Option<i64> {
-    let text = text.trim_start();
-    let (sign, text) = match text.strip_prefix('-') {
-        Some(rest) => (-1, rest),
-        None => (1, text.strip_prefix('+').unwrap_or(text)),
+    let text = CString::new(text.split('\0').next()?).ok()?;
+    let mut end = std::ptr::null_mut();
+    // SAFETY: the text is a C string, and `errno` is this thread's.
+    let (value, overflowed) = unsafe {
+        *libc::__errno_location() = 0;
+        let value = libc::strtoll(text.as_ptr(), &mut end, 0);
+        (value, *libc::__errno_location() != 0)
     };
-    let (radix, text) = match text.get(..2) {
-        Some("0x" | "0X") => (16, &text[2..]),
-        _ if text.starts_with('0') => (8, text),
-        _ => (10, text),
+    // NCCL takes its default after an overflow, and otherwise keeps the low 32 bits.
+    let value = if overflowed {
+        AUTOMATIC
+    } else {
+        i64::from(value as i32)
     };
-    let digits = text.split(|c: char| !c.is_digit(radix)).next()?;
-    match i64::from_str_radix(digits, radix) {
-        Ok(value) => Some(sign * value),
-        // NCCL falls back to its default when the number overflows.
-        Err(_) => (!digits.is_empty()).then_some(AUTOMATIC),
-    }
+    (end.cast_const() != text.as_ptr()).then_some(value)
 }
 
 #[cfg(test)]

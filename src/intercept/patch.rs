@@ -57,8 +57,13 @@ impl Seal {
     }
 }
 
-/// Patches all of the essential targets or none. Makes no CUDA call, and is safe while other threads make them.
-pub fn install(driver: Library, targets: &[Target]) -> Result<(), String> {
+pub struct Plan<'a> {
+    image: Image,
+    stubs: Vec<(&'a Target, Stub)>,
+}
+
+/// Finds the stubs, and fails unless it knows all of the essential ones. Takes the loader's lock.
+pub fn plan(driver: Library, targets: &[Target]) -> Result<Plan<'_>, String> {
     if !stub::IS_SUPPORTED {
         return Err("it is not supported on this CPU architecture".into());
     }
@@ -87,6 +92,11 @@ pub fn install(driver: Library, targets: &[Target]) -> Result<(), String> {
         }
     }
 
+    Ok(Plan { image, stubs })
+}
+
+/// Patches all of the stubs or none. Makes no CUDA call, and is safe while other threads make them.
+pub fn install(Plan { image, stubs }: Plan) -> Result<(), String> {
     let out_of_reach = "there is no free memory near the driver's code";
     let slots = image.room_nearby(stubs.len() * 8).ok_or(out_of_reach)?;
     let mut seals = Vec::new();

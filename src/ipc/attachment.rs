@@ -32,7 +32,7 @@ enum Hold {
     Legacy(Context),
     // Fields drop in this order.
     Vmm {
-        _segments: Vec<Mapping>,
+        segments: Vec<Mapping>,
         _reservation: Reservation,
     },
     Pool(Pool, Context),
@@ -103,6 +103,15 @@ impl Attachment {
         match self.hold {
             Some(Hold::Legacy(context) | Hold::Pool(_, context)) => Some(context),
             _ => None,
+        }
+    }
+
+    /// Unmaps the VMM segments that start at these offsets. That waits for nothing.
+    pub fn punch(&mut self, offsets: Range<usize>) {
+        if let Some(Hold::Vmm { segments, .. }) = &mut self.hold {
+            segments
+                .retain(|segment| !offsets.contains(&(segment.range().start - self.range.start)));
+            registry::forget(self.range.clone());
         }
     }
 
@@ -215,7 +224,7 @@ fn open_segments(
     Ok((
         whole.start,
         Hold::Vmm {
-            _segments: segments,
+            segments,
             _reservation: reservation,
         },
     ))

@@ -10,13 +10,16 @@ use super::board::SLOTS;
 use super::service::{self, Service};
 use super::source::Source;
 use super::ticket::{self, MAGIC, PROTOCOL, Ticket};
-use super::wire::{self, Reply, Request};
+use super::wire::{self, Notice, Reply, Request};
 use crate::driver::stream::RelaxedCapture;
 use crate::error::{Error, Result, invalid};
 use crate::process::PrivateFd;
 use crate::registry::{self, Entry, Kind, overlap};
 use crate::sync::Mutex;
 use crate::{devices, intercept};
+
+/// For each reservation. A run that is sent after each change would otherwise leave one every time.
+const MAX_SUPERSEDED: usize = 64;
 
 struct Export {
     range: Range<usize>,
@@ -28,12 +31,14 @@ struct Export {
     ticket: Ticket,
     source: Source,
     importers: Vec<u64>,
+    /// Counts up in the order in which runs are superseded.
+    number: u64,
 }
 
 struct Table {
     by_base: BTreeMap<usize, Export>,
     /// VMM runs whose handles have ended. The program may not have freed what a holder is using, so
-    /// held mappings last until none of the run's segments is left.
+    /// a held mapping loses only the segments that are unmapped.
     superseded: Vec<Export>,
     /// The base of each slot's buffer.
     slots: slab::Slab<usize>,
@@ -110,8 +115,8 @@ impl Table {
                 Some(export) if export.reservation.is_some() && !export.importers.is_empty() => {
                     service.board.retire(export.ticket.backing);
                     service.board.log(export.ticket.backing);
-                    self.tell_importers(service, &export);
-                    self.superseded.push(export);
+                    self.tell_importers(service, &export, 0..0);
+                    self.supersede(service, export);
                 }
                 Some(export) => self.end_backing(service, &export),
                 None => {}
@@ -120,24 +125,60 @@ impl Table {
         self.publish_count();
     }
 
+    fn supersede(&mut self, service: &Service, mut export: Export) {
+        export.number = self.superseded.last().map_or(0, |newest| newest.number + 1);
+        let is_sibling = |other: &Export| other.reservation == export.reservation;
+        if self
+            .superseded
+            .iter()
+            .filter(|other| is_sibling(other))
+            .count()
+            >= MAX_SUPERSEDED
+            && let Some(oldest) = self.superseded.iter().position(is_sibling)
+        {
+            let oldest = self.superseded.remove(oldest);
+            self.end_backing(service, &oldest);
+        }
+        self.superseded.push(export);
+    }
+
     fn release_superseded(&mut self, service: &Service, range: &Range<usize>) {
-        let is_gone =
-            |export: &mut Export| overlap(&export.range, range) && !export.source.has_remains();
-        let gone: Vec<Export> = self.superseded.extract_if(.., is_gone).collect();
-        gone.iter()
-            .for_each(|export| self.end_backing(service, export));
+        let touched = self
+            .superseded
+            .extract_if(.., |export| overlap(&export.range, range));
+        for mut export in touched.collect::<Vec<_>>() {
+            let holes = export.source.take_unmapped(range);
+            if export.source.has_segments() {
+                let base = export.range.start;
+                holes.into_iter().for_each(|hole| {
+                    self.tell_importers(service, &export, hole.start - base..hole.end - base)
+                });
+                let age = self
+                    .superseded
+                    .partition_point(|other| other.number < export.number);
+                self.superseded.insert(age, export);
+            } else {
+                self.end_backing(service, &export);
+            }
+        }
         self.publish_count();
     }
 
     fn end_backing(&mut self, service: &Service, export: &Export) {
         self.slots.remove(export.ticket.backing.slot as usize);
         service.board.release(export.ticket.backing);
-        self.tell_importers(service, export);
+        self.tell_importers(service, export, 0..0);
     }
 
-    fn tell_importers(&mut self, service: &Service, export: &Export) {
+    /// `hole` has offsets in the export.
+    fn tell_importers(&mut self, service: &Service, export: &Export, hole: Range<usize>) {
         if !export.importers.is_empty() {
-            service.ring(&export.importers);
+            let notice = Notice {
+                backing: export.ticket.backing,
+                offset: hole.start as u64,
+                size: hole.len() as u64,
+            };
+            service.ring(&export.importers, &notice);
             self.last_shared_release = Some(Instant::now());
         }
     }
@@ -218,6 +259,7 @@ pub fn export(buffer: &Entry) -> Result<Ticket> {
         ticket,
         source,
         importers: Vec::new(),
+        number: 0,
     };
     table.by_base.insert(base, export);
     table.publish_count();

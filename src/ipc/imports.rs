@@ -11,8 +11,9 @@ use super::ticket::Ticket;
 use super::{exports, watcher, wire};
 use crate::config::settings;
 use crate::driver::{Context, Device};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::intercept::{self, contexts, fence, launches};
+use crate::process;
 use crate::sync::Mutex;
 
 static MAPPINGS: Mutex<Mappings> = Mutex::new(Mappings::new());
@@ -24,7 +25,7 @@ pub struct Mapped {
     pub was_cached: bool,
 }
 
-#[inline]
+#[inline(always)]
 pub fn map(ticket: &Ticket, device: Device, how: Use) -> Result<Mapped> {
     if intercept::looks_intact()
         && let Some(mapped) = acquire(ticket, device, how, false)?
@@ -34,7 +35,7 @@ pub fn map(ticket: &Ticket, device: Device, how: Use) -> Result<Mapped> {
     map_slowly(ticket, device, how)
 }
 
-#[inline]
+#[inline(always)]
 fn acquire(ticket: &Ticket, device: Device, how: Use, confirmed: bool) -> Result<Option<Mapped>> {
     let mut mappings = MAPPINGS.lock();
     let range = mappings.acquire(ticket, device, how, confirmed)?;
@@ -45,6 +46,7 @@ fn acquire(ticket: &Ticket, device: Device, how: Use, confirmed: bool) -> Result
     }))
 }
 
+#[cold]
 fn map_slowly(ticket: &Ticket, device: Device, how: Use) -> Result<Mapped> {
     if exports::is_ours(ticket) {
         let range = exports::buffer_of(ticket)?;
@@ -77,7 +79,15 @@ fn map_slowly(ticket: &Ticket, device: Device, how: Use) -> Result<Mapped> {
         MAPPINGS.lock().catch_up(peer.id);
         close_doomed();
     }
-    let attachment = Attachment::open(&connection, first, ticket, device)?;
+    // A free can overtake the import, which the driver then refuses in words of its own.
+    let is_overtaken = || !peer.board.is_current(ticket.backing, ticket.stamp);
+    let attachment = Attachment::open(&connection, first, ticket, device).map_err(|error| {
+        if is_overtaken() {
+            Error::StaleHandle
+        } else {
+            error
+        }
+    })?;
     let range = closing_what_it_dooms(|mappings| {
         mappings.misses += 1;
         mappings.adopt(peer, ticket, device, how, attachment)
@@ -205,8 +215,12 @@ pub(super) fn close_doomed_in_background() -> bool {
 /// A doorbell rang. Gives the peer if it has gone.
 pub(super) fn hear(exporter: u64) -> Option<Arc<Peer>> {
     let peer = MAPPINGS.lock().peer(exporter)?;
-    if peer.answer_doorbell() {
-        MAPPINGS.lock().catch_up(exporter);
+    let mut notices = Vec::new();
+    if peer.answer_doorbell(&mut notices) {
+        let mut mappings = MAPPINGS.lock();
+        mappings.catch_up(exporter);
+        let holes = notices.iter().filter(|notice| notice.size > 0);
+        process::unless_exiting(|| holes.for_each(|hole| mappings.punch(exporter, hole)));
         return None;
     }
     MAPPINGS.lock().peer_gone(exporter);

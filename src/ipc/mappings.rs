@@ -8,6 +8,7 @@ use std::sync::Arc;
 use super::attachment::Attachment;
 use super::peer::{self, Peer};
 use super::ticket::{self, Backing, Ticket};
+use super::wire::Notice;
 use crate::driver::Device;
 use crate::error::{Error, Result, invalid};
 use crate::sync::{Map, new_map};
@@ -50,11 +51,17 @@ struct Mapping {
     holds: Option<u64>,
     /// The exporter has released it, and it stays only for its users.
     released: bool,
+    /// An older mapping had the same address when it was made.
+    shares_address: bool,
     queued: bool,
     used_since_queued: bool,
 }
 
 impl Mapping {
+    fn is_used(&self) -> bool {
+        self.uses > 0 || self.holds > Some(0)
+    }
+
     fn is_idle(&self) -> bool {
         self.uses == 0 && self.holds.is_none()
     }
@@ -75,6 +82,8 @@ pub struct Mappings {
     owed_unmaps: Map<usize, u64>,
     /// Candidates for eviction, oldest first; one that was used again gets a second chance.
     queue: VecDeque<Key>,
+    /// The mapping that was acquired last, which is nearly always the one to be unmapped next.
+    latest: usize,
     peers: Map<u64, Watched>,
     pub doomed: Vec<Attachment>,
     pub idle: usize,
@@ -90,6 +99,7 @@ impl Mappings {
             by_address: new_map(),
             owed_unmaps: new_map(),
             queue: VecDeque::new(),
+            latest: 0,
             peers: new_map(),
             doomed: Vec::new(),
             idle: 0,
@@ -120,7 +130,7 @@ impl Mappings {
 
     /// `None` if the memory is not mapped, or if only the exporter can vouch for the ticket and it
     /// has not `confirmed` it.
-    #[inline]
+    #[inline(always)]
     pub fn acquire(
         &mut self,
         ticket: &Ticket,
@@ -128,10 +138,18 @@ impl Mappings {
         how: Use,
         confirmed: bool,
     ) -> Result<Option<Range<usize>>> {
-        let Some(&index) = self.by_key.get(&Key::of(ticket, device)) else {
-            return Ok(None);
-        };
-        let mapping = &mut self.all[index];
+        let key = Key::of(ticket, device);
+        if !self
+            .all
+            .get(self.latest)
+            .is_some_and(|latest| latest.key == key && !latest.released)
+        {
+            let Some(&index) = self.by_key.get(&key) else {
+                return Ok(None);
+            };
+            self.latest = index;
+        }
+        let mapping = &mut self.all[self.latest];
         let board = &mapping.peer.board;
         if !mapping.ticket.names_same_memory(ticket) {
             return Err(ticket::altered());
@@ -182,10 +200,9 @@ impl Mappings {
                 if !watched.devices.contains(&device) {
                     watched.devices.push(device);
                 }
-                self.by_address
-                    .entry(attachment.range.start)
-                    .or_default()
-                    .push(self.all.vacant_key());
+                let neighbours = self.by_address.entry(attachment.range.start).or_default();
+                let shares_address = !neighbours.is_empty();
+                neighbours.push(self.all.vacant_key());
                 let mapping = Mapping {
                     key,
                     ticket: *ticket,
@@ -194,6 +211,7 @@ impl Mappings {
                     uses: 0,
                     holds: None,
                     released: false,
+                    shares_address,
                     queued: false,
                     used_since_queued: false,
                 };
@@ -217,7 +235,7 @@ impl Mappings {
     }
 
     /// Ends one use of the mapping at `base`, and keeps at most `idle_cap` unused ones.
-    #[inline]
+    #[inline(always)]
     pub fn unmap(&mut self, base: usize, idle_cap: usize) -> Result<()> {
         // These go first: a late unmap must not end the use of a newer mapping at that address.
         if let Some(owed) = self.owed_unmaps.get_mut(&base) {
@@ -227,14 +245,13 @@ impl Mappings {
             }
             return Ok(());
         }
-        let is_used =
-            |&&index: &&usize| self.all[index].uses > 0 || self.all[index].holds > Some(0);
-        let index = self
-            .by_address
-            .get(&base)
-            .and_then(|indices| indices.iter().find(is_used));
-        let index =
-            *index.ok_or_else(|| invalid!("{base:#x} is not the base of an IPC mapping in use"))?;
+        let is_latest = |latest: &Mapping| {
+            latest.attachment.range.start == base && !latest.shares_address && latest.is_used()
+        };
+        let index = match self.all.get(self.latest) {
+            Some(latest) if is_latest(latest) => self.latest,
+            _ => self.oldest_used_at(base)?,
+        };
         let mapping = &mut self.all[index];
         if let Some(holds) = mapping.holds.as_mut().filter(|holds| **holds > 0) {
             *holds -= 1;
@@ -254,12 +271,20 @@ impl Mappings {
             if !std::mem::replace(&mut mapping.queued, true) {
                 self.queue.push_back(mapping.key);
             }
-            self.evict_beyond(idle_cap);
+            if self.idle > idle_cap {
+                self.evict_beyond(idle_cap);
+            }
         }
         Ok(())
     }
 
-    #[inline]
+    fn oldest_used_at(&self, base: usize) -> Result<usize> {
+        let mut indices = self.by_address.get(&base).into_iter().flatten().copied();
+        let found = indices.find(|&index| self.all[index].is_used());
+        found.ok_or_else(|| invalid!("{base:#x} is not the base of an IPC mapping in use"))
+    }
+
+    #[inline(never)]
     pub fn evict_beyond(&mut self, idle_cap: usize) {
         while self.idle > idle_cap
             && let Some(key) = self.queue.pop_front()
@@ -278,6 +303,7 @@ impl Mappings {
         }
     }
 
+    #[inline(never)]
     fn remove(&mut self, index: usize) -> &mut Attachment {
         let mapping = self.all.remove(index);
         let base = mapping.attachment.range.start;
@@ -343,6 +369,26 @@ impl Mappings {
             }
             None => {
                 self.end_where(|key| key.exporter == exporter && !peer.board.is_backed(key.backing))
+            }
+        }
+    }
+
+    /// The exporter has unmapped part of a run that a holder still maps.
+    pub fn punch(&mut self, exporter: u64, hole: &Notice) {
+        let offsets = hole.offset as usize..hole.offset.saturating_add(hole.size) as usize;
+        for &device in self
+            .peers
+            .get(&exporter)
+            .iter()
+            .flat_map(|watched| &watched.devices)
+        {
+            if let Some(&index) = self.by_key.get(&Key {
+                exporter,
+                backing: hole.backing,
+                device,
+            }) && self.all[index].uses == 0
+            {
+                self.all[index].attachment.punch(offsets.clone());
             }
         }
     }

@@ -9,7 +9,7 @@ use rustix::io::Errno;
 use super::board::Board;
 use super::socket;
 use super::ticket::Ticket;
-use super::wire::{self, Reply, Request};
+use super::wire::{self, Notice, Reply, Request};
 use crate::config::settings;
 use crate::error::{Error, Result};
 use crate::process::PrivateFd;
@@ -35,10 +35,11 @@ impl Peer {
     }
 
     /// Empties the doorbell. False if the exporter is gone.
-    pub fn answer_doorbell(&self) -> bool {
+    pub fn answer_doorbell(&self, notices: &mut Vec<Notice>) -> bool {
         loop {
-            match socket::receive::<u8>(self.doorbell.as_fd()) {
-                Ok(_) | Err(Errno::INTR) => {}
+            match socket::receive(self.doorbell.as_fd()) {
+                Ok((notice, _)) => notices.push(notice),
+                Err(Errno::INTR) => {}
                 Err(errno) => return errno == Errno::AGAIN,
             }
         }

@@ -10,7 +10,7 @@ use rustix::io::Errno;
 use super::board::Board;
 use super::exports;
 use super::socket::{self, Directory};
-use super::wire::{self, Reply, Request};
+use super::wire::{self, Notice, Reply, Request};
 use crate::config::settings;
 use crate::error::{Error, Result};
 use crate::intercept;
@@ -88,13 +88,13 @@ impl Service {
     }
 
     /// Tells importers to read the board. One whose socket is full has been told already.
-    pub fn ring(&self, importers: &[u64]) {
+    pub fn ring(&self, importers: &[u64], notice: &Notice) {
         let doorbells = self.doorbells.lock();
         for doorbell in importers
             .iter()
             .filter_map(|importer| doorbells.get(importer))
         {
-            let _ = socket::send(doorbell.as_fd(), &0u8, None);
+            let _ = socket::send(doorbell.as_fd(), notice, None);
         }
     }
 }

@@ -132,12 +132,25 @@ impl Source {
         }
     }
 
-    /// Whether any of the exported segments may still be mapped here.
-    pub fn has_remains(&self) -> bool {
-        let may_remain = |segment: &Segment| {
-            pointer::buffer_id(segment.range.start).map_or(true, |id| id == Some(segment.buffer_id))
+    pub fn has_segments(&self) -> bool {
+        matches!(self, Source::Segments(segments) if !segments.is_empty())
+    }
+
+    /// Drops the segments in `range` that the driver no longer has, and gives their merged ranges.
+    pub fn take_unmapped(&mut self, range: &Range<usize>) -> Vec<Range<usize>> {
+        let Source::Segments(segments) = self else {
+            return Vec::new();
         };
-        matches!(self, Source::Segments(segments) if segments.iter().any(may_remain))
+        let is_gone = |segment: &mut Segment| {
+            registry::overlap(&segment.range, range)
+                && pointer::buffer_id(segment.range.start)
+                    .is_ok_and(|id| id != Some(segment.buffer_id))
+        };
+        registry::merge_adjacent(
+            segments
+                .extract_if(.., is_gone)
+                .map(|segment| segment.range),
+        )
     }
 
     /// The reply for segment `index` of `buffer`, and the descriptor that goes with it.

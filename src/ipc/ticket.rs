@@ -41,7 +41,7 @@ unsafe impl Zeroable for Ticket {}
 unsafe impl Pod for Ticket {}
 
 impl Ticket {
-    #[inline]
+    #[inline(always)]
     pub fn parse(bytes: &[u8; 64]) -> Result<Ticket> {
         let ticket: Ticket = bytemuck::cast(*bytes);
         if ticket.magic != MAGIC || ticket.stamp == 0 {

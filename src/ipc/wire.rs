@@ -2,10 +2,10 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::ticket::{self, Ticket};
+use super::ticket::{self, Backing, Ticket};
 use crate::error::{Error, Result};
 
-/// Asks for the board. The connection then stays open, and gets a byte at each release.
+/// Asks for the board. The connection then stays open, and gets a [`Notice`] at each release.
 pub const WATCH: u32 = 1;
 /// Asks for one segment of the ticket's memory.
 pub const REDEEM: u32 = 2;
@@ -47,7 +47,18 @@ pub struct Reply {
     payload: [u8; 128],
 }
 
-const _: () = assert!(size_of::<Request>() == 80 && size_of::<Reply>() == 152);
+/// Tells an importer to read the board. One with a size also names a part of a superseded VMM run
+/// that has been unmapped. A full socket drops it, which only keeps that part's memory for longer.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Notice {
+    pub backing: Backing,
+    pub offset: u64,
+    pub size: u64,
+}
+
+const _: () =
+    assert!(size_of::<Notice>() == 24 && size_of::<Request>() == 80 && size_of::<Reply>() == 152);
 // SAFETY: integers and byte arrays with no padding, as the sizes above show.
 unsafe impl Zeroable for Request {}
 // SAFETY: as above.
@@ -56,6 +67,10 @@ unsafe impl Pod for Request {}
 unsafe impl Zeroable for Reply {}
 // SAFETY: as above.
 unsafe impl Pod for Reply {}
+// SAFETY: as above.
+unsafe impl Zeroable for Notice {}
+// SAFETY: as above.
+unsafe impl Pod for Notice {}
 
 impl Reply {
     pub fn new(outcome: u32, payload: &[u8]) -> Reply {

@@ -156,13 +156,13 @@ fn whole_segments(range: &Range<usize>) -> Vec<Attributes> {
 
 /// An exported run is announced whole, since all of its handle ends; otherwise each piece that goes.
 fn announce_segments(range: &Range<usize>, segments: &[Attributes]) {
-    let mut pieces: Vec<Range<usize>> = Vec::new();
     let is_own = |segment: &&Attributes| {
         segment.location.memory == MemoryType::Device && !imported::contains(segment.mapping.start)
     };
+    let own = segments.iter().filter(is_own);
     for Attributes {
         mapping, location, ..
-    } in segments.iter().filter(is_own)
+    } in own.clone()
     {
         Timer::UNTIMED.record(
             Operation::Free,
@@ -171,11 +171,8 @@ fn announce_segments(range: &Range<usize>, segments: &[Attributes]) {
             mapping,
             mapping.len(),
         );
-        match pieces.last_mut().filter(|piece| piece.end == mapping.start) {
-            Some(piece) => piece.end = mapping.end,
-            None => pieces.push(mapping.clone()),
-        }
     }
+    let mut pieces = registry::merge_adjacent(own.map(|segment| segment.mapping.clone()));
     let mut runs = exports::runs_touching(range);
     runs.retain(|run| {
         segments

@@ -49,10 +49,17 @@ fn is_vmm(attributes: &Attributes) -> Result<bool> {
     if attributes.context.is_some() || attributes.pool.is_some() || attributes.has_legacy_ipc {
         return Ok(false);
     }
-    if attributes.handle_types != 0 {
+    let (range, mapping) = (&attributes.range, &attributes.mapping);
+    if attributes.location.memory == MemoryType::Managed
+        || mapping.start < range.start
+        || range.end < mapping.end
+    {
+        return Ok(false);
+    }
+    if attributes.handle_types != 0 || imported::contains(mapping.start) {
         return Ok(true);
     }
-    // Only a graph's memory and a managed variable are left to tell apart, and neither has a handle.
+    // Only a graph's allocation that fills its mapping looks the same, and that has no handle.
     match Physical::mapped_at(attributes.mapping.start) {
         Ok(_) => Ok(true),
         Err(error) if error.driver_code() == Some(crate::driver::sys::CUDA_ERROR_INVALID_VALUE) => {
@@ -114,4 +121,16 @@ fn describe_run(attributes: Attributes) -> Result<Description> {
             .all(|s| s.location == attributes.location && kind_of(s) == kind),
         attributes,
     })
+}
+
+/// Joins each range to the one before it, if they touch.
+pub fn merge_adjacent(ranges: impl Iterator<Item = Range<usize>>) -> Vec<Range<usize>> {
+    let mut merged: Vec<Range<usize>> = Vec::new();
+    for range in ranges {
+        match merged.last_mut().filter(|last| last.end == range.start) {
+            Some(last) => last.end = range.end,
+            None => merged.push(range),
+        }
+    }
+    merged
 }

@@ -12,7 +12,7 @@ mod tree;
 
 use std::ops::Range;
 
-pub use describe::{Description, describe, segments};
+pub use describe::{Description, describe, merge_adjacent, segments};
 pub use entry::{Buffer, Entry, Kind, State};
 pub use tree::{CAPACITY, overlap};
 

@@ -7,7 +7,8 @@
 use std::ops::{ControlFlow, Range};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use once_cell::race::OnceBox;
+use once_cell::race::{OnceBox, OnceRef};
+use rustix::mm::{self, MapFlags, ProtFlags};
 
 use super::entry::{ADDRESS_LIMIT, Entry};
 use crate::sync::atomic::{AtomicU32, AtomicU64, fence};
@@ -16,49 +17,63 @@ const REGION_SHIFT: u32 = 32;
 const TOP_SHIFT: u32 = 20;
 const FAN_SHIFT: u32 = 4;
 const FAN: usize = 1 << FAN_SHIFT;
-const CHUNK: usize = 4096;
-const CHUNKS: usize = 4096;
-/// The most records the tree holds. Each needs fewer than four nodes of its own on average.
-pub const CAPACITY: usize = 1 << 22;
+/// The most records, and the most nodes, that the tree holds.
+pub const CAPACITY: usize = 1 << 20;
 /// The most nodes that one insertion adds: a full chain at each end.
 const NODES_PER_INSERT: usize = 2 * (TOP_SHIFT / FAN_SHIFT) as usize;
 
-/// 0 is empty, an odd value names a record, and an even value names a node.
+/// An odd value names a node, and an even one a record. Record 0 has an empty range for ever, so a
+/// slot of 0 is empty with no test of its own.
 type Slot = AtomicU32;
 type Region = [Slot; 1 << (REGION_SHIFT - TOP_SHIFT)];
 
-#[derive(Default)]
 #[repr(align(64))]
 struct Node([Slot; FAN]);
 
-#[derive(Default)]
 #[repr(align(16))]
 struct Record([AtomicU64; 2]);
 
-struct Pool<T>([OnceBox<[T; CHUNK]>; CHUNKS]);
-
-fn boxed_array<T: Default, const N: usize>() -> Box<[T; N]> {
-    let items: Box<[T]> = (0..N).map(|_| T::default()).collect();
-    items
-        .try_into()
-        .unwrap_or_else(|_| unreachable!("collected N items"))
+/// Flat, so that each step of a walk is one load. Only the pages in use take memory.
+struct Pools {
+    nodes: [Node; CAPACITY],
+    records: [Record; CAPACITY],
 }
 
-impl<T: Default> Pool<T> {
-    const fn new() -> Self {
-        Pool([const { OnceBox::new() }; CHUNKS])
+impl Pools {
+    /// Never unmapped.
+    fn map() -> Option<&'static Pools> {
+        let (access, flags) = (
+            ProtFlags::READ | ProtFlags::WRITE,
+            MapFlags::PRIVATE | MapFlags::NORESERVE,
+        );
+        // SAFETY: a new mapping is aligned and zero, which is valid for atomics; the advice changes
+        // no content.
+        unsafe {
+            let base =
+                mm::mmap_anonymous(std::ptr::null_mut(), size_of::<Pools>(), access, flags).ok()?;
+            // A huge page for each pool would be most of gpumem's memory in a typical process.
+            let _ = mm::madvise(base, size_of::<Pools>(), mm::Advice::LinuxNoHugepage);
+            base.cast::<Pools>().as_ref()
+        }
     }
 
     #[inline(always)]
-    fn get(&self, index: u32) -> Option<&T> {
-        let index = index as usize;
-        Some(&self.0[index / CHUNK % CHUNKS].get()?[index % CHUNK])
+    fn node(&self, slot: u32) -> &Node {
+        &self.nodes[(slot >> 1) as usize % CAPACITY]
     }
 
-    fn at(&self, index: u32) -> &T {
-        let index = index as usize;
-        &self.0[index / CHUNK].get_or_init(boxed_array)[index % CHUNK]
+    #[inline(always)]
+    fn record(&self, id: RecordId) -> &Record {
+        &self.records[id.0 as usize % CAPACITY]
     }
+}
+
+fn new_region() -> Box<Region> {
+    Box::new(std::array::from_fn(|_| Slot::default()))
+}
+
+fn is_node(slot: u32) -> bool {
+    slot & 1 == 1
 }
 
 /// Hands out the indices of a pool, from 1.
@@ -119,7 +134,7 @@ pub struct RecordId(pub u32);
 
 impl RecordId {
     fn as_slot(self) -> u32 {
-        self.0 << 1 | 1
+        self.0 << 1
     }
 }
 
@@ -134,8 +149,7 @@ pub struct Tree {
     /// Odd while the writer is at work.
     version: Version,
     regions: [OnceBox<Region>; ADDRESS_LIMIT >> REGION_SHIFT],
-    nodes: Pool<Node>,
-    records: Pool<Record>,
+    pools: OnceRef<'static, Pools>,
 }
 
 impl Tree {
@@ -144,8 +158,7 @@ impl Tree {
         Tree {
             version: Version(AtomicU64::new(0)),
             regions: [const { OnceBox::new() }; ADDRESS_LIMIT >> REGION_SHIFT],
-            nodes: Pool::new(),
-            records: Pool::new(),
+            pools: OnceRef::new(),
         }
     }
 
@@ -173,41 +186,47 @@ impl Tree {
     fn walk(&self, address: usize) -> Option<(RecordId, Entry)> {
         let region = self.regions.get(address >> REGION_SHIFT)?.get()?;
         let mut slot = region[(address >> TOP_SHIFT) % region.len()].load(Relaxed);
-        let mut shift = TOP_SHIFT;
-        while slot & 1 == 0 {
-            if slot == 0 {
-                return None;
+        let pools = self.pools.get()?;
+        // A fixed count unrolls, and bounds a walk that the writer has sent in a circle.
+        for level in (0..TOP_SHIFT / FAN_SHIFT).rev() {
+            if !is_node(slot) {
+                break;
             }
-            shift = shift.checked_sub(FAN_SHIFT)?;
-            slot = self.nodes.get(slot >> 1)?.0[(address >> shift) % FAN].load(Relaxed);
+            slot = pools.node(slot).0[(address >> (level * FAN_SHIFT)) % FAN].load(Relaxed);
         }
-        let entry = self.records.get(slot >> 1)?.load();
-        entry
-            .range
-            .contains(&address)
-            .then_some((RecordId(slot >> 1), entry))
+        let id = RecordId(slot >> 1);
+        let entry = pools.record(id).load();
+        entry.range.contains(&address).then_some((id, entry))
+    }
+
+    /// For use once something has been inserted.
+    fn pools(&self) -> &Pools {
+        self.pools
+            .get()
+            .expect("the first insertion mapped the pools")
     }
 
     pub fn entry(&self, id: RecordId) -> Entry {
-        self.records.at(id.0).load()
+        self.pools().record(id).load()
     }
 
     /// Changes anything but the range. That is one word, so readers need no warning.
     pub fn retag(&self, _: &mut Writer, id: RecordId, entry: &Entry) {
         debug_assert_eq!(self.entry(id).range, entry.range);
-        self.records.at(id.0).0[0].store(entry.pack()[0], Release);
+        self.pools().record(id).0[0].store(entry.pack()[0], Release);
     }
 
     /// The range must overlap no record. `None` if the entry cannot be recorded.
     pub fn insert(&self, writer: &mut Writer, entry: &Entry) -> Option<RecordId> {
-        let has_room = writer.records.in_use() < CAPACITY
-            && writer.nodes.in_use() + NODES_PER_INSERT < CHUNK * CHUNKS;
+        let has_room = writer.records.in_use() + 1 < CAPACITY
+            && writer.nodes.in_use() + NODES_PER_INSERT < CAPACITY;
         if !entry.fits() || !has_room {
             return None;
         }
+        self.pools.get_or_try_init(|| Pools::map().ok_or(())).ok()?;
         let id = RecordId(writer.records.take());
         self.write(|| {
-            for (word, value) in self.records.at(id.0).0.iter().zip(entry.pack()) {
+            for (word, value) in self.pools().record(id).0.iter().zip(entry.pack()) {
                 word.store(value, Relaxed);
             }
             self.for_top_slots(&entry.range, |slot, start| {
@@ -263,7 +282,7 @@ impl Tree {
     #[inline]
     fn for_top_slots(&self, range: &Range<usize>, mut visit: impl FnMut(&Slot, usize)) {
         for index in range.start >> TOP_SHIFT..=(range.end - 1) >> TOP_SHIFT {
-            let region = self.regions[index >> (REGION_SHIFT - TOP_SHIFT)].get_or_init(boxed_array);
+            let region = self.regions[index >> (REGION_SHIFT - TOP_SHIFT)].get_or_init(new_region);
             visit(&region[index % region.len()], index << TOP_SHIFT);
         }
     }
@@ -292,15 +311,15 @@ impl Tree {
         id: RecordId,
     ) {
         let occupant = slot.load(Relaxed);
-        if occupant & 1 == 1 {
-            let index = writer.nodes.take();
+        if !is_node(occupant) {
+            let node = writer.nodes.take() << 1 | 1;
             let occupied = self.entry(RecordId(occupant >> 1)).range;
-            for (child, _) in span.children(self.nodes.at(index), &occupied) {
+            for (child, _) in span.children(self.pools().node(node), &occupied) {
                 child.store(occupant, Relaxed);
             }
-            slot.store(index << 1, Relaxed);
+            slot.store(node, Relaxed);
         }
-        for (child, span) in span.children(self.nodes.at(slot.load(Relaxed) >> 1), range) {
+        for (child, span) in span.children(self.pools().node(slot.load(Relaxed)), range) {
             self.place(writer, child, span, range, id);
         }
     }
@@ -329,7 +348,7 @@ impl Tree {
         id: RecordId,
     ) {
         let index = slot.load(Relaxed) >> 1;
-        let node = self.nodes.at(index);
+        let node = self.pools().node(slot.load(Relaxed));
         for (child, span) in span.children(node, range) {
             self.erase(writer, child, span, range, id);
         }
@@ -339,7 +358,7 @@ impl Tree {
             .map(|child| child.load(Relaxed))
             .filter(|&v| v != 0);
         let only = occupants.next().unwrap_or(0);
-        if only == 0 || (only & 1 == 1 && occupants.all(|other| other == only)) {
+        if !is_node(only) && occupants.all(|other| other == only) {
             node.0.iter().for_each(|child| child.store(0, Relaxed));
             slot.store(only, Relaxed);
             writer.nodes.free.push(index);
@@ -348,13 +367,13 @@ impl Tree {
 
     fn search(&self, slot: &Slot, span: Span, range: &Range<usize>) -> ControlFlow<RecordId> {
         let value = slot.load(Relaxed);
-        if value & 1 == 1 {
+        if !is_node(value) {
             let id = RecordId(value >> 1);
-            if overlap(&self.entry(id).range, range) {
+            if value != 0 && overlap(&self.entry(id).range, range) {
                 return ControlFlow::Break(id);
             }
-        } else if value != 0 {
-            for (child, span) in span.children(self.nodes.at(value >> 1), range) {
+        } else {
+            for (child, span) in span.children(self.pools().node(value), range) {
                 self.search(child, span, range)?;
             }
         }
