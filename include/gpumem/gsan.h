@@ -130,22 +130,6 @@ extern "C" {
 #endif // __cplusplus
 
 /**
- * `gpumem_gsan_alloc` from the normal pool, with the signature of a PyTorch pluggable allocator.
- * Returns NULL for a size of 0 or less, and on failure.
- */
-void *gsanMalloc(ptrdiff_t size, int device, void *stream);
-
-/**
- * As `gsanMalloc`, from the write-once pool.
- */
-void *gsanMallocWriteOnce(ptrdiff_t size, int device, void *stream);
-
-/**
- * `gpumem_gsan_free`, with PyTorch's signature. The size and the device are not used.
- */
-void gsanFree(void *ptr, ptrdiff_t _size, int _device, void *stream);
-
-/**
  * Maps real memory and its shadow. The shadow is zero for work queued on `stream` (a `CUstream`
  * of `device`, or NULL) from now on. A size of 0 gives NULL. The first success freezes the
  * configuration.
@@ -224,6 +208,22 @@ gpumem_status_t gpumem_gsan_has_live_allocations(int *live);
  * Whether the device advertises fabric handles. The process may still lack the permission.
  */
 gpumem_status_t gpumem_gsan_supports_fabric(int device, int *supported);
+
+/**
+ * `gpumem_gsan_alloc` from the normal pool, with the signature of a PyTorch pluggable allocator.
+ * Returns NULL for a size of 0 or less, and on failure.
+ */
+void *gsanMalloc(ptrdiff_t size, int device, void *stream);
+
+/**
+ * As `gsanMalloc`, from the write-once pool.
+ */
+void *gsanMallocWriteOnce(ptrdiff_t size, int device, void *stream);
+
+/**
+ * `gpumem_gsan_free`, with PyTorch's signature. The size and the device are not used.
+ */
+void gsanFree(void *ptr, ptrdiff_t size, int device, void *stream);
 
 /**
  * Exports the whole allocation that holds `ptr`, after waiting until its shadow is zero.

@@ -1,5 +1,6 @@
 """The package, installed outside the checkout, from the wheel and from a git URL."""
 
+import json
 import os
 import shutil
 import signal
@@ -87,3 +88,11 @@ def test_c_builds_against_the_wheel(python, tmp_path):
     run("cc", ROOT / "examples" / "demo" / "demo.c", *flags, "-ldl", "-o", tmp_path / "demo")
     loadable = {"LD_LIBRARY_PATH": f"{lib_dir}:{lib_dir}/gpumem/sim"}
     assert "The demo passed" in run(tmp_path / "demo", env=loadable)
+
+
+def test_a_trace_shows_gsan_memory_and_its_shadow(python, tmp_path):
+    command, trace = python.with_name("gpumem"), tmp_path / "trace"
+    code = "from gpumem.gsan_allocator import *; free(malloc(1, 0), 0); malloc(1, 0)"
+    run(command, "run", "--sim", "--trace", trace, "--", python, "-c", code, env=BARE)
+    (report,) = json.loads(run(command, "report", "--json", trace))["traces"]
+    assert (report["leaked_bytes"], report["unmatched_frees"]) == (14 << 20, 0)

@@ -1,13 +1,14 @@
-//! `gsan.h`: allocating and freeing. The submodules configure, describe and share.
+//! `gsan.h`: allocating and freeing. The submodules have the rest.
 
 pub mod configure;
 pub mod describe;
+pub mod pluggable;
 pub mod share;
 
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 
-use super::guard::{guard, required};
+use super::guard::required;
 use super::native::status::{gpumem_status_t, status};
 use crate::driver::stream::StreamRef;
 use crate::driver::sys::CUDA_ERROR_DEINITIALIZED;
@@ -41,18 +42,6 @@ fn allocate(size: usize, device: c_int, stream: *mut c_void, pool: Pool) -> Resu
     Ok(address as *mut c_void)
 }
 
-fn allocate_or_null(size: isize, device: c_int, stream: *mut c_void, pool: Pool) -> *mut c_void {
-    let name = match pool {
-        Pool::Normal => "gsanMalloc",
-        Pool::WriteOnce => "gsanMallocWriteOnce",
-    };
-    let result = guard(name, || {
-        let size = usize::try_from(size).map_err(|_| invalid!("the size is negative: {size}"))?;
-        allocate(size, device, stream, pool)
-    });
-    result.unwrap_or(null_mut())
-}
-
 fn free(ptr: *mut c_void, stream: *mut c_void) -> Result<()> {
     if ptr.is_null() {
         return Ok(());
@@ -63,29 +52,6 @@ fn free(ptr: *mut c_void, stream: *mut c_void) -> Result<()> {
         Err(error) if error.driver_code() == Some(CUDA_ERROR_DEINITIALIZED) => Ok(()),
         result => result,
     }
-}
-
-/// `gpumem_gsan_alloc` from the normal pool, with the signature of a PyTorch pluggable allocator.
-/// Returns NULL for a size of 0 or less, and on failure.
-#[unsafe(no_mangle)]
-pub extern "C" fn gsanMalloc(size: isize, device: c_int, stream: *mut c_void) -> *mut c_void {
-    allocate_or_null(size, device, stream, Pool::Normal)
-}
-
-/// As `gsanMalloc`, from the write-once pool.
-#[unsafe(no_mangle)]
-pub extern "C" fn gsanMallocWriteOnce(
-    size: isize,
-    device: c_int,
-    stream: *mut c_void,
-) -> *mut c_void {
-    allocate_or_null(size, device, stream, Pool::WriteOnce)
-}
-
-/// `gpumem_gsan_free`, with PyTorch's signature. The size and the device are not used.
-#[unsafe(no_mangle)]
-pub extern "C" fn gsanFree(ptr: *mut c_void, _size: isize, _device: c_int, stream: *mut c_void) {
-    let _ = guard("gsanFree", || free(ptr, stream));
 }
 
 /// Maps real memory and its shadow. The shadow is zero for work queued on `stream` (a `CUstream`

@@ -1,6 +1,7 @@
 /* Where GSan's memory lies, what it holds, and when it goes. */
 #include "triton.h"
 
+#include <dlfcn.h>
 #include <pthread.h>
 
 #define REAL_OFFSET (TIB / 2)
@@ -247,4 +248,13 @@ TEST(threads_share_the_tree, .env = {SMALL_STATE}, .modes = INTERCEPT_ON)
     run_threads(4, churn);
     CHECK(!has_live_allocations());
     CHECK_EQ(gsan_alloc(8 * PAGE, 0), reserve_base() + REAL_OFFSET);
+}
+
+TEST(tritons_own_module_keeps_its_calls, .needs = SIMULATOR, .modes = INTERCEPT_ON)
+{
+    void *module = dlopen(fixture("libtriton-own-module.so"), RTLD_NOW | RTLD_LOCAL);
+    CHECK(module != NULL);
+    int (*allocate_and_free)(void) = dlsym(module, "allocate_and_free");
+    CHECK_EQ(allocate_and_free(), 10);
+    CHECK(!is_frozen());
 }
