@@ -44,7 +44,8 @@ pub extern "C" fn gpumem_shadow_pool_create(
 }
 
 /// Frees the pool. If objects are still live, it waits for the context's work as `cudaFree` does,
-/// and frees them too. NULL is ignored. After a failure, call it again.
+/// and frees them too. That wait would invalidate any open capture, so it gives
+/// `GPUMEM_ERR_UNSUPPORTED` if gpumem knows of one. NULL is ignored. After a failure, call it again.
 ///
 /// # Safety
 /// No other call uses the pool meanwhile, nor after this one has succeeded.

@@ -2,17 +2,19 @@
 
 use std::ffi::c_void;
 
-use super::loader::{entry_points, output};
+use super::loader::{entry_points, log_failed_release, output};
 use super::sharing::Pool;
 use super::stream::{Event, StreamRef};
 use super::{Context, Device, sys};
 use crate::error::{Error, Result};
 
+const CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES: i32 = 3;
 const CUDA_ERROR_INVALID_CONTEXT: i32 = 201;
 const CUDA_ERROR_CONTEXT_IS_DESTROYED: i32 = 709;
 
 entry_points! { unobserved;
     unsafe fn cuMemPoolCreate(pool: &mut usize, properties: *const c_void);
+    unsafe fn cuMemPoolSetAttribute(pool: Pool, attribute: i32, value: *const c_void);
     fn cuStreamGetCtx(stream: StreamRef, context: &mut usize);
     fn cuStreamGetId(stream: StreamRef, id: &mut u64);
     fn cuStreamWaitEvent(stream: StreamRef, event: usize, flags: u32);
@@ -38,7 +40,8 @@ struct CUmemPoolProps {
 const _: () = assert!(size_of::<CUmemPoolProps>() == 88);
 
 impl Pool {
-    /// Only `device` can reach its memory, which cannot be exported.
+    /// Only `device` can reach its memory, which cannot be exported. It never makes one stream
+    /// wait for another in order to reuse memory.
     pub fn private(device: Device) -> Result<Pool> {
         let properties = CUmemPoolProps {
             alloc_type: sys::CU_MEM_ALLOCATION_TYPE_PINNED,
@@ -49,7 +52,21 @@ impl Pool {
             ..CUmemPoolProps::default()
         };
         // SAFETY: the struct has the driver's layout, and outlives the call.
-        output(|pool| unsafe { cuMemPoolCreate(pool, (&raw const properties).cast()) }).map(Pool)
+        let pool = output(|pool| unsafe { cuMemPoolCreate(pool, (&raw const properties).cast()) });
+        let pool = Pool(pool?);
+        pool.forbid_waits()
+            .inspect_err(|_| log_failed_release(pool.destroy()))?;
+        Ok(pool)
+    }
+
+    fn forbid_waits(self) -> Result<()> {
+        let (attribute, off) = (CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES, 0i32);
+        // SAFETY: this attribute's value is an `int`.
+        match unsafe { cuMemPoolSetAttribute(self, attribute, (&raw const off).cast()) } {
+            // A driver without the policy has none to turn off.
+            Err(error) if error.driver_code() == Some(sys::CUDA_ERROR_NOT_SUPPORTED) => Ok(()),
+            outcome => outcome,
+        }
     }
 
     pub fn allocate(self, size: usize, stream: StreamRef) -> Result<usize> {

@@ -190,4 +190,13 @@ TEST(heap_works_where_nccl_uses_plain_memory, .modes = INTERCEPT_ON,
     CHECK_PATTERN(buffer, KIB, 2);
     CHECK_OK(gpumem_heap_destroy(heap));
     CHECK_UNKNOWN(buffer);
+
+    doing("after a reset, which frees such a block");
+    heap = heap_new(MIB);
+    CHECK_OK(cudaDeviceReset());
+    use_device(0);
+    char *successor = cuda_alloc(MIB);
+    write_pattern(successor, KIB, 3);
+    CHECK_OK(gpumem_heap_destroy(heap));
+    CHECK_PATTERN(successor, KIB, 3);
 }

@@ -116,6 +116,9 @@ TEST(shadow_pool_leaves_captures_valid)
     CHECK_OK(gpumem_shadow_pool_free(pool, pool_alloc(pool, LARGE_OBJECT, other), other));
     CHECK_OK(gpumem_shadow_pool_free(pool, object, other));
     CHECK_OK(gpumem_shadow_pool_destroy(pool_new()));
+    if (intercept_mode()) {
+        CHECK_REFUSED(gpumem_shadow_pool_destroy(pool), GPUMEM_ERR_UNSUPPORTED, "capture");
+    }
 
     cudaGraph_t graph;
     CHECK_OK(cudaStreamEndCapture(captured, &graph));

@@ -5,6 +5,8 @@ use std::ops::Range;
 
 use super::nccl;
 use super::space::{self, Space};
+use crate::driver::loader::log_failed_release;
+use crate::driver::pointer::buffer_id;
 use crate::error::{Result, invalid};
 use crate::sync::{Map, Mutex, new_map};
 
@@ -15,6 +17,8 @@ const DEFAULT_ALIGNMENT: usize = 4096;
 pub struct Heap {
     base: usize,
     size: usize,
+    /// Tells the block from a later one at its address.
+    identity: Option<u64>,
     buffers: Mutex<Buffers>,
 }
 
@@ -29,8 +33,11 @@ impl Heap {
     pub fn new(size: usize) -> Result<Heap> {
         let size = round_up(size, DEFAULT_ALIGNMENT);
         let space = Space::new(size as u64)?;
+        let base = nccl::allocate(size)?;
+        let identity = buffer_id(base).inspect_err(|_| log_failed_release(nccl::free(base)))?;
         Ok(Heap {
-            base: nccl::allocate(size)?,
+            base,
+            identity,
             size,
             buffers: Mutex::new(Buffers {
                 space,
@@ -40,6 +47,10 @@ impl Heap {
     }
 
     pub fn release(&self) -> Result<()> {
+        // Where NCCL uses plain memory, a device reset may have freed the block already.
+        if buffer_id(self.base)? != self.identity {
+            return Ok(());
+        }
         nccl::free(self.base)
     }
 

@@ -11,7 +11,7 @@ use crate::driver::sharing::Pool;
 use crate::driver::stream::{RelaxedCapture, Stream, StreamRef};
 use crate::driver::{Context, Device};
 use crate::error::{Error, Result, invalid};
-use crate::intercept::contexts;
+use crate::intercept::{captures, contexts, patch};
 use crate::sync::Mutex;
 use page::{Lane, Layout, Page};
 use table::Table;
@@ -109,6 +109,11 @@ impl ShadowPool {
     fn clear(&self, table: &mut Table, has_context: bool) -> Result<()> {
         if table.usage().objects == 0 {
             return Ok(());
+        }
+        if patch::is_active() && captures::any_open() {
+            return Err(Error::Unsupported(
+                "waiting for the live objects would invalidate a capture: end it first".into(),
+            ));
         }
         // A pool's memory outlives a context, but events and streams do not.
         let context = match has_context {
