@@ -4,15 +4,18 @@
 pub mod model;
 #[cfg(not(all(test, loom)))]
 mod mutex;
+#[cfg(not(all(test, loom)))]
+mod short;
 
 #[cfg(not(all(test, loom)))]
 pub use {
     mutex::Mutex,
+    short::{ShortGuard, ShortMutex},
     std::sync::{MutexGuard, atomic},
 };
 
 #[cfg(all(test, loom))]
-pub use model::{Mutex, MutexGuard, atomic};
+pub use model::{Mutex, Mutex as ShortMutex, MutexGuard, MutexGuard as ShortGuard, atomic};
 
 use std::sync::TryLockError;
 

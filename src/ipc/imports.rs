@@ -14,9 +14,9 @@ use crate::driver::{Context, Device};
 use crate::error::{Error, Result};
 use crate::intercept::{self, contexts, fence, launches};
 use crate::process;
-use crate::sync::Mutex;
+use crate::sync::{Mutex, ShortMutex};
 
-static MAPPINGS: Mutex<Mappings> = Mutex::new(Mappings::new());
+static MAPPINGS: ShortMutex<Mappings> = ShortMutex::new(Mappings::new());
 /// Held while doomed attachments are let go, so that a first map can wait until they all are.
 static CLOSING: Mutex<()> = Mutex::new(());
 

@@ -18,7 +18,7 @@ pub use tree::{CAPACITY, overlap};
 
 use crate::driver::Context;
 use crate::driver::pointer::Location;
-use crate::sync::Mutex;
+use crate::sync::ShortMutex;
 use tree::{RecordId, Tree, Writer};
 
 /// Remembered host addresses; beyond this the registry starts over with them.
@@ -27,7 +27,7 @@ const MAX_PAGEABLE: usize = 1 << 16;
 const READ_ATTEMPTS: usize = 200;
 
 static TREE: Tree = Tree::new();
-static BOOKS: Mutex<Books> = Mutex::new(Books {
+static BOOKS: ShortMutex<Books> = ShortMutex::new(Books {
     writer: Writer::new(),
     details: Vec::new(),
     pageable: Vec::new(),

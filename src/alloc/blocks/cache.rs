@@ -20,7 +20,7 @@ use crate::events::Operation;
 use crate::intercept::contexts::{self, Pin};
 use crate::intercept::fence::{self, Stamp};
 use crate::intercept::{self, captures};
-use crate::sync::Mutex;
+use crate::sync::{Mutex, ShortMutex};
 
 /// The first block of a batch is clean only when the last is.
 const BATCH_BLOCKS: usize = 16;
@@ -29,7 +29,7 @@ const BATCH_BYTES: usize = 256 << 20;
 pub struct Cache {
     device: Device,
     pub recipe: Recipe,
-    shelf: Mutex<Shelf<Block>>,
+    shelf: ShortMutex<Shelf<Block>>,
     zeroer: Mutex<Option<Zeroer>>,
     is_prepared: AtomicBool,
 }
@@ -45,7 +45,7 @@ impl Cache {
         Ok(Cache {
             device,
             recipe: Recipe::for_device(device)?,
-            shelf: Mutex::new(Shelf::new(shelf::cap_for(
+            shelf: ShortMutex::new(Shelf::new(shelf::cap_for(
                 devices::get(device)?.total_memory,
             ))),
             zeroer: Mutex::new(None),

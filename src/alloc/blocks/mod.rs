@@ -21,7 +21,7 @@ use crate::events::{Operation, Source, Timer};
 use crate::intercept::{self, fence};
 use crate::ipc::exports;
 use crate::registry::{self, Buffer, Kind, State};
-use crate::sync::{Map, Mutex, get_or_try_init, new_map};
+use crate::sync::{Map, ShortMutex, get_or_try_init, new_map};
 use crate::{devices, frees};
 
 struct Live {
@@ -32,7 +32,7 @@ struct Live {
     misses: u64,
 }
 
-static LIVE: Mutex<Live> = Mutex::new(Live {
+static LIVE: ShortMutex<Live> = ShortMutex::new(Live {
     blocks: new_map(),
     leaving: Vec::new(),
     hits: 0,
