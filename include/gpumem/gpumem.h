@@ -17,6 +17,11 @@
  */
 #define GPUMEM_MAP_HELD 1
 
+/**
+ * As `GPUMEM_MAP_HELD`, for a map that will certainly never be unmapped.
+ */
+#define GPUMEM_MAP_FOREVER 2
+
 #define GPUMEM_MEMORY_UNREGISTERED 0
 
 #define GPUMEM_MEMORY_HOST 1
