@@ -265,4 +265,4 @@ BENCHMARK(malloc, .order = 20, .name = "cuda-malloc", .title = "cudaMalloc + cud
                        {"gpumem", "cudaMalloc, preload cache", &with_preload_cache, steady_plain},
                        {"floor", "idle cuCtxSynchronize", &without_gpumem, idle_synchronize},
                        {"peer", "cudaMallocAsync", &without_gpumem, steady_stream_ordered}},
-          .measure_peer = steady_peer)
+          .measure_peer = steady_peer, .headline = 2)

@@ -1,5 +1,6 @@
 /* gpumem-bench: every subject of a benchmark runs in a worker process with its own libraries and
- * settings, and the subjects take turns, so that drift in the machine falls on all of them alike.
+ * settings, and the subjects take short turns on one CPU. A ratio is the median of the ratios within
+ * rounds, so a machine that changes speed does not move it.
  * A new C file in this folder adds benchmarks with BENCHMARK(). */
 #ifndef GPUMEM_BENCH_H
 #define GPUMEM_BENCH_H
@@ -8,6 +9,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <stdio.h>
 
 #define KIB ((size_t)1 << 10)
 #define MIB ((size_t)1 << 20)
@@ -25,8 +27,9 @@ extern const struct setup without_gpumem;
 extern const struct setup with_gpumem;
 extern const struct setup with_preload_cache;
 
-/* Runs in a worker, for about SAMPLE_NS. Returns NAN where this machine cannot measure it. */
+/* Runs in a worker, briefly. Returns NAN where this machine cannot measure it. */
 typedef double measure_fn(size_t argument);
+/* How long to measure a rate or a mean. */
 #define SAMPLE_NS 10e6
 
 struct subject {
@@ -46,6 +49,7 @@ struct benchmark {
     size_t quick_argument;     /* for --quick, where the first argument takes too long */
     struct subject subjects[8]; /* the stock call comes first */
     measure_fn *measure_peer;   /* for each --peer */
+    size_t headline;            /* the subject that the rest are set against; 0 means 1 */
 };
 
 void add_benchmark(const struct benchmark *benchmark);
@@ -116,7 +120,7 @@ double now(void);
 /* The time since `start`, less the cost of reading the clock. */
 double since(double start);
 double median(double *values, size_t count);
-/* The median of what `sample` returns, over about SAMPLE_NS. */
+/* The median of what `sample` returns, over about a millisecond. */
 double median_sample(double (*sample)(void *), void *context);
 /* The median time of one call, from batches that are long beside the clock's cost. */
 double time_each(void (*call)(void *), void *context);
@@ -127,10 +131,15 @@ struct result {
     double median;
     double lowest;
     double highest;
+    double stock_over_this;
+    double this_over_headline;
+    size_t rounds;
     bool failed;
 };
 
-extern bool json_output;
+/* Where each form goes; NULL for nowhere. */
+extern FILE *table_output;
+extern FILE *json_output;
 void report_machine(const char *description);
 void report_title(const struct benchmark *benchmark);
 void report_results(const struct benchmark *benchmark, size_t argument,

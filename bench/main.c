@@ -6,14 +6,17 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_BENCHMARKS = 64, MAX_PEERS = 8, MAX_SUBJECTS = 16, MAX_ROUNDS = 99 };
+enum { MAX_BENCHMARKS = 64, MAX_PEERS = 8, MAX_SUBJECTS = 16, MAX_ROUNDS = 999 };
+enum { MIN_ROUNDS = 5 };
+static const double CASE_NS = 0.5e9;
 
 static const char usage[] =
     "usage: gpumem-bench [OPTION]... [BENCHMARK]...\n"
     "Measures gpumem beside the stock calls on GPU 0. Names select by prefix.\n"
     "  --json          print JSON lines instead of a table\n"
+    "  --save FILE     print the table, and write JSON lines to FILE\n"
     "  --list          list the benchmarks\n"
-    "  --rounds N      turns for each subject, 1 to 99 (default 5)\n"
+    "  --rounds N      turns for each subject, 1 to 999 (default: half a second's worth, at least 5)\n"
     "  --quick         one round of the smallest case, to see that everything runs\n"
     "  --peer LIBRARY  also measure an allocator that exports peer_alloc and peer_free; up to 8\n";
 
@@ -21,7 +24,7 @@ static const struct benchmark *benchmarks[MAX_BENCHMARKS];
 static size_t benchmark_count;
 static struct setup peers[MAX_PEERS];
 static size_t peer_count;
-static long rounds = 5;
+static long rounds;
 static bool quick;
 static bool any_failed;
 
@@ -80,25 +83,60 @@ static double take_turn(struct result *result, size_t argument)
     return result->failed ? NAN : value;
 }
 
-static void run_case(const struct benchmark *benchmark, size_t argument)
+static bool wants_another_round(size_t done, double started)
 {
-    struct subject subjects[MAX_SUBJECTS];
-    struct result results[MAX_SUBJECTS] = {0};
-    double values[MAX_SUBJECTS][MAX_ROUNDS];
-    bool incomplete[MAX_SUBJECTS] = {0};
-    size_t count = list_subjects(benchmark, subjects);
-    start_workers(subjects, count);
-    for (long round = 0; round < rounds; round++) {
-        for (size_t i = 0; i < count; i++) {
-            results[i].subject = &subjects[i];
-            values[i][round] = incomplete[i] ? NAN : take_turn(&results[i], argument);
-            incomplete[i] = isnan(values[i][round]);
+    if (rounds != 0) {
+        return done < (size_t)rounds;
+    }
+    return done < MIN_ROUNDS || (done < MAX_ROUNDS && now() < started + CASE_NS);
+}
+
+/* NAN where either lacks a value. */
+static double median_ratio(const double *above, const double *below, size_t count)
+{
+    double ratios[MAX_ROUNDS];
+    for (size_t i = 0; i < count; i++) {
+        ratios[i] = above[i] / below[i];
+        if (isnan(ratios[i])) {
+            return NAN;
         }
     }
+    return median(ratios, count);
+}
+
+static void summarise(struct result *result, double *values, size_t count)
+{
+    bool complete = !isnan(values[count - 1]);
+    result->rounds = count;
+    result->median = complete ? median(values, count) : NAN;
+    result->lowest = complete ? values[0] : NAN;
+    result->highest = values[count - 1];
+}
+
+static void run_case(const struct benchmark *benchmark, size_t argument)
+{
+    static double values[MAX_SUBJECTS][MAX_ROUNDS];
+    struct subject subjects[MAX_SUBJECTS];
+    struct result results[MAX_SUBJECTS] = {0};
+    size_t count = list_subjects(benchmark, subjects);
+    start_workers(subjects, count);
+
+    size_t done = 0;
+    for (double started = now(); wants_another_round(done, started); done++) {
+        for (size_t i = 0; i < count; i++) {
+            bool gave_up = done > 0 && isnan(values[i][done - 1]);
+            results[i].subject = &subjects[i];
+            values[i][done] = gave_up ? NAN : take_turn(&results[i], argument);
+        }
+    }
+    size_t headline = benchmark->headline != 0 ? benchmark->headline : count > 1;
     for (size_t i = 0; i < count; i++) {
-        results[i].median = incomplete[i] ? NAN : median(values[i], rounds);
-        results[i].lowest = incomplete[i] ? NAN : values[i][0];
-        results[i].highest = values[i][rounds - 1];
+        results[i].stock_over_this = median_ratio(values[0], values[i], done);
+        results[i].this_over_headline = median_ratio(values[i], values[headline], done);
+    }
+    /* Last, because it sorts the rounds. */
+    for (size_t i = 0; i < count; i++) {
+        summarise(&results[i], values[i], done);
     }
     report_results(benchmark, argument, results, count);
 }
@@ -140,13 +178,20 @@ static void read_options(int argc, char **argv)
         {"json", no_argument, NULL, 'j'},         {"list", no_argument, NULL, 'l'},
         {"rounds", required_argument, NULL, 'r'}, {"quick", no_argument, NULL, 'q'},
         {"peer", required_argument, NULL, 'p'},   {"help", no_argument, NULL, 'h'},
-        {NULL, 0, NULL, 0},
+        {"save", required_argument, NULL, 's'},   {NULL, 0, NULL, 0},
     };
     for (int option; (option = getopt_long(argc, argv, "h", options, NULL)) != -1;) {
         char *end;
         switch (option) {
         case 'j':
-            json_output = true;
+            table_output = NULL;
+            json_output = stdout;
+            break;
+        case 's':
+            json_output = fopen(optarg, "we");
+            if (json_output == NULL) {
+                fail("cannot write %s: %m", optarg);
+            }
             break;
         case 'l':
             for (size_t i = 0; i < benchmark_count; i++) {
@@ -183,6 +228,7 @@ int main(int argc, char **argv)
     if (argc > 1 && strcmp(argv[1], "--worker") == 0) {
         return serve(argv[2]);
     }
+    table_output = stdout;
     read_options(argc, argv);
     bool selected[MAX_BENCHMARKS] = {0};
     for (int i = optind; i < argc; i++) {

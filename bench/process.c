@@ -31,12 +31,13 @@ static double idle_after_use(size_t milliseconds)
     OK(LOOK_UP(ncclMemAlloc)(&block, MIB));
     OK(LOOK_UP(MPL_gpu_ipc_handle_create)(block, &handle));
     OK(LOOK_UP(ncclMemFree)(block));
-    usleep(20 * 1000);
+    /* The cleaning thread watches for more frees for 200 ms before it sleeps. */
+    usleep(300 * 1000);
     return idle(milliseconds);
 }
 
 BENCHMARK(idle, .order = 50, .name = "idle", .title = "CPU time of a sleeping process",
-          .unit = "us", .argument_unit = "milliseconds", .arguments = {200},
+          .unit = "us", .argument_unit = "milliseconds", .arguments = {100},
           .subjects = {{"stock", "the driver", &without_gpumem, idle},
                        {"gpumem", "the driver and gpumem", &with_gpumem, idle_after_use}})
 

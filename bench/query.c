@@ -123,10 +123,11 @@ static double mixed(struct sweep sweep, size_t threads)
     sweep.count = WORKING_SET;
     struct race race = {.sweep = sweep, .threads = threads};
     pthread_t racers[MAX_THREADS];
-    for (size_t i = 0; i < threads; i++) {
+    for (size_t i = 1; i < threads; i++) {
         OK(pthread_create(&racers[i], NULL, run_racer, &race));
     }
-    for (size_t i = 0; i < threads; i++) {
+    run_racer(&race);
+    for (size_t i = 1; i < threads; i++) {
         OK(pthread_join(racers[i], NULL));
     }
     return median(race.times, threads);

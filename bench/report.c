@@ -1,78 +1,74 @@
-/* Prints the results as a table or as JSON lines. */
+/* Prints the results as a table, as JSON lines, or both. */
 #include "bench.h"
 
-#include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 
-bool json_output;
+FILE *table_output;
+FILE *json_output;
 
-static void print_json_text(const char *before, const char *text)
+#define TABLE(...) (table_output != NULL ? (void)fprintf(table_output, __VA_ARGS__) : (void)0)
+#define JSON(...) (json_output != NULL ? (void)fprintf(json_output, __VA_ARGS__) : (void)0)
+
+static void json_text(const char *before, const char *text)
 {
-    printf("%s\"", before);
+    JSON("%s\"", before);
     for (const unsigned char *next = (const unsigned char *)text; *next != '\0'; next++) {
         bool plain = *next >= ' ' && *next != '"' && *next != '\\';
-        printf(plain ? "%c" : "\\u%04x", *next);
+        JSON(plain ? "%c" : "\\u%04x", *next);
     }
-    putchar('"');
+    JSON("\"");
 }
 
-static void print_json_number(const char *key, double value)
+static void json_number(const char *key, double value)
 {
-    printf(", \"%s\": ", key);
     if (isfinite(value)) {
-        printf("%.6g", value);
+        JSON(", \"%s\": %.6g", key, value);
     } else {
-        printf("null");
+        JSON(", \"%s\": null", key);
     }
 }
 
 void report_machine(const char *description)
 {
-    if (json_output) {
-        print_json_text("{\"machine\": ", description);
-        printf(", \"settings\": [");
-    } else {
-        puts(description);
-    }
+    TABLE("%s\n", description);
+    json_text("{\"machine\": ", description);
+    JSON(", \"settings\": [");
     const char *separator = "";
     for (char **entry = environ; *entry != NULL; entry++) {
-        if (strncmp(*entry, "GPUMEM_", strlen("GPUMEM_")) != 0) {
-            continue;
-        }
-        if (json_output) {
-            print_json_text(separator, *entry);
+        if (strncmp(*entry, "GPUMEM_", strlen("GPUMEM_")) == 0) {
+            TABLE("Setting: %s\n", *entry);
+            json_text(separator, *entry);
             separator = ", ";
-        } else {
-            printf("Setting: %s\n", *entry);
         }
     }
-    puts(json_output ? "]}" : "Columns: median, the rounds' range, and stock's median over it.");
+    JSON("]}\n");
+    TABLE("Columns: median; the rounds' range; stock over this; this over gpumem.\n"
+          "Each ratio is the median of the ratios within rounds.\n");
 }
 
 void report_title(const struct benchmark *benchmark)
 {
-    if (!json_output) {
-        printf("\n%s: %s (%s)\n", benchmark->name, benchmark->title, benchmark->unit);
-    }
+    TABLE("\n%s: %s (%s)\n", benchmark->name, benchmark->title, benchmark->unit);
 }
 
-static void print_json_row(const struct benchmark *benchmark, size_t argument,
-                           const struct result *result, double ratio)
+static void json_row(const struct benchmark *benchmark, size_t argument,
+                     const struct result *result)
 {
-    print_json_text("{\"benchmark\": ", benchmark->name);
-    printf(", \"%s\": %zu", benchmark->argument_unit, argument);
-    print_json_text(", \"role\": ", result->subject->role);
-    print_json_text(", \"subject\": ", result->subject->name);
-    print_json_text(", \"unit\": ", benchmark->unit);
-    print_json_number("median", result->median);
-    print_json_number("lowest", result->lowest);
-    print_json_number("highest", result->highest);
-    print_json_number("stock_over_this", ratio);
-    printf(", \"failed\": %s}\n", result->failed ? "true" : "false");
+    json_text("{\"benchmark\": ", benchmark->name);
+    JSON(", \"%s\": %zu", benchmark->argument_unit, argument);
+    json_text(", \"role\": ", result->subject->role);
+    json_text(", \"subject\": ", result->subject->name);
+    json_text(", \"unit\": ", benchmark->unit);
+    json_number("median", result->median);
+    json_number("lowest", result->lowest);
+    json_number("highest", result->highest);
+    json_number("stock_over_this", result->stock_over_this);
+    json_number("this_over_gpumem", result->this_over_headline);
+    JSON(", \"rounds\": %zu, \"failed\": %s}\n", result->rounds, result->failed ? "true" : "false");
 }
 
-static void print_argument(const char *unit, size_t argument)
+static void table_heading(const char *unit, size_t argument, size_t rounds)
 {
     static const char *const byte_units[] = {"bytes", "KiB", "MiB", "GiB"};
     if (strcmp(unit, "bytes") == 0) {
@@ -81,36 +77,38 @@ static void print_argument(const char *unit, size_t argument)
             unit = byte_units[i];
         }
     }
-    printf("  %zu %s\n", argument, unit);
+    TABLE("  %zu %s (rounds: %zu)\n", argument, unit, rounds);
 }
 
-static void print_table_row(const struct result *result, double ratio)
+static void table_ratio(double ratio)
 {
-    printf("    %-6s %-42s ", result->subject->role, result->subject->name);
+    if (isfinite(ratio)) {
+        TABLE(" %9.3fx", ratio);
+    } else {
+        TABLE(" %10s", "-");
+    }
+}
+
+static void table_row(const struct result *result)
+{
+    TABLE("    %-6s %-42s ", result->subject->role, result->subject->name);
     if (isnan(result->median)) {
-        puts(result->failed ? "FAILED" : "not available here");
+        TABLE("%s\n", result->failed ? "FAILED" : "not available here");
         return;
     }
-    printf("%11.1f  %9.1f to %-9.1f", result->median, result->lowest, result->highest);
-    if (isfinite(ratio)) {
-        printf(" %9.2fx", ratio);
-    }
-    putchar('\n');
+    TABLE("%11.1f  %9.1f to %-9.1f", result->median, result->lowest, result->highest);
+    table_ratio(result->stock_over_this);
+    table_ratio(result->this_over_headline);
+    TABLE("\n");
 }
 
 void report_results(const struct benchmark *benchmark, size_t argument,
                     const struct result *results, size_t count)
 {
-    if (!json_output) {
-        print_argument(benchmark->argument_unit, argument);
-    }
+    table_heading(benchmark->argument_unit, argument, results[0].rounds);
     for (size_t i = 0; i < count; i++) {
-        double ratio = results[0].median / results[i].median;
-        if (json_output) {
-            print_json_row(benchmark, argument, &results[i], ratio);
-        } else {
-            print_table_row(&results[i], ratio);
-        }
+        json_row(benchmark, argument, &results[i]);
+        table_row(&results[i]);
     }
-    fflush(stdout);
+    fflush(NULL);
 }

@@ -4,6 +4,7 @@
 #include <time.h>
 
 enum { MIN_SAMPLES = 3, MAX_SAMPLES = 1024 };
+static const double SLICE_NS = 1e6;
 static const double MIN_BATCH_NS = 20e3;
 
 double now(void)
@@ -54,7 +55,7 @@ double median_sample(double (*sample)(void *), void *context)
     double samples[MAX_SAMPLES];
     size_t count = 0;
     sample(context);
-    double end = now() + SAMPLE_NS;
+    double end = now() + SLICE_NS;
     while (count < MIN_SAMPLES || (count < MAX_SAMPLES && now() < end)) {
         samples[count++] = sample(context);
     }

@@ -4,6 +4,7 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <link.h>
+#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
@@ -95,8 +96,28 @@ bool worker_call(struct worker *worker, task_fn *task, struct message *message)
            recv(worker->socket, message, sizeof *message, 0) == sizeof *message;
 }
 
+/* Cores differ in speed, so every worker measures on the same one. The thread stays where it is
+ * put while it keeps running; a lasting pin would pass to the threads that gpumem starts. */
+static void move_to_shared_cpu(void)
+{
+    cpu_set_t allowed;
+    cpu_set_t last;
+    if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) {
+        return;
+    }
+    int cpu = CPU_SETSIZE - 1;
+    while (!CPU_ISSET(cpu, &allowed)) {
+        cpu--;
+    }
+    CPU_ZERO(&last);
+    CPU_SET(cpu, &last);
+    OK(sched_setaffinity(0, sizeof last, &last));
+    OK(sched_setaffinity(0, sizeof allowed, &allowed));
+}
+
 static void run_measure(struct message *message)
 {
+    move_to_shared_cpu();
     measure_fn *measure = function_at(message->measure);
     message->value = measure(message->argument);
 }
