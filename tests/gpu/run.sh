@@ -4,8 +4,9 @@
 #   run.sh [--out DIR] [--sim] [--list] [STAGE | checks | benchmarks]...
 #
 # The stages in checks/ run in parallel, then those in benchmarks/ one at a time. A stage exits with
-# 0, or 77 if it was skipped. DIR gets summary.txt, checks.log and benchmarks.log. --sim rehearses
-# on the simulator. CUDA_DIR and NCCL_DIR, each with include/ and lib/, are looked for if unset.
+# 0, or 77 if it was skipped. DIR gets summary.txt, checks.log, benchmarks.log and bench.jsonl.
+# --sim rehearses on the simulator. CUDA_DIR and NCCL_DIR, each with include/ and lib/, are looked
+# for if unset.
 set -u
 shopt -s nullglob
 

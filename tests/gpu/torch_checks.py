@@ -6,8 +6,10 @@ import sys
 
 import torch
 import torch.distributed as dist
+import torch.distributed._symmetric_memory as symmetric_memory
 
 MIB = 1 << 20
+MULTICAST_SUPPORTED = 132
 FreeHook = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p)
 
 
@@ -23,26 +25,44 @@ def live_blocks_and_bytes(gpumem):
     return tuple(first_fields)
 
 
+def allocate_from_nccl(backend, device):
+    """A tensor of ones, from memory that PyTorch's own code takes from ncclMemAlloc."""
+    if backend.supports_tensor_alloc(device):
+        print("through the NCCL backend's memory pool")
+        pool = torch.cuda.MemPool(backend.mem_allocator)
+        with torch.cuda.use_mem_pool(pool):
+            tensor = torch.ones(64 * MIB, dtype=torch.uint8, device=device)
+        backend.register_mem_pool(pool)
+        return tensor, pool
+    print("PyTorch offers that pool only with multicast; through symmetric memory's NCCL backend")
+    symmetric_memory.set_backend("NCCL")
+    return symmetric_memory.empty(64 * MIB, dtype=torch.uint8, device=device).fill_(1), None
+
+
 def nccl_pool():
-    """PyTorch's NCCL memory pool allocates from the preloaded gpumem."""
+    """PyTorch's NCCL allocator gets its memory from the preloaded gpumem."""
     gpumem = load_gpumem()
     device = torch.device("cuda", 0)
     os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1", NCCL_RAS_ENABLE="0")
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1, device_id=device)
+    dist.all_reduce(torch.ones(1, device=device))
     backend = dist.group.WORLD._get_backend(device)
-    pool = torch.cuda.MemPool(backend.mem_allocator)
+    multicast = ctypes.c_int()
+    ctypes.CDLL("libcuda.so.1").cuDeviceGetAttribute(
+        ctypes.byref(multicast), MULTICAST_SUPPORTED, 0
+    )
+    print(f"multicast: {multicast.value}", flush=True)
 
     blocks_before, bytes_before = live_blocks_and_bytes(gpumem)
-    with torch.cuda.use_mem_pool(pool):
-        tensor = torch.ones(64 * MIB, dtype=torch.uint8, device=device)
+    tensor, pool = allocate_from_nccl(backend, device)
     blocks, size = live_blocks_and_bytes(gpumem)
     print(f"gpumem's live blocks: {blocks_before} -> {blocks}; bytes: {bytes_before} -> {size}")
-    assert (blocks - blocks_before, size - bytes_before) == (1, 64 * MIB)
+    assert blocks > blocks_before and size - bytes_before >= 64 * MIB
 
-    backend.register_mem_pool(pool)
     dist.all_reduce(tensor)
     assert tensor.sum().item() == 64 * MIB
-    backend.deregister_mem_pool(pool)
+    if pool is not None:
+        backend.deregister_mem_pool(pool)
     dist.destroy_process_group()
 
 

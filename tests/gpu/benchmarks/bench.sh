@@ -13,4 +13,4 @@ else
     fi
     peers+=(--peer "$BUNDLE/peers/cub.so" --peer "$BUNDLE/peers/rmm.so")
 fi
-"$PREFIX/libexec/gpumem/gpumem-bench" "${peers[@]}" ${BENCH_ARGS:-}
+"$PREFIX/libexec/gpumem/gpumem-bench" --save "$RESULTS/bench.jsonl" "${peers[@]}" ${BENCH_ARGS:-}
