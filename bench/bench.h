@@ -50,6 +50,7 @@ struct benchmark {
     struct subject subjects[8]; /* the stock call comes first */
     measure_fn *measure_peer;   /* for each --peer */
     size_t headline;            /* the subject that the rest are set against; 0 means 1 */
+    bool fresh_workers;         /* where what earlier benchmarks left behind would count */
 };
 
 void add_benchmark(const struct benchmark *benchmark);

@@ -144,6 +144,9 @@ static void run_case(const struct benchmark *benchmark, size_t argument)
 static void run(const struct benchmark *benchmark)
 {
     const size_t *arguments = benchmark->arguments;
+    if (benchmark->fresh_workers) {
+        stop_workers();
+    }
     report_title(benchmark);
     if (quick) {
         run_case(benchmark, benchmark->quick_argument ? benchmark->quick_argument : arguments[0]);

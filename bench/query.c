@@ -148,7 +148,8 @@ static double resident_bytes(void)
     return (double)pages * sysconf(_SC_PAGESIZE);
 }
 
-/* The allocations stay, so the benchmarks that use them come last, the smaller count first. */
+/* The allocations stay, so the benchmarks that use them come last, the smaller count first.
+ * They need fresh workers: heap that was freed earlier would hide the growth. */
 static void grow_to(size_t count)
 {
     if (live_count >= count) {
@@ -213,7 +214,7 @@ BENCHMARK(query, .order = 30, .name = "query",
                        {"gpumem", "MPL_gpu_query_pointer_attr", &with_gpumem, mixed_gpumem},
                        {"floor", "an empty function", &without_gpumem, mixed_empty}})
 
-BENCHMARK(scale, .order = 90, .name = "query-scale",
+BENCHMARK(scale, .order = 90, .name = "query-scale", .fresh_workers = true,
           .title = "one query, over live 512-byte allocations in random order", .unit = "ns",
           .argument_unit = "allocations", .arguments = {1000, MAX_LIVE},
           .subjects = {{"stock", "cudaPointerGetAttributes, all", &without_gpumem, all_stock},
