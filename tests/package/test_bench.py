@@ -1,7 +1,9 @@
 """The benchmarks run and report in form. No time is asserted."""
 
 import json
+from xml.etree import ElementTree
 
+import bench_chart
 import pytest
 from support import ROOT, attempt, run
 
@@ -51,3 +53,18 @@ def test_without_a_gpu_it_says_so(bench):
     result = bench(GPUMEM_SIM_DEVICES="0")
     assert result.returncode == 1
     assert "need a GPU" in result.stdout
+
+
+def test_saved_results_make_a_chart(bench, tmp_path):
+    saved = tmp_path / "results.jsonl"
+    table = bench("--quick", "--save", saved, "ipc-map", GPUMEM_SIM_NODE="<&>").stdout
+    records = [json.loads(line) for line in saved.read_text().splitlines()]
+    stock, ours = records[1:3]
+    assert ours["subject"] in table
+    assert ours["stock_over_this"] == pytest.approx(stock["median"] / ours["median"], rel=1e-4)
+
+    chart = ElementTree.fromstring(bench_chart.draw(records))
+    assert "GPUMEM_SIM_NODE=<&>" in "".join(chart.itertext())
+    dots = [float(dot.get("cx")) for dot in chart.findall(".//{*}circle")]
+    by_time = sorted(zip((row["median"] for row in records[1:]), dots, strict=True))
+    assert [x for _, x in by_time] == sorted(dots)
