@@ -185,6 +185,10 @@ double patience(double seconds);
 /* `quick` by default and `full` under SUITE_LONG=1. */
 long rounds(long quick, long full);
 
+/* The same for rounds that map or unmap memory, which is slow while other cases make contexts on
+ * the GPU: there, the default is an eighth. */
+long heavy_rounds(long quick, long full);
+
 /* A generator's state, from SUITE_SEED and `stream`. */
 uint64_t random_start(uint64_t stream);
 uint64_t random_below(uint64_t *state, uint64_t bound);

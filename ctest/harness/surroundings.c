@@ -102,6 +102,11 @@ long rounds(long quick, long full)
     return number_setting("SUITE_LONG", 0) != 0 ? full : quick;
 }
 
+long heavy_rounds(long quick, long full)
+{
+    return rounds(on_simulator() ? quick : (quick + 7) / 8, full);
+}
+
 uint64_t random_start(uint64_t stream)
 {
     return (uint64_t)number_setting("SUITE_SEED", 1) << 32 ^ stream;

@@ -52,6 +52,7 @@ TEST(cumem_enable_is_read_as_nccl_reads_it, .needs = SIMULATOR, .modes = INTERCE
     expect_vmm(true, LIST("NCCL_CUMEM_ENABLE="));
     expect_vmm(false, LIST("NCCL_CUMEM_ENABLE=-1"));
     expect_vmm(false, LIST("NCCL_CUMEM_ENABLE=0x0"));
+    expect_vmm(false, LIST("NCCL_CUMEM_ENABLE=off", "GPUMEM_LOG=error"));
 
     const char *off = write_conf("off.conf", "# tuning\nNCCL_DEBUG=WARN\nNCCL_CUMEM_ENABLE=0\n");
     const char *on = write_conf("on.conf", "#NCCL_CUMEM_ENABLE=0\n");

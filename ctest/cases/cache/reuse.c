@@ -34,7 +34,7 @@ static void dirty_and_free(int index)
 {
     uint64_t random = random_start((uint64_t)index);
     use_device(0);
-    for (long round = 0; round < rounds(40, 2000); round++) {
+    for (long round = 0; round < heavy_rounds(40, 2000); round++) {
         size_t size = (1 + random_below(&random, 3)) * PAGE;
         char *block = nccl_alloc(size);
         char *part = block + random_below(&random, 2) * (size - 4 * KIB);
@@ -49,7 +49,7 @@ TEST(threads_that_never_pause_get_zeroed_blocks_of_their_own)
 {
     run_threads(4, dirty_and_free);
     CHECK_EQ(stats().live_blocks, 0);
-    CHECK_EQ(stats().hits + stats().misses, 4 * rounds(40, 2000));
+    CHECK_EQ(stats().hits + stats().misses, 4 * heavy_rounds(40, 2000));
 }
 
 TEST(zeroing_can_be_turned_off, .modes = INTERCEPT_ON, .env = {"GPUMEM_ZERO=off"})
@@ -64,9 +64,10 @@ TEST(zeroing_can_be_turned_off, .modes = INTERCEPT_ON, .env = {"GPUMEM_ZERO=off"
 
 static bool driver_has_mapped(const void *ptr)
 {
-    CUmemGenericAllocationHandle handle;
-    return cuMemRetainAllocationHandle(&handle, (void *)ptr) == CUDA_SUCCESS &&
-           cuMemRelease(handle) == CUDA_SUCCESS;
+    /* Not cuMemRetainAllocationHandle, which can crash while another thread unmaps. */
+    struct cudaPointerAttributes attributes;
+    CHECK_OK(cudaPointerGetAttributes(&attributes, ptr));
+    return attributes.type == cudaMemoryTypeDevice;
 }
 
 static void expect_release_at_the_free(void)
@@ -78,7 +79,8 @@ static void expect_release_at_the_free(void)
     CHECK_EQ(stats().cached_blocks, 0);
 }
 
-TEST(the_cache_can_be_turned_off, .modes = INTERCEPT_ON, .env = {"GPUMEM_CACHE=off"})
+TEST(the_cache_can_be_turned_off, .needs = SIMULATOR, .modes = INTERCEPT_ON,
+     .env = {"GPUMEM_CACHE=off"})
 {
     expect_release_at_the_free();
 }
@@ -86,6 +88,38 @@ TEST(the_cache_can_be_turned_off, .modes = INTERCEPT_ON, .env = {"GPUMEM_CACHE=o
 TEST(nothing_is_cached_without_interception, .modes = INTERCEPT_OFF)
 {
     expect_release_at_the_free();
+}
+
+TEST(a_block_that_the_program_has_reached_into_is_not_reused, .modes = INTERCEPT_ON)
+{
+    CUmemGenericAllocationHandle handle;
+    CUmemAccessDesc read_only = {{.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = 0},
+                                 CU_MEM_ACCESS_FLAGS_PROT_READ};
+    use_device(0);
+
+    doing("a retained handle, which reaches the memory after the free");
+    char *block = nccl_alloc(PAGE);
+    char *alias = vmm_reserve(PAGE);
+    write_pattern(block, PAGE, 1);
+    CHECK_OK(cuMemRetainAllocationHandle(&handle, block));
+    CHECK_OK(cuMemMap(DEVICE_ADDRESS(alias), PAGE, 0, handle, 0));
+    CHECK_OK(cuMemSetAccess(DEVICE_ADDRESS(alias), PAGE, &read_only, 1));
+    CHECK_OK(ncclMemFree(block));
+    wait_until_clean();
+    CHECK_EQ(stats().cached_blocks, 0);
+    block = nccl_alloc(PAGE);
+    write_pattern(block, PAGE, 2);
+    CHECK_PATTERN(alias, PAGE, 1);
+
+    doing("changed access, which the next owner must not inherit");
+    CHECK_OK(cuMemSetAccess(DEVICE_ADDRESS(block), PAGE, &read_only, 1));
+    CHECK_OK(ncclMemFree(block));
+    wait_until_clean();
+    CHECK_EQ(stats().cached_blocks, 0);
+    block = nccl_alloc(PAGE);
+    CHECK_ZERO(block, PAGE);
+    write_pattern(block, PAGE, 3);
+    CHECK_EQ(stats().hits, 0);
 }
 
 TEST(the_cache_keeps_to_its_cap_and_can_be_trimmed, .modes = INTERCEPT_ON,

@@ -126,7 +126,7 @@ static int bounds(void)
 
 static int explain(void)
 {
-    char text[256];
+    char text[1024];
     return gpumem_explain(share.ptr, text, sizeof text);
 }
 

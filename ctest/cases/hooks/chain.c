@@ -136,7 +136,7 @@ static void do_nothing(void *base, size_t size, void *user)
 static void free_while_the_chain_changes(int index)
 {
     use_device(0);
-    for (long round = 0; round < rounds(100, 10000); round++) {
+    for (long round = 0; round < heavy_rounds(80, 10000); round++) {
         uint64_t id;
         struct buffer buffer = buffer_new(index % 2 ? NCCL : PLAIN, KIB);
         CHECK_OK(gpumem_free_hook_add(do_nothing, NULL, 0, &id));
@@ -152,7 +152,7 @@ TEST(each_free_runs_the_chain_once_on_its_own_thread)
     uint64_t id;
     CHECK_OK(gpumem_free_hook_add(count_free, NULL, 0, &id));
     run_threads(THREADS, free_while_the_chain_changes);
-    CHECK_EQ(seen_in_all, THREADS * rounds(100, 10000));
+    CHECK_EQ(seen_in_all, THREADS * heavy_rounds(80, 10000));
 }
 
 static _Atomic int hooks_entered;
@@ -195,6 +195,7 @@ TEST(of_two_racing_frees_one_wins_and_runs_the_chain, .needs = SIMULATOR)
     record_frees(0);
     for (long round = 0; round < rounds(100, 5000); round++) {
         contested = buffer_new(round % 2 ? NCCL : PLAIN, PAGE);
+        doing("%s memory", kind_name(contested.kind));
         winners = 0;
         run_threads(2, race_to_free);
         CHECK_EQ(winners, 1);

@@ -85,14 +85,16 @@ static void step_count_descriptors(void *state)
 TEST(descriptor_use_stays_flat, .modes = INTERCEPT_ON, .timeout = 180,
      .env = {"GPUMEM_SIM_MEMORY=32G"})
 {
+    if (!on_simulator() && !rounds(false, true)) {
+        skip("takes too long on a GPU without --long");
+    }
     CHECK_OK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){256, 256}));
     struct peer peer = peer_start(NULL);
     int first[2] = {0};
     int last[2];
     use_device(0);
-    /* All of them stay alive. A GPU takes a millisecond for each. */
-    long count = rounds(on_simulator() ? 10000 : 1200, 10000);
-    for (uint32_t i = 1; i <= count; i++) {
+    /* All of them stay alive. */
+    for (uint32_t i = 1; i <= 10000; i++) {
         struct share share = share_new(i % 4 == 0 ? PLAIN : NCCL, 64, i);
         ON_PEER(peer, step_receive, &share);
         if (i == 8) {

@@ -144,35 +144,6 @@ TEST(a_recycled_block_keeps_its_peers_mapping_unless_that_is_in_use, .modes = IN
     peer_finish(peer);
 }
 
-TEST(a_held_mapping_outlasts_the_cap_and_a_trim, .needs = SIMULATOR,
-     .env = {"GPUMEM_IPC_CACHE_MAX=0"})
-{
-    struct peer exporter = peer_start(NULL);
-    struct share held = {.kind = PLAIN, .size = PAGE, .seed = 1};
-    struct share passing = {.kind = NCCL, .size = PAGE, .seed = 2};
-    ON_PEER(exporter, step_create, &held);
-    ON_PEER(exporter, step_create, &passing);
-    held.flags = GPUMEM_MAP_HELD;
-    step_map(&held);
-    step_receive(&passing);
-    CHECK_EQ(stats().mappings_idle, 0);
-    CHECK_OK(gpumem_trim());
-    step_check(&held);
-
-    /* A late unmap must not end the mapping that has since taken the address. */
-    struct share next = held;
-    next.seed = 3;
-    ON_PEER(exporter, step_free, &held);
-    WAIT_UNTIL(stats().mappings_in_use == 0);
-    ON_PEER(exporter, step_create, &next);
-    step_map(&next);
-    step_unmap(&held);
-    CHECK_OK(gpumem_trim());
-    step_check(&next);
-    step_unmap(&next);
-    peer_finish(exporter);
-}
-
 static void step_reset(void *unused)
 {
     (void)unused;

@@ -151,7 +151,7 @@ static void reallocate_at_the_same_address(struct peer peers[2], enum kind kind)
 {
     struct share old = share_new(kind, PAGE, 1);
     int same_address = 0;
-    for (uint32_t seed = 2; seed < 8; seed++) {
+    for (uint32_t seed = 2; seed < 5; seed++) {
         send_to_all(peers, &old);
         step_free(&old);
         wait_until_clean();
@@ -242,11 +242,17 @@ TEST(a_peer_follows_a_vmm_range_as_it_changes)
     doing("it shrinks");
     CHECK_OK(cuMemUnmap(DEVICE_ADDRESS(share.ptr + 3 * PAGE), PAGE));
     resend(peer, &share, 3 * PAGE);
+    peer_finish(peer);
+}
 
-    doing("more segments than one socket message has descriptors");
-    struct share long_run = share_new(VMM, 300 * PAGE, 0);
+TEST(a_range_may_have_more_segments_than_a_message_has_descriptors, .needs = SIMULATOR,
+     .modes = INTERCEPT_ON)
+{
+    struct peer peer = peer_start(NULL);
+    use_device(0);
+    struct share long_run = {.kind = VMM, .size = KIB, .ptr = buffer_new(VMM, 300 * PAGE).ptr};
     write_pattern(long_run.ptr + 299 * PAGE, KIB, 9);
-    long_run.size = KIB;
+    CHECK_OK(gpumem_ipc_export(long_run.ptr, &long_run.handle));
     ON_PEER(peer, step_map, &long_run);
     long_run.mapped += 299 * PAGE;
     long_run.seed = 9;

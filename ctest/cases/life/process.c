@@ -128,7 +128,7 @@ static void fork_or_keep_busy(int index)
 {
     use_device(0);
     if (index == 0) {
-        for (long round = 0; round < rounds(20, 500); round++) {
+        for (long round = 0; round < heavy_rounds(24, 500); round++) {
             pid_t child = fork();
             CHECK(child >= 0);
             if (child == 0) {

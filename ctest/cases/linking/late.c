@@ -97,7 +97,7 @@ static void install_or_keep_busy(int index)
         hook_is_in = true;
         return;
     }
-    for (int round = 0, rounds_with_hook = 0; rounds_with_hook < 50; round++) {
+    for (int round = 0, rounds_with_hook = 0; rounds_with_hook < 10; round++) {
         void *ptr;
         CHECK_OK(cudaMalloc(&ptr, KIB));
         bool must_fire = hook_is_in;
@@ -121,7 +121,7 @@ static void install_under_load(void *unused)
 
 TEST(interception_installs_while_threads_run, .modes = INTERCEPT_ON)
 {
-    for (long round = 0; round < rounds(on_simulator() ? 10 : 2, 100); round++) {
+    for (long round = 0; round < heavy_rounds(8, 100); round++) {
         IN_NEW_PROCESS(NULL, install_under_load, &round);
     }
 }

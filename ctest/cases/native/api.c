@@ -49,6 +49,7 @@ TEST(native_calls_allocate_and_explain)
 
     memset(text, 'x', sizeof text);
     CHECK_REFUSED(gpumem_explain(ptr, text, 8), GPUMEM_ERR_LIMIT, "room for 8");
+    CHECK_EQ(strnlen(text, sizeof text), 7);
     CHECK_EQ(text[8], 'x');
     CHECK_OK(gpumem_device_free(ptr));
     CHECK_UNKNOWN(ptr);

@@ -261,7 +261,7 @@ TEST(every_answer_is_the_drivers, .env = {"GPUMEM_LOG=off", "GPUMEM_CACHE_IDLE=1
             (struct share){.kind = i == 0 ? NCCL : PLAIN, .size = KIB << 4 * i, .seed = i + 1};
         ON_PEER(exporter, export_both_ways, &imports[i]);
     }
-    run_operations(rounds(1000, 50000));
+    run_operations(heavy_rounds(1600, 50000));
     reset_the_device();
     peer_finish(exporter);
 }

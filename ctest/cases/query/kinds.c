@@ -180,7 +180,7 @@ static void churn_or_query(int index)
         return;
     }
     use_device(0);
-    for (long round = 0; round < rounds(300, 30000); round++) {
+    for (long round = 0; round < heavy_rounds(200, 30000); round++) {
         struct buffer buffer =
             buffer_new(index == 0 ? PLAIN : NCCL, 1 + random_below(&random, MIB));
         CHECK_BOUNDS(buffer.ptr, buffer.ptr, index == 0 ? buffer.size : PAGE);

@@ -1,0 +1,93 @@
+/* Mappings that their holder unmaps late or never, as MPICH does. */
+#include "support.h"
+
+TEST(a_held_mapping_outlasts_the_cap_and_a_trim, .needs = SIMULATOR,
+     .env = {"GPUMEM_IPC_CACHE_MAX=0"})
+{
+    struct peer exporter = peer_start(NULL);
+    struct share held = {.kind = PLAIN, .size = PAGE, .seed = 1};
+    struct share passing = {.kind = NCCL, .size = PAGE, .seed = 2};
+    ON_PEER(exporter, step_create, &held);
+    ON_PEER(exporter, step_create, &passing);
+    held.flags = GPUMEM_MAP_HELD;
+    step_map(&held);
+    step_receive(&passing);
+    CHECK_EQ(stats().mappings_idle, 0);
+    CHECK_OK(gpumem_trim());
+    step_check(&held);
+
+    /* A late unmap must not end the mapping that has since taken the address. */
+    struct share next = held;
+    next.seed = 3;
+    ON_PEER(exporter, step_free, &held);
+    WAIT_UNTIL(stats().mappings_in_use == 0);
+    ON_PEER(exporter, step_create, &next);
+    step_map(&next);
+    step_unmap(&held);
+    CHECK_OK(gpumem_trim());
+    step_check(&next);
+    step_unmap(&next);
+    peer_finish(exporter);
+}
+
+TEST(a_mapping_held_forever_ends_with_its_buffer_and_owes_no_unmap, .needs = SIMULATOR,
+     .modes = INTERCEPT_ON, .env = {"GPUMEM_IPC_CACHE_MAX=0"})
+{
+    struct peer exporter = peer_start(NULL);
+    for (enum kind kind = NCCL; kind <= VMM; kind++) {
+        struct share held = {.kind = kind, .size = PAGE, .seed = 1};
+        struct share next = {.kind = kind, .size = PAGE, .seed = 2};
+        ON_PEER(exporter, step_create, &held);
+        held.flags = GPUMEM_MAP_FOREVER;
+        step_map(&held);
+        CHECK_OK(gpumem_trim());
+        step_check(&held);
+        ON_PEER(exporter, step_free, &held);
+        ON_PEER(exporter, step_trim, &held);
+        WAIT_UNTIL(stats().mappings_in_use == 0);
+
+        /* The unmap at that address belongs to the next mapping there. */
+        ON_PEER(exporter, step_create, &next);
+        step_receive(&next);
+        CHECK_EQ(next.mapped, held.mapped);
+        CHECK_EQ(stats().mappings_in_use, 0);
+        CHECK_UNKNOWN(next.mapped);
+    }
+    peer_finish(exporter);
+}
+
+TEST(a_held_vmm_range_keeps_the_segments_that_its_exporter_keeps, .needs = SIMULATOR,
+     .modes = INTERCEPT_ON)
+{
+    const CUmemAllocationHandleType type = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+    struct peer peer = peer_start(NULL);
+    use_device(0);
+    size_t before = free_device_bytes();
+    struct share share = {.kind = VMM, .size = PAGE, .seed = 1, .flags = GPUMEM_MAP_HELD};
+    share.ptr = vmm_reserve(3 * PAGE);
+    vmm_map(share.ptr, PAGE, type);
+    vmm_map(share.ptr + PAGE, PAGE, type);
+    write_pattern(share.ptr, PAGE, share.seed);
+    CHECK_OK(gpumem_ipc_export(share.ptr, &share.handle));
+    ON_PEER(peer, step_map, &share);
+
+    /* The trim makes the peer act on every notice that it has been sent. */
+    doing("the range grows");
+    vmm_map(share.ptr + 2 * PAGE, PAGE, type);
+    ON_PEER(peer, step_trim, &share);
+    ON_PEER(peer, step_check, &share);
+
+    doing("it loses its other segments, whose memory returns while the peer is idle");
+    CHECK_OK(cuMemUnmap(DEVICE_ADDRESS(share.ptr + PAGE), 2 * PAGE));
+    WAIT_UNTIL(free_device_bytes() == before - PAGE);
+    share.seed = 2;
+    write_pattern(share.ptr, PAGE, share.seed);
+    ON_PEER(peer, step_trim, &share);
+    ON_PEER(peer, step_check, &share);
+
+    doing("it loses the last one");
+    CHECK_OK(cuMemUnmap(DEVICE_ADDRESS(share.ptr), PAGE));
+    WAIT_UNTIL(free_device_bytes() == before);
+    ON_PEER(peer, step_unmap, &share);
+    peer_finish(peer);
+}
