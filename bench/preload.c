@@ -159,6 +159,36 @@ __attribute__((constructor)) static void add_pair_benchmarks(void)
     add_with_other_preload(&together_benchmark);
 }
 
+/* A core's speed can change by half within a second, so a ratio this close to 1 needs both sides
+ * on one core, in short turns. */
+static double percent_in_one_turn(void *job)
+{
+    enum { CALLS = 32 };
+    double start = now();
+    for (int i = 0; i < CALLS; i++) {
+        plain_pair(job);
+    }
+    double pairs = since(start);
+    start = now();
+    for (int i = 0; i < CALLS; i++) {
+        synchronize(NULL);
+    }
+    return 100 * pairs / since(start);
+}
+
+static double percent_of_a_wait(size_t size)
+{
+    return median_sample(percent_in_one_turn, &(struct job){.size = size});
+}
+
+BENCHMARK(ratio, .order = 23, .name = "preload-wait",
+          .title = "a warm pair against one idle cuCtxSynchronize in the same process", .unit = "%",
+          .argument_unit = "bytes", .arguments = {2 * MIB},
+          .subjects = {{"stock", "cudaMalloc", &without_gpumem, percent_of_a_wait},
+                       {"gpumem", "preloaded", &with_preload_cache, percent_of_a_wait},
+                       {"gpumem", "preloaded, GPUMEM_MALLOC_WAIT=off", &without_waiting,
+                        percent_of_a_wait}})
+
 /* The parts of a waiting pair that are not gpumem's, and the other ways to see an idle context. */
 
 static struct {
@@ -221,7 +251,7 @@ static double empty_pair(size_t threads)
     return alone_plain_pair(0);
 }
 
-BENCHMARK(floors, .order = 23, .name = "preload-floors", .title = "what a waiting pair must pay for",
+BENCHMARK(floors, .order = 24, .name = "preload-floors", .title = "what a waiting pair must pay for",
           .unit = "ns", .argument_unit = "threads", .arguments = {1},
           .subjects = {{"stock", "idle cuCtxSynchronize", &without_gpumem, alone_synchronize},
                        {"floor", "idle cuCtxSynchronize_v2", &without_gpumem, time_synchronize_named},

@@ -47,8 +47,8 @@ CASE(a_free_waits_for_peers_with_access, .devices = 2)
     check_free_waits_for(stream, ptr);
 }
 
-CASE(without_context_events_a_free_waits_in_either_mode, .needs = SIMULATOR,
-     .env = {"GPUMEM_MALLOC_WAIT=off", "GPUMEM_SIM_DRIVER=12000"})
+CASE(on_an_old_driver_a_free_waits_in_either_mode_and_releases_idle_blocks, .needs = SIMULATOR,
+     .env = {"GPUMEM_MALLOC_WAIT=off", "GPUMEM_SIM_DRIVER=12000", "GPUMEM_CACHE_IDLE=50ms"})
 {
     CUcontext context;
     CUstream stream;
@@ -61,7 +61,11 @@ CASE(without_context_events_a_free_waits_in_either_mode, .needs = SIMULATOR,
     CHECK_OK(cuLaunchHostFunc(stream, finish_slowly, NULL));
     CHECK_OK(cuMemFree(ptr));
     CHECK(has_finished);
+    sleep_ms(200);
     CHECK_EQ(stats().malloc_cached_bytes, SIZE);
+
+    CUdeviceptr small;
+    WAIT_UNTIL(!cuMemAlloc(&small, KIB) && !cuMemFree(small) && !driver_holds((void *)ptr));
 }
 
 static void check_not_reused_before(struct gate *gate, char *freed)

@@ -73,12 +73,14 @@ static void release_when_idle(void *unused)
 {
     (void)unused;
     for (int round = 0; round < 2; round++) {
+        for (size_t size = KIB; size <= 20 * KIB; size += KIB) {
+            cached_block(size);
+        }
         char *ptr = cuda_alloc(4 * MIB);
         CHECK_OK(cudaMemsetAsync(ptr, 1, 4 * MIB, new_stream()));
         CHECK_OK(cudaFree(ptr));
-        CHECK_EQ(stats().malloc_cached_bytes, 4 * MIB);
-        WAIT_UNTIL(!driver_holds(ptr));
-        CHECK_EQ(stats().malloc_cached_bytes, 0);
+        CHECK_LE(4 * MIB, stats().malloc_cached_bytes);
+        WAIT_UNTIL(!driver_holds(ptr) && stats().malloc_cached_bytes == 0);
     }
 }
 

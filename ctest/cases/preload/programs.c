@@ -56,11 +56,12 @@ CASE(the_cache_is_off_unless_asked_for, .needs = SIMULATOR)
     check_output(argv, LIST(format_text("%s %s", core, path_of("libgpumem-preload.so"))), CACHED);
 }
 
-CASE(an_unknown_driver_runs_without_the_cache, .needs = SIMULATOR)
+CASE(an_unknown_driver_gets_a_warning_and_no_cache, .needs = SIMULATOR)
 {
     const char *const *env = LIST(preload(), "GPUMEM_SIM_STUBS=unknown");
     CHECK_OK(run_program(LIST(fixture("preload-driver")), env, output, sizeof output));
     CHECK_CONTAINS(output, "0 hits, 0 misses");
+    CHECK_CONTAINS(output, "warning: not intercepting the driver");
 }
 
 CASE(a_program_without_cuda_runs_silently_and_never_loads_the_driver)

@@ -1,5 +1,6 @@
 //! The `cudaMalloc` cache's bookkeeping. It makes no driver call.
 
+use std::cell::Cell;
 use std::ops::Range;
 use std::time::Duration;
 
@@ -7,6 +8,7 @@ use super::chunk::Chunk;
 use crate::alloc::Usage;
 use crate::alloc::shelf::Shelf;
 use crate::chore::Next;
+use crate::config::settings;
 use crate::driver::{Context, Device};
 use crate::intercept::fence::Stamp;
 use crate::sync::{Map, new_map};
@@ -23,6 +25,8 @@ struct Stock {
     shelf: Shelf<Chunk>,
     /// The background thread has been told that there is something to tend.
     is_tended: bool,
+    /// The background thread cannot release idle chunks safely, so the next free does.
+    is_overdue: bool,
 }
 
 struct Owned {
@@ -35,7 +39,7 @@ struct Owned {
 pub enum Offer {
     /// The flag says that the background thread must be told.
     Kept(Chunk, bool),
-    /// It fits once older chunks have been released.
+    /// Older chunks must be released first.
     NeedsRoom,
     Declined,
 }
@@ -90,6 +94,7 @@ impl Books {
                 contexts: Vec::new(),
                 shelf: Shelf::new(cap),
                 is_tended: false,
+                is_overdue: false,
             });
         }
         if let Some(Stock { contexts, .. }) = self.stock(chunk.device)
@@ -128,13 +133,16 @@ impl Books {
         let Some(stock) = self.stocks.iter_mut().find(has_place) else {
             return Offer::Declined;
         };
-        if displaced.is_none() && !stock.shelf.has_room_for(chunk.size) {
+        if displaced.is_none() && (stock.is_overdue || !stock.shelf.has_room_for(chunk.size)) {
             return Offer::NeedsRoom;
         }
         owned.is_live = false;
-        let oldest = stock.shelf.put(chunk, stamp);
+        let mut oldest = stock.shelf.put(chunk, stamp);
         let needs_round = !std::mem::replace(&mut stock.is_tended, true);
         if let Some(displaced) = displaced {
+            if std::mem::take(&mut stock.is_overdue) {
+                oldest.append(&mut stock.shelf.take_idle(settings().cache_idle));
+            }
             *displaced = self.forget(oldest);
         }
         Offer::Kept(chunk, needs_round)
@@ -182,16 +190,20 @@ impl Books {
         })
     }
 
-    pub fn take_idle(&mut self, device: Device, idle: Duration) -> Vec<Chunk> {
-        let taken = self.stock(device).map(|stock| stock.shelf.take_idle(idle));
+    pub fn take_idle(&mut self, device: Device, idle: Duration, at_most: usize) -> Vec<Chunk> {
+        let count = Cell::new(0);
+        let is_doomed = |_: &Chunk, age| age >= idle && count.replace(count.get() + 1) < at_most;
+        let taken = self
+            .stock(device)
+            .map(|stock| stock.shelf.take_clean(is_doomed));
         self.forget(taken.unwrap_or_default())
     }
 
-    pub fn take_waiting(&mut self, device: Device) -> Vec<Chunk> {
-        let taken = self
-            .stock(device)
-            .map(|stock| stock.shelf.take_waiting(|_, _| true));
-        self.forget(taken.unwrap_or_default())
+    pub fn leave_to_next_free(&mut self, device: Device) {
+        if let Some(stock) = self.stock(device) {
+            stock.is_tended = false;
+            stock.is_overdue = true;
+        }
     }
 
     /// `doomed` must hold for all of a bin or none of it.

@@ -4,17 +4,18 @@
 mod bins;
 mod books;
 mod chunk;
+mod idle;
 mod pages;
 
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::*};
-use std::sync::{MutexGuard, OnceLock};
 
 use bins::Bins;
 use books::{Books, Offer};
 use chunk::Chunk;
+use idle::CHORE;
 
 use super::Usage;
-use crate::chore::{Chore, Next};
 use crate::config::{self, settings};
 use crate::driver::{Context, Device, pointer};
 use crate::error::Result;
@@ -23,7 +24,7 @@ use crate::intercept::contexts::{self, Pin};
 use crate::intercept::fence::{self, Stamp};
 use crate::intercept::{self, captures};
 use crate::registry::{self, Claim, Kind, State};
-use crate::sync::Mutex;
+use crate::sync::{Mutex, MutexGuard};
 
 struct Policy {
     enabled: bool,
@@ -40,7 +41,6 @@ static BOOKS: Mutex<Books> = Mutex::new(Books::new());
 /// Held from before chunks leave the books until they are released, so that an allocation that
 /// needs the room can wait for it.
 static RELEASING: Mutex<()> = Mutex::new(());
-static CHORE: Chore = Chore::new("gpumem-malloc", tend, false);
 
 pub fn turn_on() {
     PRELOADED.store(true, Relaxed);
@@ -152,7 +152,9 @@ fn create_chunk(
     requested: usize,
     create: impl FnOnce(usize) -> Option<usize>,
 ) -> Option<Chunk> {
-    let device = contexts::find(context)?.device;
+    let device = contexts::find(context)
+        .filter(|_| intercept::verify())?
+        .device;
     let cap = policy()
         .cap
         .or_else(|| device.total_memory().ok().map(super::shelf::cap_for))?;
@@ -271,44 +273,6 @@ pub fn note_peer_access(accessor: Context, owner: Context) {
         BOOKS.lock().add_peer(accessor, owner.device);
         HAS_PEERS.store(true, SeqCst);
     }
-}
-
-fn tend() -> Next {
-    let Some(pin) = contexts::pin() else {
-        return Next::Poll;
-    };
-    let devices = BOOKS.lock().devices();
-    let rounds = devices.into_iter().map(|device| tend_device(&pin, device));
-    rounds.min().unwrap_or(Next::WhenRequested)
-}
-
-/// A release waits for running kernels and blocks other threads' launches meanwhile, which could
-/// deadlock a kernel that waits for a later one. So it is done only when the device is idle.
-fn tend_device(pin: &Pin, device: Device) -> Next {
-    let idle = settings().cache_idle;
-    let next = BOOKS.lock().next_round(device, idle);
-    if !matches!(next, Next::Now | Next::Poll) {
-        return next;
-    }
-    let now = fence::now();
-    let passed = fence_device(pin, device, now).ok();
-    let _releasing = RELEASING.lock();
-    let mut books = BOOKS.lock();
-    let mut doomed = match passed {
-        Some(passed) => {
-            books.promote(device, passed);
-            Vec::new()
-        }
-        None => books.take_waiting(device),
-    };
-    let is_quiet = passed.is_none_or(|passed| now < passed);
-    if is_quiet {
-        doomed.append(&mut books.take_idle(device, idle));
-    }
-    let next = books.next_round(device, idle);
-    drop(books);
-    doomed.into_iter().for_each(Chunk::release);
-    next.max(Next::Poll)
 }
 
 pub fn flush(chosen: impl Fn(Device) -> bool) {
