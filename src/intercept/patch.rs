@@ -205,6 +205,24 @@ pub fn verify() -> bool {
     is_active()
 }
 
+/// Some of the entry points, for a path that cannot afford [`verify`].
+pub struct Watch(Vec<&'static Seal>);
+
+impl Watch {
+    /// Make it while the interception is active.
+    pub fn new(names: &[&CStr]) -> Watch {
+        let seals = SEALS.get().into_iter().flatten();
+        let named = seals.filter(|(name, _)| names.contains(name));
+        Watch(named.map(|(_, seal)| seal).collect())
+    }
+
+    /// They are untouched. Gives up if one is not.
+    #[inline]
+    pub fn verify(&self) -> bool {
+        self.0.iter().all(|seal| seal.is_intact()) || verify()
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::next_version;

@@ -74,6 +74,28 @@ CASE(a_displaced_interception_ends_the_cache, .needs = SIMULATOR)
     CHECK(!driver_holds(cached));
 }
 
+CASE(an_export_that_went_unseen_is_not_recycled, .needs = SIMULATOR)
+{
+    cudaIpcMemHandle_t handle;
+    char *ptr = cuda_alloc(SIZE);
+    CHECK_OK(SIM(displace)("cuIpcGetMemHandle"));
+    CHECK_OK(cudaIpcGetMemHandle(&handle, ptr));
+    CHECK_OK(cudaFree(ptr));
+    CHECK_LOGGED("warning", "displaced");
+    CHECK(!driver_holds(ptr));
+}
+
+CASE(a_reset_that_went_unseen_leaves_no_block_to_reuse, .needs = SIMULATOR)
+{
+    cached_block(SIZE);
+    CHECK_OK(SIM(displace)("cuDevicePrimaryCtxReset"));
+    CHECK_OK(cudaDeviceReset());
+    char *ptr = cuda_alloc(SIZE);
+    CHECK_LOGGED("warning", "displaced");
+    CHECK_OK(gpumem_trim());
+    write_pattern(ptr, SIZE, 1);
+}
+
 CASE(a_profiler_does_not_disturb_the_cache, .needs = SIMULATOR)
 {
     char *ptr = cached_block(SIZE);

@@ -6,66 +6,35 @@ mod books;
 mod chunk;
 mod idle;
 mod pages;
+mod policy;
 
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::*};
 
-use bins::Bins;
 use books::{Books, Offer};
 use chunk::Chunk;
 use idle::CHORE;
+use policy::policy;
 
 use super::Usage;
-use crate::config::{self, settings};
 use crate::driver::{Context, Device, pointer};
 use crate::error::Result;
 use crate::events::{Operation, Timer};
+use crate::intercept::captures;
 use crate::intercept::contexts::{self, Pin};
 use crate::intercept::fence::{self, Stamp};
-use crate::intercept::{self, captures};
 use crate::registry::{self, Claim, Kind, State};
-use crate::sync::{Mutex, MutexGuard};
-
-struct Policy {
-    enabled: bool,
-    bins: Bins,
-    cap: Option<usize>,
-    waits: bool,
-    debug: bool,
-}
+use crate::sync::{Mutex, ShortGuard, ShortMutex};
 
 static PRELOADED: AtomicBool = AtomicBool::new(false);
 /// Whether any context has been given access to another's memory.
 static HAS_PEERS: AtomicBool = AtomicBool::new(false);
-static BOOKS: Mutex<Books> = Mutex::new(Books::new());
+static BOOKS: ShortMutex<Books> = ShortMutex::new(Books::new());
 /// Held from before chunks leave the books until they are released, so that an allocation that
 /// needs the room can wait for it.
 static RELEASING: Mutex<()> = Mutex::new(());
 
 pub fn turn_on() {
     PRELOADED.store(true, Relaxed);
-}
-
-#[inline]
-fn policy() -> &'static Policy {
-    static POLICY: OnceLock<Policy> = OnceLock::new();
-    POLICY.get_or_init(|| {
-        // Which contexts can reach an allocation is known only if every call was seen.
-        let is_late = contexts::started_late();
-        if settings().malloc_cache && is_late {
-            log::warn!(
-                "the cudaMalloc cache is off: CUDA was in use before gpumem could follow it"
-            );
-        }
-        Policy {
-            enabled: settings().malloc_cache && !is_late,
-            bins: Bins::from_environment(),
-            cap: config::count("CCCL_ALLOC_MAX_CACHED_MB")
-                .map(|mebibytes| mebibytes.saturating_mul(1 << 20)),
-            waits: settings().malloc_wait,
-            debug: config::switch("CCCL_ALLOC_DEBUG").unwrap_or(false),
-        }
-    })
 }
 
 #[inline]
@@ -80,7 +49,7 @@ pub fn allocate(requested: usize, create: impl FnOnce(usize) -> Option<usize>) -
     let Some(size) = policy().bins.round(requested) else {
         return pass(requested);
     };
-    if captures::any_open() || !intercept::looks_intact() {
+    if captures::any_open() || !policy().before_reuse.verify() {
         return pass(requested);
     }
     let context = Context::current().ok()??;
@@ -152,9 +121,7 @@ fn create_chunk(
     requested: usize,
     create: impl FnOnce(usize) -> Option<usize>,
 ) -> Option<Chunk> {
-    let device = contexts::find(context)
-        .filter(|_| intercept::verify())?
-        .device;
+    let device = contexts::find(context)?.device;
     let cap = policy()
         .cap
         .or_else(|| device.total_memory().ok().map(super::shelf::cap_for))?;
@@ -185,6 +152,7 @@ pub fn free(claim: Claim, exported: bool) -> Result<(), Claim> {
     // Waiting before we know that it is a chunk saves a lock, and the driver would wait anyway.
     let may_keep = !exported
         && !captures::any_open()
+        && policy().before_keeping.verify()
         && CHORE.is_available()
         && (stamp.is_some() || wait_for_work(context, device));
     if !may_keep {
@@ -211,7 +179,7 @@ pub fn free(claim: Claim, exported: bool) -> Result<(), Claim> {
 
 /// The books stay locked until the records are made, or the chunk's next owner could come first.
 #[inline]
-fn park(books: MutexGuard<Books>, claim: Claim, chunk: Chunk, needs_round: bool, timer: Timer) {
+fn park(books: ShortGuard<Books>, claim: Claim, chunk: Chunk, needs_round: bool, timer: Timer) {
     claim.park();
     chunk.report(timer, Operation::FreeToCache);
     drop(books);
