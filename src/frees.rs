@@ -48,12 +48,19 @@ pub fn claim(address: usize, accepts: fn(Kind) -> bool) -> Option<Claim> {
 #[cold]
 fn claim_unrecorded(address: usize, accepts: fn(Kind) -> bool) -> Option<Claim> {
     // A free that is never announced could deliver old data, so a passing fault gets a second try.
-    let buffer = registry::describe(address)
-        .or_else(|_| registry::describe(address))
-        .ok()??
-        .buffer;
-    let is_freeable = buffer.entry.range.start == address && accepts(buffer.entry.kind);
-    is_freeable.then(|| registry::claim_described(buffer))?
+    let describe = || registry::describe(address).or_else(|_| registry::describe(address));
+    let buffer = describe().ok()??.buffer;
+    if buffer.entry.range.start != address || !accepts(buffer.entry.kind) {
+        return None;
+    }
+    let claim = registry::claim_described(buffer)?;
+    // Another thread's whole free may have come between the driver's answer and the claim.
+    let identity = describe().map(|now| now.map(|now| now.buffer.identity));
+    if identity.is_ok_and(|identity| identity != Some(claim.buffer.identity)) {
+        claim.settle(true);
+        return None;
+    }
+    Some(claim)
 }
 
 /// What `cuMemFree` and `cudaFree` can free.
