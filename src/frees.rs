@@ -16,6 +16,12 @@ pub fn announce(buffer: Range<usize>) -> bool {
     exported
 }
 
+/// Whether any free could need announcing.
+#[inline]
+pub fn has_audience() -> bool {
+    hooks::any() || exports::any()
+}
+
 /// Says whether the buffer is exported.
 #[inline]
 pub fn fire_hooks(buffer: &Range<usize>) -> bool {

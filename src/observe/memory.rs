@@ -129,6 +129,14 @@ pub fn register_host(call: &Call) -> i32 {
 
 /// `cuMemFree(address)`
 pub fn free(call: &Call) -> i32 {
+    match !frees::has_audience() && malloc::free_unannounced(call.arguments[0]) {
+        true => CUDA_SUCCESS,
+        false => announce_and_free(call),
+    }
+}
+
+#[inline(never)]
+fn announce_and_free(call: &Call) -> i32 {
     let address = call.arguments[0];
     if address == 0 {
         return call.forward();

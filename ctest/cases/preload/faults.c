@@ -28,10 +28,21 @@ static void run_through_the_cache(int fault)
     CHECK_OK(gpumem_trim());
 }
 
+static void ignore_free(void *base, size_t size, void *user)
+{
+    (void)base;
+    (void)size;
+    (void)user;
+}
+
 static void fail_each_call(void *state)
 {
     int fault = *(int *)state;
     use_device(0);
+    if (getenv("WITH_HOOK") != NULL) {
+        uint64_t id;
+        CHECK_OK(gpumem_free_hook_add(ignore_free, NULL, 0, &id));
+    }
     run_through_the_cache(0);
     struct usage before = usage_now();
     uint64_t nth = 1;
@@ -57,6 +68,7 @@ CASE(the_nth_driver_call_fails, .needs = SIMULATOR, .env = {"GPUMEM_CACHE_MAX=6M
     int faults[] = {CUDA_ERROR_UNKNOWN, CUDA_ERROR_OUT_OF_MEMORY};
     for (size_t i = 0; i < COUNT(faults); i++) {
         IN_NEW_PROCESS(NULL, fail_each_call, &faults[i]);
+        IN_NEW_PROCESS(LIST("WITH_HOOK=1"), fail_each_call, &faults[i]);
         IN_NEW_PROCESS(LIST("GPUMEM_MALLOC_WAIT=off"), fail_each_call, &faults[i]);
     }
 }

@@ -34,6 +34,8 @@ CASE(a_free_waits_for_non_blocking_streams)
             cached_block(SIZE);
         }
     }
+    record_frees(0);
+    check_free_waits_for(stream, cuda_alloc(SIZE));
 }
 
 CASE(a_free_waits_for_peers_with_access, .devices = 2)

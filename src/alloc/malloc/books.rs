@@ -4,9 +4,11 @@ use std::cell::Cell;
 use std::ops::Range;
 use std::time::Duration;
 
+use slab::Slab;
+
 use super::chunk::Chunk;
 use crate::alloc::Usage;
-use crate::alloc::shelf::Shelf;
+use crate::alloc::shelf::{Item, Shelf};
 use crate::chore::Next;
 use crate::config::settings;
 use crate::driver::{Context, Device};
@@ -22,7 +24,7 @@ struct Stock {
     device: Device,
     /// Those that have had chunks here.
     contexts: Vec<Context>,
-    shelf: Shelf<Chunk>,
+    shelf: Shelf<Shelved>,
     /// The background thread has been told that there is something to tend.
     is_tended: bool,
     /// The background thread cannot release idle chunks safely, so the next free does.
@@ -35,17 +37,42 @@ struct Owned {
     is_live: bool,
 }
 
+/// Stands for a chunk on a shelf, since copying whole chunks would be much of a warm call's cost.
+#[derive(Clone, Copy)]
+struct Shelved {
+    index: usize,
+    context: Context,
+    size: usize,
+}
+
+impl Item for Shelved {
+    type Key = (Context, usize);
+
+    #[inline]
+    fn key(&self) -> Self::Key {
+        (self.context, self.size)
+    }
+
+    #[inline]
+    fn size(&self) -> usize {
+        self.size
+    }
+}
+
 /// What came of offering an allocation to the cache.
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Offer {
-    /// The flag says that the background thread must be told.
-    Kept(Chunk, bool),
+    Kept,
+    /// And the background thread must be told.
+    KeptUntended,
     /// Older chunks must be released first.
     NeedsRoom,
     Declined,
 }
 
 pub struct Books {
-    chunks: Map<usize, Owned>,
+    chunks: Slab<Owned>,
+    by_base: Map<usize, usize>,
     stocks: Vec<Stock>,
     /// A context, and another device whose memory it can reach.
     peers: Vec<(Context, Device)>,
@@ -57,7 +84,8 @@ pub struct Books {
 impl Books {
     pub const fn new() -> Books {
         Books {
-            chunks: new_map(),
+            chunks: Slab::new(),
+            by_base: new_map(),
             stocks: Vec::new(),
             peers: Vec::new(),
             fences: 0,
@@ -75,16 +103,26 @@ impl Books {
         self.stocks.iter().map(|stock| stock.device).collect()
     }
 
-    /// Gives the chunk as its last owner left it.
-    #[inline]
-    pub fn take(&mut self, context: Context, size: usize, requested: usize) -> Option<Chunk> {
-        let mut shelves = self.stocks.iter_mut().map(|stock| &mut stock.shelf);
-        let chunk = shelves.find_map(|shelf| shelf.take((context, size)))?;
-        let owned = self.chunks.get_mut(&chunk.base)?;
-        owned.chunk.requested = requested;
-        owned.is_live = true;
-        self.hits += 1;
-        Some(chunk)
+    /// Gives a chunk's address, and the size that its last owner asked for.
+    #[inline(always)]
+    pub fn take(
+        &mut self,
+        context: Context,
+        size: usize,
+        requested: usize,
+    ) -> Option<(usize, usize)> {
+        for stock in &mut self.stocks {
+            if let Some(shelved) = stock.shelf.take((context, size)) {
+                let Owned { chunk, is_live } = &mut self.chunks[shelved.index];
+                *is_live = true;
+                self.hits += 1;
+                return Some((
+                    chunk.base,
+                    std::mem::replace(&mut chunk.requested, requested),
+                ));
+            }
+        }
+        None
     }
 
     pub fn adopt(&mut self, chunk: Chunk, cap: usize) {
@@ -103,56 +141,82 @@ impl Books {
             contexts.push(chunk.context);
         }
         let is_live = true;
-        self.chunks.insert(chunk.base, Owned { chunk, is_live });
+        let index = self.chunks.insert(Owned { chunk, is_live });
+        self.by_base.insert(chunk.base, index);
         self.misses += 1;
     }
 
-    pub fn has(&self, base: usize) -> bool {
-        self.chunks.contains_key(&base)
+    pub fn get(&self, base: usize) -> Option<Chunk> {
+        Some(self.chunks[*self.by_base.get(&base)?].chunk)
+    }
+
+    #[inline(always)]
+    pub fn owner_of_live(&self, base: usize) -> Option<(Context, Device)> {
+        let Owned { chunk, is_live } = &self.chunks[*self.by_base.get(&base)?];
+        is_live.then_some((chunk.context, chunk.device))
     }
 
     pub fn disown(&mut self, base: usize) -> Option<Chunk> {
-        self.chunks.get(&base).filter(|owned| owned.is_live)?;
-        self.chunks.remove(&base).map(|owned| owned.chunk)
+        let index = *self.by_base.get(&base)?;
+        self.chunks[index].is_live.then(|| self.remove(index))
     }
 
     /// Shelves the live chunk at `base`. It displaces others only if they have somewhere to go.
-    #[inline]
+    #[inline(always)]
     pub fn offer(
         &mut self,
         base: usize,
         stamp: Option<Stamp>,
         displaced: Option<&mut Vec<Chunk>>,
     ) -> Offer {
-        let Some(owned) = self.chunks.get_mut(&base).filter(|owned| owned.is_live) else {
+        let Some(&index) = self.by_base.get(&base) else {
             return Offer::Declined;
         };
-        let chunk = owned.chunk;
-        let has_place =
-            |stock: &&mut Stock| stock.device == chunk.device && stock.shelf.can_hold(chunk.size);
+        let Owned { chunk, is_live } = &mut self.chunks[index];
+        let (context, size) = (chunk.context, chunk.size);
+        let has_place = |stock: &&mut Stock| {
+            *is_live && stock.device == chunk.device && stock.shelf.can_hold(size)
+        };
         let Some(stock) = self.stocks.iter_mut().find(has_place) else {
             return Offer::Declined;
         };
-        if displaced.is_none() && (stock.is_overdue || !stock.shelf.has_room_for(chunk.size)) {
+        if displaced.is_none() && (stock.is_overdue || !stock.shelf.has_room_for(size)) {
             return Offer::NeedsRoom;
         }
-        owned.is_live = false;
-        let mut oldest = stock.shelf.put(chunk, stamp);
-        let needs_round = !std::mem::replace(&mut stock.is_tended, true);
+        *is_live = false;
+        let mut oldest = stock.shelf.put(
+            Shelved {
+                index,
+                context,
+                size,
+            },
+            stamp,
+        );
+        let was_tended = std::mem::replace(&mut stock.is_tended, true);
         if let Some(displaced) = displaced {
             if std::mem::take(&mut stock.is_overdue) {
                 oldest.append(&mut stock.shelf.take_idle(settings().cache_idle));
             }
             *displaced = self.forget(oldest);
         }
-        Offer::Kept(chunk, needs_round)
+        if was_tended {
+            Offer::Kept
+        } else {
+            Offer::KeptUntended
+        }
     }
 
-    fn forget(&mut self, chunks: Vec<Chunk>) -> Vec<Chunk> {
-        for chunk in &chunks {
-            self.chunks.remove(&chunk.base);
-        }
-        chunks
+    fn remove(&mut self, index: usize) -> Chunk {
+        let chunk = self.chunks.remove(index).chunk;
+        self.by_base.remove(&chunk.base);
+        chunk
+    }
+
+    fn forget(&mut self, taken: Vec<Shelved>) -> Vec<Chunk> {
+        taken
+            .iter()
+            .map(|shelved| self.remove(shelved.index))
+            .collect()
     }
 
     /// The fence that could make a chunk of this size reusable, unless a new chunk is better.
@@ -192,7 +256,7 @@ impl Books {
 
     pub fn take_idle(&mut self, device: Device, idle: Duration, at_most: usize) -> Vec<Chunk> {
         let count = Cell::new(0);
-        let is_doomed = |_: &Chunk, age| age >= idle && count.replace(count.get() + 1) < at_most;
+        let is_doomed = |_: &Shelved, age| age >= idle && count.replace(count.get() + 1) < at_most;
         let taken = self
             .stock(device)
             .map(|stock| stock.shelf.take_clean(is_doomed));
@@ -208,10 +272,11 @@ impl Books {
 
     /// `doomed` must hold for all of a bin or none of it.
     pub fn take_all(&mut self, doomed: impl Fn(&Chunk) -> bool) -> Vec<Chunk> {
+        let doomed = |shelved: &Shelved| doomed(&self.chunks[shelved.index].chunk);
         let mut taken = Vec::new();
         for Stock { shelf, .. } in &mut self.stocks {
-            taken.append(&mut shelf.take_clean(|chunk, _| doomed(chunk)));
-            taken.append(&mut shelf.take_waiting(|chunk, _| doomed(chunk)));
+            taken.append(&mut shelf.take_clean(|shelved, _| doomed(shelved)));
+            taken.append(&mut shelf.take_waiting(|shelved, _| doomed(shelved)));
         }
         self.forget(taken)
     }
@@ -222,7 +287,6 @@ impl Books {
         }
     }
 
-    #[inline]
     pub fn peers_of(&self, device: Device) -> Vec<Context> {
         let reaching = self.peers.iter().filter(|(_, reached)| *reached == device);
         reaching.map(|&(context, _)| context).collect()
@@ -231,6 +295,7 @@ impl Books {
     pub fn forget_context(&mut self, context: Context) {
         self.chunks
             .retain(|_, owned| owned.chunk.context != context);
+        self.by_base.retain(|_, index| self.chunks.contains(*index));
         for stock in &mut self.stocks {
             stock.contexts.retain(|&other| other != context);
         }
@@ -240,9 +305,9 @@ impl Books {
     fn chunks_that(&self, are_live: bool) -> impl Iterator<Item = &Chunk> {
         let chosen = self
             .chunks
-            .values()
-            .filter(move |owned| owned.is_live == are_live);
-        chosen.map(|owned| &owned.chunk)
+            .iter()
+            .filter(move |(_, owned)| owned.is_live == are_live);
+        chosen.map(|(_, owned)| &owned.chunk)
     }
 
     pub fn cached_ranges(&self, device: Device) -> Vec<Range<usize>> {

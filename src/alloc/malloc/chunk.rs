@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 
-use crate::alloc::shelf::Item;
 use crate::driver::pointer::{self, Location};
 use crate::driver::stream::RelaxedCapture;
 use crate::driver::{Context, Device, sharing};
@@ -31,25 +30,19 @@ impl Chunk {
         self.base + self.requested..self.base + self.size
     }
 
-    #[inline]
-    fn record(&self, range: Range<usize>, state: State) -> bool {
+    fn insert(&self, range: Range<usize>, state: State) -> bool {
         let mut buffer = Buffer::new(range, Location::on(self.device), Kind::Plain);
         buffer.entry.state = state;
         registry::insert(&buffer.in_context(Some(self.context)))
     }
 
     /// Records the bytes that were asked for as a live buffer. False if the registry is full.
-    #[inline]
-    pub fn record_live(&self) -> bool {
-        self.record(self.base..self.base + self.requested, State::Live)
-    }
-
-    /// Otherwise a query just past the buffer's end would learn the whole chunk from the driver.
-    #[cold]
-    pub fn record_padding(&self) {
+    pub fn record(&self) -> bool {
+        // Otherwise a query just past the buffer's end would learn the whole chunk from the driver.
         if !self.padding().is_empty() {
-            self.record(self.padding(), State::Parked);
+            self.insert(self.padding(), State::Parked);
         }
+        self.insert(self.base..self.base + self.requested, State::Live)
     }
 
     pub fn forget_padding(&self) {
@@ -59,7 +52,6 @@ impl Chunk {
     }
 
     /// Writes to the trace and the debug log.
-    #[inline]
     pub fn report(&self, timer: Timer, operation: Operation) {
         let requested = match operation {
             Operation::Release => self.size,
@@ -72,7 +64,6 @@ impl Chunk {
         }
     }
 
-    #[cold]
     fn log(&self, operation: Operation) {
         let what = match operation {
             Operation::AllocateHit => "hit",
@@ -109,18 +100,4 @@ impl Chunk {
 
 pub fn debug_line(text: std::fmt::Arguments) {
     logging::write_line(log::Level::Debug, format_args!("cudaMalloc cache: {text}"));
-}
-
-impl Item for Chunk {
-    type Key = (Context, usize);
-
-    #[inline]
-    fn key(&self) -> Self::Key {
-        (self.context, self.size)
-    }
-
-    #[inline]
-    fn size(&self) -> usize {
-        self.size
-    }
 }

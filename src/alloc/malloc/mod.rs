@@ -22,8 +22,9 @@ use crate::events::{Operation, Timer};
 use crate::intercept::captures;
 use crate::intercept::contexts::{self, Pin};
 use crate::intercept::fence::{self, Stamp};
-use crate::registry::{self, Claim, Kind, State};
-use crate::sync::{Mutex, ShortGuard, ShortMutex};
+use crate::registry::{self, Claim, State};
+use crate::sync::{Mutex, ShortMutex};
+use crate::trace;
 
 static PRELOADED: AtomicBool = AtomicBool::new(false);
 /// Whether any context has been given access to another's memory.
@@ -54,26 +55,33 @@ pub fn allocate(requested: usize, create: impl FnOnce(usize) -> Option<usize>) -
     }
     let context = Context::current().ok()??;
     let taken = BOOKS.lock().take(context, size, requested);
-    let (before, operation) = match taken.or_else(|| take_after_fence(context, size, requested)) {
-        Some(chunk) => (chunk, Operation::AllocateHit),
-        None => match create_chunk(context, size, requested, create) {
-            Some(chunk) => (chunk, Operation::AllocateMiss),
-            None => return pass(requested),
-        },
+    let Some((base, last_requested)) = taken.or_else(|| take_after_fence(context, size, requested))
+    else {
+        return create_chunk(context, size, requested, create, timer).or_else(|| pass(requested));
     };
-    let chunk = Chunk {
-        requested,
-        ..before
+    if last_requested == requested && !is_reporting() {
+        registry::set_state(base, State::Live);
+    } else {
+        hand_out(base, timer, Operation::AllocateHit);
+    }
+    Some(base)
+}
+
+#[inline]
+fn is_reporting() -> bool {
+    policy().debug || trace::is_on()
+}
+
+#[inline(never)]
+fn hand_out(base: usize, timer: Timer, operation: Operation) {
+    let Some(chunk) = BOOKS.lock().get(base) else {
+        return;
     };
-    if !chunk.record_live() {
-        // Its free would not find its way back here.
+    if !chunk.record() {
         contexts::mark_started_late();
-        disown(chunk.base);
-    } else if operation == Operation::AllocateMiss || before.requested != requested {
-        chunk.record_padding();
+        disown(base);
     }
     chunk.report(timer, operation);
-    Some(chunk.base)
 }
 
 #[cold]
@@ -85,7 +93,7 @@ fn pass(requested: usize) -> Option<usize> {
 }
 
 #[inline(never)]
-fn take_after_fence(context: Context, size: usize, requested: usize) -> Option<Chunk> {
+fn take_after_fence(context: Context, size: usize, requested: usize) -> Option<(usize, usize)> {
     if policy().waits {
         return None;
     }
@@ -96,7 +104,6 @@ fn take_after_fence(context: Context, size: usize, requested: usize) -> Option<C
     books.take(context, size, requested)
 }
 
-#[inline]
 fn peers_of(device: Device) -> Vec<Context> {
     match HAS_PEERS.load(SeqCst) {
         true => BOOKS.lock().peers_of(device),
@@ -120,7 +127,8 @@ fn create_chunk(
     size: usize,
     requested: usize,
     create: impl FnOnce(usize) -> Option<usize>,
-) -> Option<Chunk> {
+    timer: Timer,
+) -> Option<usize> {
     let device = contexts::find(context)?.device;
     let cap = policy()
         .cap
@@ -135,97 +143,112 @@ fn create_chunk(
         buffer_id: pointer::buffer_id(base).ok().flatten().unwrap_or(0),
     };
     BOOKS.lock().adopt(chunk, cap);
-    Some(chunk)
+    hand_out(base, timer, Operation::AllocateMiss);
+    Some(base)
+}
+
+/// Serves a `cuMemFree` that nobody need be told of, or changes nothing and gives false.
+/// It saves claiming the buffer in the registry, which [`free`] needs for the hooks' sake.
+#[inline(always)]
+pub fn free_unannounced(base: usize) -> bool {
+    if !is_on() || is_reporting() {
+        return false;
+    }
+    let Some((context, device)) = BOOKS.lock().owner_of_live(base) else {
+        return false;
+    };
+    let Some(stamp) = order_after_work(context, device) else {
+        return false;
+    };
+    let mut books = BOOKS.lock();
+    let offer = books.offer(base, stamp, None);
+    if matches!(offer, Offer::NeedsRoom | Offer::Declined) {
+        return false;
+    }
+    registry::set_state(base, State::Parked);
+    drop(books);
+    if offer == Offer::KeptUntended {
+        CHORE.request();
+    }
+    true
 }
 
 /// Serves an announced `cuMemFree`, or hands the claim back for the driver to free the memory.
 /// An `exported` buffer is never reused, since a peer may still have it open.
-#[inline]
 pub fn free(claim: Claim, exported: bool) -> Result<(), Claim> {
     let timer = Timer::start();
-    let entry = &claim.buffer.entry;
-    let (base, device) = (entry.range.start, entry.location.device);
-    let (Kind::Plain, Some(context)) = (entry.kind, claim.buffer.context) else {
+    let base = claim.buffer.entry.range.start;
+    let Some(chunk) = BOOKS.lock().get(base) else {
         return Err(claim);
     };
-    let stamp = (!policy().waits && fence::is_possible()).then(fence::now);
-    // Waiting before we know that it is a chunk saves a lock, and the driver would wait anyway.
-    let may_keep = !exported
-        && !captures::any_open()
-        && policy().before_keeping.verify()
-        && CHORE.is_available()
-        && (stamp.is_some() || wait_for_work(context, device));
-    if !may_keep {
-        disown(base);
-        return Err(claim);
-    }
-    let mut books = BOOKS.lock();
-    match books.offer(base, stamp, None) {
-        Offer::Kept(chunk, needs_round) => {
-            park(books, claim, chunk, needs_round, timer);
-            Ok(())
-        }
-        Offer::NeedsRoom => {
-            drop(books);
-            keep_displacing(claim, stamp, timer)
-        }
-        Offer::Declined => {
-            drop(books);
-            disown(base);
-            Err(claim)
-        }
-    }
+    let ordered = (!exported).then(|| order_after_work(chunk.context, chunk.device));
+    let kept = match ordered.flatten() {
+        Some(stamp) => keep(claim, chunk, stamp, timer),
+        None => Err(claim),
+    };
+    kept.inspect_err(|_| disown(base))
 }
 
-/// The books stay locked until the records are made, or the chunk's next owner could come first.
-#[inline]
-fn park(books: ShortGuard<Books>, claim: Claim, chunk: Chunk, needs_round: bool, timer: Timer) {
+fn keep(claim: Claim, chunk: Chunk, stamp: Option<Stamp>, timer: Timer) -> Result<(), Claim> {
+    let (mut books, mut displaced) = (BOOKS.lock(), Vec::new());
+    let mut offer = books.offer(chunk.base, stamp, None);
+    let mut _releasing = None;
+    if offer == Offer::NeedsRoom {
+        drop(books);
+        _releasing = Some(RELEASING.lock());
+        books = BOOKS.lock();
+        offer = books.offer(chunk.base, stamp, Some(&mut displaced));
+    }
+    if offer == Offer::Declined {
+        return Err(claim);
+    }
+    // With the books locked, or the chunk's next owner could come first.
     claim.park();
     chunk.report(timer, Operation::FreeToCache);
     drop(books);
-    if needs_round {
+    if offer == Offer::KeptUntended {
         CHORE.request();
     }
-}
-
-#[cold]
-fn keep_displacing(claim: Claim, stamp: Option<Stamp>, timer: Timer) -> Result<(), Claim> {
-    let base = claim.buffer.entry.range.start;
-    let _releasing = RELEASING.lock();
-    let (mut books, mut displaced) = (BOOKS.lock(), Vec::new());
-    let Offer::Kept(chunk, needs_round) = books.offer(base, stamp, Some(&mut displaced)) else {
-        drop(books);
-        disown(base);
-        return Err(claim);
-    };
-    park(books, claim, chunk, needs_round, timer);
     displaced.into_iter().for_each(Chunk::release);
     Ok(())
 }
 
-/// Whether all work that could touch the owner's memory is known to have ended.
-#[inline]
-fn wait_for_work(owner: Context, device: Device) -> bool {
-    let wait = |context: Context| {
-        let _entered = context.enter()?;
-        Context::synchronize_current()
-    };
-    let peers = peers_of(device);
-    let wait_for_all = || wait(owner).and_then(|()| peers.into_iter().try_for_each(wait));
-    match captures::while_none(wait_for_all) {
-        Some(Ok(())) => true,
-        Some(Err(_)) => {
-            // The context has failed, and the driver should be the one to say so from now on.
-            flush(|other| other == device);
-            false
-        }
-        None => false,
+/// Waits for the work that could touch the owner's memory, or gives a stamp to wait for later.
+/// `None` if the memory should go to the driver instead.
+#[inline(always)]
+fn order_after_work(owner: Context, device: Device) -> Option<Option<Stamp>> {
+    if captures::any_open() || !policy().before_keeping.verify() || !CHORE.is_available() {
+        return None;
     }
+    if !policy().waits && fence::is_possible() {
+        return Some(Some(fence::now()));
+    }
+    let wait_for_all = || wait_for(owner) && (!HAS_PEERS.load(SeqCst) || wait_for_peers(device));
+    let has_waited = captures::while_none(wait_for_all)?;
+    if !has_waited {
+        // The context has failed, and the driver should be the one to say so from now on.
+        flush(|other| other == device);
+    }
+    has_waited.then_some(None)
+}
+
+#[inline(always)]
+fn wait_for(context: Context) -> bool {
+    let wait = || Context::synchronize_current().is_ok();
+    match Context::current() {
+        Ok(Some(current)) if current == context => wait(),
+        _ => context.enter().is_ok_and(|_entered| wait()),
+    }
+}
+
+#[cold]
+fn wait_for_peers(device: Device) -> bool {
+    peers_of(device).into_iter().all(wait_for)
 }
 
 /// Whether `address` is in the cache, or on its way there. The driver would take it for live.
 pub fn has(address: usize) -> bool {
-    is_on() && BOOKS.lock().has(address)
+    is_on() && BOOKS.lock().get(address).is_some()
 }
 
 /// The allocation at `base` is an ordinary one from now on.
