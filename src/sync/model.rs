@@ -8,7 +8,7 @@ use std::fmt::{self, Display};
 use std::ops::{Deref, DerefMut};
 use std::sync::PoisonError;
 
-use super::Map;
+use super::{Map, unless_busy};
 
 /// Unless `LOOM_MAX_PREEMPTIONS` says otherwise.
 const PREEMPTIONS: usize = 2;
@@ -111,7 +111,7 @@ impl<T> Mutex<T> {
     }
 
     fn guard<'a>(&'a self, _turn: loom::sync::MutexGuard<'a, ()>) -> MutexGuard<'a, T> {
-        let data = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let data = unless_busy(self.0.try_lock()).expect("an earlier model failed with this lock");
         MutexGuard { data, _turn }
     }
 }

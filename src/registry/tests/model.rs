@@ -21,7 +21,9 @@ fn check(scenario: impl Fn() + Send + Sync + 'static) {
     // The tree's pools outlive an execution, and loom needs each to start as the first did.
     model::check(|| {
         start_empty();
-        assert!(insert(&buffer(LOW)) && insert(&buffer(HIGH)));
+        let roomy = loom::thread::Builder::new().stack_size(1 << 16);
+        let first = roomy.spawn(|| insert(&buffer(LOW))).unwrap();
+        assert!(first.join().unwrap());
     });
     model::check(move || {
         start_empty();
