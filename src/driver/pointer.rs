@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 use std::ops::Range;
+use std::sync::RwLock;
 
 use super::loader::entry_points;
 use super::sys::*;
@@ -68,13 +69,31 @@ pub struct Attributes {
     pub handle_types: u32,
 }
 
+/// Driver 580 crashes if an address is asked about while another thread unmaps it, and we ask about
+/// segments beside the caller's and about memory that our own threads release.
+static ADDRESS_SPACE: RwLock<()> = RwLock::new(());
+
+/// Runs a driver call that looks an address up.
+pub fn while_nothing_is_unmapped<T>(call: impl FnOnce() -> T) -> T {
+    let _guard = ADDRESS_SPACE.read();
+    call()
+}
+
+/// Runs a driver call that maps or unmaps VMM memory.
+pub fn while_nothing_is_asked<T>(call: impl FnOnce() -> T) -> T {
+    let _guard = ADDRESS_SPACE.write();
+    call()
+}
+
 /// Every value has at most 8 bytes, and both supported architectures are little-endian.
 fn ask<const N: usize>(names: [i32; N], address: usize) -> Result<[u64; N]> {
     let mut values = [0u64; N];
     let first = values.as_mut_ptr();
     let places: [*mut c_void; N] = std::array::from_fn(|index| first.wrapping_add(index).cast());
     // SAFETY: both arrays have N elements, and each place has room for its value.
-    unsafe { cuPointerGetAttributes(N as u32, names.as_ptr(), places.as_ptr(), address) }?;
+    let call =
+        || unsafe { cuPointerGetAttributes(N as u32, names.as_ptr(), places.as_ptr(), address) };
+    while_nothing_is_unmapped(call)?;
     Ok(values)
 }
 

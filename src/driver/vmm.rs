@@ -6,6 +6,7 @@ use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use super::Device;
 use super::loader::{entry_points, give_back, output};
+use super::pointer::{while_nothing_is_asked, while_nothing_is_unmapped};
 use super::sys::{self, CUmemAccessDesc, CUmemAllocationProp, CUmemFabricHandle, CUmemLocation};
 use crate::error::Result;
 
@@ -70,7 +71,8 @@ impl Physical {
     }
 
     pub fn mapped_at(address: usize) -> Result<Physical> {
-        output(|handle| cuMemRetainAllocationHandle(handle, address)).map(Physical)
+        while_nothing_is_unmapped(|| output(|handle| cuMemRetainAllocationHandle(handle, address)))
+            .map(Physical)
     }
 
     pub fn export_descriptor(&self) -> Result<OwnedFd> {
@@ -131,7 +133,7 @@ impl Reservation {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        give_back(|| cuMemAddressFree(self.0.start, self.0.len()));
+        while_nothing_is_asked(|| give_back(|| cuMemAddressFree(self.0.start, self.0.len())));
     }
 }
 
@@ -141,7 +143,7 @@ pub struct Mapping(Range<usize>);
 
 impl Mapping {
     pub fn new(range: Range<usize>, physical: &Physical) -> Result<Mapping> {
-        cuMemMap(range.start, range.len(), 0, physical.0, 0)?;
+        while_nothing_is_asked(|| cuMemMap(range.start, range.len(), 0, physical.0, 0))?;
         Ok(Mapping(range))
     }
 
@@ -152,7 +154,7 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        give_back(|| cuMemUnmap(self.0.start, self.0.len()));
+        while_nothing_is_asked(|| give_back(|| cuMemUnmap(self.0.start, self.0.len())));
     }
 }
 

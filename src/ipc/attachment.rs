@@ -106,13 +106,14 @@ impl Attachment {
         }
     }
 
-    /// Unmaps the VMM segments that start at these offsets. That waits for nothing.
-    pub fn punch(&mut self, offsets: Range<usize>) {
-        if let Some(Hold::Vmm { segments, .. }) = &mut self.hold {
-            segments
-                .retain(|segment| !offsets.contains(&(segment.range().start - self.range.start)));
-            registry::forget(self.range.clone());
-        }
+    /// Takes out the VMM segments that start at these offsets.
+    pub fn punch(&mut self, offsets: &Range<usize>) -> Vec<Mapping> {
+        let Some(Hold::Vmm { segments, .. }) = &mut self.hold else {
+            return Vec::new();
+        };
+        let is_inside =
+            |segment: &mut Mapping| offsets.contains(&(segment.range().start - self.range.start));
+        segments.extract_if(.., is_inside).collect()
     }
 
     /// Its context has ended.

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use super::attachment::Attachment;
 use super::mappings::Mappings;
@@ -10,11 +11,14 @@ use super::peer::{Connection, Peer};
 use super::ticket::Ticket;
 use super::{exports, watcher, wire};
 use crate::config::settings;
+use crate::driver::sys::CUDA_ERROR_ALREADY_MAPPED;
 use crate::driver::{Context, Device};
 use crate::error::{Error, Result};
 use crate::intercept::{self, contexts, fence, launches};
-use crate::process;
 use crate::sync::{Mutex, ShortMutex};
+use crate::{process, registry};
+
+const OVERLAP_PATIENCE: Duration = Duration::from_secs(2);
 
 static MAPPINGS: ShortMutex<Mappings> = ShortMutex::new(Mappings::new());
 /// Held while doomed attachments are let go, so that a first map can wait until they all are.
@@ -72,22 +76,7 @@ fn map_slowly(ticket: &Ticket, device: Device, how: Use) -> Result<Mapped> {
     }
 
     let peer = peer_of(ticket)?;
-    let connection = Connection::open(ticket)?;
-    let first = connection.ask(wire::REDEEM, 0)?;
-    if matches!(first.0.outcome, wire::LEGACY | wire::POOL) {
-        // CUDA would give the new buffer the bounds of a freed one that is still open at its address.
-        MAPPINGS.lock().catch_up(peer.id);
-        close_doomed();
-    }
-    // A free can overtake the import, which the driver then refuses in words of its own.
-    let is_overtaken = || !peer.board.is_current(ticket.backing, ticket.stamp);
-    let attachment = Attachment::open(&connection, first, ticket, device).map_err(|error| {
-        if is_overtaken() {
-            Error::StaleHandle
-        } else {
-            error
-        }
-    })?;
+    let attachment = attach(&peer, ticket, device)?;
     let range = closing_what_it_dooms(|mappings| {
         mappings.misses += 1;
         mappings.adopt(peer, ticket, device, how, attachment)
@@ -96,6 +85,35 @@ fn map_slowly(ticket: &Ticket, device: Device, how: Use) -> Result<Mapped> {
         range,
         was_cached: false,
     })
+}
+
+/// CUDA cannot open a `cudaMalloc` buffer while a freed one that overlaps it is open here, so this
+/// gives another thread's use of that one a moment to end.
+fn attach(peer: &Peer, ticket: &Ticket, device: Device) -> Result<Attachment> {
+    let deadline = Instant::now() + settings().ipc_timeout.min(OVERLAP_PATIENCE);
+    loop {
+        let connection = Connection::open(ticket)?;
+        let first = connection.ask(wire::REDEEM, 0)?;
+        if matches!(first.0.outcome, wire::LEGACY | wire::POOL) {
+            MAPPINGS.lock().catch_up(peer.id);
+            close_doomed();
+        }
+        match Attachment::open(&connection, first, ticket, device) {
+            // A free can overtake the import, which the driver then refuses in words of its own.
+            Err(_) if !peer.board.is_current(ticket.backing, ticket.stamp) => {
+                return Err(Error::StaleHandle);
+            }
+            Err(error) if error.driver_code() == Some(CUDA_ERROR_ALREADY_MAPPED) => {
+                if Instant::now() >= deadline {
+                    return Err(Error::Unsupported(format!(
+                        "a buffer that the exporter has freed overlaps this one and is still mapped here; unmap it first ({error})"
+                    )));
+                }
+                std::thread::sleep(Duration::from_micros(200));
+            }
+            outcome => return outcome,
+        }
+    }
 }
 
 /// Without the interception a device reset goes unseen, and takes cached mappings with it.
@@ -217,10 +235,20 @@ pub(super) fn hear(exporter: u64) -> Option<Arc<Peer>> {
     let peer = MAPPINGS.lock().peer(exporter)?;
     let mut notices = Vec::new();
     if peer.answer_doorbell(&mut notices) {
-        let mut mappings = MAPPINGS.lock();
-        mappings.catch_up(exporter);
-        let holes = notices.iter().filter(|notice| notice.size > 0);
-        process::unless_exiting(|| holes.for_each(|hole| mappings.punch(exporter, hole)));
+        MAPPINGS.lock().catch_up(exporter);
+        for hole in notices.iter().filter(|notice| notice.size > 0) {
+            // Their reservation must outlast them, and is freed only under this lock.
+            let _closing = CLOSING.lock();
+            let segments = MAPPINGS.lock().punch(exporter, hole);
+            let segments = std::mem::ManuallyDrop::new(segments);
+            process::unless_exiting(|| {
+                for segment in std::mem::ManuallyDrop::into_inner(segments) {
+                    let range = segment.range();
+                    drop(segment);
+                    registry::forget(range);
+                }
+            });
+        }
         return None;
     }
     MAPPINGS.lock().peer_gone(exporter);

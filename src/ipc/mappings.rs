@@ -9,7 +9,7 @@ use super::attachment::Attachment;
 use super::peer::{self, Peer};
 use super::ticket::{self, Backing, Ticket};
 use super::wire::Notice;
-use crate::driver::Device;
+use crate::driver::{Device, vmm};
 use crate::error::{Error, Result, invalid};
 use crate::sync::{Map, new_map};
 
@@ -373,8 +373,9 @@ impl Mappings {
         }
     }
 
-    /// The exporter has unmapped part of a run that a holder still maps.
-    pub fn punch(&mut self, exporter: u64, hole: &Notice) {
+    /// The exporter has unmapped part of a run that a holder still maps. Gives those segments.
+    pub fn punch(&mut self, exporter: u64, hole: &Notice) -> Vec<vmm::Mapping> {
+        let mut segments = Vec::new();
         let offsets = hole.offset as usize..hole.offset.saturating_add(hole.size) as usize;
         for &device in self
             .peers
@@ -388,9 +389,10 @@ impl Mappings {
                 device,
             }) && self.all[index].uses == 0
             {
-                self.all[index].attachment.punch(offsets.clone());
+                segments.append(&mut self.all[index].attachment.punch(&offsets));
             }
         }
+        segments
     }
 
     pub fn catch_up_with_all(&mut self) {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::call::Call;
+use super::call::{Call, making_room};
 use crate::alloc::blocks;
 use crate::driver::pointer::{self, Attributes, MemoryType};
 use crate::driver::sys::CUDA_SUCCESS;
@@ -80,7 +80,7 @@ fn range_of(call: &Call) -> Range<usize> {
 /// `cuMemMap(address, size, offset, handle, ..)`
 pub fn map(call: &Call) -> i32 {
     let timer = Timer::start();
-    let code = call.forward_making_room();
+    let code = making_room(|| pointer::while_nothing_is_asked(|| call.forward()));
     if code != CUDA_SUCCESS {
         return code;
     }
@@ -121,7 +121,7 @@ pub fn unmap(call: &Call) -> i32 {
     } else if hooks::any() || exports::any() || trace::is_on() {
         announce_segments(&range, &whole_segments(&range));
     }
-    let code = call.forward();
+    let code = pointer::while_nothing_is_asked(|| call.forward());
     if code == CUDA_SUCCESS {
         imported::unmark(range.clone());
         exports::release_superseded(&range);

@@ -69,7 +69,13 @@ impl Pools {
 }
 
 fn new_region() -> Box<Region> {
-    Box::new(std::array::from_fn(|_| Slot::default()))
+    // Built on the heap: a query may run on a user-level thread with a small stack.
+    let slots: Box<[Slot]> = (0..1 << (REGION_SHIFT - TOP_SHIFT))
+        .map(|_| Slot::default())
+        .collect();
+    slots
+        .try_into()
+        .unwrap_or_else(|_| unreachable!("a region has that many slots"))
 }
 
 fn is_node(slot: u32) -> bool {
