@@ -73,6 +73,33 @@ CASE(the_nth_driver_call_fails, .needs = SIMULATOR, .env = {"GPUMEM_CACHE_MAX=6M
     }
 }
 
+IN_BOTH_WAIT_MODES(after_a_kernels_fault_no_allocation_succeeds, .needs = GPU, .exclusive = true)
+{
+    static const char code[] = ".version 7.0\n.target sm_70\n.address_size 64\n"
+                               ".visible .entry fault() { trap; }\n";
+    CUmodule module;
+    CUfunction fault;
+    void *refused;
+    char *live = cuda_alloc(SIZE);
+    cached_block(SIZE);
+    CHECK_OK(cuModuleLoadData(&module, code));
+    CHECK_OK(cuModuleGetFunction(&fault, module, "fault"));
+    CHECK_OK(cuLaunchKernel(fault, 1, 1, 1, 1, 1, 1, 0, NULL, NULL, NULL));
+    cudaError_t error = cudaDeviceSynchronize();
+    CHECK_NE(error, cudaSuccess);
+    CHECK_EQ(cudaMalloc(&refused, SIZE), error);
+    if (getenv("GPUMEM_MALLOC_WAIT") == NULL) {
+        CHECK_EQ(cudaFree(live), error);
+    }
+}
+
+CASE(a_failed_context_is_left_to_the_driver, .needs = SIMULATOR)
+{
+    char *cached = cached_block(SIZE);
+    CHECK_OK(SIM(fail)("cuStreamIsCapturing", 1, CUDA_ERROR_LAUNCH_FAILED));
+    CHECK(cuda_alloc(SIZE) != cached);
+}
+
 CASE(a_displaced_interception_ends_the_cache, .needs = SIMULATOR)
 {
     char *live = cuda_alloc(SIZE);

@@ -42,7 +42,7 @@ CASE(rounding_wastes_an_eighth_at_most_and_large_requests_pass_through)
     CHECK(!driver_holds(cached_block(GIB + 1)));
 }
 
-CASE(a_warm_pair_asks_the_driver_only_for_the_context_and_the_wait, .needs = SIMULATOR)
+CASE(a_warm_pair_waits_once_and_neither_allocates_nor_frees, .needs = SIMULATOR)
 {
     cached_block(MIB);
     uint64_t allocations = SIM(calls)("cuMemAlloc_v2") + SIM(calls)("cuMemFree_v2");

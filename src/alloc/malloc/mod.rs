@@ -8,7 +8,8 @@ mod idle;
 mod pages;
 mod policy;
 
-use std::sync::atomic::{AtomicBool, Ordering::*};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::*};
+use std::time::{Duration, Instant};
 
 use books::{Books, Offer};
 use chunk::Chunk;
@@ -16,16 +17,25 @@ use idle::CHORE;
 use policy::policy;
 
 use super::Usage;
+use crate::driver::stream::StreamRef;
 use crate::driver::{Context, Device, pointer};
 use crate::error::Result;
 use crate::events::{Operation, Timer};
 use crate::intercept::captures;
 use crate::intercept::contexts::{self, Pin};
 use crate::intercept::fence::{self, Stamp};
+use crate::process::OnDrop;
 use crate::registry::{self, Claim, State};
 use crate::sync::{Mutex, ShortMutex};
 use crate::trace;
 
+/// For one allocation; a miss costs more than all of these.
+const MAX_FENCES: usize = 8;
+/// About what releasing a large chunk and making it again takes.
+const PATIENCE: Duration = Duration::from_millis(1);
+
+/// Threads that are moving the fence to get a waiting chunk.
+static SEEKERS: AtomicUsize = AtomicUsize::new(0);
 static PRELOADED: AtomicBool = AtomicBool::new(false);
 /// Whether any context has been given access to another's memory.
 static HAS_PEERS: AtomicBool = AtomicBool::new(false);
@@ -54,6 +64,8 @@ pub fn allocate(requested: usize, create: impl FnOnce(usize) -> Option<usize>) -
         return pass(requested);
     }
     let context = Context::current().ok()??;
+    // The cheapest call that fails after a kernel's fault, as `cuMemAlloc` must.
+    StreamRef(0).is_capturing().ok()?;
     let taken = BOOKS.lock().take(context, size, requested);
     let Some((base, last_requested)) = taken.or_else(|| take_after_fence(context, size, requested))
     else {
@@ -97,11 +109,26 @@ fn take_after_fence(context: Context, size: usize, requested: usize) -> Option<(
     if policy().waits {
         return None;
     }
-    let (device, wanted) = BOOKS.lock().worth_a_fence(context, size)?;
-    let passed = fence_device(&contexts::pin()?, device, wanted).ok()?;
-    let mut books = BOOKS.lock();
-    books.promote(device, passed);
-    books.take(context, size, requested)
+    SEEKERS.fetch_add(1, Relaxed);
+    let _leave = OnDrop(|| _ = SEEKERS.fetch_sub(1, Relaxed));
+    for _ in 0..MAX_FENCES {
+        let (device, wanted) = {
+            let mut books = BOOKS.lock();
+            if let taken @ Some(_) = books.take(context, size, requested) {
+                return taken;
+            }
+            books.worth_a_fence(context, size)?
+        };
+        let passed = fence_device(&contexts::pin()?, device, wanted).ok()?;
+        let mut books = BOOKS.lock();
+        books.promote(device, passed);
+        let taken = books.take(context, size, requested);
+        // On an idle device, other threads may have been quicker and left newer chunks.
+        if taken.is_some() || passed <= wanted {
+            return taken;
+        }
+    }
+    None
 }
 
 fn peers_of(device: Device) -> Vec<Context> {
@@ -161,9 +188,15 @@ pub fn free_unannounced(base: usize) -> bool {
         return false;
     };
     let mut books = BOOKS.lock();
-    let offer = books.offer(base, stamp, None);
-    if matches!(offer, Offer::NeedsRoom | Offer::Declined) {
-        return false;
+    let mut offer = books.offer(base, stamp, None);
+    let mut deadline = None;
+    while matches!(offer, Offer::NeedsRoom | Offer::Declined) {
+        drop(books);
+        if !give_way_to_seekers(&mut deadline) {
+            return false;
+        }
+        books = BOOKS.lock();
+        offer = books.offer(base, stamp, None);
     }
     registry::set_state(base, State::Parked);
     drop(books);
@@ -171,6 +204,14 @@ pub fn free_unannounced(base: usize) -> bool {
         CHORE.request();
     }
     true
+}
+
+/// The cache is full, but they are about to take from it, which beats a release and then a miss.
+#[cold]
+fn give_way_to_seekers(deadline: &mut Option<Instant>) -> bool {
+    let now = Instant::now();
+    let is_worth_it = SEEKERS.load(Relaxed) > 0 && now < *deadline.get_or_insert(now + PATIENCE);
+    is_worth_it.then(std::thread::yield_now).is_some()
 }
 
 /// Serves an announced `cuMemFree`, or hands the claim back for the driver to free the memory.
