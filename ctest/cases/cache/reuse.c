@@ -64,10 +64,17 @@ TEST(zeroing_can_be_turned_off, .modes = INTERCEPT_ON, .env = {"GPUMEM_ZERO=off"
 
 static bool driver_has_mapped(const void *ptr)
 {
-    /* Not cuMemRetainAllocationHandle, which can crash while another thread unmaps. */
     struct cudaPointerAttributes attributes;
     CHECK_OK(cudaPointerGetAttributes(&attributes, ptr));
     return attributes.type == cudaMemoryTypeDevice;
+}
+
+/* The real driver can crash when it is asked about an address that another thread is unmapping. */
+static void wait_until_unmapped(const void *ptr)
+{
+    if (on_simulator()) {
+        WAIT_UNTIL(!driver_has_mapped(ptr));
+    }
 }
 
 static void expect_release_at_the_free(void)
@@ -137,7 +144,8 @@ TEST(the_cache_keeps_to_its_cap_and_can_be_trimmed, .modes = INTERCEPT_ON,
     }
     CHECK_EQ(stats().cached_bytes, 3 * PAGE);
     CHECK_OK(ncclMemFree(oversized));
-    WAIT_UNTIL(!driver_has_mapped(oversized));
+    wait_until_clean();
+    wait_until_unmapped(oversized);
     CHECK_EQ(stats().cached_bytes, 3 * PAGE);
 
     CHECK_OK(gpumem_trim());
@@ -153,9 +161,9 @@ TEST(an_idle_cache_gives_its_memory_back, .modes = INTERCEPT_ON, .env = {"GPUMEM
         char *block = nccl_alloc(PAGE);
         double freed_at = now();
         CHECK_OK(ncclMemFree(block));
-        WAIT_UNTIL(!driver_has_mapped(block));
-        CHECK(now() - freed_at >= 0.19);
         WAIT_UNTIL(stats().cached_bytes == 0);
+        CHECK(now() - freed_at >= 0.19);
+        wait_until_unmapped(block);
     }
 }
 

@@ -165,13 +165,17 @@ static void step_leave_descriptors(void *state)
     }
 }
 
+/* An exporter that cannot accept the connection cannot say why. */
+static bool may_time_out;
+
 /* True if it worked. A failure must say that descriptors are the cause. */
 static bool worked_or_lacked_descriptors(int status)
 {
     char log[1024];
     if (status != GPUMEM_SUCCESS) {
         CHECK_EQ(log_read(log, sizeof log), 1);
-        CHECK(strstr(log, "open files") != NULL || strstr(log, "OPERATING_SYSTEM") != NULL);
+        CHECK(strstr(log, "open files") != NULL || strstr(log, "OPERATING_SYSTEM") != NULL ||
+              (may_time_out && strstr(log, "GPUMEM_IPC_TIMEOUT") != NULL));
     }
     return status == GPUMEM_SUCCESS;
 }
@@ -206,9 +210,10 @@ TEST(an_importer_without_descriptors_fails_and_recovers, .needs = SIMULATOR, .mo
     peer_finish(exporter);
 }
 
-TEST(an_exporter_without_descriptors_answers_and_recovers, .needs = SIMULATOR,
-     .modes = INTERCEPT_ON)
+TEST(an_exporter_without_descriptors_gives_an_error_and_recovers, .needs = SIMULATOR,
+     .modes = INTERCEPT_ON, .env = {"GPUMEM_IPC_TIMEOUT=2s"})
 {
+    may_time_out = true;
     struct peer exporter;
     struct share share = start_exporter(&exporter, NULL);
     map_with_ever_more_descriptors(exporter, &share);

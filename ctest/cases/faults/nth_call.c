@@ -328,6 +328,9 @@ static void sweep_in_own_process(void *state)
 {
     peer = peer_start(NULL);
     use_device(0);
+    /* The service thread opens a descriptor of its own, which must not count as a leak. */
+    share = share_new(PLAIN, KIB, 1);
+    send_and_release();
     sweep(&operations[*(size_t *)state]);
     peer_finish(peer);
 }
@@ -369,4 +372,15 @@ TEST(every_driver_call_of_start_up_fails_in_turn, .needs = SIMULATOR, .devices =
         }
         CHECK_LE(3, fault.nth);
     }
+}
+
+TEST(an_open_that_meets_an_older_mapping_is_tried_again, .needs = SIMULATOR)
+{
+    peer = peer_start(NULL);
+    share = (struct share){.kind = PLAIN, .size = PAGE, .seed = 1};
+    ON_PEER(peer, step_create, &share);
+    CHECK_OK(SIM(fail)("cuIpcOpenMemHandle_v2", 1, CUDA_ERROR_ALREADY_MAPPED));
+    step_receive(&share);
+    CHECK(!SIM(fail_pending)());
+    peer_finish(peer);
 }

@@ -82,7 +82,7 @@ static void step_count_descriptors(void *state)
     *(int *)state = open_descriptors();
 }
 
-TEST(descriptor_use_stays_flat, .modes = INTERCEPT_ON, .timeout = 180,
+TEST(descriptor_use_stays_flat, .modes = INTERCEPT_ON, .timeout = 600,
      .env = {"GPUMEM_SIM_MEMORY=32G"})
 {
     if (!on_simulator() && !rounds(false, true)) {

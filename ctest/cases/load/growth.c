@@ -103,7 +103,8 @@ static void run_job(void *state)
 static struct job cost_of(int buffers, int importers)
 {
     struct job job = {.buffers = buffers, .importers = importers};
-    IN_NEW_PROCESS(NULL, run_job, &job);
+    /* The block cache polls the driver as often as time allows, which would blur the count. */
+    IN_NEW_PROCESS(LIST("GPUMEM_CACHE=off"), run_job, &job);
     printf("%4d buffers, %2d importers: exporter %ld calls, %ld bytes, %ld descriptors; "
            "importer %ld calls, %ld bytes, %ld descriptors\n",
            buffers, importers, job.exporter.calls, job.exporter.heap, job.exporter.descriptors,
