@@ -6,6 +6,7 @@ use super::loader::{entry_points, output};
 use super::sys::{self, CUipcMemHandle, CUmemAccessDesc, CUmemPoolPtrExportData};
 use super::{Device, vmm};
 use crate::error::Result;
+use crate::sync::Mutex;
 
 entry_points! { unobserved;
     fn cuIpcGetMemHandle(handle: &mut CUipcMemHandle, address: usize);
@@ -27,14 +28,20 @@ pub fn export_legacy(address: usize) -> Result<[u8; 64]> {
     Ok(handle.reserved)
 }
 
+/// Small buffers share a page, which the driver can refuse as already mapped when two threads
+/// open or close buffers in it at once.
+static LEGACY_IMPORTS: Mutex<()> = Mutex::new(());
+
 /// Into the current context.
 pub fn open_legacy(reserved: [u8; 64]) -> Result<usize> {
+    let _alone = LEGACY_IMPORTS.lock();
     let flags = sys::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS;
     output(|address| cuIpcOpenMemHandle_v2(address, CUipcMemHandle { reserved }, flags))
 }
 
 /// Waits for the current context's work, and holds up other threads' driver calls meanwhile.
 pub fn close_legacy(address: usize) -> Result<()> {
+    let _alone = LEGACY_IMPORTS.lock();
     cuIpcCloseMemHandle(address)
 }
 

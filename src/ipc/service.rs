@@ -19,6 +19,8 @@ use crate::sync::{Map, Mutex, new_map};
 
 /// Connections that have not shown a ticket yet. Beyond this the oldest is dropped.
 const MAX_STRANGERS: usize = 128;
+/// A first map takes two connections.
+const SPARES: usize = 2;
 const OUT_OF_DESCRIPTORS_PAUSE: Duration = Duration::from_millis(10);
 
 pub struct Service {
@@ -123,7 +125,7 @@ struct Server {
     service: &'static Service,
     clients: Vec<Client>,
     /// Closed to make room when descriptors run out, so that a client still gets its answer.
-    spare: Option<PrivateFd>,
+    spares: Vec<PrivateFd>,
 }
 
 impl Server {
@@ -132,15 +134,16 @@ impl Server {
         Server {
             service,
             clients: Vec::new(),
-            spare: None,
+            spares: Vec::new(),
         }
     }
 
     fn run(&mut self) {
         loop {
-            if self.spare.is_none() {
-                let copy = rustix::io::fcntl_dupfd_cloexec(&self.service.board_fd, 0);
-                self.spare = copy.ok().map(PrivateFd::new);
+            while self.spares.len() < SPARES
+                && let Ok(copy) = rustix::io::fcntl_dupfd_cloexec(&self.service.board_fd, 0)
+            {
+                self.spares.push(PrivateFd::new(copy));
             }
             let ready = self.wait();
             let (listeners, clients) = ready.split_at(self.service.listeners.len());
@@ -178,7 +181,7 @@ impl Server {
     fn accept(&mut self, listener: &PrivateFd) {
         let mut accepted = socket::accept(listener.as_fd());
         if matches!(accepted, Err(Errno::MFILE | Errno::NFILE)) {
-            self.spare = None;
+            self.spares.pop();
             accepted = socket::accept(listener.as_fd());
         }
         match accepted {
