@@ -11,9 +11,9 @@ import tempfile
 import time
 
 MIB = 1 << 20
-#: A size, and the pairs in each turn.
-SIZES = {2 * MIB: 20, 64 * MIB: 10, 1024 * MIB: 3}
-TURNS = 21
+#: The turns for each size. The driver's own times drift by tens of percent, so there are many.
+TURNS = {2 * MIB: 800, 64 * MIB: 250, 1024 * MIB: 25}
+PAIRS_IN_A_TURN = 5
 
 
 def worker(name, cache, pipe):
@@ -42,7 +42,7 @@ def worker(name, cache, pipe):
     pipe.recv()
     pipe.send(seconds(first_allocation))
     while size := pipe.recv():
-        pipe.send(statistics.median(seconds(pair, size) for _ in range(SIZES[size])))
+        pipe.send(statistics.median(seconds(pair, size) for _ in range(PAIRS_IN_A_TURN)))
 
 
 def seconds(function, *arguments):
@@ -62,16 +62,19 @@ def report(pipes):
         f"first allocation, cold cache: gpumem {first['gpumem'] * 1e3:.1f} ms, "
         f"Triton {first['Triton'] * 1e3:.1f} ms"
     )
-    for size in SIZES:
+    for size, count in TURNS.items():
         turns = []
-        for turn in range(TURNS):
+        for turn in range(count):
             order = sorted(pipes, reverse=turn % 2 == 1)
             turns.append({name: ask(pipes[name], size) for name in order})
         ours, theirs = (statistics.median(turn[name] for turn in turns) for name in pipes)
-        low, ratio, high = statistics.quantiles(turn["gpumem"] / turn["Triton"] for turn in turns)
+        ratios = sorted(turn["gpumem"] / turn["Triton"] for turn in turns)
+        # The ranks that hold the true median with 95% confidence.
+        edge = int(count / 2 - 0.98 * count**0.5)
+        low, ratio, high = ratios[edge - 1], statistics.median(ratios), ratios[-edge]
         print(
             f"allocate + free, {size // MIB} MiB: gpumem {ours * 1e6:.0f} us, Triton "
-            f"{theirs * 1e6:.0f} us, ratio {ratio:.3f} (quartiles {low:.3f} to {high:.3f})"
+            f"{theirs * 1e6:.0f} us, ratio {ratio:.3f} (95%: {low:.3f} to {high:.3f})"
         )
 
 
