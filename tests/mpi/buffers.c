@@ -169,6 +169,8 @@ void buffer_free(struct buffer buffer)
     case POOL:
     case ASYNC:
         MUST(cudaFreeAsync(buffer.ptr, NULL));
+        /* This lets the pool give its pages back, so that the next buffer has new ones. */
+        MUST(cudaStreamSynchronize(NULL));
         break;
     case PINNED:
         MUST(cudaFreeHost(buffer.ptr));

@@ -47,7 +47,7 @@ impl InfoFlags {
         roundrobin_cmdq: false,
         enable_ipc: true,
         ipc_handle_type: MPL_GPU_IPC_HANDLE_SHAREABLE,
-        specialized_cache: true,
+        specialized_cache: false,
     };
 }
 

@@ -1,4 +1,4 @@
-//! The driver's stream calls, loaded on first use. gpumem itself has no notion of a user's stream.
+//! The driver's calls for streams and pools, which gpumem's C API lacks. Loaded on first use.
 
 use std::ffi::{c_int, c_uint, c_void};
 use std::ptr::null_mut;
@@ -17,12 +17,16 @@ pub const CUDA_ERROR_INVALID_HANDLE: Code = 400;
 pub const CU_STREAM_PER_THREAD: Stream = 2 as Stream;
 pub const CU_STREAM_WAIT_VALUE_GEQ: c_uint = 0;
 
+const CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE: c_int = 17;
+
 type Context = *mut c_void;
 
 pub struct Driver {
-    get_context: unsafe extern "C" fn(*mut Context) -> Code,
+    get_context_id: unsafe extern "C" fn(Context, *mut u64) -> Code,
+    get_device: unsafe extern "C" fn(*mut c_int) -> Code,
     set_context: unsafe extern "C" fn(Context) -> Code,
     retain_primary: unsafe extern "C" fn(*mut Context, c_int) -> Code,
+    pointer_attribute: unsafe extern "C" fn(*mut usize, c_int, *const c_void) -> Code,
     pub query: unsafe extern "C" fn(Stream) -> Code,
     pub synchronize: unsafe extern "C" fn(Stream) -> Code,
     pub copy: unsafe extern "C" fn(*mut c_void, *const c_void, usize, Stream) -> Code,
@@ -40,9 +44,11 @@ impl Driver {
                 return None;
             }
             Some(Self {
-                get_context: find(library, c"cuCtxGetCurrent")?,
+                get_context_id: find(library, c"cuCtxGetId")?,
+                get_device: find(library, c"cuCtxGetDevice")?,
                 set_context: find(library, c"cuCtxSetCurrent")?,
                 retain_primary: find(library, c"cuDevicePrimaryCtxRetain")?,
+                pointer_attribute: find(library, c"cuPointerGetAttribute")?,
                 query: find(library, c"cuStreamQuery")?,
                 synchronize: find(library, c"cuStreamSynchronize")?,
                 copy: find(library, c"cuMemcpyAsync")?,
@@ -52,30 +58,45 @@ impl Driver {
         }
     }
 
-    /// The driver, with a context current. As with CUDA's runtime, a thread that has none gets
-    /// the first device's.
-    pub fn ready() -> Result<&'static Self> {
+    fn loaded() -> Option<&'static Self> {
         static DRIVER: OnceLock<Option<Driver>> = OnceLock::new();
+        DRIVER.get_or_init(Self::load).as_ref()
+    }
+
+    /// The driver, with a context current. As with CUDA's runtime, a thread that has none gets
+    /// the first device's, and one whose device was reset gets that device's again.
+    pub fn ready() -> Result<&'static Self> {
         if devices::global_ids()?.is_empty() {
             return Err(fail("a stream call needs a GPU, and none is visible"));
         }
-        let Some(driver) = DRIVER.get_or_init(Self::load) else {
+        let Some(driver) = Self::loaded() else {
             return Err(fail("libcuda.so.1 lacks the stream calls of CUDA 12"));
         };
-        let mut context = null_mut();
-        // SAFETY: the results go to a local.
+        let (mut context, mut device) = (null_mut(), 0);
+        // SAFETY: the results go to locals.
         unsafe {
-            succeeded("cuCtxGetCurrent", (driver.get_context)(&mut context))?;
-            if context.is_null() {
+            if (driver.get_context_id)(null_mut(), &mut 0) != CUDA_SUCCESS {
+                // With no context at all this fails, and leaves the first device.
+                (driver.get_device)(&mut device);
                 succeeded(
                     "cuDevicePrimaryCtxRetain",
-                    (driver.retain_primary)(&mut context, 0),
+                    (driver.retain_primary)(&mut context, device),
                 )?;
                 succeeded("cuCtxSetCurrent", (driver.set_context)(context))?;
             }
         }
         Ok(driver)
     }
+}
+
+/// Whether `ptr` lies in memory from a stream-ordered pool.
+pub fn is_pooled(ptr: *const c_void) -> bool {
+    let mut pool = 0;
+    if let Some(driver) = Driver::loaded() {
+        // SAFETY: the result goes to a local of a pool handle's size. A failure leaves it 0.
+        unsafe { (driver.pointer_attribute)(&mut pool, CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE, ptr) };
+    }
+    pool != 0
 }
 
 pub fn succeeded(call: &str, code: Code) -> Result {

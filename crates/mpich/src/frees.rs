@@ -9,12 +9,12 @@ use std::cell::Cell;
 use std::collections::{BTreeMap, VecDeque};
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, OnceLock};
 
 use crate::abi::FreeHook;
 use crate::error::{Result, check, guard, lock};
-use crate::gpumem::{HOOK_EXPORTED_ONLY, Status, gpumem_free_hook_add};
+use crate::gpumem::{HOOK_EXPORTED_ONLY, gpumem_free_hook_add};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Buffer {
@@ -72,12 +72,15 @@ extern "C" fn on_free(base: *mut c_void, _size: usize, _user: *mut c_void) {
 }
 
 fn listen() -> Result {
-    static STATUS: OnceLock<Status> = OnceLock::new();
-    check(*STATUS.get_or_init(|| {
+    static LISTENING: Mutex<bool> = Mutex::new(false);
+    let mut listening = lock(&LISTENING);
+    if !*listening {
         let mut id = 0;
         // SAFETY: the result goes to a local, and this library is never unloaded.
-        unsafe { gpumem_free_hook_add(on_free, null_mut(), HOOK_EXPORTED_ONLY, &mut id) }
-    }))
+        check(unsafe { gpumem_free_hook_add(on_free, null_mut(), HOOK_EXPORTED_ONLY, &mut id) })?;
+        *listening = true;
+    }
+    Ok(())
 }
 
 pub fn add_hook(hook: FreeHook) {

@@ -8,6 +8,7 @@ pub type Status = c_int;
 pub const SUCCESS: Status = 0;
 pub const HOOK_EXPORTED_ONLY: c_uint = 1;
 pub const MAP_HELD: c_uint = 1;
+pub const MAP_FOREVER: c_uint = 2;
 
 /// Also the first 24 bytes of `cudaPointerAttributes`.
 #[repr(C)]

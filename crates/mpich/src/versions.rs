@@ -2,12 +2,13 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
+use std::sync::atomic::Ordering;
 
 use crate::abi::{Info42, Info43, InfoFlags, IpcHandle, MPL_GPU_IPC_HANDLE_SHAREABLE};
 use crate::error::{fail, guard, mpl_call};
 use crate::libmpi;
 use crate::mpl::devices::MPL_gpu_get_dev_count;
-use crate::mpl::ipc::{MPL_gpu_ipc_handle_create, MPL_gpu_ipc_handle_map};
+use crate::mpl::ipc::{MPL_gpu_ipc_handle_create, MPL_gpu_ipc_handle_map, NEVER_UNMAPS};
 use crate::mpl::lifecycle::init;
 use crate::series::{self, Series};
 
@@ -85,11 +86,14 @@ static mut INFO_4_2: Info42 = Info42 {
 static mut INFO_4_3: Info43 = Info43 {
     debug_summary: 0,
     max_cache_entries: 0,
-    flags: InfoFlags::DEFAULT,
+    flags: InfoFlags {
+        specialized_cache: true,
+        ..InfoFlags::DEFAULT
+    },
 };
 
 macro_rules! init_with_info {
-    ($name:ident, $info:ident) => {
+    ($name:ident, $info:ident, $keeps_mappings:expr) => {
         #[unsafe(no_mangle)]
         extern "C" fn $name(debug_summary: c_int) -> c_int {
             // SAFETY: MPICH initialises from one thread, before any other use of the struct.
@@ -97,14 +101,16 @@ macro_rules! init_with_info {
                 $info.debug_summary = debug_summary;
                 $info.flags.enable_ipc = true;
                 $info.flags.ipc_handle_type = MPL_GPU_IPC_HANDLE_SHAREABLE;
+                let never_unmaps = $info.flags.specialized_cache && $keeps_mappings;
+                NEVER_UNMAPS.store(never_unmaps, Ordering::Relaxed);
             }
             mpl_call(|| init(debug_summary))
         }
     };
 }
 
-init_with_info!(init_4_2, INFO_4_2);
-init_with_info!(init_4_3, INFO_4_3);
+init_with_info!(init_4_2, INFO_4_2, true);
+init_with_info!(init_4_3, INFO_4_3, INFO_4_3.max_cache_entries != 0);
 
 /// Whether MPICH may send `handle` again as it is, without telling the receiver to remap.
 ///

@@ -127,6 +127,11 @@ TEST(only_the_exporters_free_ends_a_mapping, .modes = INTERCEPT_ON,
             check_only_the_exporter_ends_a_mapping(exporter, kind);
         }
     }
+    /* As MPICH sets MPL_gpu_info by default, when it leaves all unmapping to the back end. */
+    use_series(50);
+    ((int *)find_in_adapter("MPL_gpu_info"))[1] = 16;
+    use_series(50);
+    check_only_the_exporter_ends_a_mapping(exporter, PLAIN);
     peer_finish(exporter);
 }
 
@@ -134,6 +139,7 @@ TEST(memory_that_cannot_be_exported_is_staged_or_refused)
 {
     use_device(0);
     char *exportable = cuda_alloc(PAGE);
+    char *pooled = buffer_new(POOL, PAGE).ptr;
     char *async = buffer_new(ASYNC, PAGE).ptr;
     EACH_SERIES(series, 40) {
         struct handle handle;
@@ -148,6 +154,8 @@ TEST(memory_that_cannot_be_exported_is_staged_or_refused)
         int (*is_strict)(struct attr *) = CALL(int, attr_is_strict_dev, struct attr *);
         struct attr attr = query(exportable);
         CHECK(is_dev(&attr) && is_strict(&attr));
+        attr = query(pooled);
+        CHECK(is_dev(&attr) && !is_strict(&attr));
         attr = query(async);
         CHECK(is_dev(&attr) && !is_strict(&attr));
         /* Asked alone, "no" would send a reduction's CPU loop into device memory. */

@@ -77,3 +77,14 @@ TEST(copies_arrive, .modes = INTERCEPT_ON)
         CHECK_PATTERN(host, PAGE, series);
     }
 }
+
+TEST(stream_calls_make_a_context_where_there_is_none, .modes = INTERCEPT_ON)
+{
+    _Atomic int calls = 0;
+    use_series(50);
+    for (int round = 1; round <= 2; round++) {
+        CHECK_OK(CALL(int, launch_hostfn, void *, cudaHostFn_t, void *)(NULL, count_call, &calls));
+        WAIT_UNTIL(calls == round);
+        CHECK_OK(cudaDeviceReset());
+    }
+}

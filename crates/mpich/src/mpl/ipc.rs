@@ -2,14 +2,19 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::abi::{IpcHandle, MPL_SUCCESS, PointerAttr};
 use crate::error::{check, mpl_call};
 use crate::frees::{self, Buffer};
 use crate::gpumem::{
-    MAP_HELD, PointerInfo, gpumem_buffer_bounds, gpumem_ipc_export, gpumem_ipc_map,
+    MAP_FOREVER, MAP_HELD, PointerInfo, gpumem_buffer_bounds, gpumem_ipc_export, gpumem_ipc_map,
     gpumem_ipc_unmap, gpumem_pointer_query,
 };
+
+/// Set where MPICH maps for each message and leaves all unmapping to the back end. Counting those
+/// maps would leave gpumem waiting for unmaps that never come.
+pub static NEVER_UNMAPS: AtomicBool = AtomicBool::new(false);
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn MPL_gpu_ipc_handle_create(
@@ -48,12 +53,20 @@ pub unsafe extern "C" fn MPL_gpu_ipc_handle_map(
     device: c_int,
     ptr: *mut *mut c_void,
 ) -> c_int {
+    let flags = if NEVER_UNMAPS.load(Ordering::Relaxed) {
+        MAP_FOREVER
+    } else {
+        MAP_HELD
+    };
     // SAFETY: gpumem checks the caller's pointers.
-    mpl_call(|| check(unsafe { gpumem_ipc_map(handle, device, MAP_HELD, ptr, null_mut()) }))
+    mpl_call(|| check(unsafe { gpumem_ipc_map(handle, device, flags, ptr, null_mut()) }))
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn MPL_gpu_ipc_handle_unmap(ptr: *mut c_void) -> c_int {
+    if NEVER_UNMAPS.load(Ordering::Relaxed) {
+        return MPL_SUCCESS;
+    }
     // SAFETY: gpumem checks the caller's pointer.
     mpl_call(|| check(unsafe { gpumem_ipc_unmap(ptr) }))
 }

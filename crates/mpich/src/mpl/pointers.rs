@@ -7,11 +7,11 @@ use std::ptr::null;
 
 use crate::abi::{MPL_GPU_DEVICE_INVALID, MPL_GPU_POINTER_DEV, PointerAttr};
 use crate::error::{Result, check, guard, mpl_call, null_argument, required};
-use crate::frees;
 use crate::gpumem::{
     PointerInfo, SUCCESS, gpumem_buffer_bounds, gpumem_ipc_can_export, gpumem_ipc_export,
     gpumem_pointer_query,
 };
+use crate::{driver, frees};
 
 thread_local! {
     /// The device attributes that `MPL_gpu_attr_is_dev` saw since this thread last got any.
@@ -148,11 +148,15 @@ unsafe extern "C" fn MPL_gpu_attr_is_strict_dev(attr: *const PointerAttr) -> c_i
     })
 }
 
-/// Exports for real: MPICH ignores a failure of its own later attempt, and would send whatever its
+/// Pool memory is never shared: CUDA wants every importer to let go of it before the exporter
+/// frees it, and MPICH does not say when it has finished with a mapping.
+///
+/// The rest is exported for real: MPICH ignores a failure of its own later attempt, and would send whatever its
 /// header last held, which can be another buffer's handle.
 fn exports(ptr: *const c_void) -> bool {
     let mut handle = MaybeUninit::uninit();
     // SAFETY: the result goes to a local.
     gpumem_ipc_can_export(ptr) != 0
+        && !driver::is_pooled(ptr)
         && unsafe { gpumem_ipc_export(ptr, handle.as_mut_ptr()) } == SUCCESS
 }
