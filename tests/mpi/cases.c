@@ -263,7 +263,8 @@ static const struct test {
     {"user-reduction", user_reduction, ON_DEVICE},
     {"freeing-thread", freeing_thread, ONLY(PLAIN) | ONLY(NCCL) | ONLY(VMM)},
 #if MPICH_NUMVERSION >= 40100000
-    {"enqueued", enqueued, ONLY(PLAIN) | ONLY(NCCL)},
+    /* Runs only as enqueued/KIND, because it needs MPIR_CVAR_CH4_RESERVE_VCIS=1. */
+    {"enqueued", enqueued, 0},
 #endif
 #if !STAGES_UNEXPORTABLE
     {"refused", refused, ONLY(ASYNC)},

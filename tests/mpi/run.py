@@ -46,8 +46,9 @@ def case_jobs(mpich: Mpich, simulated: bool) -> list[Job]:
         cache = {"MPIR_CVAR_CH4_IPC_GPU_HANDLE_CACHE": "generic"}
     runs += [(static, cache, cached), (static, cache | off, cached)]
     if mpich.version >= "4.1":
-        events = {"MPIR_CVAR_CH4_ENABLE_STREAM_WORKQ": "1", "MPIR_CVAR_CH4_RESERVE_VCIS": "1"}
-        runs.append(("shared", events, ["enqueued"]))
+        streams = {"MPIR_CVAR_CH4_RESERVE_VCIS": "1"}
+        events = streams | {"MPIR_CVAR_CH4_ENABLE_STREAM_WORKQ": "1"}
+        runs += [("shared", env, ["enqueued/ncclMemAlloc"]) for env in (streams, events)]
     return [
         Job(mpich, "gpumem", 3, [f"programs/cases-{linking}", *names], env)
         for linking, env, names in runs

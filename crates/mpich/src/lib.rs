@@ -11,6 +11,7 @@ mod frees;
 mod gpumem;
 mod libmpi;
 mod mpl;
+mod pinned;
 mod series;
 mod symbol;
 mod versions;

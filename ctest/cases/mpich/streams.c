@@ -88,3 +88,25 @@ TEST(stream_calls_make_a_context_where_there_is_none, .modes = INTERCEPT_ON)
         CHECK_OK(cudaDeviceReset());
     }
 }
+
+static void free_pinned(void *ptr)
+{
+    CHECK_OK(CALL(int, free_host, void *)(ptr));
+}
+
+/* MPIX_Send_enqueue does this, though CUDA allows no call inside a host function. */
+TEST(a_buffer_freed_in_a_host_function_is_used_again, .modes = INTERCEPT_ON)
+{
+    void *buffers[2];
+    use_device(0);
+    use_series(50);
+    cudaStream_t stream = new_stream();
+    for (int i = 0; i < 2; i++) {
+        CHECK_OK(CALL(int, malloc_host, void **, size_t)(&buffers[i], PAGE - i));
+        CHECK_OK(CALL(int, launch_hostfn, void *, cudaHostFn_t, void *)(stream, free_pinned, buffers[i]));
+        CHECK_OK(cudaStreamSynchronize(stream));
+    }
+    CHECK_EQ(buffers[1], buffers[0]);
+    CHECK_OK(CALL(int, finalize, void)());
+    CHECK_UNKNOWN(buffers[0]);
+}

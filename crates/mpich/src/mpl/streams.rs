@@ -8,6 +8,7 @@ use crate::driver::{
     CUDA_ERROR_NO_DEVICE, Driver, succeeded,
 };
 use crate::error::{Result, guard, mpl_call, null_argument, required};
+use crate::pinned::{HostCall, run_host_call};
 
 /// Returns CUDA's error code, as MPL's own back end does. MPICH ignores it, so it is logged too.
 #[unsafe(no_mangle)]
@@ -21,9 +22,13 @@ unsafe extern "C" fn MPL_gpu_launch_hostfn(
         let Ok(driver) = Driver::ready() else {
             return Ok(CUDA_ERROR_NO_DEVICE);
         };
-        // SAFETY: the caller's contract.
-        let code = unsafe { (driver.launch_host_fn)(stream, function, data) };
-        let _ = succeeded("cuLaunchHostFunc", code);
+        let call = Box::into_raw(Box::new(HostCall { function, data }));
+        // SAFETY: the caller's contract. The stream owns `call` if the launch succeeds.
+        let code = unsafe { (driver.launch_host_fn)(stream, run_host_call, call.cast()) };
+        if succeeded("cuLaunchHostFunc", code).is_err() {
+            // SAFETY: the stream did not take it.
+            drop(unsafe { Box::from_raw(call) });
+        }
         Ok(code)
     })
 }
