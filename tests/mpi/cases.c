@@ -247,8 +247,9 @@ static void refused(enum kind kind)
 #endif
 
 #define ONLY(kind) (1u << (kind))
-#define EXPORTABLE (ONLY(PLAIN) | ONLY(NCCL) | ONLY(STOCK_NCCL) | ONLY(VMM) | ONLY(POOL))
-#define ON_DEVICE (EXPORTABLE | (STAGES_UNEXPORTABLE ? ONLY(ASYNC) : 0))
+#define EXPORTABLE (ONLY(PLAIN) | ONLY(NCCL) | ONLY(STOCK_NCCL) | ONLY(VMM))
+#define STREAM_ORDERED (ONLY(POOL) | ONLY(ASYNC))
+#define ON_DEVICE (EXPORTABLE | (STAGES_UNEXPORTABLE ? STREAM_ORDERED : 0))
 
 static const struct test {
     const char *name;
@@ -267,7 +268,7 @@ static const struct test {
     {"enqueued", enqueued, 0},
 #endif
 #if !STAGES_UNEXPORTABLE
-    {"refused", refused, ONLY(ASYNC)},
+    {"refused", refused, STREAM_ORDERED},
 #endif
 };
 

@@ -112,10 +112,13 @@ def own_tests(options: argparse.Namespace) -> bool:
     run_all((job for pair in pairs for job in pair), options.ranks)
     for pair in pairs:
         good = [job.status == 0 and "No Errors" in job.output for job in pair]
+        if not any(good):
+            print(f"skip {pair[1]} (statuses: stock {pair[0].status}, gpumem {pair[1].status})")
+            continue
         words = [
             "passes" if ok else f"fails ({job.status})" for ok, job in zip(good, pair, strict=True)
         ]
-        passed &= report(pair[1], good[1] or not good[0], "(stock {}, gpumem {})".format(*words))
+        passed &= report(pair[1], good[1], "(stock {}, gpumem {})".format(*words))
     return passed
 
 

@@ -42,6 +42,11 @@ static void check_hook_comes_in_the_next_call(enum kind kind)
     struct buffer next = buffer_new(kind, PAGE);
     CHECK_EQ(seen.calls, 0);
 
+    if (!intercept_mode() && next.ptr != doomed.ptr) {
+        /* Without interception a free is noticed only when its address next comes up. */
+        (void)bounds(doomed.ptr, &base, &size);
+        log_discard();
+    }
     for (int repeat = 0; repeat < 2; repeat++) {
         CHECK_OK(bounds(next.ptr, &base, &size));
         CHECK_EQ(size, PAGE);
@@ -60,7 +65,7 @@ TEST(the_hook_hears_of_exported_buffers_inside_mpichs_next_call)
     use_device(0);
     EACH_SERIES(series, 40) {
         CHECK_OK(CALL(int, free_hook_register, void (*)(void *))(hook));
-        for (enum kind kind = 0; kind < EXPORTABLE_KINDS; kind++) {
+        for (enum kind kind = 0; kind <= VMM; kind++) {
             doing("%s in series %d", kind_name(kind), series);
             check_hook_comes_in_the_next_call(kind);
         }
@@ -122,7 +127,7 @@ TEST(only_the_exporters_free_ends_a_mapping, .modes = INTERCEPT_ON,
     use_device(0);
     struct peer exporter = peer_start(NULL);
     EACH_SERIES(series, 40) {
-        for (enum kind kind = 0; kind < EXPORTABLE_KINDS; kind++) {
+        for (enum kind kind = 0; kind <= VMM; kind++) {
             doing("%s in series %d", kind_name(kind), series);
             check_only_the_exporter_ends_a_mapping(exporter, kind);
         }
@@ -144,6 +149,7 @@ TEST(memory_that_cannot_be_exported_is_staged_or_refused)
     EACH_SERIES(series, 40) {
         struct handle handle;
         CHECK_REFUSED(create_handle(async, &handle), gpu_error(), "ncclMemAlloc");
+        CHECK_REFUSED(create_handle(pooled, &handle), gpu_error(), "ncclMemAlloc");
     }
     use_series(42);
     CHECK(CALL(int, query_pointer_is_dev, void *, void *)(async, NULL));

@@ -64,7 +64,7 @@ TEST(copies_arrive, .modes = INTERCEPT_ON)
     use_device(0);
     char *first = cuda_alloc(PAGE);
     char *second = nccl_alloc(PAGE);
-    char *host = buffer_new(PAGEABLE, PAGE).ptr;
+    char *third = cuda_alloc(PAGE);
     EACH_SERIES(series, 42) {
         int request, completed = 0;
         write_pattern(first, PAGE, series);
@@ -72,9 +72,9 @@ TEST(copies_arrive, .modes = INTERCEPT_ON)
             second, first, PAGE, 0, 0, 0, &request, true));
         CHECK_OK(CALL(int, test, int *, int *)(&request, &completed));
         CHECK(completed);
-        CHECK_OK(CALL(int, fast_memcpy, void *, void *, void *, void *, size_t)(second, NULL, host,
+        CHECK_OK(CALL(int, fast_memcpy, void *, void *, void *, void *, size_t)(second, NULL, third,
                                                                                 NULL, PAGE));
-        CHECK_PATTERN(host, PAGE, series);
+        CHECK_PATTERN(third, PAGE, series);
     }
 }
 

@@ -5,7 +5,8 @@ use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::abi::{IpcHandle, MPL_SUCCESS, PointerAttr};
-use crate::error::{check, mpl_call};
+use crate::driver;
+use crate::error::{check, fail, mpl_call};
 use crate::frees::{self, Buffer};
 use crate::gpumem::{
     MAP_FOREVER, MAP_HELD, PointerInfo, gpumem_buffer_bounds, gpumem_ipc_export, gpumem_ipc_map,
@@ -23,6 +24,13 @@ pub unsafe extern "C" fn MPL_gpu_ipc_handle_create(
     handle: *mut IpcHandle,
 ) -> c_int {
     mpl_call(|| {
+        // CUDA wants every importer to let go of pool memory before the exporter frees it, and the
+        // driver crashes otherwise. MPICH does not say when it has finished with a mapping.
+        if driver::is_pooled(ptr) {
+            return Err(fail(&format!(
+                "MPICH cannot share {ptr:p}: it is stream-ordered (cudaMallocAsync) memory; use cudaMalloc or ncclMemAlloc, or MPICH 4.3 or later, which copies it through the host"
+            )));
+        }
         let (mut base, mut size, mut info) = (null_mut(), 0, PointerInfo::default());
         // SAFETY: gpumem checks `handle`, and the other results go to locals.
         unsafe {

@@ -148,10 +148,9 @@ unsafe extern "C" fn MPL_gpu_attr_is_strict_dev(attr: *const PointerAttr) -> c_i
     })
 }
 
-/// Pool memory is never shared: CUDA wants every importer to let go of it before the exporter
-/// frees it, and MPICH does not say when it has finished with a mapping.
+/// Whether `MPL_gpu_ipc_handle_create` will succeed.
 ///
-/// The rest is exported for real: MPICH ignores a failure of its own later attempt, and would send whatever its
+/// This exports for real: MPICH ignores a failure of its own later attempt, and would send whatever its
 /// header last held, which can be another buffer's handle.
 fn exports(ptr: *const c_void) -> bool {
     let mut handle = MaybeUninit::uninit();
