@@ -98,6 +98,10 @@ impl Attachment {
         !matches!(self.hold, Some(Hold::Pool(..)))
     }
 
+    pub fn is_legacy(&self) -> bool {
+        matches!(self.hold, Some(Hold::Legacy(_)))
+    }
+
     /// The context that letting go waits for, and whose end takes the mapping with it.
     pub fn context(&self) -> Option<Context> {
         match self.hold {
@@ -118,7 +122,7 @@ impl Attachment {
 
     /// Its context has ended.
     pub fn orphan(&mut self) {
-        if matches!(self.hold, Some(Hold::Legacy(_))) {
+        if self.is_legacy() {
             self.hold = None;
         }
     }

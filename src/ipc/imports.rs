@@ -184,13 +184,12 @@ fn close_doomed() {
     close_doomed_where(|_| true);
 }
 
-/// False if some are left.
-fn close_doomed_where(may_close: impl Fn(&Attachment) -> bool) -> bool {
+fn close_doomed_where(may_close: impl Fn(&Attachment) -> bool) {
     let _closing = CLOSING.lock();
-    close_doomed_locked(may_close)
+    close_doomed_locked(may_close);
 }
 
-fn close_doomed_locked(may_close: impl Fn(&Attachment) -> bool) -> bool {
+fn close_doomed_locked(may_close: impl Fn(&Attachment) -> bool) {
     let doomed = std::mem::take(&mut MAPPINGS.lock().doomed);
     let is_watched = intercept::is_active();
     let mut left = Vec::new();
@@ -201,33 +200,33 @@ fn close_doomed_locked(may_close: impl Fn(&Attachment) -> bool) -> bool {
             left.push(attachment);
         }
     }
-    let all_closed = left.is_empty();
     MAPPINGS.lock().doomed.append(&mut left);
-    all_closed
 }
 
-/// The watcher's part. It closes CUDA's own IPC mappings only in an idle context (see [`launches`]);
-/// where that cannot be told, they are left to the program's threads. False if it should be called
-/// again soon.
-pub(super) fn close_doomed_in_background() -> bool {
-    if close_doomed_where(|attachment| attachment.context().is_none()) || !fence::is_supported() {
-        return true;
-    }
+/// The watcher's first part: VMM mappings go without waiting for anything. True if there are
+/// mappings left for [`close_legacy_if_idle`].
+pub(super) fn close_vmm() -> bool {
+    close_doomed_where(|attachment| attachment.context().is_none());
+    fence::is_supported() && MAPPINGS.lock().doomed.iter().any(Attachment::is_legacy)
+}
+
+/// Closes CUDA's own IPC mappings, in an idle context only (see [`launches`]). Where that cannot be
+/// told they are left to the program's threads, and so is pool memory: freeing that here, beside
+/// the program's own use of pools, crashed driver 580.
+pub(super) fn close_legacy_if_idle() {
     let (Some(pin), Some(_closing)) = (contexts::pin(), CLOSING.try_lock()) else {
-        return false;
+        return;
     };
     let Some(_held_back) = launches::hold_back() else {
-        return false;
+        return;
+    };
+    let is_idle = |context| {
+        let now = fence::now();
+        fence::advance(&pin, |known| known.context == context, now).is_ok_and(|passed| now < passed)
     };
     close_doomed_locked(|attachment| {
-        let now = fence::now();
-        let passed = fence::advance(
-            &pin,
-            |known| Some(known.context) == attachment.context(),
-            now,
-        );
-        passed.is_ok_and(|passed| now < passed)
-    })
+        attachment.is_legacy() && attachment.context().is_some_and(is_idle)
+    });
 }
 
 /// A doorbell rang. Gives the peer if it has gone.

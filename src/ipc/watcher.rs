@@ -2,8 +2,8 @@
 
 use std::os::fd::OwnedFd;
 use std::sync::OnceLock;
+use std::time::{Duration, Instant};
 
-use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
 
@@ -13,11 +13,9 @@ use crate::error::{Error, Result};
 use crate::process;
 use crate::sync::{Mutex, get_or_try_init};
 
-/// How soon to try again when a mapping could not be closed yet.
-const RETRY: Timespec = Timespec {
-    tv_sec: 0,
-    tv_nsec: 10_000_000,
-};
+/// Between tries at CUDA's own IPC mappings, and before the first: finding the context idle costs
+/// a turn on a shared GPU, and a peer that is exchanging messages closes them sooner by itself.
+const LEGACY_DELAY: Duration = Duration::from_millis(20);
 
 pub fn watch(peer: &Peer) -> Result<()> {
     static POLLER: OnceLock<OwnedFd> = OnceLock::new();
@@ -41,9 +39,14 @@ pub fn watch(peer: &Peer) -> Result<()> {
 
 fn run(poller: &OwnedFd) {
     let mut events = Vec::with_capacity(64);
-    let mut timeout = None;
+    let mut due: Option<Instant> = None;
     loop {
-        match epoll::wait(poller, rustix::buffer::spare_capacity(&mut events), timeout) {
+        let timeout = due.and_then(|due| (due - Instant::now()).try_into().ok());
+        match epoll::wait(
+            poller,
+            rustix::buffer::spare_capacity(&mut events),
+            timeout.as_ref(),
+        ) {
             Ok(_) | Err(Errno::INTR) => {}
             Err(errno) => return log::warn!("no longer watching exporters: {errno}"),
         }
@@ -53,9 +56,16 @@ fn run(poller: &OwnedFd) {
         {
             let _ = epoll::delete(poller, &gone.doorbell);
         }
-        match process::unless_exiting(imports::close_doomed_in_background) {
-            Some(all_closed) => timeout = (!all_closed).then_some(&RETRY),
+        let close = || {
+            if due.take_if(|due| *due <= Instant::now()).is_some() {
+                imports::close_legacy_if_idle();
+            }
+            imports::close_vmm()
+        };
+        due = match process::unless_exiting(close) {
+            Some(true) => due.or_else(|| Some(Instant::now() + LEGACY_DELAY)),
+            Some(false) => None,
             None => return,
-        }
+        };
     }
 }
