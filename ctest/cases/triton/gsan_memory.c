@@ -257,4 +257,6 @@ TEST(tritons_own_module_keeps_its_calls, .needs = SIMULATOR, .modes = INTERCEPT_
     int (*allocate_and_free)(void) = dlsym(module, "allocate_and_free");
     CHECK_EQ(allocate_and_free(), 10);
     CHECK(!is_frozen());
+    gsan_free(gsan_alloc(1, 0));
+    CHECK_EQ(allocate_and_free(), 10);
 }

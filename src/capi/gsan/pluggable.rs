@@ -5,6 +5,7 @@
 //! passes its return address on for that.
 
 use std::arch::naked_asm;
+use std::cell::Cell;
 use std::ffi::{CStr, c_int, c_void};
 use std::mem::transmute;
 use std::ptr::null_mut;
@@ -21,6 +22,21 @@ type Free = extern "C" fn(*mut c_void, isize, c_int, *mut c_void);
 
 /// Triton's function `name`, if the call came from Triton's module.
 fn tritons_own(name: &CStr, call_site: usize) -> Option<usize> {
+    // Asking the loader takes microseconds. A caller has one site to allocate and one to free.
+    thread_local!(static OTHER_CALLERS: Cell<[usize; 2]> = const { Cell::new([0; 2]) });
+    let recent = OTHER_CALLERS.get();
+    if recent.contains(&call_site) {
+        return None;
+    }
+    let own = ask_loader(name, call_site);
+    if own.is_none() {
+        OTHER_CALLERS.set([call_site, recent[0]]);
+    }
+    own
+}
+
+#[cold]
+fn ask_loader(name: &CStr, call_site: usize) -> Option<usize> {
     let caller = forward::is_in_global_scope().then(|| Object::containing(call_site))??;
     let defined_there = |name| {
         let address = definition_seen_by(caller.path, name)?;
