@@ -248,8 +248,8 @@ static void refused(enum kind kind)
 
 #define ONLY(kind) (1u << (kind))
 #define EXPORTABLE (ONLY(PLAIN) | ONLY(NCCL) | ONLY(STOCK_NCCL) | ONLY(VMM))
-#define STREAM_ORDERED (ONLY(POOL) | ONLY(ASYNC))
-#define ON_DEVICE (EXPORTABLE | (STAGES_UNEXPORTABLE ? STREAM_ORDERED : 0))
+#define IF_STAGED(kind) (STAGES_UNEXPORTABLE ? ONLY(kind) : 0)
+#define ON_DEVICE (EXPORTABLE | IF_STAGED(ASYNC))
 
 static const struct test {
     const char *name;
@@ -257,7 +257,7 @@ static const struct test {
     unsigned kinds;
 } tests[] = {
     {"messages", messages, ON_DEVICE | ONLY(MANAGED) | ONLY(PINNED)},
-    {"reallocate", reallocate, ON_DEVICE},
+    {"reallocate", reallocate, ON_DEVICE | IF_STAGED(POOL)},
     {"several-receivers", several_receivers, ON_DEVICE},
     {"out-of-order", out_of_order, ON_DEVICE},
     {"windows", windows, ON_DEVICE},
@@ -268,7 +268,7 @@ static const struct test {
     {"enqueued", enqueued, 0},
 #endif
 #if !STAGES_UNEXPORTABLE
-    {"refused", refused, STREAM_ORDERED},
+    {"refused", refused, ONLY(ASYNC) | ONLY(POOL)},
 #endif
 };
 

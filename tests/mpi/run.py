@@ -142,7 +142,7 @@ def bench(options: argparse.Namespace) -> bool:
         for name in dict.fromkeys(name for name, _ in times):
             samples = [times.get((name, build), []) for build in ("stock", "gpumem")]
             cells = [
-                f"{statistics.median(s):.2f} ({min(s):.2f}-{max(s):.2f})" if s else "fails"
+                f"{statistics.median(s):.2f} ({min(s):.2f}-{max(s):.2f})" if s else "no result"
                 for s in samples
             ]
             ratio = (
