@@ -65,14 +65,13 @@ impl Ticket {
     /// Equal in all but the stamp. Takes the same time wherever they differ, to keep the token secret.
     #[inline]
     pub(super) fn names_same_memory(&self, other: &Ticket) -> bool {
-        let words = |ticket: &Ticket| {
-            bytemuck::cast::<_, [u64; 8]>(Ticket {
-                stamp: 0,
-                ..*ticket
-            })
-        };
-        let pairs = words(self).into_iter().zip(words(other));
-        pairs.fold(0, |difference, (a, b)| difference | (a ^ b)) == 0
+        const STAMP: usize = std::mem::offset_of!(Ticket, stamp) / 8;
+        let (ours, theirs): (&[u64; 8], &[u64; 8]) =
+            (bytemuck::cast_ref(self), bytemuck::cast_ref(other));
+        let words = (0..8).filter(|&index| index != STAMP);
+        words.fold(0, |difference, index| {
+            difference | (ours[index] ^ theirs[index])
+        }) == 0
     }
 }
 
