@@ -211,8 +211,7 @@ pub(super) fn close_vmm() -> bool {
 }
 
 /// Closes CUDA's own IPC mappings, in an idle context only (see [`launches`]). Where that cannot be
-/// told they are left to the program's threads, and so is pool memory: freeing that here, beside
-/// the program's own use of pools, crashed driver 580.
+/// told, they are left to the program's threads.
 pub(super) fn close_legacy_if_idle() {
     let (Some(pin), Some(_closing)) = (contexts::pin(), CLOSING.try_lock()) else {
         return;

@@ -160,6 +160,12 @@ impl Mappings {
         if board.is_unwatched() && !confirmed {
             return Ok(None);
         }
+        if how != Use::Counted && !mapping.attachment.may_stay_idle() {
+            return Err(Error::Unsupported(
+                "pool memory cannot be held: it must be unmapped before its exporter frees it"
+                    .into(),
+            ));
+        }
         let enters = how == Use::Counted && mapping.uses == 0;
         if enters {
             board.enter(ticket.backing);

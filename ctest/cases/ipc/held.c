@@ -91,3 +91,16 @@ TEST(a_held_vmm_range_keeps_the_segments_that_its_exporter_keeps, .needs = SIMUL
     ON_PEER(peer, step_unmap, &share);
     peer_finish(peer);
 }
+
+TEST(pool_memory_can_be_mapped_but_not_held, .needs = SIMULATOR)
+{
+    struct peer exporter = peer_start(NULL);
+    struct share share = {.kind = POOL, .size = PAGE, .seed = 1};
+    void *mapped;
+    ON_PEER(exporter, step_create, &share);
+    CHECK_REFUSED(gpumem_ipc_map(&share.handle, 0, GPUMEM_MAP_HELD, &mapped, NULL),
+                  GPUMEM_ERR_UNSUPPORTED, "pool memory cannot be held");
+    CHECK_EQ(stats().mappings_in_use + stats().mappings_idle, 0);
+    step_receive(&share);
+    peer_finish(exporter);
+}
