@@ -20,6 +20,8 @@ def version_script(exports: list[Export]) -> str:
             nodes[export.node] = nodes.get(export.node, "") + f"    {export.name};\n"
     if not nodes:
         return "{\n  global: *;\n};\n"
+    # The final link defines the bounds of sections, and would list them though they are hidden.
+    nodes[next(iter(nodes))] += "  local:\n    __start_*;\n    __stop_*;\n"
     return "".join(f"{node} {{\n  global:\n{names}}};\n" for node, names in nodes.items())
 
 
