@@ -94,5 +94,5 @@ def test_a_trace_shows_gsan_memory_and_its_shadow(python, tmp_path):
     command, trace = python.with_name("gpumem"), tmp_path / "trace"
     code = "from gpumem.gsan_allocator import *; free(malloc(1, 0), 0); malloc(1, 0)"
     run(command, "run", "--sim", "--trace", trace, "--", python, "-c", code, env=BARE)
-    (report,) = json.loads(run(command, "report", "--json", trace))["traces"]
+    (report,) = json.loads(run(command, "report", "--json", trace, env=BARE))["traces"]
     assert (report["leaked_bytes"], report["unmatched_frees"]) == (14 << 20, 0)
