@@ -120,7 +120,8 @@ TEST(bad_arguments_give_each_versions_own_error, .modes = INTERCEPT_ON)
         struct handle garbage = {0};
         void *ptr;
         size_t size;
-        CHECK_REFUSED(CALL(int, query_pointer_attr, void *, void *)(&ptr, NULL), gpu_error(), "NULL");
+        CHECK_REFUSED(CALL(int, query_pointer_attr, void *, void *)(&ptr, NULL), gpu_error(),
+                      "NULL");
         CHECK_REFUSED(bounds(&ptr, NULL, &size), gpu_error(), "NULL");
         CHECK_REFUSED(CALL(int, free_hook_register, void *)(NULL), gpu_error(), "NULL");
         CHECK_REFUSED(CALL(int, query_support, int *)(NULL), gpu_error(), "NULL");

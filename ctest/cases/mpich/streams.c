@@ -24,7 +24,7 @@ static void check_stream_waits_for_the_host(cudaStream_t stream, int events[2])
     CHECK(is_complete(trigger));
 
     CALL(void, enqueue_wait, int *, cudaStream_t)(done, stream);
-    CHECK_OK(CALL(int, launch_hostfn, cudaStream_t, cudaHostFn_t, void *)(stream, count_call, &calls));
+    CHECK_OK(CALL(int, launch_hostfn, void *, cudaHostFn_t, void *)(stream, count_call, &calls));
     for (int left = 2; left > 0; left--) {
         sleep_ms(10);
         CHECK_EQ(calls, 0);
@@ -103,7 +103,8 @@ TEST(a_buffer_freed_in_a_host_function_is_used_again, .modes = INTERCEPT_ON)
     cudaStream_t stream = new_stream();
     for (int i = 0; i < 2; i++) {
         CHECK_OK(CALL(int, malloc_host, void **, size_t)(&buffers[i], PAGE - i));
-        CHECK_OK(CALL(int, launch_hostfn, void *, cudaHostFn_t, void *)(stream, free_pinned, buffers[i]));
+        CHECK_OK(CALL(int, launch_hostfn, void *, cudaHostFn_t, void *)(stream, free_pinned,
+                                                                        buffers[i]));
         CHECK_OK(cudaStreamSynchronize(stream));
     }
     CHECK_EQ(buffers[1], buffers[0]);

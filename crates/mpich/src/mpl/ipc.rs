@@ -24,8 +24,8 @@ pub unsafe extern "C" fn MPL_gpu_ipc_handle_create(
     handle: *mut IpcHandle,
 ) -> c_int {
     mpl_call(|| {
-        // CUDA wants every importer to let go of pool memory before the exporter frees it, and the
-        // driver crashes otherwise. MPICH does not say when it has finished with a mapping.
+        // CUDA wants every importer to let go of pool memory before the exporter frees it, and
+        // MPICH does not say when it has finished with a mapping.
         if driver::is_pooled(ptr) {
             return Err(fail(&format!(
                 "MPICH cannot share {ptr:p}: it is stream-ordered (cudaMallocAsync) memory; use cudaMalloc or ncclMemAlloc, or MPICH 4.3 or later, which copies it through the host"
