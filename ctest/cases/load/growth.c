@@ -9,6 +9,18 @@ struct exchange {
     struct share shares[RANKS];
 };
 
+/* An exporter's thread closes a first map's connection and descriptor a moment after its reply. */
+static int lasting_descriptors(void)
+{
+    int fewest = open_descriptors();
+    for (int look = 0; look < 20; look++) {
+        sleep_ms(10);
+        int count = open_descriptors();
+        fewest = count < fewest ? count : fewest;
+    }
+    return fewest;
+}
+
 static void step_offer(void *state)
 {
     struct exchange *exchange = state;
@@ -26,7 +38,7 @@ static void step_read_all(void *state)
         exchange->shares[i].device = exchange->rank % DEVICES;
         step_receive(&exchange->shares[i]);
     }
-    exchange->descriptors = open_descriptors();
+    exchange->descriptors = lasting_descriptors();
 }
 
 TEST(sixty_four_processes_share_all_to_all, .needs = SIMULATOR, .modes = INTERCEPT_ON,
@@ -61,7 +73,7 @@ struct cost {
 static void step_cost_so_far(void *state)
 {
     *(struct cost *)state =
-        (struct cost){(long)SIM(calls)(NULL), (long)heap_bytes(), open_descriptors()};
+        (struct cost){(long)SIM(calls)(NULL), (long)heap_bytes(), lasting_descriptors()};
 }
 
 struct job {
