@@ -11,7 +11,7 @@ from typing import Any
 Row = dict[str, Any]
 
 PANELS: list[tuple[str, Row]] = [
-    ("Warm ncclMemAlloc + ncclMemFree, 2 MiB", {"benchmark": "alloc-warm", "bytes": 2 << 20}),
+    ("ncclMemAlloc + ncclMemFree in a row, 2 MiB", {"benchmark": "alloc-burst", "bytes": 2 << 20}),
     ("cudaMalloc + cudaFree, 2 MiB", {"benchmark": "cuda-malloc", "bytes": 2 << 20}),
     ("Pointer query, 1 thread", {"benchmark": "query", "threads": 1}),
     ("Pointer query, 8 threads", {"benchmark": "query", "threads": 8}),
