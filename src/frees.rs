@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use crate::error::Result;
 use crate::events::{self, Operation, Timer};
-use crate::intercept::{self, hooks};
+use crate::intercept::{self, contexts, hooks};
 use crate::ipc::exports;
-use crate::registry::{self, Buffer, Claim, Claimed, Kind};
+use crate::registry::{self, Buffer, Claim, Claimed, Kind, State};
 
 /// For memory that is about to be released. Says whether it had been exported.
 #[inline]
@@ -46,27 +46,28 @@ pub fn claim(address: usize, accepts: fn(Kind) -> bool) -> Option<Claim> {
             claim.settle(false);
             None
         }
-        Claimed::Refused => None,
-        Claimed::Unknown => claim_unrecorded(address, accepts),
+        Claimed::Refused if !may_hide_another(address) => None,
+        Claimed::Refused | Claimed::Unknown => claim_unrecorded(address, accepts),
     }
 }
 
 #[cold]
 fn claim_unrecorded(address: usize, accepts: fn(Kind) -> bool) -> Option<Claim> {
     // A free that is never announced could deliver old data, so a passing fault gets a second try.
-    let describe = || registry::describe(address).or_else(|_| registry::describe(address));
-    let buffer = describe().ok()??.buffer;
-    if buffer.entry.range.start != address || !accepts(buffer.entry.kind) {
-        return None;
-    }
-    let claim = registry::claim_described(buffer)?;
-    // Another thread's whole free may have come between the driver's answer and the claim.
-    let identity = describe().map(|now| now.map(|now| now.buffer.identity));
-    if identity.is_ok_and(|identity| identity != Some(claim.buffer.identity)) {
-        claim.settle(true);
-        return None;
-    }
-    Some(claim)
+    let described = registry::describe(address).or_else(|_| registry::describe(address));
+    let buffer = described.ok()??.buffer;
+    let is_freeable = buffer.entry.range.start == address && accepts(buffer.entry.kind);
+    is_freeable.then(|| registry::claim_described(buffer))?
+}
+
+/// An allocation that was under way as the interception began has no record, and may have been
+/// given the address of a buffer whose free is not settled yet. Their identities tell them apart.
+#[cold]
+fn may_hide_another(address: usize) -> bool {
+    contexts::started_late()
+        && registry::find(address).is_none_or(|entry| {
+            entry.state == State::Leaving && entry.kind.is_owned_device_memory()
+        })
 }
 
 /// What `cuMemFree` and `cudaFree` can free.

@@ -42,7 +42,11 @@ fn record(timer: Timer, base: usize, size: usize, kind: Kind) {
                     size,
                 );
             }
-            if !registry::insert(&Buffer::new(range.clone(), location, kind).in_context(context)) {
+            let mut buffer = Buffer::new(range.clone(), location, kind).in_context(context);
+            if contexts::started_late() {
+                buffer.identity = pointer::buffer_id(base).ok().flatten().unwrap_or(0);
+            }
+            if !registry::insert(&buffer) {
                 lose_track_of(range);
             }
         }

@@ -10,6 +10,7 @@ pub mod imported;
 mod tests;
 mod tree;
 
+use std::collections::VecDeque;
 use std::ops::Range;
 
 pub use describe::{Description, describe, merge_adjacent, segments};
@@ -25,6 +26,7 @@ use tree::{RecordId, Tree, Writer};
 const MAX_PAGEABLE: usize = 1 << 16;
 /// A write takes well under this many spins, unless its thread was descheduled.
 const READ_ATTEMPTS: usize = 200;
+const MAX_JUST_FREED: usize = 64;
 
 static TREE: Tree = Tree::new();
 static BOOKS: ShortMutex<Books> = ShortMutex::new(Books {
@@ -32,6 +34,7 @@ static BOOKS: ShortMutex<Books> = ShortMutex::new(Books {
     details: Vec::new(),
     pageable: Vec::new(),
     last_claim: 0,
+    just_freed: VecDeque::new(),
 });
 
 struct Books {
@@ -40,6 +43,8 @@ struct Books {
     details: Vec<Option<Details>>,
     pageable: Vec<usize>,
     last_claim: u32,
+    /// Identities: a whole free can come between the driver's description and another thread's claim.
+    just_freed: VecDeque<u64>,
 }
 
 /// The part of a record that only writers need.
@@ -310,6 +315,9 @@ pub fn claim_recorded(base: usize) -> Claimed {
 /// Claims a buffer that the driver has just described, unless its free has already begun.
 pub fn claim_described(buffer: Buffer) -> Option<Claim> {
     let mut books = BOOKS.lock();
+    if books.just_freed.contains(&buffer.identity) {
+        return None;
+    }
     let recorded = TREE.find(&books.writer, buffer.entry.range.start);
     if let Some(recorded) = recorded.and_then(|(id, _)| books.buffer(id))
         && recorded.entry.state == State::Leaving
@@ -335,6 +343,19 @@ impl Claim {
 
     fn finish(self, state: Option<State>) {
         let mut books = BOOKS.lock();
+        let Buffer {
+            entry, identity, ..
+        } = &self.buffer;
+        if state.is_none()
+            && *identity != 0
+            && matches!(
+                entry.kind,
+                Kind::Plain | Kind::Managed | Kind::Pooled | Kind::Vmm
+            )
+        {
+            books.just_freed.truncate(MAX_JUST_FREED - 1);
+            books.just_freed.push_front(*identity);
+        }
         // Once the driver has freed it, another thread's buffer may have taken the record's place.
         let is_ours =
             |id: &RecordId| books.details[id.0 as usize].is_some_and(|d| d.claim == self.number);
