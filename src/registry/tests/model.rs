@@ -14,6 +14,7 @@ fn start_empty() {
         details: Vec::new(),
         pageable: Vec::new(),
         last_claim: 0,
+        just_freed: Default::default(),
     };
 }
 
