@@ -30,11 +30,6 @@ pub fn start() {
     }
 }
 
-/// The value of `GPUMEM_TRACE`, once started.
-pub fn requested_path() -> Option<&'static PathBuf> {
-    REQUESTED.get()?.as_ref().map(|(path, _)| path)
-}
-
 #[inline]
 pub fn is_on() -> bool {
     ON.load(Relaxed)
