@@ -30,7 +30,9 @@ static inline char *cached_block(size_t size)
 /* Whether the driver has an allocation there, be it the program's or the cache's. */
 static inline bool driver_holds(const void *ptr)
 {
-    return cuMemGetAddressRange(NULL, NULL, DEVICE_ADDRESS(ptr)) == CUDA_SUCCESS;
+    CUdeviceptr base;
+    size_t size;
+    return cuMemGetAddressRange(&base, &size, DEVICE_ADDRESS(ptr)) == CUDA_SUCCESS;
 }
 
 #endif

@@ -228,6 +228,8 @@ int main(int argc, char **argv)
         fputs("usage: preload-random SEED STEPS\n", stderr);
         return 2;
     }
+    /* So that a crash shows its call. */
+    setvbuf(stdout, NULL, _IOLBF, 0);
     state = strtoull(argv[1], NULL, 10);
     long steps = atol(argv[2]);
     create_streams();
