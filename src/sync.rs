@@ -36,13 +36,33 @@ pub const fn new_map<K, V>() -> Map<K, V> {
 }
 
 /// Keeps only a success, so that a passing fault does not last for the life of the process.
-#[inline]
+#[inline(always)]
 pub fn get_or_try_init<T, E>(
     cell: &std::sync::OnceLock<T>,
     make: impl FnOnce() -> Result<T, E>,
 ) -> Result<&T, E> {
     match cell.get() {
         Some(value) => Ok(value),
-        None => make().map(|value| cell.get_or_init(|| value)),
+        None => rarely(|| make().map(|value| cell.get_or_init(|| value))),
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn rarely<T>(work: impl FnOnce() -> T) -> T {
+    work()
+}
+
+/// Has its cache lines to itself, so that a thread that writes it slows no reader of a neighbour.
+/// Cores fetch lines in pairs.
+#[repr(align(128))]
+pub struct Apart<T>(pub T);
+
+impl<T> std::ops::Deref for Apart<T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        &self.0
     }
 }

@@ -99,7 +99,11 @@ impl<T: Item> Shelf<T> {
         self.totals.bytes += item.size();
         self.totals.pending_bytes += item.size();
         match stamp {
-            Some(stamp) => self.waiting.push_back((item, stamp)),
+            Some(stamp) => {
+                // Threads come here out of order, and the last stamp must cover those before it.
+                let stamp = self.newest_stamp().map_or(stamp, |last| last.max(stamp));
+                self.waiting.push_back((item, stamp));
+            }
             None => self.check_in(item),
         }
         displaced
@@ -259,6 +263,14 @@ mod tests {
         assert_eq!(shelf.check_out(Some(stamp)), None);
         assert_eq!(shelf.take(4), None);
         assert_eq!(shelf.next_round(Duration::ZERO), Next::Poll);
+    }
+
+    #[test]
+    fn the_newest_stamp_covers_an_item_that_overtook_another() {
+        let (mut shelf, earlier, later) = (Shelf::new(10), fence::now(), fence::tick());
+        assert_eq!(shelf.put((4, 'a'), Some(later)), []);
+        assert_eq!(shelf.put((4, 'b'), Some(earlier)), []);
+        assert_eq!(shelf.newest_stamp(), Some(later));
     }
 
     #[test]

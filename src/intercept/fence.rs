@@ -11,7 +11,7 @@ use super::{captures, is_active, verify};
 use crate::driver::stream::{CONTEXT_EVENTS_SINCE, Event, RelaxedCapture};
 use crate::driver::{self, Context};
 use crate::error::{Error, Result};
-use crate::sync::{Map, Mutex, get_or_try_init, new_map};
+use crate::sync::{Apart, Map, Mutex, get_or_try_init, new_map};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Stamp(u64);
@@ -28,18 +28,18 @@ struct Markers {
     scratch: Vec<Context>,
 }
 
-static CLOCK: AtomicU64 = AtomicU64::new(1);
-static MARKERS: Mutex<Markers> = Mutex::new(Markers {
+static CLOCK: Apart<AtomicU64> = Apart(AtomicU64::new(1));
+static MARKERS: Apart<Mutex<Markers>> = Apart(Mutex::new(Markers {
     by_context: new_map(),
     scratch: Vec::new(),
-});
+}));
 
 #[inline]
 pub fn now() -> Stamp {
     Stamp(CLOCK.load(SeqCst))
 }
 
-fn tick() -> Stamp {
+pub fn tick() -> Stamp {
     Stamp(CLOCK.fetch_add(1, SeqCst) + 1)
 }
 
