@@ -6,13 +6,14 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::*};
 use std::time::{Duration, Instant};
 
 use crate::error::{Error, Result};
+use crate::sync::Apart;
 
 /// How long exit waits for a background thread to come out of the driver.
 const EXIT_PATIENCE: Duration = Duration::from_secs(2);
 
 static FORKED: AtomicBool = AtomicBool::new(false);
 static EXITING: AtomicBool = AtomicBool::new(false);
-static THREADS_IN_DRIVER: AtomicUsize = AtomicUsize::new(0);
+static THREADS_IN_DRIVER: Apart<AtomicUsize> = Apart(AtomicUsize::new(0));
 /// One bit for each descriptor that a forked child closes.
 static PRIVATE_FDS: [AtomicU64; 1 << 14] = [const { AtomicU64::new(0) }; 1 << 14];
 static HIGHEST_PRIVATE_FD: AtomicUsize = AtomicUsize::new(0);
@@ -46,12 +47,15 @@ pub fn is_forked_child() -> bool {
 
 #[inline]
 pub fn refuse_in_forked_child() -> Result<()> {
-    if is_forked_child() {
-        return Err(Error::NoDevice(
-            "CUDA cannot be used in a child forked after its first use".into(),
-        ));
+    match is_forked_child() {
+        true => Err(forked()),
+        false => Ok(()),
     }
-    Ok(())
+}
+
+#[cold]
+fn forked() -> Error {
+    Error::NoDevice("CUDA cannot be used in a child forked after its first use".into())
 }
 
 /// A descriptor that a forked child does not keep: its copy would hide this process's death from

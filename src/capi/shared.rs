@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use super::guard::required;
 use crate::alloc::plain;
+use crate::driver::Device;
 use crate::error::{Error, Result};
 use crate::events::{Operation, Source, Timer};
 use crate::intercept::hooks;
@@ -94,6 +95,17 @@ pub fn export(ptr: *const c_void) -> Result<[u8; 64]> {
 
 #[inline(always)]
 pub fn map(handle: &[u8; 64], device: i32, how: Use) -> Result<Range<usize>> {
+    if !trace::is_on()
+        && !process::is_forked_child()
+        && let Some(range) = imports::map_warm(&Ticket::unchecked(handle), Device(device), how)
+    {
+        return Ok(range);
+    }
+    map_checked(handle, device, how)
+}
+
+#[inline(never)]
+fn map_checked(handle: &[u8; 64], device: i32, how: Use) -> Result<Range<usize>> {
     let timer = Timer::start();
     let ticket = Ticket::parse(handle)?;
     startup::start()?;
@@ -114,14 +126,18 @@ pub fn map(handle: &[u8; 64], device: i32, how: Use) -> Result<Range<usize>> {
     Ok(mapped.range)
 }
 
-#[inline]
+#[inline(always)]
 pub fn unmap(base: *mut c_void) -> Result<()> {
     startup::start()?;
-    let base = base as usize;
-    let traced = trace::is_on()
-        .then(|| query::buffer(base).ok())
-        .flatten()
-        .flatten();
+    match trace::is_on() {
+        true => unmap_traced(base as usize),
+        false => imports::unmap(base as usize),
+    }
+}
+
+#[inline(never)]
+fn unmap_traced(base: usize) -> Result<()> {
+    let traced = query::buffer(base).ok().flatten();
     imports::unmap(base)?;
     if let Some(Entry {
         range, location, ..

@@ -318,8 +318,14 @@ fn live_ranges(range: &Range<usize>, wanted: impl Fn(&Export) -> bool) -> Vec<Ra
     found.map(|export| export.range.clone()).collect()
 }
 
+#[inline]
 pub fn is_exported(range: &Range<usize>) -> bool {
-    any() && TABLE.lock().overlapping(range).any(Export::is_live)
+    any() && has_live_export(range)
+}
+
+#[inline(never)]
+fn has_live_export(range: &Range<usize>) -> bool {
+    TABLE.lock().overlapping(range).any(Export::is_live)
 }
 
 /// The exported runs that a map or unmap of `range` changes.

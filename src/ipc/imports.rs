@@ -5,17 +5,18 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::attachment::Attachment;
+use super::mapping::Refusal;
+pub use super::mapping::Use;
 use super::mappings::Mappings;
-pub use super::mappings::Use;
 use super::peer::{Connection, Peer};
 use super::ticket::Ticket;
 use super::{exports, watcher, wire};
 use crate::config::settings;
 use crate::driver::sys::CUDA_ERROR_ALREADY_MAPPED;
 use crate::driver::{Context, Device};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, invalid};
 use crate::intercept::{self, contexts, fence, launches};
-use crate::sync::{Mutex, ShortMutex};
+use crate::sync::{Mutex, ShortGuard, ShortMutex};
 use crate::{process, registry};
 
 const OVERLAP_PATIENCE: Duration = Duration::from_secs(2);
@@ -29,29 +30,40 @@ pub struct Mapped {
     pub was_cached: bool,
 }
 
+/// Maps from the cache alone. Where this gives nothing, [`map`] maps or says why not.
 #[inline(always)]
-pub fn map(ticket: &Ticket, device: Device, how: Use) -> Result<Mapped> {
-    if intercept::looks_intact()
-        && let Some(mapped) = acquire(ticket, device, how, false)?
-    {
-        return Ok(mapped);
+pub fn map_warm(ticket: &Ticket, device: Device, how: Use) -> Option<Range<usize>> {
+    if !intercept::looks_intact() || !ticket.is_stamped() {
+        return None;
     }
-    map_slowly(ticket, device, how)
+    count_hit(ticket, device, how, false).ok()
 }
 
 #[inline(always)]
-fn acquire(ticket: &Ticket, device: Device, how: Use, confirmed: bool) -> Result<Option<Mapped>> {
+fn count_hit(
+    ticket: &Ticket,
+    device: Device,
+    how: Use,
+    confirmed: bool,
+) -> Result<Range<usize>, Refusal> {
     let mut mappings = MAPPINGS.lock();
     let range = mappings.acquire(ticket, device, how, confirmed)?;
-    mappings.hits += u64::from(range.is_some());
-    Ok(range.map(|range| Mapped {
-        range,
-        was_cached: true,
-    }))
+    mappings.hits += 1;
+    Ok(range)
 }
 
-#[cold]
-fn map_slowly(ticket: &Ticket, device: Device, how: Use) -> Result<Mapped> {
+fn acquire(ticket: &Ticket, device: Device, how: Use, confirmed: bool) -> Result<Option<Mapped>> {
+    match count_hit(ticket, device, how, confirmed) {
+        Ok(range) => Ok(Some(Mapped {
+            range,
+            was_cached: true,
+        })),
+        Err(Refusal::AskExporter) => Ok(None),
+        Err(refusal) => Err(refusal.explain(ticket)),
+    }
+}
+
+pub fn map(ticket: &Ticket, device: Device, how: Use) -> Result<Mapped> {
     if exports::is_ours(ticket) {
         let range = exports::buffer_of(ticket)?;
         MAPPINGS
@@ -155,28 +167,40 @@ fn peer_of(ticket: &Ticket) -> Result<Arc<Peer>> {
     Ok(peer)
 }
 
-#[inline]
+#[inline(always)]
 pub fn unmap(base: usize) -> Result<()> {
-    closing_what_it_dooms(|mappings| mappings.unmap(base, settings().ipc_cache_max))
+    let idle_cap = settings().ipc_cache_max;
+    match closing_what_it_dooms(
+        #[inline(always)]
+        |mappings| mappings.unmap(base, idle_cap),
+    ) {
+        true => Ok(()),
+        false => Err(not_mapped(base)),
+    }
 }
 
-#[inline]
+#[cold]
+fn not_mapped(base: usize) -> Error {
+    invalid!("{base:#x} is not the base of an IPC mapping in use")
+}
+
+#[inline(always)]
 fn closing_what_it_dooms<T>(change: impl FnOnce(&mut Mappings) -> T) -> T {
     let mut mappings = MAPPINGS.lock();
     let doomed_before = mappings.doomed.len();
     let outcome = change(&mut mappings);
-    if let Some(newly_doomed) = mappings
-        .doomed
-        .get(doomed_before..)
-        .filter(|new| !new.is_empty())
-    {
-        let waits_anyway = newly_doomed
-            .iter()
-            .any(|attachment| attachment.context().is_some());
-        drop(mappings);
-        close_doomed_where(|attachment| waits_anyway || attachment.context().is_none());
+    if mappings.doomed.len() > doomed_before {
+        close_newly_doomed(mappings, doomed_before);
     }
     outcome
+}
+
+#[cold]
+fn close_newly_doomed(mappings: ShortGuard<Mappings>, first: usize) {
+    let waits = |attachment: &Attachment| attachment.context().is_some();
+    let waits_anyway = mappings.doomed[first..].iter().any(waits);
+    drop(mappings);
+    close_doomed_where(|attachment| waits_anyway || !waits(attachment));
 }
 
 /// On a thread of the program's, where waiting for the GPU is what stock CUDA's unmap does too.

@@ -6,66 +6,13 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::attachment::Attachment;
-use super::peer::{self, Peer};
-use super::ticket::{self, Backing, Ticket};
+use super::mapping::{Key, Mapping, Refusal, Use};
+use super::peer::Peer;
+use super::ticket::Ticket;
 use super::wire::Notice;
 use crate::driver::{Device, vmm};
-use crate::error::{Error, Result, invalid};
+use crate::error::Result;
 use crate::sync::{Map, new_map};
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Use {
-    /// Lasts until its unmap, whatever the exporter does.
-    Counted,
-    /// May never be unmapped, and is over whenever the exporter frees the buffer.
-    Held,
-    /// Held, and never unmapped.
-    Forever,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Key {
-    exporter: u64,
-    backing: Backing,
-    device: Device,
-}
-
-impl Key {
-    #[inline]
-    fn of(ticket: &Ticket, device: Device) -> Key {
-        Key {
-            exporter: ticket.exporter,
-            backing: ticket.backing,
-            device,
-        }
-    }
-}
-
-struct Mapping {
-    key: Key,
-    ticket: Ticket,
-    peer: Arc<Peer>,
-    attachment: Attachment,
-    uses: u64,
-    /// `None` if it was never held. A holder may go on using it after its unmap.
-    holds: Option<u64>,
-    /// The exporter has released it, and it stays only for its users.
-    released: bool,
-    /// An older mapping had the same address when it was made.
-    shares_address: bool,
-    queued: bool,
-    used_since_queued: bool,
-}
-
-impl Mapping {
-    fn is_used(&self) -> bool {
-        self.uses > 0 || self.holds > Some(0)
-    }
-
-    fn is_idle(&self) -> bool {
-        self.uses == 0 && self.holds.is_none()
-    }
-}
 
 struct Watched {
     peer: Arc<Peer>,
@@ -128,8 +75,7 @@ impl Mappings {
         );
     }
 
-    /// `None` if the memory is not mapped, or if only the exporter can vouch for the ticket and it
-    /// has not `confirmed` it.
+    /// Only the exporter can vouch for some tickets; `confirmed` says that it has.
     #[inline(always)]
     pub fn acquire(
         &mut self,
@@ -137,34 +83,27 @@ impl Mappings {
         device: Device,
         how: Use,
         confirmed: bool,
-    ) -> Result<Option<Range<usize>>> {
-        let key = Key::of(ticket, device);
-        if !self
-            .all
-            .get(self.latest)
-            .is_some_and(|latest| latest.key == key && !latest.released)
-        {
-            let Some(&index) = self.by_key.get(&key) else {
-                return Ok(None);
-            };
-            self.latest = index;
-        }
-        let mapping = &mut self.all[self.latest];
+    ) -> Result<Range<usize>, Refusal> {
+        let is_named = |mapping: &Mapping| {
+            mapping.key.device == device && mapping.ticket.names_same_memory(ticket)
+        };
+        let latest = self.all.get_mut(self.latest);
+        let mapping = match latest.filter(|latest| is_named(latest) && !latest.released) {
+            Some(latest) => latest,
+            None => {
+                self.latest = self.look_up(ticket, device)?;
+                &mut self.all[self.latest]
+            }
+        };
         let board = &mapping.peer.board;
-        if !mapping.ticket.names_same_memory(ticket) {
-            return Err(ticket::altered());
-        }
         if !board.is_exporter_alive() {
-            return Err(peer::gone(ticket));
+            return Err(Refusal::ExporterGone);
         }
         if board.is_unwatched() && !confirmed {
-            return Ok(None);
+            return Err(Refusal::AskExporter);
         }
         if how != Use::Counted && !mapping.attachment.may_stay_idle() {
-            return Err(Error::Unsupported(
-                "pool memory cannot be held: it must be unmapped before its exporter frees it"
-                    .into(),
-            ));
+            return Err(Refusal::CannotBeHeld);
         }
         let enters = how == Use::Counted && mapping.uses == 0;
         if enters {
@@ -174,7 +113,7 @@ impl Mappings {
             if enters {
                 board.leave(ticket.backing);
             }
-            return Err(Error::StaleHandle);
+            return Err(Refusal::Stale);
         }
         self.idle -= usize::from(mapping.is_idle());
         match how {
@@ -182,7 +121,15 @@ impl Mappings {
             Use::Held => *mapping.holds.get_or_insert(0) += 1,
             Use::Forever => _ = mapping.holds.get_or_insert(0),
         }
-        Ok(Some(mapping.attachment.range.clone()))
+        Ok(mapping.attachment.range.clone())
+    }
+
+    #[inline(never)]
+    fn look_up(&self, ticket: &Ticket, device: Device) -> Result<usize, Refusal> {
+        let index = self.by_key.get(&Key::of(ticket, device));
+        let index = *index.ok_or(Refusal::AskExporter)?;
+        let is_issued = self.all[index].ticket.names_same_memory(ticket);
+        is_issued.then_some(index).ok_or(Refusal::Altered)
     }
 
     pub fn has(&self, ticket: &Ticket, device: Device) -> bool {
@@ -209,18 +156,7 @@ impl Mappings {
                 let neighbours = self.by_address.entry(attachment.range.start).or_default();
                 let shares_address = !neighbours.is_empty();
                 neighbours.push(self.all.vacant_key());
-                let mapping = Mapping {
-                    key,
-                    ticket: *ticket,
-                    peer,
-                    attachment,
-                    uses: 0,
-                    holds: None,
-                    released: false,
-                    shares_address,
-                    queued: false,
-                    used_since_queued: false,
-                };
+                let mapping = Mapping::new(ticket, device, peer, attachment, shares_address);
                 self.by_key.insert(key, self.all.insert(mapping));
                 self.idle += 1;
             }
@@ -231,7 +167,7 @@ impl Mappings {
         if acquired.is_err() && is_new {
             self.end(key);
         }
-        acquired?.ok_or_else(|| peer::gone(ticket))
+        acquired.map_err(|refusal| refusal.explain(ticket))
     }
 
     pub fn owe_unmaps(&mut self, base: usize, count: u64) {
@@ -240,32 +176,46 @@ impl Mappings {
         }
     }
 
-    /// Ends one use of the mapping at `base`, and keeps at most `idle_cap` unused ones.
+    /// Ends one use of the mapping at `base`, and keeps at most `idle_cap` unused ones. False if it
+    /// has no use.
     #[inline(always)]
-    pub fn unmap(&mut self, base: usize, idle_cap: usize) -> Result<()> {
+    pub fn unmap(&mut self, base: usize, idle_cap: usize) -> bool {
         // These go first: a late unmap must not end the use of a newer mapping at that address.
-        if let Some(owed) = self.owed_unmaps.get_mut(&base) {
-            *owed -= 1;
-            if *owed == 0 {
-                self.owed_unmaps.remove(&base);
-            }
-            return Ok(());
+        if !self.owed_unmaps.is_empty() && self.pay_unmap(base) {
+            return true;
         }
         let is_latest = |latest: &Mapping| {
             latest.attachment.range.start == base && !latest.shares_address && latest.is_used()
         };
         let index = match self.all.get(self.latest) {
-            Some(latest) if is_latest(latest) => self.latest,
-            _ => self.oldest_used_at(base)?,
+            Some(latest) if is_latest(latest) => Some(self.latest),
+            _ => self.oldest_used_at(base),
         };
+        index.map(|index| self.end_use(index, idle_cap)).is_some()
+    }
+
+    #[inline(never)]
+    fn pay_unmap(&mut self, base: usize) -> bool {
+        let Some(owed) = self.owed_unmaps.get_mut(&base) else {
+            return false;
+        };
+        *owed -= 1;
+        if *owed == 0 {
+            self.owed_unmaps.remove(&base);
+        }
+        true
+    }
+
+    #[inline(always)]
+    fn end_use(&mut self, index: usize, idle_cap: usize) {
         let mapping = &mut self.all[index];
         if let Some(holds) = mapping.holds.as_mut().filter(|holds| **holds > 0) {
             *holds -= 1;
-            return Ok(());
+            return;
         }
         mapping.uses -= 1;
         if mapping.uses > 0 {
-            return Ok(());
+            return;
         }
         mapping.peer.board.leave(mapping.key.backing);
         let is_idle = mapping.is_idle();
@@ -281,13 +231,12 @@ impl Mappings {
                 self.evict_beyond(idle_cap);
             }
         }
-        Ok(())
     }
 
-    fn oldest_used_at(&self, base: usize) -> Result<usize> {
-        let mut indices = self.by_address.get(&base).into_iter().flatten().copied();
-        let found = indices.find(|&index| self.all[index].is_used());
-        found.ok_or_else(|| invalid!("{base:#x} is not the base of an IPC mapping in use"))
+    #[inline(never)]
+    fn oldest_used_at(&self, base: usize) -> Option<usize> {
+        let mut indices = self.by_address.get(&base)?.iter().copied();
+        indices.find(|&index| self.all[index].is_used())
     }
 
     #[inline(never)]

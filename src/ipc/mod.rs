@@ -8,6 +8,7 @@ mod attachment;
 mod board;
 pub mod exports;
 pub mod imports;
+mod mapping;
 mod mappings;
 mod peer;
 mod service;

@@ -41,10 +41,20 @@ unsafe impl Zeroable for Ticket {}
 unsafe impl Pod for Ticket {}
 
 impl Ticket {
+    /// Good only for comparing with a ticket that was parsed.
     #[inline(always)]
+    pub fn unchecked(bytes: &[u8; 64]) -> Ticket {
+        bytemuck::cast(*bytes)
+    }
+
+    #[inline(always)]
+    pub(super) fn is_stamped(&self) -> bool {
+        self.stamp != 0
+    }
+
     pub fn parse(bytes: &[u8; 64]) -> Result<Ticket> {
-        let ticket: Ticket = bytemuck::cast(*bytes);
-        if ticket.magic != MAGIC || ticket.stamp == 0 {
+        let ticket = Ticket::unchecked(bytes);
+        if ticket.magic != MAGIC || !ticket.is_stamped() {
             return Err(invalid!(
                 "the IPC handle is malformed: gpumem did not make it"
             ));
@@ -69,9 +79,9 @@ impl Ticket {
         let (ours, theirs): (&[u64; 8], &[u64; 8]) =
             (bytemuck::cast_ref(self), bytemuck::cast_ref(other));
         let words = (0..8).filter(|&index| index != STAMP);
-        words.fold(0, |difference, index| {
-            difference | (ours[index] ^ theirs[index])
-        }) == 0
+        let difference = words.fold(0, |all, index| all | (ours[index] ^ theirs[index]));
+        // Or the compiler turns this into comparisons that stop at the first difference.
+        std::hint::black_box(difference) == 0
     }
 }
 
