@@ -6,6 +6,7 @@ use std::thread::Thread;
 use std::time::{Duration, Instant};
 
 use crate::process;
+use crate::sync::Apart;
 
 /// Waking a thread costs the caller several times a warm free. So for a while after the last
 /// request (first column) the thread looks by itself, at this interval (second column).
@@ -33,7 +34,8 @@ pub struct Chore {
     /// Whether a request needs a round soon, rather than at some deadline.
     lingers: bool,
     thread: OnceLock<Option<Thread>>,
-    requested: AtomicBool,
+    /// Only a hint for a thread that is awake: before it dozes, it makes a round in any case.
+    requested: Apart<AtomicBool>,
     /// It will not look again soon unless it is woken.
     dozing: AtomicBool,
 }
@@ -45,7 +47,7 @@ impl Chore {
             round,
             lingers,
             thread: OnceLock::new(),
-            requested: AtomicBool::new(false),
+            requested: Apart(AtomicBool::new(false)),
             dozing: AtomicBool::new(false),
         }
     }
@@ -65,9 +67,8 @@ impl Chore {
     /// Call after queueing work under a lock that the round takes too.
     #[inline]
     pub fn request(&self) {
-        if !self.requested.load(SeqCst) {
-            self.requested.store(true, SeqCst);
-        }
+        // A plain store, so the caller does not wait for the line to come from the other core.
+        self.requested.store(true, Release);
         if self.dozing.load(SeqCst)
             && self.dozing.swap(false, SeqCst)
             && let Some(Some(thread)) = self.thread.get()
@@ -81,35 +82,36 @@ impl Chore {
         let mut next = Next::WhenRequested;
         loop {
             // A needless round or write would pull the callers' cache lines over to this core.
-            if self.requested.load(SeqCst) && self.requested.swap(false, SeqCst) {
+            if self.requested.load(Relaxed) && self.requested.swap(false, Acquire) {
                 last_request = Instant::now();
                 next = Next::Now;
             }
-            if next <= Next::At(Instant::now()) {
+            let quiet = last_request.elapsed();
+            let lingering = LINGER
+                .iter()
+                .find(|(period, _)| quiet < *period && self.lingers);
+            // The round takes the callers' lock: either it sees their work, or they see this flag.
+            if lingering.is_none() {
+                self.dozing.store(true, SeqCst);
+            }
+            if lingering.is_none() || next <= Next::At(Instant::now()) {
                 let Some(wanted) = process::unless_exiting(self.round) else {
                     return;
                 };
                 next = wanted;
             }
-            if next != Next::Now {
-                self.rest(next, last_request.elapsed());
+            match lingering {
+                Some(_) if next == Next::Now => {}
+                Some(&(_, interval)) => std::thread::sleep(interval),
+                None => self.doze(next, quiet),
             }
         }
     }
 
-    fn rest(&self, next: Next, quiet: Duration) {
-        if let Some(&(_, interval)) = LINGER
-            .iter()
-            .find(|(period, _)| quiet < *period && self.lingers)
-        {
-            return std::thread::sleep(interval);
-        }
-        self.dozing.store(true, SeqCst);
+    fn doze(&self, next: Next, quiet: Duration) {
         match next {
-            _ if self.requested.load(SeqCst) => {}
-            Next::Now | Next::Poll => {
-                std::thread::park_timeout((quiet / 8).clamp(FASTEST_POLL, SLOWEST_POLL))
-            }
+            Next::Now => {}
+            Next::Poll => std::thread::park_timeout((quiet / 8).clamp(FASTEST_POLL, SLOWEST_POLL)),
             Next::At(time) => std::thread::park_timeout(time - Instant::now()),
             Next::WhenRequested => std::thread::park(),
         }

@@ -6,7 +6,7 @@ use std::sync::{PoisonError, RwLock};
 use crate::driver::stream::{self, Stream, StreamRef};
 use crate::driver::{Context, sys};
 use crate::error::Result;
-use crate::sync::{Mutex, unless_busy};
+use crate::sync::{Apart, Mutex, unless_busy};
 
 struct Capture {
     stream: StreamRef,
@@ -46,7 +46,7 @@ static STATE: Mutex<State> = Mutex::new(State {
     suspects: Vec::new(),
 });
 /// Read across a call that a capture must not overlap; written to begin one.
-static GATE: RwLock<()> = RwLock::new(());
+static GATE: Apart<RwLock<()>> = Apart(RwLock::new(()));
 /// Written during [`count_hidden`].
 static PROBE: RwLock<()> = RwLock::new(());
 static OPEN: AtomicUsize = AtomicUsize::new(0);
@@ -80,7 +80,7 @@ pub fn may_be_hidden() -> bool {
 }
 
 /// Runs `call` if no capture is open, and keeps any from beginning meanwhile. Never waits.
-#[inline]
+#[inline(always)]
 pub fn while_none<T>(call: impl FnOnce() -> T) -> Option<T> {
     let _gate = unless_busy(GATE.try_read())?;
     (!any_open() && !may_be_hidden()).then(call)

@@ -7,7 +7,7 @@ use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use super::captures;
 use crate::driver::{Context, Device};
 use crate::error::Result;
-use crate::sync::{Mutex, unless_busy};
+use crate::sync::{Apart, Mutex, unless_busy};
 
 #[derive(Debug, Clone, Copy)]
 pub struct Known {
@@ -18,8 +18,8 @@ pub struct Known {
     retained: bool,
 }
 
-static KNOWN: Mutex<Vec<Known>> = Mutex::new(Vec::new());
-static LIFE: RwLock<()> = RwLock::new(());
+static KNOWN: Apart<Mutex<Vec<Known>>> = Apart(Mutex::new(Vec::new()));
+static LIFE: Apart<RwLock<()>> = Apart(RwLock::new(()));
 static STARTED_LATE: AtomicBool = AtomicBool::new(false);
 
 /// Whether the driver was in use before the interception, so that there may be contexts, captures

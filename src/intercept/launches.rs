@@ -6,9 +6,9 @@
 
 use std::sync::{PoisonError, RwLock, RwLockWriteGuard};
 
-use crate::sync::unless_busy;
+use crate::sync::{Apart, unless_busy};
 
-static GATE: RwLock<()> = RwLock::new(());
+static GATE: Apart<RwLock<()>> = Apart(RwLock::new(()));
 
 #[inline]
 pub fn admit<T>(launch: impl FnOnce() -> T) -> T {

@@ -105,39 +105,56 @@ impl Recipe {
         let physical = self.create_physical(size)?;
         let memory = WholeAllocation::map(physical, size, self.granularity, self.accessors)?;
         let buffer_id = pointer::buffer_id(memory.range().start)?;
-        Ok(Block {
+        Ok(Block(Box::new(Parts {
             memory,
             device: self.device,
             buffer_id,
             is_reusable: true,
-        })
+        })))
     }
 }
 
-pub struct Block {
+/// Boxed, so that passing it between a caller and the background thread moves one word between cores.
+pub struct Block(Box<Parts>);
+
+struct Parts {
     memory: WholeAllocation,
-    pub device: Device,
+    device: Device,
     buffer_id: Option<u64>,
-    pub is_reusable: bool,
+    is_reusable: bool,
 }
 
 impl Block {
     #[inline]
     pub fn range(&self) -> Range<usize> {
-        self.memory.range()
+        self.0.memory.range()
+    }
+
+    #[inline]
+    pub fn device(&self) -> Device {
+        self.0.device
+    }
+
+    #[inline]
+    pub fn is_reusable(&self) -> bool {
+        self.0.is_reusable
+    }
+
+    pub fn never_reuse(&mut self) {
+        self.0.is_reusable = false;
     }
 
     /// Asks the driver: stock `pncclMemFree` may have freed it unseen.
     pub fn still_exists(&self) -> Result<bool> {
-        Ok(pointer::buffer_id(self.range().start)? == self.buffer_id)
+        Ok(pointer::buffer_id(self.range().start)? == self.0.buffer_id)
     }
 
     /// Gives the memory back, without waiting for kernels. `operation` is for the trace.
     pub fn release(self, operation: Operation) {
         let range = self.range();
-        Timer::UNTIMED.record(operation, Source::Nccl, self.device, &range, range.len());
+        Timer::UNTIMED.record(operation, Source::Nccl, self.0.device, &range, range.len());
         exports::release(&range);
-        registry::departing(range, || drop(self.memory));
+        registry::departing(range, || drop(self));
     }
 
     /// Somebody else is taking it apart.
@@ -145,11 +162,11 @@ impl Block {
         Timer::UNTIMED.record(
             operation,
             Source::Nccl,
-            self.device,
+            self.0.device,
             &self.range(),
             self.size(),
         );
-        std::mem::forget(self.memory);
+        std::mem::forget(self.0.memory);
     }
 }
 

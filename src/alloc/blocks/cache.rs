@@ -20,7 +20,7 @@ use crate::events::Operation;
 use crate::intercept::contexts::{self, Pin};
 use crate::intercept::fence::{self, Stamp};
 use crate::intercept::{self, captures};
-use crate::sync::{Mutex, ShortMutex};
+use crate::sync::{Apart, Mutex, ShortMutex};
 
 /// The first block of a batch is clean only when the last is.
 const BATCH_BLOCKS: usize = 16;
@@ -29,8 +29,8 @@ const BATCH_BYTES: usize = 256 << 20;
 pub struct Cache {
     device: Device,
     pub recipe: Recipe,
-    shelf: ShortMutex<Shelf<Block>>,
-    zeroer: Mutex<Option<Zeroer>>,
+    shelf: Apart<ShortMutex<Shelf<Block>>>,
+    zeroer: Apart<Mutex<Option<Zeroer>>>,
     is_prepared: AtomicBool,
 }
 
@@ -42,13 +42,12 @@ fn release(blocks: Vec<Block>) {
 
 impl Cache {
     pub fn new(device: Device) -> Result<Cache> {
+        let cap = shelf::cap_for(devices::get(device)?.total_memory);
         Ok(Cache {
             device,
             recipe: Recipe::for_device(device)?,
-            shelf: ShortMutex::new(Shelf::new(shelf::cap_for(
-                devices::get(device)?.total_memory,
-            ))),
-            zeroer: Mutex::new(None),
+            shelf: Apart(ShortMutex::new(Shelf::new(cap))),
+            zeroer: Apart(Mutex::new(None)),
             is_prepared: AtomicBool::new(false),
         })
     }
@@ -92,7 +91,12 @@ impl Cache {
             return None;
         }
         drop(shelf);
-        // One step that waits for nothing is far cheaper than a new block, and may yield one.
+        self.take_after_step(size)
+    }
+
+    /// One step that waits for nothing is far cheaper than a new block, and may yield one.
+    #[inline(never)]
+    fn take_after_step(&self, size: usize) -> Option<Block> {
         self.step(&mut *self.zeroer.try_lock()?);
         self.shelf.lock().take(size)
     }
@@ -107,7 +111,9 @@ impl Cache {
         kept();
         let displaced = shelf.put(block, Some(fence::now()));
         drop(shelf);
-        release(displaced);
+        if !displaced.is_empty() {
+            release(displaced);
+        }
         Ok(())
     }
 

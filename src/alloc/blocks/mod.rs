@@ -100,7 +100,7 @@ fn create(cache: &Cache, size: usize) -> Result<Block> {
     let block = super::make_room(|| cache.recipe.create(size))?;
     registry::insert(&Buffer::new(
         block.range(),
-        Location::on(block.device),
+        Location::on(block.device()),
         Kind::Block,
     ));
     Ok(block)
@@ -153,10 +153,10 @@ fn free_unwatched(base: usize) -> Result<bool> {
 #[inline]
 fn retire(block: Block, requested: usize, timer: Timer) {
     let base = block.range().start;
-    let (range, device) = (block.range(), block.device);
+    let (range, device) = (block.range(), block.device());
     frees::fire_hooks(&range);
     let may_keep = exports::retire(base)
-        && block.is_reusable
+        && block.is_reusable()
         && settings().cache
         && fence::is_possible()
         && CHORE.is_available();
@@ -183,7 +183,7 @@ fn retire(block: Block, requested: usize, timer: Timer) {
 /// The live block at `base`, if there is one, has gone to a process whose use of it we cannot see.
 pub fn never_reuse(base: usize) {
     if let Some((block, _)) = LIVE.lock().blocks.get_mut(&base) {
-        block.is_reusable = false;
+        block.never_reuse();
     }
 }
 
