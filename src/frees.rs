@@ -7,6 +7,7 @@ use crate::events::{self, Operation, Timer};
 use crate::intercept::{self, contexts, hooks};
 use crate::ipc::exports;
 use crate::registry::{self, Buffer, Claim, Claimed, Kind, State};
+use crate::trace;
 
 /// For memory that is about to be released. Says whether it had been exported.
 #[inline]
@@ -34,7 +35,7 @@ pub fn fire_hooks(buffer: &Range<usize>) -> bool {
 
 /// Wins the right to announce the free of the buffer that starts at `address`, if there is one of
 /// a kind that this way of freeing `accepts`.
-#[inline]
+#[inline(always)]
 pub fn claim(address: usize, accepts: fn(Kind) -> bool) -> Option<Claim> {
     let recorded = match intercept::is_active() {
         true => registry::claim_recorded(address),
@@ -71,6 +72,7 @@ fn may_hide_another(address: usize) -> bool {
 }
 
 /// What `cuMemFree` and `cudaFree` can free.
+#[inline]
 pub fn is_freed_by_mem_free(kind: Kind) -> bool {
     matches!(
         kind,
@@ -79,18 +81,23 @@ pub fn is_freed_by_mem_free(kind: Kind) -> bool {
 }
 
 /// Announces the program's free of a buffer, unless the memory is not its own.
+#[inline]
 pub fn announce_owned(buffer: &Buffer) -> bool {
     buffer.entry.kind.is_owned_device_memory() && announce(buffer.range())
 }
 
+#[inline]
 pub fn trace_free(buffer: &Buffer) {
-    if let Some(source) = events::source_of(buffer.entry.kind) {
+    if trace::is_on()
+        && let Some(source) = events::source_of(buffer.entry.kind)
+    {
         let (device, range) = (buffer.entry.location.device, &buffer.entry.range);
         Timer::UNTIMED.record(Operation::Free, source, device, range, range.len());
     }
 }
 
 /// Runs `call`, the real free of an announced buffer, which returns CUDA's code.
+#[inline(always)]
 pub fn complete(claim: Claim, call: impl FnOnce() -> i32) -> i32 {
     trace_free(&claim.buffer);
     if claim.buffer.entry.kind == Kind::Foreign {
@@ -115,6 +122,7 @@ pub fn complete_against_capture(claim: Claim, call: impl FnOnce() -> i32) -> i32
 
 /// For a `cudaFree` or `cuMemFree` that was called through gpumem. If the interception is active it
 /// will see `call` and announce the free itself.
+#[inline]
 pub fn through_export(address: usize, call: impl FnOnce() -> i32) -> i32 {
     if address == 0 || intercept::looks_intact() || intercept::verify() {
         return call();

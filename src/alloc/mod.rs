@@ -40,8 +40,9 @@ pub fn make_room<T>(mut allocate: impl FnMut() -> Result<T>) -> Result<T> {
     }
 }
 
+/// For an allocation that has just failed for want of memory.
 #[cold]
-fn retry_with_room<T>(mut allocate: impl FnMut() -> Result<T>) -> Result<T> {
+pub fn retry_with_room<T>(mut allocate: impl FnMut() -> Result<T>) -> Result<T> {
     flush(|_| true);
     imports::close_released();
     let peers_are_done_by = exports::last_shared_release().map(|told| told + PEER_PATIENCE);

@@ -6,7 +6,7 @@ use std::ffi::{c_int, c_void};
 use super::guard::{guard, silently};
 use crate::driver::{Context, program, sys};
 use crate::error::{Error, Result};
-use crate::intercept::{contexts, forward};
+use crate::intercept::{self, contexts, forward};
 use crate::{frees, startup};
 
 /// Runs when the library is loaded. It is here so that a link of any of these symbols includes it.
@@ -28,6 +28,7 @@ fn code_of(result: Result<()>) -> c_int {
 }
 
 /// The real function is called whatever state gpumem is in, and logs nothing: as stock.
+#[inline(never)]
 fn with_hooks(name: &str, address: usize, may_start: bool, real: impl Fn() -> c_int) -> c_int {
     if !may_start || silently(startup::start).is_err() {
         return real();
@@ -47,16 +48,21 @@ pub extern "C" fn cudaFree(ptr: *mut c_void) -> c_int {
 
 extern "C" fn runtime_free(address: usize, call_site: usize) -> c_int {
     let function = silently(|| Ok(forward::runtime_free(call_site))).unwrap_or(None);
-    with_hooks("cudaFree", address, true, || match function {
+    let real = || match function {
         // SAFETY: the address is that of a runtime's `cudaFree`.
         Some(function) => unsafe {
             std::mem::transmute::<usize, extern "C" fn(usize) -> c_int>(function)(address)
         },
         None => code_of(silently(|| free_without_runtime(address))),
-    })
+    };
+    match intercept::looks_intact() {
+        true => real(),
+        false => with_hooks("cudaFree", address, true, real),
+    }
 }
 
 /// For a program whose linker dropped the runtime, since we define all that it used of it.
+#[cold]
 fn free_without_runtime(address: usize) -> Result<()> {
     startup::start()?;
     let context = contexts::current_or_primary()?;

@@ -6,10 +6,14 @@ use super::Device;
 use super::loader::{entry_points, give_back, output};
 use crate::error::Result;
 
-entry_points! { unobserved;
+// Never intercepted, so the warm paths need not pay for hiding them.
+entry_points! { observed;
     fn cuCtxGetCurrent(context: &mut usize);
-    fn cuCtxSetCurrent(context: Context);
     fn cuCtxGetDevice(device: &mut Device);
+}
+
+entry_points! { unobserved;
+    fn cuCtxSetCurrent(context: Context);
     fn cuCtxGetId(context: Context, id: &mut u64);
     fn cuCtxPushCurrent_v2(context: Context);
     fn cuCtxPopCurrent_v2(context: &mut usize);

@@ -172,25 +172,46 @@ thread_local! {
     static UNOBSERVED: Cell<bool> = const { Cell::new(false) };
 }
 
+/// Whether the interception passes over this thread's driver calls. Finding it costs a call.
+#[derive(Clone, Copy)]
+pub struct Hiding(*const Cell<bool>);
+
+impl Hiding {
+    #[inline(always)]
+    pub fn of_this_thread() -> Hiding {
+        Hiding(UNOBSERVED.with(std::ptr::from_ref))
+    }
+
+    #[inline(always)]
+    fn flag(&self) -> &Cell<bool> {
+        // SAFETY: the cell has no destructor, so it lasts as long as its thread, which `self`
+        // cannot leave.
+        unsafe { &*self.0 }
+    }
+
+    #[inline(always)]
+    pub fn is_on(self) -> bool {
+        self.flag().get()
+    }
+
+    #[inline(always)]
+    pub fn during<T>(self, call: impl FnOnce() -> T) -> T {
+        let outer = self.flag().replace(true);
+        let _restore = OnDrop(|| self.flag().set(outer));
+        call()
+    }
+}
+
 /// Runs `call` with this thread's driver calls hidden from the interception.
 #[inline]
 pub fn unobserved<T>(call: impl FnOnce() -> T) -> T {
-    UNOBSERVED.with(|flag| {
-        let outer = flag.replace(true);
-        let _restore = OnDrop(|| flag.set(outer));
-        call()
-    })
+    Hiding::of_this_thread().during(call)
 }
 
 /// Runs `call` as the program's own: the interception sees it.
 #[inline]
 pub fn observed<T>(call: impl FnOnce() -> T) -> T {
     call()
-}
-
-#[inline]
-pub fn is_unobserved() -> bool {
-    UNOBSERVED.get()
 }
 
 /// Declares driver entry points as functions that return `Result<()>`.

@@ -4,6 +4,11 @@ use super::loader::{entry_points, give_back, output};
 use super::{Context, sys};
 use crate::error::Result;
 
+// Never intercepted, so the warm paths need not pay for hiding it.
+entry_points! { observed;
+    fn cuStreamIsCapturing(stream: usize, status: &mut i32);
+}
+
 entry_points! { unobserved;
     fn cuStreamCreate(stream: &mut usize, flags: u32);
     fn cuStreamDestroy_v2(stream: usize);
@@ -17,7 +22,6 @@ entry_points! { unobserved;
     fn cuThreadExchangeStreamCaptureMode(mode: &mut i32);
     fn cuStreamBeginCapture_v2(stream: usize, mode: i32);
     fn cuStreamEndCapture(stream: usize, graph: &mut usize);
-    fn cuStreamIsCapturing(stream: usize, status: &mut i32);
     fn cuStreamGetCaptureInfo_v2(
         stream: usize, status: &mut i32, id: &mut u64,
         graph: Option<&mut usize>, nodes: Option<&mut usize>, node_count: Option<&mut usize>,

@@ -57,6 +57,7 @@ pub fn runtime_free(call_site: usize) -> Option<usize> {
     }
 }
 
+#[cold]
 fn remembered_free(call_site: usize) -> Option<usize> {
     // Only ever tried, since a forked child may have inherited it locked.
     static BY_CALL_SITE: RwLock<Map<usize, usize>> = RwLock::new(new_map());

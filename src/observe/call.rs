@@ -4,8 +4,9 @@ use std::cell::Cell;
 use std::sync::atomic::{AtomicUsize, Ordering::Acquire};
 
 use crate::alloc;
+use crate::driver::loader::Hiding;
 use crate::driver::stream::StreamRef;
-use crate::driver::{loader, sys};
+use crate::driver::sys;
 use crate::error::Error;
 
 /// Arguments that did not fit in registers. The driver's stub has a frame of its own above them,
@@ -25,6 +26,7 @@ pub struct Call {
     /// Stream 0 means this thread's own, not the legacy one.
     pub is_per_thread: bool,
     pub driver_slot: &'static AtomicUsize,
+    pub hiding: Hiding,
     /// The driver's last answer.
     pub outcome: Cell<Option<i32>>,
 }
@@ -35,7 +37,7 @@ impl Call {
     pub fn forward_with(&self, [a, b, c, d, e, f]: [usize; 6]) -> i32 {
         // SAFETY: the slot is the driver's for this entry point, set before the hook could be
         // reached, and the arguments are where its function expects them.
-        let code = loader::unobserved(|| unsafe {
+        let code = self.hiding.during(|| unsafe {
             let function = (self.driver_slot.load(Acquire) as *const usize).read_volatile();
             match self.stack {
                 None => std::mem::transmute::<usize, InRegisters>(function)(a, b, c, d, e, f),
@@ -101,17 +103,21 @@ impl Call {
 }
 
 /// Runs `forward`, and again after the caches have given way if the device was full.
-#[inline]
+#[inline(always)]
 pub fn making_room(forward: impl Fn() -> i32) -> i32 {
-    let mut was_full = false;
+    match forward() {
+        sys::CUDA_ERROR_OUT_OF_MEMORY => retry_with_room(&forward),
+        code => code,
+    }
+}
+
+#[cold]
+fn retry_with_room(forward: &dyn Fn() -> i32) -> i32 {
     let attempt = || match forward() {
-        code @ sys::CUDA_ERROR_OUT_OF_MEMORY => {
-            was_full = true;
-            Err(Error::Driver { call: "", code })
-        }
+        code @ sys::CUDA_ERROR_OUT_OF_MEMORY => Err(Error::Driver { call: "", code }),
         // The first failure spoiled the capture, and is the one that the program should see.
-        sys::CUDA_ERROR_STREAM_CAPTURE_INVALIDATED if was_full => Ok(sys::CUDA_ERROR_OUT_OF_MEMORY),
+        sys::CUDA_ERROR_STREAM_CAPTURE_INVALIDATED => Ok(sys::CUDA_ERROR_OUT_OF_MEMORY),
         code => Ok(code),
     };
-    alloc::make_room(attempt).unwrap_or(sys::CUDA_ERROR_OUT_OF_MEMORY)
+    alloc::retry_with_room(attempt).unwrap_or(sys::CUDA_ERROR_OUT_OF_MEMORY)
 }

@@ -8,49 +8,44 @@ use crate::driver::Context;
 use crate::driver::pointer::{self, Location, MemoryType};
 use crate::driver::sys::{CUDA_ERROR_INVALID_VALUE, CUDA_SUCCESS};
 use crate::events::{self, Operation, Timer};
-use crate::frees;
 use crate::intercept::{captures, contexts};
-use crate::registry::{self, Buffer, Kind, State, imported};
+use crate::registry::{self, Buffer, Claimed, Kind, State, imported};
+use crate::{frees, trace};
 
 /// Records memory that has just appeared.
-#[inline]
+#[inline(always)]
 fn record(timer: Timer, base: usize, size: usize, kind: Kind) {
     let range = base..base.saturating_add(size);
     let location = match kind {
         Kind::Plain => Context::current_device().map(Location::on),
         _ => pointer::locate(base),
     };
+    let Ok(location) = location else {
+        return lose_track_of(range);
+    };
     let context = match kind {
+        // A graph's allocation, which exists only once the graph is launched.
+        Kind::Pooled if location == Location::UNREGISTERED => return registry::forget(range),
         Kind::Pooled => Ok(None),
         _ => Context::current(),
     };
-    match (location, context) {
-        // A graph's allocation, which exists only once the graph is launched.
-        (Ok(Location::UNREGISTERED), _) if kind == Kind::Pooled => registry::forget(range),
-        (Ok(location), Ok(context)) => {
-            let kind = if location.memory == MemoryType::Host {
-                Kind::Pinned
-            } else {
-                kind
-            };
-            if let Some(source) = events::source_of(kind) {
-                timer.record(
-                    Operation::AllocateMiss,
-                    source,
-                    location.device,
-                    &range,
-                    size,
-                );
-            }
-            let mut buffer = Buffer::new(range.clone(), location, kind).in_context(context);
-            if contexts::started_late() {
-                buffer.identity = pointer::buffer_id(base).ok().flatten().unwrap_or(0);
-            }
-            if !registry::insert(&buffer) {
-                lose_track_of(range);
-            }
-        }
-        _ => lose_track_of(range),
+    let Ok(context) = context else {
+        return lose_track_of(range);
+    };
+    let kind = match location.memory {
+        MemoryType::Host => Kind::Pinned,
+        _ => kind,
+    };
+    if let Some(source) = events::source_of(kind) {
+        let operation = Operation::AllocateMiss;
+        timer.record(operation, source, location.device, &range, size);
+    }
+    let mut buffer = Buffer::new(range.clone(), location, kind).in_context(context);
+    if contexts::started_late() {
+        buffer.identity = pointer::buffer_id(base).ok().flatten().unwrap_or(0);
+    }
+    if !registry::insert(&buffer) {
+        lose_track_of(range);
     }
 }
 
@@ -64,24 +59,35 @@ fn lose_track_of(range: Range<usize>) {
 }
 
 /// `cuMemAlloc(address*, size)`
+#[inline(always)]
 pub fn allocate(call: &Call) -> i32 {
-    let [place, size, ..] = call.arguments;
-    if place != 0 && malloc::is_on() {
-        let create = |rounded| {
-            let code = call.forward_with([place, rounded, 0, 0, 0, 0]);
-            // SAFETY: the call succeeded, and gives the address there.
-            (code == CUDA_SUCCESS).then(|| unsafe { call.output(0) })
-        };
-        if let Some(base) = malloc::allocate(size, create) {
-            // SAFETY: the program asked for the address there.
-            unsafe { call.set_output(0, base) };
-            return CUDA_SUCCESS;
-        }
+    match malloc::is_on() && allocate_cached(call) {
+        true => CUDA_SUCCESS,
+        false => allocate_plain(call),
     }
-    allocate_as(call, Kind::Plain)
 }
 
-#[inline]
+#[inline(never)]
+fn allocate_cached(call: &Call) -> bool {
+    let [place, size, ..] = call.arguments;
+    let create = |rounded| {
+        let code = call.forward_with([place, rounded, 0, 0, 0, 0]);
+        // SAFETY: the call succeeded, and gives the address there.
+        (code == CUDA_SUCCESS).then(|| unsafe { call.output(0) })
+    };
+    let served = (place != 0).then(|| malloc::allocate(size, create));
+    // SAFETY: the program asked for the address there.
+    let give = |base| unsafe { call.set_output(0, base) };
+    served.flatten().map(give).is_some()
+}
+
+/// The common kind has a copy of its own, with the tests of the kind compiled out.
+#[inline(never)]
+fn allocate_plain(call: &Call) -> i32 {
+    let timer = Timer::start();
+    call.creating(|base| record(timer, base, call.arguments[1], Kind::Plain))
+}
+
 fn allocate_as(call: &Call, kind: Kind) -> i32 {
     let timer = Timer::start();
     call.creating(|base| record(timer, base, call.arguments[1], kind))
@@ -132,11 +138,32 @@ pub fn register_host(call: &Call) -> i32 {
 }
 
 /// `cuMemFree(address)`
+#[inline(always)]
 pub fn free(call: &Call) -> i32 {
-    match !frees::has_audience() && malloc::free_unannounced(call.arguments[0]) {
-        true => CUDA_SUCCESS,
-        false => announce_and_free(call),
+    if frees::has_audience() {
+        announce_and_free(call)
+    } else if !malloc::is_on() {
+        free_unheard(call)
+    } else if malloc::free_unannounced(call.arguments[0]) {
+        CUDA_SUCCESS
+    } else {
+        announce_and_free(call)
     }
+}
+
+/// With no hook, export or cache to tell, only the registry follows the free.
+#[inline(never)]
+fn free_unheard(call: &Call) -> i32 {
+    match registry::claim_recorded(call.arguments[0]) {
+        Claimed::Won(claim) if claim.buffer.entry.kind == Kind::Plain && !trace::is_on() => {
+            let code = call.forward();
+            claim.settle(code == CUDA_SUCCESS);
+            return code;
+        }
+        Claimed::Won(claim) => claim.settle(false),
+        Claimed::Refused | Claimed::Unknown => {}
+    }
+    announce_and_free(call)
 }
 
 #[inline(never)]

@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use call::{Call, StackWords};
 
-use crate::driver::loader;
+use crate::driver::loader::Hiding;
 use crate::driver::{self, program};
 use crate::error::{Error, Result};
 use crate::intercept::patch::{self, Target};
@@ -39,6 +39,7 @@ macro_rules! targets {
                 stack: None$(.or(Some($stack)))?,
                 is_per_thread: $name.to_bytes().ends_with(b"_ptsz"),
                 driver_slot: &SLOT,
+                hiding: Hiding::of_this_thread(),
                 outcome: Cell::new(None),
             };
             dispatch($name, &call, $handler)
@@ -124,22 +125,28 @@ pub fn targets() -> Vec<Target> {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn dispatch(name: &CStr, call: &Call, handler: Handler) -> i32 {
-    if loader::is_unobserved() || process::is_forked_child() {
-        return call.forward();
+    if call.hiding.is_on() || process::is_forked_child() {
+        return pass_on(call);
     }
     let handle = || match patch::is_active() {
         true => handler(call),
         false => dispatch_inactive(name, call, handler),
     };
-    catch_unwind(AssertUnwindSafe(handle)).unwrap_or_else(|_| {
-        patch::give_up(
-            log::Level::Error,
-            &format!("its handling of {name:?} failed"),
-        );
-        call.outcome.get().unwrap_or_else(|| call.forward())
-    })
+    catch_unwind(AssertUnwindSafe(handle)).unwrap_or_else(|_| recover(name, call))
+}
+
+#[inline(never)]
+fn pass_on(call: &Call) -> i32 {
+    call.forward()
+}
+
+#[cold]
+fn recover(name: &CStr, call: &Call) -> i32 {
+    let why = format!("its handling of {name:?} failed");
+    patch::give_up(log::Level::Error, &why);
+    call.outcome.get().unwrap_or_else(|| call.forward())
 }
 
 #[cold]

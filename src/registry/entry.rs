@@ -35,19 +35,14 @@ impl Kind {
         !matches!(self, Kind::Pageable | Kind::Pinned | Kind::Foreign)
     }
 
-    fn from_bits(bits: u64) -> Kind {
-        match bits & 15 {
-            0 => Kind::Pageable,
-            1 => Kind::Pinned,
-            2 => Kind::Plain,
-            3 => Kind::Managed,
-            4 => Kind::Pooled,
-            5 => Kind::Graph,
-            6 => Kind::Vmm,
-            7 => Kind::Block,
-            8 => Kind::Arena,
-            _ => Kind::Foreign,
-        }
+    #[inline(always)]
+    fn from_bits(bits: u16) -> Kind {
+        use Kind::*;
+        // A table, since a `match` becomes an indirect jump.
+        const ALL: [Kind; 10] = [
+            Pageable, Pinned, Plain, Managed, Pooled, Graph, Vmm, Block, Arena, Foreign,
+        ];
+        ALL[usize::from(bits & 15).min(Foreign as usize)]
     }
 }
 
@@ -61,6 +56,16 @@ pub enum State {
     Leaving,
 }
 
+impl State {
+    /// Its place in a tag.
+    pub(super) const MASK: u16 = 3 << 4;
+
+    #[inline(always)]
+    pub(super) fn bits(self) -> u16 {
+        (self as u16) << 4
+    }
+}
+
 /// The part of a record that is read without a lock.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Entry {
@@ -70,7 +75,7 @@ pub struct Entry {
     pub state: State,
 }
 
-/// Addresses from here up are never recorded, which leaves 16 bits of a word for the rest.
+/// Addresses from here up are never recorded.
 pub const ADDRESS_LIMIT: usize = 1 << 48;
 const DEVICE_BIAS: i32 = 2;
 
@@ -84,38 +89,40 @@ impl Entry {
         }
     }
 
+    #[inline]
     pub(super) fn fits(&self) -> bool {
         !self.range.is_empty()
             && self.range.end < ADDRESS_LIMIT
             && u8::try_from(self.location.device.0.saturating_add(DEVICE_BIAS)).is_ok()
     }
 
-    pub(super) fn pack(&self) -> [u64; 2] {
-        let tag = self.kind as u64
-            | (self.state as u64) << 4
-            | (self.location.memory as u64) << 6
-            | ((self.location.device.0 + DEVICE_BIAS) as u64) << 8;
-        [(self.range.start as u64) << 16 | tag, self.range.end as u64]
+    /// All but the range.
+    #[inline(always)]
+    pub(super) fn tag(&self) -> u16 {
+        self.kind as u16
+            | self.state.bits()
+            | (self.location.memory as u16) << 6
+            | ((self.location.device.0 + DEVICE_BIAS) as u16) << 8
     }
 
     #[inline(always)]
-    pub(super) fn unpack([first, end]: [u64; 2]) -> Entry {
-        let state = match first >> 4 & 3 {
+    pub(super) fn from_tag(range: Range<usize>, tag: u16) -> Entry {
+        let state = match (tag & State::MASK) >> 4 {
             0 => State::Live,
             1 => State::Parked,
             _ => State::Leaving,
         };
-        let memory = match first >> 6 & 3 {
+        let memory = match tag >> 6 & 3 {
             0 => MemoryType::Unregistered,
             1 => MemoryType::Host,
             2 => MemoryType::Device,
             _ => MemoryType::Managed,
         };
-        let device = Device(i32::from((first >> 8) as u8) - DEVICE_BIAS);
+        let device = Device(i32::from((tag >> 8) as u8) - DEVICE_BIAS);
         Entry {
-            range: (first >> 16) as usize..end as usize,
+            range,
             location: Location { memory, device },
-            kind: Kind::from_bits(first),
+            kind: Kind::from_bits(tag),
             state,
         }
     }

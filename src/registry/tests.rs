@@ -17,7 +17,7 @@ fn plain(range: Range<usize>) -> Entry {
 
 /// Ranges of every scale, crowded around the boundary between two regions.
 fn ranges() -> impl Strategy<Value = Range<usize>> {
-    (0..24u32, any::<u32>(), 0..23u32, any::<u32>()).prop_map(|(spread, at, scale, size)| {
+    (0..27u32, any::<u32>(), 0..26u32, any::<u32>()).prop_map(|(spread, at, scale, size)| {
         let start = (1 << 32) - (1 << spread) + at as usize % (2 << spread);
         start..start + 1 + size as usize % (1 << scale)
     })
@@ -52,6 +52,9 @@ fn the_tree_agrees_with_a_list() {
                 let expected = model.iter().find(|r| r.contains(&address)).cloned();
                 prop_assert_eq!(TREE.read(address), Ok(expected.map(plain)));
             }
+            let first = steps[0].0.start;
+            let found = TREE.find(writer, first).map(|(_, entry)| entry);
+            prop_assert_eq!(Ok(found), TREE.read(first));
         }
         while let Some(id) = TREE.first_in(writer, &(0..usize::MAX)) {
             TREE.remove(writer, id);
@@ -117,4 +120,38 @@ fn an_answer_from_before_a_free_is_not_learned() {
     forget(0x9000..0x9100);
     learn(&buffer(0x9000..0x9100), asked);
     assert_eq!(find(0x9000), None);
+}
+
+#[test]
+fn a_freed_range_is_unknown_until_it_comes_back() {
+    let range = |index: usize| 0x5000_0000 + 512 * index..0x5000_0200 + 512 * index;
+    let known = || select(|buffer| overlap(&buffer.entry.range, &(range(0).start..range(99).end)));
+    for count in [1, 3, 40, 3] {
+        (0..count).for_each(|index| assert!(insert(&buffer(range(index)))));
+        assert_eq!(known().len(), count);
+        for range in (0..count).map(range) {
+            assert_eq!(find(range.start), Some(buffer(range.clone()).entry));
+            departing(range.clone(), || {});
+            assert_eq!(find(range.start), None);
+            assert!(matches!(claim_recorded(range.start), Claimed::Unknown));
+        }
+        assert_eq!(known(), []);
+    }
+}
+
+#[test]
+fn every_kind_and_state_survives_its_tag() {
+    use Kind::*;
+    for kind in [
+        Pageable, Pinned, Plain, Managed, Pooled, Graph, Vmm, Block, Arena, Foreign,
+    ] {
+        for state in [State::Live, State::Parked, State::Leaving] {
+            let entry = Entry {
+                kind,
+                state,
+                ..plain(8..16)
+            };
+            assert_eq!(Entry::from_tag(8..16, entry.tag()), entry);
+        }
+    }
 }

@@ -1,72 +1,28 @@
 //! A radix tree of disjoint address ranges, which readers walk without a lock or a write.
 //!
-//! Two fixed levels resolve an address to 1 MiB. Below that, a slot is split sixteen ways only where
-//! two ranges share it, so depth and size follow the crowding. Nodes and records live in pools that
-//! are never freed: a reader that races the writer reads stale words, and the version tells it so.
+//! Two fixed levels resolve an address to 2 MiB. Below that, a slot is split sixteen ways only where
+//! two ranges share it, so depth and size follow the crowding. A slot names a record only if their
+//! addresses overlap. A version number tells a reader that it raced the writer.
 
-use std::ops::{ControlFlow, Range};
+use std::cell::Cell;
+use std::ops::{ControlFlow, Range, RangeInclusive};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use once_cell::race::{OnceBox, OnceRef};
-use rustix::mm::{self, MapFlags, ProtFlags};
 
-use super::entry::{ADDRESS_LIMIT, Entry};
-use crate::sync::atomic::{AtomicU32, AtomicU64, fence};
+use super::entry::{ADDRESS_LIMIT, Entry, State};
+use super::pools::{CAPACITY, FAN, FAN_SHIFT, Indices, Pools, REACH, RecordId, Slot, is_node};
+use crate::sync::atomic::{AtomicU64, fence};
 
 const REGION_SHIFT: u32 = 32;
-const TOP_SHIFT: u32 = 20;
-const FAN_SHIFT: u32 = 4;
-const FAN: usize = 1 << FAN_SHIFT;
-/// The most records, and the most nodes, that the tree holds.
-pub const CAPACITY: usize = 1 << 20;
+/// The driver's page. Its smallest buffers, of 512 bytes, then fill one slot three levels down.
+const TOP_SHIFT: u32 = 21;
+const LEVELS: usize = TOP_SHIFT.div_ceil(FAN_SHIFT) as usize;
 /// The most nodes that one insertion adds: a full chain at each end.
-const NODES_PER_INSERT: usize = 2 * (TOP_SHIFT / FAN_SHIFT) as usize;
+const NODES_PER_INSERT: usize = 2 * LEVELS;
+const _: () = assert!(1 << TOP_SHIFT <= REACH);
 
-/// An odd value names a node, and an even one a record. Record 0 has an empty range for ever, so a
-/// slot of 0 is empty with no test of its own.
-type Slot = AtomicU32;
 type Region = [Slot; 1 << (REGION_SHIFT - TOP_SHIFT)];
-
-#[repr(align(64))]
-struct Node([Slot; FAN]);
-
-#[repr(align(16))]
-struct Record([AtomicU64; 2]);
-
-/// Flat, so that each step of a walk is one load. Only the pages in use take memory.
-struct Pools {
-    nodes: [Node; CAPACITY],
-    records: [Record; CAPACITY],
-}
-
-impl Pools {
-    /// Never unmapped.
-    fn map() -> Option<&'static Pools> {
-        let (access, flags) = (
-            ProtFlags::READ | ProtFlags::WRITE,
-            MapFlags::PRIVATE | MapFlags::NORESERVE,
-        );
-        // SAFETY: a new mapping is aligned and zero, which is valid for atomics; the advice changes
-        // no content.
-        unsafe {
-            let base =
-                mm::mmap_anonymous(std::ptr::null_mut(), size_of::<Pools>(), access, flags).ok()?;
-            // A huge page for each pool would be most of gpumem's memory in a typical process.
-            let _ = mm::madvise(base, size_of::<Pools>(), mm::Advice::LinuxNoHugepage);
-            base.cast::<Pools>().as_ref()
-        }
-    }
-
-    #[inline(always)]
-    fn node(&self, slot: u32) -> &Node {
-        &self.nodes[(slot >> 1) as usize % CAPACITY]
-    }
-
-    #[inline(always)]
-    fn record(&self, id: RecordId) -> &Record {
-        &self.records[id.0 as usize % CAPACITY]
-    }
-}
 
 fn new_region() -> Box<Region> {
     // Built on the heap: a query may run on a user-level thread with a small stack.
@@ -78,42 +34,12 @@ fn new_region() -> Box<Region> {
         .unwrap_or_else(|_| unreachable!("a region has that many slots"))
 }
 
-fn is_node(slot: u32) -> bool {
-    slot & 1 == 1
-}
-
-/// Hands out the indices of a pool, from 1.
-#[derive(Default)]
-struct Indices {
-    highest: u32,
-    free: Vec<u32>,
-}
-
-impl Indices {
-    const fn new() -> Indices {
-        Indices {
-            highest: 0,
-            free: Vec::new(),
-        }
-    }
-
-    fn take(&mut self) -> u32 {
-        self.free.pop().unwrap_or_else(|| {
-            self.highest += 1;
-            self.highest
-        })
-    }
-
-    fn in_use(&self) -> usize {
-        self.highest as usize - self.free.len()
-    }
-}
-
 /// The writer's own state. Holding it mutably is what makes a thread the only writer.
-#[derive(Default)]
 pub struct Writer {
     nodes: Indices,
     records: Indices,
+    /// Until the slots change. An allocation and its free look up the same address several times.
+    last_walk: Cell<Option<(usize, RecordId)>>,
 }
 
 impl Writer {
@@ -121,6 +47,7 @@ impl Writer {
         Writer {
             nodes: Indices::new(),
             records: Indices::new(),
+            last_walk: Cell::new(None),
         }
     }
 
@@ -131,16 +58,6 @@ impl Writer {
     #[cfg(test)]
     pub fn nodes(&self) -> usize {
         self.nodes.in_use()
-    }
-}
-
-/// Names a record while it is in the tree.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct RecordId(pub u32);
-
-impl RecordId {
-    fn as_slot(self) -> u32 {
-        self.0 << 1
     }
 }
 
@@ -169,6 +86,7 @@ impl Tree {
     }
 
     /// Changes with every insertion and removal.
+    #[inline]
     pub fn version(&self) -> u64 {
         self.version.0.load(Acquire)
     }
@@ -177,49 +95,95 @@ impl Tree {
     pub fn read(&self, address: usize) -> Result<Option<Entry>, Raced> {
         let before = self.version.0.load(Acquire);
         let found = self.walk(address);
+        let found = found.and_then(|(pools, id)| pools.entry_at(id, address));
         fence(Acquire);
         if self.version.0.load(Relaxed) != before & !1 {
             return Err(Raced);
         }
-        Ok(found.map(|(_, entry)| entry))
-    }
-
-    pub fn find(&self, _: &Writer, address: usize) -> Option<(RecordId, Entry)> {
-        self.walk(address)
+        Ok(found)
     }
 
     #[inline(always)]
-    fn walk(&self, address: usize) -> Option<(RecordId, Entry)> {
+    pub fn find(&self, writer: &Writer, address: usize) -> Option<(RecordId, Entry)> {
+        let id = self.recall_or_walk(writer, address)?;
+        Some((id, self.pools().entry_at(id, address)?))
+    }
+
+    /// The record of just this range, hidden or not.
+    #[inline(always)]
+    pub fn exactly(&self, writer: &Writer, range: &Range<usize>) -> Option<RecordId> {
+        let id = self.recall_or_walk(writer, range.start)?;
+        (self.range(id) == *range && !range.is_empty()).then_some(id)
+    }
+
+    #[inline(always)]
+    fn recall_or_walk(&self, writer: &Writer, address: usize) -> Option<RecordId> {
+        match writer.last_walk.get() {
+            Some((last, id)) if last == address => Some(id),
+            _ => self.walk_and_remember(writer, address),
+        }
+    }
+
+    #[inline(never)]
+    fn walk_and_remember(&self, writer: &Writer, address: usize) -> Option<RecordId> {
+        let (_, id) = self.walk(address)?;
+        writer.last_walk.set(Some((address, id)));
+        Some(id)
+    }
+
+    /// The only record that could hold `address`.
+    #[inline(always)]
+    fn walk(&self, address: usize) -> Option<(&Pools, RecordId)> {
         let region = self.regions.get(address >> REGION_SHIFT)?.get()?;
         let mut slot = region[(address >> TOP_SHIFT) % region.len()].load(Relaxed);
         let pools = self.pools.get()?;
+        let mut span = Span::top(address);
         // A fixed count unrolls, and bounds a walk that the writer has sent in a circle.
-        for level in (0..TOP_SHIFT / FAN_SHIFT).rev() {
+        for _ in 0..LEVELS {
             if !is_node(slot) {
                 break;
             }
-            slot = pools.node(slot).0[(address >> (level * FAN_SHIFT)) % FAN].load(Relaxed);
+            let index = span.index_of(address);
+            slot = pools.node(slot).0[index].load(Relaxed);
+            span = span.child(index);
         }
-        let id = RecordId(slot >> 1);
-        let entry = pools.record(id).load();
-        entry.range.contains(&address).then_some((id, entry))
+        Some((pools, RecordId::in_slot(slot)))
     }
 
     /// For use once something has been inserted.
+    #[inline(always)]
     fn pools(&self) -> &Pools {
         self.pools
             .get()
             .expect("the first insertion mapped the pools")
     }
 
-    pub fn entry(&self, id: RecordId) -> Entry {
-        self.pools().record(id).load()
+    #[inline(always)]
+    pub fn range(&self, id: RecordId) -> Range<usize> {
+        self.pools().range(id)
     }
 
-    /// Changes anything but the range. That is one word, so readers need no warning.
+    /// `None` while it is hidden.
+    pub fn entry(&self, id: RecordId) -> Option<Entry> {
+        self.pools().entry_at(id, self.range(id).start)
+    }
+
+    /// Changes anything but the range, and shows the record if it was hidden.
+    #[inline(always)]
     pub fn retag(&self, _: &mut Writer, id: RecordId, entry: &Entry) {
-        debug_assert_eq!(self.entry(id).range, entry.range);
-        self.pools().record(id).0[0].store(entry.pack()[0], Release);
+        debug_assert_eq!(self.range(id), entry.range);
+        self.pools().show(id, entry);
+    }
+
+    #[inline(always)]
+    pub fn set_state(&self, _: &mut Writer, id: RecordId, state: State) {
+        self.pools().set_state(id, state);
+    }
+
+    /// To readers and to [`Self::find`], the same as removing it; but it keeps its slots.
+    #[inline(always)]
+    pub fn hide(&self, _: &mut Writer, id: RecordId) {
+        self.write(|| self.pools().hide(id));
     }
 
     /// The range must overlap no record. `None` if the entry cannot be recorded.
@@ -229,41 +193,35 @@ impl Tree {
         if !entry.fits() || !has_room {
             return None;
         }
-        self.pools.get_or_try_init(|| Pools::map().ok_or(())).ok()?;
+        let pools = self.pools.get_or_try_init(|| Pools::map().ok_or(())).ok()?;
         let id = RecordId(writer.records.take());
         self.write(|| {
-            for (word, value) in self.pools().record(id).0.iter().zip(entry.pack()) {
-                word.store(value, Relaxed);
-            }
-            self.for_top_slots(&entry.range, |slot, start| {
-                self.place(writer, slot, Span(start, TOP_SHIFT), &entry.range, id);
-            });
+            pools.set_range(id, &entry.range);
+            pools.show(id, entry);
+            let mut edit = Edit::new(pools, writer, id);
+            self.for_top_slots(&entry.range, |slot, span| edit.place(slot, span));
         });
         Some(id)
     }
 
     pub fn remove(&self, writer: &mut Writer, id: RecordId) {
-        let range = self.entry(id).range;
-        self.write(|| {
-            self.for_top_slots(&range, |slot, start| {
-                self.erase(writer, slot, Span(start, TOP_SHIFT), &range, id);
-            });
-        });
-        writer.records.free.push(id.0);
+        let mut edit = Edit::new(self.pools(), writer, id);
+        self.write(|| self.for_top_slots(&self.range(id), |slot, span| edit.erase(slot, span)));
+        writer.records.give_back(id.0);
     }
 
-    /// The lowest record that overlaps `range`.
+    /// The lowest record that overlaps `range`, hidden or not.
     pub fn first_in(&self, _: &Writer, range: &Range<usize>) -> Option<RecordId> {
         let range = range.start..range.end.min(ADDRESS_LIMIT);
-        let mut start = range.start >> TOP_SHIFT << TOP_SHIFT;
+        let mut start = Span::top(range.start).start;
         while start < range.end && !range.is_empty() {
             let Some(region) = self.regions[start >> REGION_SHIFT].get() else {
                 start = ((start >> REGION_SHIFT) + 1) << REGION_SHIFT;
                 continue;
             };
-            let slot = &region[(start >> TOP_SHIFT) % region.len()];
-            if slot.load(Relaxed) != 0
-                && let ControlFlow::Break(id) = self.search(slot, Span(start, TOP_SHIFT), &range)
+            let slot = region[(start >> TOP_SHIFT) % region.len()].load(Relaxed);
+            if slot != 0
+                && let ControlFlow::Break(id) = self.search(slot, Span::top(start), &range)
             {
                 return Some(id);
             }
@@ -272,11 +230,27 @@ impl Tree {
         None
     }
 
+    fn search(&self, slot: u32, span: Span, range: &Range<usize>) -> ControlFlow<RecordId> {
+        if is_node(slot) {
+            for index in span.indices(range) {
+                match self.pools().node(slot).0[index].load(Relaxed) {
+                    0 => {}
+                    child => self.search(child, span.child(index), range)?,
+                }
+            }
+        } else if overlap(&self.range(RecordId::in_slot(slot)), range) {
+            return ControlFlow::Break(RecordId::in_slot(slot));
+        }
+        ControlFlow::Continue(())
+    }
+
     /// Marks a change of the world that left the tree as it was.
+    #[inline(always)]
     pub fn touch(&self, _: &mut Writer) {
         self.write(|| {});
     }
 
+    #[inline(always)]
     fn write(&self, change: impl FnOnce()) {
         let version = self.version.0.load(Relaxed) | 1;
         self.version.0.store(version, Relaxed);
@@ -286,130 +260,129 @@ impl Tree {
     }
 
     #[inline]
-    fn for_top_slots(&self, range: &Range<usize>, mut visit: impl FnMut(&Slot, usize)) {
-        for index in range.start >> TOP_SHIFT..=(range.end - 1) >> TOP_SHIFT {
+    fn for_top_slots(&self, range: &Range<usize>, mut visit: impl FnMut(&Slot, Span)) {
+        for index in range.start >> TOP_SHIFT..((range.end - 1) >> TOP_SHIFT) + 1 {
             let region = self.regions[index >> (REGION_SHIFT - TOP_SHIFT)].get_or_init(new_region);
-            visit(&region[index % region.len()], index << TOP_SHIFT);
+            visit(&region[index % region.len()], Span::top(index << TOP_SHIFT));
+        }
+    }
+}
+
+/// Puts one record into slots, or takes it out of them.
+struct Edit<'a> {
+    pools: &'a Pools,
+    nodes: &'a mut Indices,
+    record: u32,
+    range: Range<usize>,
+}
+
+impl<'a> Edit<'a> {
+    fn new(pools: &'a Pools, writer: &'a mut Writer, id: RecordId) -> Edit<'a> {
+        writer.last_walk.set(None);
+        Edit {
+            pools,
+            nodes: &mut writer.nodes,
+            record: id.as_slot(),
+            range: pools.range(id),
         }
     }
 
-    #[inline]
-    fn place(
-        &self,
-        writer: &mut Writer,
-        slot: &Slot,
-        span: Span,
-        range: &Range<usize>,
-        id: RecordId,
-    ) {
+    #[inline(always)]
+    fn place(&mut self, slot: &Slot, span: Span) {
         match slot.load(Relaxed) {
-            0 => slot.store(id.as_slot(), Relaxed),
-            _ => self.place_below(writer, slot, span, range, id),
+            0 => slot.store(self.record, Relaxed),
+            _ => self.place_below(slot, span),
         }
     }
 
-    fn place_below(
-        &self,
-        writer: &mut Writer,
-        slot: &Slot,
-        span: Span,
-        range: &Range<usize>,
-        id: RecordId,
-    ) {
+    #[inline(never)]
+    fn place_below(&mut self, slot: &Slot, span: Span) {
         let occupant = slot.load(Relaxed);
         if !is_node(occupant) {
-            let node = writer.nodes.take() << 1 | 1;
-            let occupied = self.entry(RecordId(occupant >> 1)).range;
-            for (child, _) in span.children(self.pools().node(node), &occupied) {
-                child.store(occupant, Relaxed);
-            }
+            let node = self.nodes.take() << 1 | 1;
+            let occupied = span.indices(&self.pools.range(RecordId::in_slot(occupant)));
+            fill(&self.pools.node(node).0[occupied], occupant);
             slot.store(node, Relaxed);
         }
-        for (child, span) in span.children(self.pools().node(slot.load(Relaxed)), range) {
-            self.place(writer, child, span, range, id);
-        }
+        self.for_children(slot.load(Relaxed), span, self.record, Edit::place);
     }
 
-    #[inline]
-    fn erase(
-        &self,
-        writer: &mut Writer,
-        slot: &Slot,
-        span: Span,
-        range: &Range<usize>,
-        id: RecordId,
-    ) {
-        match slot.load(Relaxed) {
-            value if value == id.as_slot() => slot.store(0, Relaxed),
-            _ => self.erase_below(writer, slot, span, range, id),
-        }
-    }
-
-    fn erase_below(
-        &self,
-        writer: &mut Writer,
-        slot: &Slot,
-        span: Span,
-        range: &Range<usize>,
-        id: RecordId,
-    ) {
-        let index = slot.load(Relaxed) >> 1;
-        let node = self.pools().node(slot.load(Relaxed));
-        for (child, span) in span.children(node, range) {
-            self.erase(writer, child, span, range, id);
-        }
-        let mut occupants = node
-            .0
-            .iter()
-            .map(|child| child.load(Relaxed))
-            .filter(|&v| v != 0);
-        let only = occupants.next().unwrap_or(0);
-        if !is_node(only) && occupants.all(|other| other == only) {
-            node.0.iter().for_each(|child| child.store(0, Relaxed));
-            slot.store(only, Relaxed);
-            writer.nodes.free.push(index);
-        }
-    }
-
-    fn search(&self, slot: &Slot, span: Span, range: &Range<usize>) -> ControlFlow<RecordId> {
-        let value = slot.load(Relaxed);
-        if !is_node(value) {
-            let id = RecordId(value >> 1);
-            if value != 0 && overlap(&self.entry(id).range, range) {
-                return ControlFlow::Break(id);
-            }
-        } else {
-            for (child, span) in span.children(self.pools().node(value), range) {
-                self.search(child, span, range)?;
-            }
-        }
-        ControlFlow::Continue(())
-    }
-}
-
-impl Record {
     #[inline(always)]
-    fn load(&self) -> Entry {
-        Entry::unpack([self.0[0].load(Relaxed), self.0[1].load(Relaxed)])
+    fn erase(&mut self, slot: &Slot, span: Span) {
+        match slot.load(Relaxed) == self.record {
+            true => slot.store(0, Relaxed),
+            false => self.erase_below(slot, span),
+        }
+    }
+
+    #[inline(never)]
+    fn erase_below(&mut self, slot: &Slot, span: Span) {
+        let node = slot.load(Relaxed);
+        self.for_children(node, span, 0, Edit::erase);
+        let children = &self.pools.node(node).0;
+        let values = children.each_ref().map(|child| child.load(Relaxed));
+        let only = values.iter().fold(0, |all, value| all | value);
+        let is_alone = |alone, &value| alone & ((value == 0) | (value == only));
+        if !is_node(only) && values.iter().fold(true, is_alone) {
+            fill(children, 0);
+            slot.store(only, Relaxed);
+            self.nodes.give_back(node >> 1);
+        }
+    }
+
+    /// Only the first and last of the range's slots can be shared; the rest just get `inner`.
+    #[inline(always)]
+    fn for_children(&mut self, node: u32, span: Span, inner: u32, end: fn(&mut Self, &Slot, Span)) {
+        let children = &self.pools.node(node).0;
+        let (first, last) = span.indices(&self.range).into_inner();
+        end(self, &children[first], span.child(first));
+        if first < last {
+            fill(&children[first + 1..last], inner);
+            end(self, &children[last], span.child(last));
+        }
     }
 }
 
-/// The addresses of one slot: where they start, and the log of their number.
+#[inline(always)]
+fn fill(slots: &[Slot], value: u32) {
+    slots.iter().for_each(|slot| slot.store(value, Relaxed));
+}
+
+/// The addresses of one slot.
 #[derive(Clone, Copy)]
-struct Span(usize, u32);
+struct Span {
+    start: usize,
+    /// The log of their number.
+    shift: u32,
+}
 
 impl Span {
-    /// The children of this slot's node that `range` touches.
-    fn children<'a>(
-        self,
-        node: &'a Node,
-        range: &Range<usize>,
-    ) -> impl Iterator<Item = (&'a Slot, Span)> + use<'a> {
-        let Span(start, shift) = self;
-        let shift = shift - FAN_SHIFT;
-        let first = range.start.saturating_sub(start) >> shift;
-        let last = ((range.end - 1 - start) >> shift).min(FAN - 1);
-        (first..last + 1).map(move |index| (&node.0[index], Span(start + (index << shift), shift)))
+    #[inline(always)]
+    fn top(address: usize) -> Span {
+        Span {
+            start: address >> TOP_SHIFT << TOP_SHIFT,
+            shift: TOP_SHIFT,
+        }
+    }
+
+    #[inline(always)]
+    fn child(self, index: usize) -> Span {
+        let shift = self.shift.saturating_sub(FAN_SHIFT);
+        let start = self.start + (index << shift);
+        Span { start, shift }
+    }
+
+    /// The child that holds one of these addresses.
+    #[inline(always)]
+    fn index_of(self, address: usize) -> usize {
+        (address % (1 << self.shift) >> self.child(0).shift) % FAN
+    }
+
+    /// The children that `range` touches, which is at least one.
+    #[inline(always)]
+    fn indices(self, range: &Range<usize>) -> RangeInclusive<usize> {
+        let end = range.end.min(self.start + (1 << self.shift));
+        self.index_of(range.start.max(self.start))..=self.index_of(end - 1)
     }
 }
 

@@ -9,13 +9,7 @@ const LOW: Range<usize> = 0x10_0000..0x10_0100;
 const HIGH: Range<usize> = 0x13_0000..0x13_0100;
 
 fn start_empty() {
-    *BOOKS.lock() = Books {
-        writer: Writer::new(),
-        details: Vec::new(),
-        pageable: Vec::new(),
-        last_claim: 0,
-        just_freed: Default::default(),
-    };
+    *BOOKS.lock() = books::Books::new();
 }
 
 fn check(scenario: impl Fn() + Send + Sync + 'static) {
