@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 
 use super::guard::{guard, required};
-use crate::alloc::nccl;
+use crate::alloc::{heap, nccl};
 use crate::error::{Error, Result};
 use crate::startup;
 
@@ -42,6 +42,7 @@ pub extern "C" fn ncclMemFree(ptr: *mut c_void) -> c_int {
             return Ok(());
         }
         startup::start()?;
+        heap::refuse_whole_free(ptr as usize)?;
         nccl::free(ptr as usize)
     })
 }

@@ -34,6 +34,18 @@ TEST(heap_fits_a_thousand_4_kib_buffers_in_4_mib, .modes = INTERCEPT_ON, .exclus
     CHECK_NO_LEAKS(before);
 }
 
+TEST(nccl_mem_free_refuses_a_heaps_first_buffer_but_not_its_recycled_block)
+{
+    use_device(0);
+    gpumem_heap_t *heap = heap_new(2 * MIB);
+    char *first = heap_alloc(heap, 4 * KIB, 0);
+    write_pattern(first, 4 * KIB, 1);
+    CHECK_REFUSED(ncclMemFree(first), 1, "belongs to a heap");
+    CHECK_PATTERN(first, 4 * KIB, 1);
+    CHECK_OK(gpumem_heap_destroy(heap));
+    CHECK_OK(ncclMemFree(nccl_alloc(2 * MIB)));
+}
+
 TEST(heap_aligns_to_4096_unless_asked_and_keeps_bytes_through_reuse)
 {
     use_device(0);

@@ -2,6 +2,7 @@
 //! heap's size and on the calls so far, and on nothing else, so ranks agree on it.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::nccl;
 use super::space::{self, Space};
@@ -12,6 +13,27 @@ use crate::sync::{Map, Mutex, new_map};
 
 /// What NCCL requires of a window's offset.
 const DEFAULT_ALIGNMENT: usize = 4096;
+
+/// Each heap's base and identity.
+static BLOCKS: Mutex<Vec<(usize, Option<u64>)>> = Mutex::new(Vec::new());
+static ANY_MADE: AtomicBool = AtomicBool::new(false);
+
+/// A heap's first buffer has the block's own address, so `ncclMemFree` of it would take them all.
+#[inline]
+pub fn refuse_whole_free(address: usize) -> Result<()> {
+    match ANY_MADE.load(Relaxed) && starts_at(address) {
+        true => Err(invalid!(
+            "{address:#x} belongs to a heap: use gpumem_heap_free or gpumem_heap_destroy"
+        )),
+        false => Ok(()),
+    }
+}
+
+#[inline(never)]
+fn starts_at(address: usize) -> bool {
+    BLOCKS.lock().iter().any(|&(base, _)| base == address)
+        && buffer_id(address).is_ok_and(|identity| BLOCKS.lock().contains(&(address, identity)))
+}
 
 #[derive(Debug)]
 pub struct Heap {
@@ -35,6 +57,8 @@ impl Heap {
         let space = Space::new(size as u64)?;
         let base = nccl::allocate(size)?;
         let identity = buffer_id(base).inspect_err(|_| log_failed_release(nccl::free(base)))?;
+        ANY_MADE.store(true, Relaxed);
+        BLOCKS.lock().push((base, identity));
         Ok(Heap {
             base,
             identity,
@@ -48,10 +72,14 @@ impl Heap {
 
     pub fn release(&self) -> Result<()> {
         // Where NCCL uses plain memory, a device reset may have freed the block already.
-        if buffer_id(self.base)? != self.identity {
-            return Ok(());
+        let exists = buffer_id(self.base)? == self.identity;
+        // First, since another thread may be given the same block straight after its free.
+        let own = (self.base, self.identity);
+        BLOCKS.lock().retain(|&block| block != own);
+        match exists {
+            true => nccl::free(self.base).inspect_err(|_| BLOCKS.lock().push(own)),
+            false => Ok(()),
         }
-        nccl::free(self.base)
     }
 
     pub fn range(&self) -> Range<usize> {
