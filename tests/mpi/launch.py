@@ -1,12 +1,14 @@
 """Start MPI jobs on one machine, with stock MPICH or the relinked one."""
 
+import itertools
 import os
 import re
 import subprocess
 import tempfile
 import threading
+import time
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -38,6 +40,7 @@ class Job:
     timeout: int = 120
     status: int | None = None
     output: str = ""
+    seconds: float = 0
 
     def __str__(self) -> str:
         settings = [f"{name}={value}" for name, value in self.env.items()]
@@ -62,6 +65,7 @@ class Job:
         }
         # The launcher ends its ranks on SIGTERM; a file, unlike a pipe, waits for no straggler.
         launcher = ["timeout", "-k", "3", str(self.timeout), str(prefix / "bin/mpiexec.hydra")]
+        began = time.monotonic()
         with tempfile.TemporaryFile("w+", errors="replace") as log:
             self.status = subprocess.run(
                 [*launcher, *ON_THIS_MACHINE, "-n", str(self.ranks), *self.command],
@@ -72,32 +76,34 @@ class Job:
                 stderr=log,
                 check=False,
             ).returncode
+            self.seconds = time.monotonic() - began
             log.seek(0)
             self.output = log.read()
         return self
 
 
-def run_all(jobs: Iterable[Job], rank_limit: int) -> None:
-    """Run jobs side by side. Ranks poll, so no more than `rank_limit` start, or else one job."""
-    room = threading.Condition()
-    running = 0
+def run_all(jobs: Iterable[Job], rank_limit: int) -> Iterator[Job]:
+    """Run jobs side by side, and yield each in order once it has ended.
 
-    def run_and_leave(job: Job) -> None:
-        nonlocal running
+    Ranks poll, so no more than `rank_limit` run at once, or else one job.
+    """
+    room = threading.Condition()
+    running = started = 0
+
+    def run_in_turn(turn: int, job: Job) -> Job:
+        nonlocal running, started
+        with room:
+            room.wait_for(
+                lambda: started == turn and (not running or running + job.ranks <= rank_limit)
+            )
+            running, started = running + job.ranks, started + 1
+            room.notify_all()
         try:
-            job.run()
+            return job.run()
         finally:
             with room:
                 running -= job.ranks
-                room.notify()
+                room.notify_all()
 
     with ThreadPoolExecutor(rank_limit) as pool:
-        started = []
-        for job in jobs:
-            with room:
-                while running and running + job.ranks > rank_limit:
-                    room.wait()
-                running += job.ranks
-            started.append(pool.submit(run_and_leave, job))
-        for future in started:
-            future.result()
+        yield from pool.map(run_in_turn, itertools.count(), jobs)

@@ -22,12 +22,13 @@ STOCK_CASES = [
     "several-receivers/cudaMalloc",
     "out-of-order/cudaMalloc",
 ]
+PASSES = "passes"
 # What NCCL needs to put two ranks on one GPU, besides a host id for each.
 SHARED_GPU = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_RAS_ENABLE": "0"}
 
 
 def report(job: Job, passed: bool, note: str = "") -> bool:
-    print(f"{'ok  ' if passed else 'FAIL'} {job} {note}", flush=True)
+    print(f"{'ok  ' if passed else 'FAIL'} {job} {note} [{job.seconds:.0f} s]", flush=True)
     if not passed:
         print(*(f"     | {line}" for line in job.output.splitlines()[-20:]), sep="\n")
     return passed
@@ -58,9 +59,8 @@ def case_jobs(mpich: Mpich, simulated: bool) -> list[Job]:
 def cases(options: argparse.Namespace) -> bool:
     """Every case passes on gpumem, whose only error is the refusal that a case provokes."""
     jobs = [job for mpich in options.mpich for job in case_jobs(mpich, options.sim)]
-    run_all(jobs, options.ranks)
     passed = True
-    for job in jobs:
+    for job in run_all(jobs, options.ranks):
         done, skipped = (len(re.findall(f"(?m)^{word} ", job.output)) for word in ("ok", "skip"))
         errors = re.findall(r"gpumem\[.*\] error: (.*)", job.output)
         refusals = job.output.count("ok refused/")
@@ -77,17 +77,17 @@ def stock(options: argparse.Namespace) -> bool:
         for mpich in options.mpich
         for name in STOCK_CASES
     ]
-    run_all(jobs, options.ranks)
-    for job in jobs:
-        print(f"     {job}: {'skipped' if job.output.startswith('skip') else job.verdict}")
+    for job in run_all(jobs, options.ranks):
+        verdict = "skipped" if job.output.startswith("skip") else job.verdict
+        print(f"     {job}: {verdict}", flush=True)
     return True
 
 
 def example(options: argparse.Namespace) -> bool:
     command = ["sh", "-c", "NCCL_HOSTID=rank$PMI_RANK exec programs/example"]
     jobs = [Job(mpich, "gpumem", 2, command, SHARED_GPU) for mpich in options.mpich]
-    run_all(jobs, options.ranks)
-    verdicts = [report(job, job.status == 0 and ": 0 wrong" in job.output) for job in jobs]
+    ended = run_all(jobs, options.ranks)
+    verdicts = [report(job, job.status == 0 and ": 0 wrong" in job.output) for job in ended]
     return all(verdicts)
 
 
@@ -103,23 +103,27 @@ def own_test(mpich: Mpich, build: str, line: str, timeout: int) -> Job:
 
 def own_tests(options: argparse.Namespace) -> bool:
     """MPICH's own GPU tests pass on gpumem wherever they pass on stock."""
-    pairs = [
-        [own_test(mpich, build, line, options.timeout) for build in ("stock", "gpumem")]
+    jobs = [
+        own_test(mpich, build, line, options.timeout)
         for mpich in options.mpich
         for line in (mpich.folder / "tests/list").read_text().splitlines()
+        for build in ("stock", "gpumem")
     ]
     passed = True
-    run_all((job for pair in pairs for job in pair), options.ranks)
-    for pair in pairs:
-        good = [job.status == 0 and "No Errors" in job.output for job in pair]
-        if not any(good):
-            print(f"skip {pair[1]} (statuses: stock {pair[0].status}, gpumem {pair[1].status})")
-            continue
-        words = [
-            "passes" if ok else f"fails ({job.status})" for ok, job in zip(good, pair, strict=True)
-        ]
-        passed &= report(pair[1], good[1], "(stock {}, gpumem {})".format(*words))
+    ended = run_all(jobs, options.ranks)
+    for theirs, ours in zip(ended, ended, strict=True):
+        note = f"(stock {outcome(theirs)} in {theirs.seconds:.0f} s, gpumem {outcome(ours)})"
+        if PASSES in (outcome(theirs), outcome(ours)):
+            passed &= report(ours, outcome(ours) == PASSES, note)
+        else:
+            print(f"skip {ours} {note}", flush=True)
     return passed
+
+
+def outcome(own_test: Job) -> str:
+    if own_test.status == 0:
+        return PASSES if "No Errors" in own_test.output else "finds errors"
+    return own_test.verdict
 
 
 def bench(options: argparse.Namespace) -> bool:
