@@ -10,7 +10,8 @@ from __future__ import annotations
 import ctypes
 import functools
 import sys
-from ctypes import byref, c_int, c_size_t, c_void_p
+from ctypes import byref, c_int, c_size_t, c_ssize_t, c_void_p
+from operator import index
 
 from . import _gsan_types as types
 from ._native import (
@@ -62,7 +63,9 @@ def _library() -> ctypes.CDLL:
     if "triton.experimental.gsan" in sys.modules:
         select_triton(sys.modules["triton"].__version__)
     loaded = library()
-    loaded.gsanMalloc.restype = loaded.gsanMallocWriteOnce.restype = c_void_p
+    for allocate in (loaded.gsanMalloc, loaded.gsanMallocWriteOnce):
+        allocate.argtypes, allocate.restype = (c_ssize_t, c_int, c_void_p), c_void_p
+    loaded.gsanFree.argtypes = c_void_p, c_ssize_t, c_int, c_void_p
     loaded.gsanFree.restype = None
     return loaded
 
@@ -79,21 +82,29 @@ def _call(
         raise kind(text or str(error)) from error
 
 
+def _check_ranges(ptr: int, size: int, device: int, stream: int) -> None:
+    """Slow beside the calls that it guards, so they skip it for plainly good numbers."""
+    to_pointer(ptr, "ptr")
+    to_signed_size(size, "size")
+    to_int(device, "device")
+    to_pointer(stream, "stream")
+
+
 def malloc(size: int, device: int, stream: int = 0, write_once: bool = False, /) -> int:
     """The address of new memory, or 0. Its shadow is zero for later work on `stream`."""
+    size, device, stream = index(size), index(device), index(stream)
+    if (size | stream) >> 63 or device >> 31:
+        _check_ranges(0, size, device, stream)
     allocate = _library().gsanMallocWriteOnce if write_once else _library().gsanMalloc
-    arguments = to_signed_size(size, "size"), to_int(device, "device"), to_pointer(stream, "stream")
-    return allocate(*arguments) or 0
+    return allocate(size, device, stream) or 0
 
 
 def free(ptr: int, device: int, size: int = 0, stream: int = 0, /) -> None:
     """Waits for `stream`, then frees. A bad pointer is logged and otherwise ignored."""
-    _library().gsanFree(
-        to_pointer(ptr, "ptr"),
-        to_signed_size(size, "size"),
-        to_int(device, "device"),
-        to_pointer(stream, "stream"),
-    )
+    ptr, size, device, stream = index(ptr), index(size), index(device), index(stream)
+    if (ptr | size | stream) >> 63 or device >> 31:
+        _check_ranges(ptr, size, device, stream)
+    _library().gsanFree(ptr, size, device, stream)
 
 
 def configure(
