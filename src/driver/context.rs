@@ -4,6 +4,7 @@ use std::marker::PhantomData;
 
 use super::Device;
 use super::loader::{entry_points, give_back, output};
+use super::sys::{CUDA_ERROR_CONTEXT_IS_DESTROYED, CUDA_ERROR_INVALID_CONTEXT};
 use crate::error::Result;
 
 // Never intercepted, so the warm paths need not pay for hiding them.
@@ -109,6 +110,30 @@ impl Drop for Entered {
     fn drop(&mut self) {
         if self.pushed {
             give_back(|| cuCtxPopCurrent_v2(&mut 0));
+        }
+    }
+}
+
+/// One life of a context. A primary context keeps its handle over a reset, but not its objects.
+#[derive(Debug, Clone, Copy)]
+pub struct Lifetime {
+    pub context: Context,
+    id: u64,
+}
+
+impl Lifetime {
+    pub fn of(context: Context) -> Result<Lifetime> {
+        let id = output(|id| cuCtxGetId(context, id))?;
+        Ok(Lifetime { context, id })
+    }
+
+    pub fn has_ended(self) -> Result<bool> {
+        match Lifetime::of(self.context) {
+            Ok(now) => Ok(now.id != self.id),
+            Err(error) => match error.driver_code() {
+                Some(CUDA_ERROR_INVALID_CONTEXT | CUDA_ERROR_CONTEXT_IS_DESTROYED) => Ok(true),
+                _ => Err(error),
+            },
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Streams, events and stream capture.
 
+use super::context::Lifetime;
 use super::loader::{entry_points, give_back, output};
 use super::{Context, sys};
 use crate::error::Result;
@@ -13,11 +14,15 @@ entry_points! { unobserved;
     fn cuStreamCreate(stream: &mut usize, flags: u32);
     fn cuStreamDestroy_v2(stream: usize);
     fn cuStreamSynchronize(stream: usize);
+    fn cuStreamGetCtx(stream: StreamRef, context: &mut usize);
+    fn cuStreamGetId(stream: StreamRef, id: &mut u64);
+    fn cuStreamWaitEvent(stream: StreamRef, event: usize, flags: u32);
     fn cuMemsetD8Async(address: usize, byte: u8, count: usize, stream: usize);
     fn cuEventCreate(event: &mut usize, flags: u32);
     fn cuEventDestroy_v2(event: usize);
     fn cuEventRecord(event: usize, stream: usize);
     fn cuEventQuery(event: usize);
+    fn cuEventSynchronize(event: usize);
     fn cuCtxRecordEvent(context: Context, event: usize);
     fn cuThreadExchangeStreamCaptureMode(mode: &mut i32);
     fn cuStreamBeginCapture_v2(stream: usize, mode: i32);
@@ -38,6 +43,24 @@ pub const CONTEXT_EVENTS_SINCE: i32 = 12050;
 pub struct StreamRef(pub usize);
 
 impl StreamRef {
+    /// Whether it stands for a stream of whichever context is current.
+    pub fn is_default(self) -> bool {
+        [0, sys::CU_STREAM_LEGACY, sys::CU_STREAM_PER_THREAD].contains(&self.0)
+    }
+
+    pub fn context(self) -> Result<Context> {
+        output(|context| cuStreamGetCtx(self, context)).map(Context)
+    }
+
+    /// Unlike the handle it is never reused, and it tells the threads' default streams apart.
+    pub fn id(self) -> Result<u64> {
+        output(|id| cuStreamGetId(self, id))
+    }
+
+    pub fn wait_for(self, event: &Event) -> Result<()> {
+        cuStreamWaitEvent(self, event.0, 0)
+    }
+
     pub fn zero(self, address: usize, size: usize) -> Result<()> {
         cuMemsetD8Async(address, 0, size, self.0)
     }
@@ -50,6 +73,16 @@ impl StreamRef {
     pub fn is_capturing(self) -> Result<bool> {
         let status = output(|status| cuStreamIsCapturing(self.0, status))?;
         Ok(status != sys::CU_STREAM_CAPTURE_STATUS_NONE)
+    }
+
+    /// Whether work on it would go into a capture, or end one.
+    pub fn touches_capture(self) -> Result<bool> {
+        match self.is_capturing() {
+            Err(error) if error.driver_code() == Some(sys::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) => {
+                Ok(true)
+            }
+            answer => answer,
+        }
     }
 }
 
@@ -96,10 +129,6 @@ impl Event {
     /// In the current context.
     pub fn new() -> Result<Event> {
         output(|event| cuEventCreate(event, sys::CU_EVENT_DISABLE_TIMING)).map(Event)
-    }
-
-    pub fn handle(&self) -> usize {
-        self.0
     }
 
     pub fn record(&self, stream: StreamRef) -> Result<()> {
@@ -151,5 +180,43 @@ pub fn thread_capture_mode() -> Result<i32> {
 impl Drop for RelaxedCapture {
     fn drop(&mut self) {
         give_back(|| cuThreadExchangeStreamCaptureMode(&mut self.previous_mode));
+    }
+}
+
+/// A point in a stream's work. Unlike a bare event, it may outlive a reset of the device.
+#[derive(Debug)]
+pub struct Milestone {
+    event: Option<Event>,
+    lifetime: Lifetime,
+}
+
+impl Milestone {
+    /// `context` is current, and is the stream's.
+    pub fn record(stream: StreamRef, context: Context) -> Result<Milestone> {
+        let lifetime = Lifetime::of(context)?;
+        let event = Event::new()?;
+        event.record(stream)?;
+        Ok(Milestone {
+            event: Some(event),
+            lifetime,
+        })
+    }
+
+    pub fn wait(&self) -> Result<()> {
+        match &self.event {
+            Some(event) if !self.lifetime.has_ended()? => {
+                let _relaxed = RelaxedCapture::enter()?;
+                cuEventSynchronize(event.0)
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Drop for Milestone {
+    fn drop(&mut self) {
+        if self.lifetime.has_ended() != Ok(false) {
+            std::mem::forget(self.event.take());
+        }
     }
 }

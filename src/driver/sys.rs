@@ -10,11 +10,14 @@ pub const CUDA_ERROR_DEINITIALIZED: i32 = 4;
 pub const CUDA_ERROR_STUB_LIBRARY: i32 = 34;
 pub const CUDA_ERROR_NO_DEVICE: i32 = 100;
 pub const CUDA_ERROR_INVALID_DEVICE: i32 = 101;
+pub const CUDA_ERROR_INVALID_CONTEXT: i32 = 201;
 pub const CUDA_ERROR_ALREADY_MAPPED: i32 = 208;
 pub const CUDA_ERROR_NOT_READY: i32 = 600;
+pub const CUDA_ERROR_CONTEXT_IS_DESTROYED: i32 = 709;
 pub const CUDA_ERROR_NOT_PERMITTED: i32 = 800;
 pub const CUDA_ERROR_NOT_SUPPORTED: i32 = 801;
 pub const CUDA_ERROR_STREAM_CAPTURE_INVALIDATED: i32 = 901;
+pub const CUDA_ERROR_STREAM_CAPTURE_IMPLICIT: i32 = 906;
 pub const CUDA_ERROR_UNKNOWN: i32 = 999;
 
 pub const CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED: i32 = 102;
@@ -42,6 +45,7 @@ pub const CU_MEM_LOCATION_TYPE_DEVICE: i32 = 1;
 pub const CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR: u32 = 1;
 pub const CU_MEM_HANDLE_TYPE_FABRIC: u32 = 8;
 pub const CU_MEM_ACCESS_FLAGS_PROT_READWRITE: i32 = 3;
+pub const CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES: i32 = 3;
 pub const CU_MEM_ALLOC_GRANULARITY_MINIMUM: i32 = 0;
 pub const CU_MEM_ALLOC_GRANULARITY_RECOMMENDED: i32 = 1;
 pub const CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS: u32 = 1;
@@ -92,6 +96,18 @@ pub struct CUmemAccessDesc {
 pub struct CUipcMemHandle {
     pub reserved: [u8; 64],
 }
+
+/// The C suite checks this layout against `cuda.h`.
+#[repr(C)]
+#[derive(Default)]
+pub struct CUmemPoolProps {
+    pub alloc_type: i32,
+    pub handle_types: u32,
+    pub location: CUmemLocation,
+    pub unused: [u64; 9],
+}
+
+const _: () = assert!(size_of::<CUmemPoolProps>() == 88);
 
 /// Opaque and 64 bytes long, like the IPC handle.
 pub type CUmemFabricHandle = [u8; 64];

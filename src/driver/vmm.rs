@@ -1,6 +1,7 @@
 //! Virtual memory management. Each step is a value that undoes itself, so a failure rolls back.
 
 use std::ffi::c_void;
+use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
@@ -149,6 +150,12 @@ impl Mapping {
 
     pub fn range(&self) -> Range<usize> {
         self.0.clone()
+    }
+
+    /// As dropping it does, for a caller that must know whether the addresses can be used again.
+    pub fn unmap(self) -> Result<()> {
+        let range = ManuallyDrop::new(self).range();
+        while_nothing_is_asked(|| cuMemUnmap(range.start, range.len()))
     }
 }
 

@@ -11,10 +11,9 @@ use super::layout::Pool;
 use super::setup::{self, Site};
 use super::space::{Origin, Segment, Slot};
 use crate::driver::context::Entered;
-use crate::driver::copy::{self, Milestone};
 use crate::driver::loader::log_failed_release;
-use crate::driver::stream::{RelaxedCapture, StreamRef};
-use crate::driver::{Context, Device};
+use crate::driver::stream::{Milestone, RelaxedCapture, StreamRef};
+use crate::driver::{Context, Device, copy};
 use crate::error::{Error, Result, invalid};
 use crate::events::{Operation, Source, Timer};
 use crate::frees;
@@ -78,10 +77,11 @@ impl Drop for Allocation {
 
 /// Makes current the context in which `stream` works on `device`.
 fn enter_stream(stream: StreamRef, device: Device) -> Result<(Context, Entered)> {
-    match copy::context_of(stream)? {
-        Some(context) => Ok((context, context.enter()?)),
-        None => context::enter(device),
+    if stream.is_default() {
+        return context::enter(device);
     }
+    let context = stream.context()?;
+    Ok((context, context.enter()?))
 }
 
 pub fn allocate(size: usize, device: Device, stream: StreamRef, pool: Pool) -> Result<usize> {
@@ -92,8 +92,7 @@ pub fn allocate(size: usize, device: Device, stream: StreamRef, pool: Pool) -> R
         return Err(invalid!("the stream belongs to {owner}, not to {device}"));
     }
     // Work in a capture would not run now, and an event must not outlive a context that can end.
-    let can_queue =
-        !copy::touches_capture(stream)? && Context::active_primary(device)? == Some(context);
+    let can_queue = !stream.touches_capture()? && context::is_primary(context, device)?;
 
     setup::on_device(device, |site| {
         let rounded = size.checked_next_multiple_of(site.granularity);
@@ -150,7 +149,7 @@ pub fn free(address: usize, stream: StreamRef) -> Result<()> {
 
 fn wait_for_users(allocation: &Allocation, stream: StreamRef) -> Result<()> {
     let _entered = enter_stream(stream, allocation.device)?;
-    if copy::touches_capture(stream)? {
+    if stream.touches_capture()? {
         return Err(Error::Unsupported(
             "cannot wait for the stream during a capture, so the memory stays allocated".into(),
         ));

@@ -3,7 +3,7 @@
 use crate::driver::context::Entered;
 use crate::driver::{Context, Device};
 use crate::error::Result;
-use crate::intercept::contexts;
+use crate::intercept::{self, contexts};
 
 /// Makes a context of `device` current: the thread's own if that is one, else the primary one.
 /// A thread that had no context keeps it afterwards, as Triton's callers expect.
@@ -17,4 +17,11 @@ pub fn enter(device: Device) -> Result<(Context, Entered)> {
         context.make_current()?;
     }
     Ok((context, context.enter()?))
+}
+
+pub fn is_primary(context: Context, device: Device) -> Result<bool> {
+    // Asking the driver takes and drops a reference to the context, which is slow.
+    let is_known = |known: contexts::Known| known.is_primary && intercept::looks_intact();
+    Ok(contexts::find(context).is_some_and(is_known)
+        || Context::active_primary(device)? == Some(context))
 }

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use super::buddy::Buddy;
 use super::layout::{GLOBALS_SIZE, Layout, Pool, STATE_STRIDE};
+use crate::driver::Device;
 use crate::driver::loader::log_failed_release;
 use crate::driver::pointer::Location;
 use crate::driver::vmm::{self, Mapping, Physical, Reservation};
-use crate::driver::{Device, copy};
 use crate::error::{Error, Result};
 use crate::registry::{self, Buffer, Kind};
 use crate::sync::Mutex;
@@ -140,7 +140,7 @@ impl Segment {
         let Some(mapping) = self.mapping.take() else {
             return Ok(());
         };
-        let unmapped = registry::departing(self.range(), || copy::unmap(mapping));
+        let unmapped = registry::departing(self.range(), || mapping.unmap());
         registry::imported::unmark(self.range());
         unmapped
     }

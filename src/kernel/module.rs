@@ -5,7 +5,7 @@ use std::ffi::CStr;
 use super::image;
 use crate::devices;
 use crate::driver::Device;
-use crate::driver::copy::Lifetime;
+use crate::driver::context::Lifetime;
 use crate::driver::kernel::*;
 use crate::error::{Error, Result, invalid};
 use crate::gsan::context;

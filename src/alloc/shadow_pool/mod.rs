@@ -5,7 +5,7 @@ mod table;
 mod twin;
 
 use super::make_room;
-use crate::driver::context::Entered;
+use crate::driver::context::{Entered, Lifetime};
 use crate::driver::loader::log_failed_release;
 use crate::driver::sharing::Pool;
 use crate::driver::stream::{RelaxedCapture, Stream, StreamRef};
@@ -24,8 +24,7 @@ const DEFAULT_STREAM: StreamRef = StreamRef(crate::driver::sys::CU_STREAM_LEGACY
 #[derive(Debug)]
 pub struct ShadowPool {
     device: Device,
-    context: Context,
-    context_id: Option<u64>,
+    lifetime: Lifetime,
     memory: Pool,
     /// Frees the pages that several streams have used. Made early: making a stream while an NCCL
     /// kernel runs can hang. `None` once the context has ended.
@@ -51,8 +50,7 @@ impl ShadowPool {
         let spare_stream = Stream::new()?;
         Ok(ShadowPool {
             device,
-            context,
-            context_id: context.unique_id()?,
+            lifetime: Lifetime::of(context)?,
             memory: Pool::private(device)?,
             spare_stream: Some(spare_stream),
             table: Mutex::default(),
@@ -117,7 +115,7 @@ impl ShadowPool {
         }
         // A pool's memory outlives a context, but events and streams do not.
         let context = match has_context {
-            true => self.context,
+            true => self.lifetime.context,
             false => contexts::primary(self.device)?,
         };
         let _entered = context.enter()?;
@@ -133,7 +131,7 @@ impl ShadowPool {
     }
 
     fn has_context(&self) -> Result<bool> {
-        Ok(self.context.unique_id()? == self.context_id)
+        Ok(!self.lifetime.has_ended()?)
     }
 
     /// Checks the stream, and makes the pool's context current until the guards drop.
@@ -144,7 +142,7 @@ impl ShadowPool {
             ));
         }
         let callers_context = Context::current()?;
-        let entered = self.context.enter()?;
+        let entered = self.lifetime.context.enter()?;
         if stream.is_capturing()? {
             return Err(Error::Unsupported(
                 "the stream is being captured, and a graph cannot replay a shadow pool".into(),
@@ -154,7 +152,7 @@ impl ShadowPool {
             Some(context) if stream.is_default() => context,
             _ => stream.context()?,
         };
-        if owner != self.context {
+        if owner != self.lifetime.context {
             let device = self.device;
             return Err(invalid!(
                 "the stream is not in the pool's context, on {device}"
