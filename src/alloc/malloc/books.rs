@@ -19,6 +19,8 @@ use crate::sync::{Map, new_map};
 /// After this many, it gets one more chunk to share the fences with, up to the depth below.
 const FENCES_BEFORE_GROWING: u32 = 64;
 const MAX_DEPTH: usize = 4;
+/// Threads that each have a chunk may all free at once, so they grow only while this many fit.
+const CROWD: usize = 32;
 
 struct Stock {
     device: Device,
@@ -220,7 +222,7 @@ impl Books {
     }
 
     /// The fence that could make a chunk of this size reusable, unless a new chunk is better.
-    pub fn worth_a_fence(&mut self, context: Context, size: usize) -> Option<(Device, Stamp)> {
+    pub fn worth_a_fence(&mut self, context: Context, size: usize, is_alone: bool) -> Option<(Device, Stamp)> {
         let stock = self
             .stocks
             .iter()
@@ -228,6 +230,9 @@ impl Books {
         let wanted = stock.shelf.newest_stamp()?;
         let depth = stock.shelf.waiting_with((context, size), MAX_DEPTH);
         self.fences += u32::from((1..MAX_DEPTH).contains(&depth));
+        if !is_alone && !stock.shelf.has_room_for(size.saturating_mul(CROWD)) {
+            self.fences = 0;
+        }
         if self.fences > FENCES_BEFORE_GROWING {
             self.fences = 0;
             if stock.shelf.has_room_for(size) {

@@ -29,8 +29,9 @@ use crate::registry::{self, Claim, State};
 use crate::sync::{Mutex, ShortMutex};
 use crate::trace;
 
-/// For one allocation; a miss costs more than all of these.
+/// For one allocation, and one more for each of these bytes: a miss costs more than all of them.
 const MAX_FENCES: usize = 8;
+const BYTES_FOR_A_FENCE: usize = 2 << 20;
 /// About what releasing a large chunk and making it again takes.
 const PATIENCE: Duration = Duration::from_millis(1);
 
@@ -111,13 +112,13 @@ fn take_after_fence(context: Context, size: usize, requested: usize) -> Option<(
     }
     SEEKERS.fetch_add(1, Relaxed);
     let _leave = OnDrop(|| _ = SEEKERS.fetch_sub(1, Relaxed));
-    for _ in 0..MAX_FENCES {
+    for _ in 0..MAX_FENCES + size / BYTES_FOR_A_FENCE {
         let (device, wanted) = {
             let mut books = BOOKS.lock();
             if let taken @ Some(_) = books.take(context, size, requested) {
                 return taken;
             }
-            books.worth_a_fence(context, size)?
+            books.worth_a_fence(context, size, SEEKERS.load(Relaxed) == 1)?
         };
         let passed = fence_device(&contexts::pin()?, device, wanted).ok()?;
         let mut books = BOOKS.lock();
