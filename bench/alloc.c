@@ -9,6 +9,8 @@ enum { MAX_BURST = 32 };
 static const size_t BURST_BYTES = 2 * GIB;
 /* Long enough for gpumem's thread to go back to sleep, so that waking it is part of the cost. */
 static const double PAUSE_NS = 200e3;
+/* A longer pause leaves a colder core, so every subject waits as long as zeroing could take. */
+static const double ZEROED_BYTES_PER_NS = 2000;
 static const double CLEANING_LIMIT_NS = 20e9;
 
 static const struct setup without_zeroing = {"libgpumem.so.1", "GPUMEM_ZERO=off", NULL};
@@ -99,8 +101,9 @@ static gpumem_stats_t stats(const struct job *job)
 static void settle(const struct job *job)
 {
     double limit = now() + CLEANING_LIMIT_NS;
+    double pause = PAUSE_NS + job->pairs * job->size / ZEROED_BYTES_PER_NS;
     do {
-        double end = now() + PAUSE_NS;
+        double end = now() + pause;
         while (now() < end) {
         }
         if (end > limit) {

@@ -32,6 +32,9 @@ static unsigned below(unsigned bound)
 static int show(const char *call, cudaError_t code)
 {
     printf("%s = %d, last %d\n", call, code, below(3) ? cudaPeekAtLastError() : cudaGetLastError());
+    if (code == cudaErrorLaunchFailure || code == cudaErrorIllegalAddress) {
+        exit(3);
+    }
     return code;
 }
 #define SHOW(call) show(#call, call)
@@ -71,6 +74,7 @@ static void read_edges(struct block *block)
 static void allocate(struct block *block)
 {
     size_t pitch;
+    bool is_waited_for = below(2);
     block->size = random_size();
     switch (below(12)) {
     case 0:
@@ -78,13 +82,14 @@ static void allocate(struct block *block)
         break;
     case 1:
         SHOW(cudaMallocAsync((void **)&block->ptr, block->size, worker));
-        SHOW(cudaStreamSynchronize(worker));
+        /* cudaFree does not wait for work on a pool's memory. */
+        is_waited_for = true;
         break;
     default:
         SHOW(cudaMalloc((void **)&block->ptr, block->size));
     }
     write_edges(block);
-    if (below(2)) {
+    if (is_waited_for) {
         SHOW(cudaStreamSynchronize(worker));
     }
 }
@@ -191,6 +196,8 @@ static void capture(struct block *block)
 {
     cudaGraph_t graph;
     pthread_t thread;
+    /* A free that a capture allows need not wait. */
+    SHOW(cudaStreamSynchronize(worker));
     SHOW(cudaStreamBeginCapture(captured, below(3)));
     if (below(2) && pthread_create(&thread, NULL, call_during_capture, block) == 0) {
         pthread_join(thread, NULL);
