@@ -6,7 +6,7 @@ use super::{blocks, plain};
 use crate::driver::vmm::WholeAllocation;
 use crate::driver::{self, Context, Device, sys};
 use crate::error::{Result, invalid};
-use crate::intercept::contexts;
+use crate::intercept::{self, context_devices, contexts};
 use crate::ipc::exports;
 use crate::registry::Kind;
 use crate::sync::get_or_try_init;
@@ -43,7 +43,10 @@ pub fn allocate(size: usize) -> Result<usize> {
             if contexts::started_late() {
                 contexts::notice(context);
             }
-            Context::current_device()?
+            match intercept::looks_intact() {
+                true => context_devices::of(context)?,
+                false => Context::current_device()?,
+            }
         }
         None => contexts::primary(Device(0)).map(|_| Device(0))?,
     };

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, Ordering::*};
 use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
-use super::captures;
+use super::{captures, context_devices};
 use crate::driver::{Context, Device};
 use crate::error::Result;
 use crate::sync::{Apart, Mutex, unless_busy};
@@ -77,6 +77,7 @@ pub fn notice(context: Context) {
 /// False if it was known already.
 pub fn add(context: Context, device: Device, is_primary: bool) -> bool {
     let mut all = KNOWN.lock();
+    context_devices::remember(context, device);
     if let Some(known) = all.iter_mut().find(|known| known.context == context) {
         known.is_primary |= is_primary;
         return false;
@@ -91,7 +92,9 @@ pub fn add(context: Context, device: Device, is_primary: bool) -> bool {
 }
 
 pub fn remove(context: Context) {
-    KNOWN.lock().retain(|known| known.context != context);
+    let mut all = KNOWN.lock();
+    context_devices::forget(context);
+    all.retain(|known| known.context != context);
 }
 
 pub fn find(context: Context) -> Option<Known> {

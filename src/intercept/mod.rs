@@ -2,6 +2,7 @@
 //! of contexts and captures, the free-hook chain, and forwarding of interposed calls.
 
 pub mod captures;
+pub mod context_devices;
 pub mod contexts;
 pub mod fence;
 pub mod forward;

@@ -8,7 +8,7 @@ use crate::driver::Context;
 use crate::driver::pointer::{self, Location, MemoryType};
 use crate::driver::sys::{CUDA_ERROR_INVALID_VALUE, CUDA_SUCCESS};
 use crate::events::{self, Operation, Timer};
-use crate::intercept::{captures, contexts};
+use crate::intercept::{captures, context_devices, contexts};
 use crate::registry::{self, Buffer, Claimed, Kind, State, imported};
 use crate::{frees, trace};
 
@@ -16,22 +16,24 @@ use crate::{frees, trace};
 #[inline(always)]
 fn record(timer: Timer, base: usize, size: usize, kind: Kind) {
     let range = base..base.saturating_add(size);
-    let location = match kind {
-        Kind::Plain => Context::current_device().map(Location::on),
-        _ => pointer::locate(base),
-    };
-    let Ok(location) = location else {
-        return lose_track_of(range);
-    };
     let context = match kind {
-        // A graph's allocation, which exists only once the graph is launched.
-        Kind::Pooled if location == Location::UNREGISTERED => return registry::forget(range),
         Kind::Pooled => Ok(None),
         _ => Context::current(),
     };
     let Ok(context) = context else {
         return lose_track_of(range);
     };
+    let location = match (kind, context) {
+        (Kind::Plain, Some(context)) => context_devices::of(context).map(Location::on),
+        _ => pointer::locate(base),
+    };
+    let Ok(location) = location else {
+        return lose_track_of(range);
+    };
+    // A graph's allocation, which exists only once the graph is launched.
+    if kind == Kind::Pooled && location == Location::UNREGISTERED {
+        return registry::forget(range);
+    }
     let kind = match location.memory {
         MemoryType::Host => Kind::Pinned,
         _ => kind,
