@@ -6,6 +6,7 @@
 
 mod attachment;
 mod board;
+mod export_table;
 pub mod exports;
 pub mod imports;
 mod mapping;

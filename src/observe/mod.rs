@@ -3,6 +3,8 @@
 mod call;
 mod capture;
 mod context;
+mod foreign;
+mod free;
 mod memory;
 mod vmm;
 
@@ -63,24 +65,24 @@ pub fn targets() -> Vec<Target> {
         essential memory::allocate_pooled: [
             c"cuMemAllocAsync", c"cuMemAllocAsync_ptsz", c"cuMemAllocFromPoolAsync", c"cuMemAllocFromPoolAsync_ptsz",
         ]
-        essential memory::free: [c"cuMemFree_v2"]
-        essential memory::free_in_stream_order: [c"cuMemFreeAsync", c"cuMemFreeAsync_ptsz"]
+        essential free::device: [c"cuMemFree_v2"]
+        essential free::in_stream_order: [c"cuMemFreeAsync", c"cuMemFreeAsync_ptsz"]
         essential memory::allocate_host: [c"cuMemHostAlloc", c"cuMemAllocHost_v2"]
         essential memory::register_host: [c"cuMemHostRegister", c"cuMemHostRegister_v2"]
-        essential memory::free_host: [c"cuMemFreeHost", c"cuMemHostUnregister"]
+        essential free::host: [c"cuMemFreeHost", c"cuMemHostUnregister"]
         essential memory::get_info: [c"cuMemGetInfo_v2"]
-        essential memory::export_legacy: [c"cuIpcGetMemHandle"]
-        essential memory::import, stack: [c"cuIpcOpenMemHandle", c"cuIpcOpenMemHandle_v2"]
-        essential memory::import: [c"cuExternalMemoryGetMappedBuffer"]
-        essential memory::import_pooled: [c"cuMemPoolImportPointer"]
-        essential memory::close_import: [c"cuIpcCloseMemHandle"]
-        essential memory::may_add_memory: [
+        essential foreign::export_legacy: [c"cuIpcGetMemHandle"]
+        essential foreign::import, stack: [c"cuIpcOpenMemHandle", c"cuIpcOpenMemHandle_v2"]
+        essential foreign::import: [c"cuExternalMemoryGetMappedBuffer"]
+        essential foreign::import_pooled: [c"cuMemPoolImportPointer"]
+        essential free::close_import: [c"cuIpcCloseMemHandle"]
+        essential foreign::may_appear: [
             c"cuModuleGetGlobal_v2", c"cuModuleGetFunction", c"cuLibraryGetGlobal", c"cuLibraryGetManaged",
             c"cuLibraryGetKernel", c"cuGraphAddMemAllocNode", c"cuGraphAddNode", c"cuGraphAddNode_v2",
             c"cuGraphicsResourceGetMappedPointer_v2",
             c"cuModuleLoad", c"cuModuleLoadData", c"cuModuleLoadDataEx", c"cuModuleLoadFatBinary",
         ]
-        essential memory::may_end_foreign_memory: [
+        essential foreign::may_go: [
             c"cuModuleUnload", c"cuLibraryUnload", c"cuMemPoolDestroy",
             c"cuGraphicsUnmapResources", c"cuGraphicsUnmapResources_ptsz",
         ]

@@ -222,7 +222,12 @@ impl Books {
     }
 
     /// The fence that could make a chunk of this size reusable, unless a new chunk is better.
-    pub fn worth_a_fence(&mut self, context: Context, size: usize, is_alone: bool) -> Option<(Device, Stamp)> {
+    pub fn worth_a_fence(
+        &mut self,
+        context: Context,
+        size: usize,
+        is_alone: bool,
+    ) -> Option<(Device, Stamp)> {
         let stock = self
             .stocks
             .iter()
