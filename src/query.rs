@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::driver::pointer::{self, Location};
+use crate::driver::sys::CUDA_ERROR_NOT_PERMITTED;
 use crate::error::{Error, Result, invalid};
 use crate::intercept::{self, contexts, hooks};
 use crate::ipc::exports;
@@ -32,13 +33,18 @@ pub fn locate(address: usize) -> Result<Location> {
     if address < PAGE || !has_gpu()? {
         return Ok(Location::UNREGISTERED);
     }
-    if intercept::looks_intact() {
-        let entry = look_up(address)?;
-        return Ok(entry.map_or(Location::UNREGISTERED, |entry| entry.location));
-    }
-    intercept::verify();
-    DRIVER_QUERIES.fetch_add(1, Relaxed);
-    pointer::locate(address)
+    let located = if intercept::looks_intact() {
+        look_up(address).map(|entry| entry.map_or(Location::UNREGISTERED, |entry| entry.location))
+    } else {
+        intercept::verify();
+        DRIVER_QUERIES.fetch_add(1, Relaxed);
+        pointer::locate(address)
+    };
+    // The driver answers nothing inside a stream's host function, where MPICH sends and receives.
+    located.or_else(|error| match error.driver_code() {
+        Some(CUDA_ERROR_NOT_PERMITTED) if is_readable(address) => Ok(Location::UNREGISTERED),
+        _ => Err(error),
+    })
 }
 
 fn has_gpu() -> Result<bool> {

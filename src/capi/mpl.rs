@@ -119,7 +119,10 @@ pub extern "C" fn MPL_gpu_query_pointer_attr(
 #[inline(never)]
 fn query_slowly(ptr: *const c_void, attr: Option<&mut MPL_pointer_attr_t>) -> c_int {
     result("MPL_gpu_query_pointer_attr", || {
-        *required(attr, "attr")? = attributes(query::locate(ptr as usize)?);
+        let attr = required(attr, "attr")?;
+        // MPICH mostly ignores a failure, and would go by whatever its stack held.
+        *attr = attributes(Location::UNREGISTERED);
+        *attr = attributes(query::locate(ptr as usize)?);
         Ok(())
     })
 }

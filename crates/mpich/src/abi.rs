@@ -8,6 +8,7 @@ pub const MPL_SUCCESS: c_int = 0;
 pub const MPL_GPU_TYPE_CUDA: c_int = 1;
 pub const MPL_GPU_DEVICE_INVALID: c_int = -1;
 /// `MPL_pointer_type_t`, `cudaMemoryType` and gpumem number the kinds of memory alike.
+pub const MPL_GPU_POINTER_UNREGISTERED_HOST: c_int = 0;
 pub const MPL_GPU_POINTER_DEV: c_int = 2;
 pub const MPL_GPU_IPC_HANDLE_SHAREABLE: c_int = 0;
 

@@ -194,3 +194,25 @@ TEST(answers_hold_while_other_threads_allocate, .modes = INTERCEPT_ON)
     allocate_all();
     run_threads(4, churn_or_query);
 }
+
+static void query_in_host_function(void *device_buffer)
+{
+    char on_this_stack = 0;
+    CHECK_TYPE(&on_this_stack, MPL_GPU_POINTER_UNREGISTERED_HOST, -2);
+    if (gpumem_is_intercepting()) {
+        CHECK_TYPE(device_buffer, MPL_GPU_POINTER_DEV, 0);
+    } else {
+        MPL_pointer_attr_t attr;
+        CHECK_REFUSED(MPL_gpu_query_pointer_attr(device_buffer, &attr), MPL_ERR_GPU_INTERNAL,
+                      "CUDA_ERROR_NOT_PERMITTED");
+    }
+}
+
+TEST(a_host_function_gets_answers_that_the_driver_refuses_it)
+{
+    start_mpl();
+    use_device(0);
+    cudaStream_t stream = new_stream();
+    CHECK_OK(cudaLaunchHostFunc(stream, query_in_host_function, cuda_alloc(PAGE)));
+    CHECK_OK(cudaStreamSynchronize(stream));
+}

@@ -5,7 +5,7 @@ use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::ptr::null;
 
-use crate::abi::{MPL_GPU_DEVICE_INVALID, MPL_GPU_POINTER_DEV, PointerAttr};
+use crate::abi::{MPL_GPU_DEVICE_INVALID, MPL_GPU_POINTER_DEV, MPL_GPU_POINTER_UNREGISTERED_HOST, PointerAttr};
 use crate::error::{Result, check, guard, mpl_call, null_argument, required};
 use crate::gpumem::{
     PointerInfo, SUCCESS, gpumem_buffer_bounds, gpumem_ipc_can_export, gpumem_ipc_export,
@@ -27,6 +27,8 @@ unsafe extern "C" fn MPL_gpu_query_pointer_attr(
     mpl_call(|| {
         // SAFETY: the caller's contract.
         let attr = unsafe { required(attr, "MPL_gpu_query_pointer_attr: attr") }?;
+        // MPICH mostly ignores a failure, and would go by whatever its stack held.
+        (attr.kind, attr.device) = (MPL_GPU_POINTER_UNREGISTERED_HOST, MPL_GPU_DEVICE_INVALID);
         let info = &mut attr.device_attr;
         match frees::being_delivered(ptr) {
             Some(freed) => {

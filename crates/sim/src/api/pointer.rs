@@ -3,6 +3,7 @@
 use super::host::HOST_PAGE;
 use super::prelude::*;
 use crate::model::transfer::Engine;
+use crate::model::work::IN_HOST_FUNCTION;
 
 const MEMORY_HOST: u32 = 1;
 const MEMORY_DEVICE: u32 = 2;
@@ -166,6 +167,7 @@ entry_points!(
         outs: In<Out<u64>>,
         address: usize,
     ) -> Status {
+        ensure(!IN_HOST_FUNCTION.get(), NOT_PERMITTED)?;
         let facts = Facts::of(gpu, address);
         // SAFETY: the caller gives the length of both arrays.
         let (attributes, outs) = unsafe {

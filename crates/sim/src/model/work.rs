@@ -4,6 +4,7 @@
 use super::memory::{Kind, Region};
 use super::{Gpu, Handle};
 use gpumem_sim_common::status::*;
+use std::cell::Cell;
 use std::collections::HashMap;
 use std::time::Duration;
 
@@ -12,6 +13,16 @@ pub type TaskId = u64;
 pub type HostFunction = extern "C" fn(usize);
 
 const POLL: Duration = Duration::from_micros(200);
+
+thread_local! {
+    pub static IN_HOST_FUNCTION: Cell<bool> = const { Cell::new(false) };
+}
+
+fn run_host(function: HostFunction, data: usize) {
+    IN_HOST_FUNCTION.set(true);
+    function(data);
+    IN_HOST_FUNCTION.set(false);
+}
 
 #[derive(Clone)]
 pub enum Op {
@@ -144,7 +155,7 @@ impl Gpu {
             Op::Nothing => Ok(()),
             Op::Hold => return false,
             Op::Sleep(time) => return in_background(id, move || std::thread::sleep(time)),
-            Op::Host(function, data) => return in_background(id, move || function(data)),
+            Op::Host(function, data) => return in_background(id, move || run_host(function, data)),
             Op::WaitValue {
                 address,
                 value,
