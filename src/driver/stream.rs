@@ -17,6 +17,7 @@ entry_points! { unobserved;
     fn cuStreamGetCtx(stream: StreamRef, context: &mut usize);
     fn cuStreamGetId(stream: StreamRef, id: &mut u64);
     fn cuStreamWaitEvent(stream: StreamRef, event: usize, flags: u32);
+    fn cuStreamQuery(stream: StreamRef);
     fn cuMemsetD8Async(address: usize, byte: u8, count: usize, stream: usize);
     fn cuEventCreate(event: &mut usize, flags: u32);
     fn cuEventDestroy_v2(event: usize);
@@ -142,11 +143,14 @@ impl Event {
 
     /// Needs [`RelaxedCapture`], or it invalidates a global-mode capture.
     pub fn is_complete(&self) -> Result<bool> {
-        match cuEventQuery(self.0) {
-            Ok(()) => Ok(true),
-            Err(error) if error.driver_code() == Some(sys::CUDA_ERROR_NOT_READY) => Ok(false),
-            Err(error) => Err(error),
-        }
+        is_ready(cuEventQuery(self.0))
+    }
+}
+
+fn is_ready(answer: Result<()>) -> Result<bool> {
+    match answer {
+        Err(error) if error.driver_code() == Some(sys::CUDA_ERROR_NOT_READY) => Ok(false),
+        answer => answer.map(|()| true),
     }
 }
 
@@ -191,15 +195,19 @@ pub struct Milestone {
 }
 
 impl Milestone {
-    /// `context` is current, and is the stream's.
-    pub fn record(stream: StreamRef, context: Context) -> Result<Milestone> {
+    /// `None` if the stream has no work left. `context` is current, and is the stream's.
+    pub fn unless_idle(stream: StreamRef, context: Context) -> Result<Option<Milestone>> {
+        let _relaxed = RelaxedCapture::enter()?;
+        if is_ready(cuStreamQuery(stream))? {
+            return Ok(None);
+        }
         let lifetime = Lifetime::of(context)?;
         let event = Event::new()?;
         event.record(stream)?;
-        Ok(Milestone {
+        Ok(Some(Milestone {
             event: Some(event),
             lifetime,
-        })
+        }))
     }
 
     pub fn wait(&self) -> Result<()> {

@@ -31,7 +31,7 @@ struct Allocation {
     device: Device,
     origin: Origin,
     handle_type: HandleType,
-    /// `None` if the shadow was ready from the start.
+    /// `None` if the shadow was zero by the end of the allocation.
     zeroed: Option<Milestone>,
     is_leaving: AtomicBool,
 }
@@ -105,8 +105,8 @@ pub fn allocate(size: usize, device: Device, stream: StreamRef, pool: Pool) -> R
         let (real, zeroed) = if can_queue {
             // The device zeroes the shadow while the host maps the real memory.
             stream.zero(slot.shadow.start, slot.shadow.len())?;
-            Milestone::record(stream, context)
-                .and_then(|zeroed| Ok((create(&slot.real)?, Some(zeroed))))
+            create(&slot.real)
+                .and_then(|real| Ok((real, Milestone::unless_idle(stream, context)?)))
                 .inspect_err(|_| log_failed_release(wait_for(stream)))?
         } else {
             copy::initialize(slot.shadow.clone(), &[])?;

@@ -1,7 +1,7 @@
 """Times GSan's allocate + free, and its first allocation, for gpumem and for Triton's own.
 
-Each has a process of its own, so that gpumem's interception is not in Triton's figures. The two
-take turns, and both are called through Triton's Python functions.
+Each has processes of its own, so that gpumem's interception is not in Triton's figures. They take
+turns, and both are called through Triton's Python functions.
 """
 
 import multiprocessing
@@ -12,8 +12,11 @@ import time
 
 MIB = 1 << 20
 #: The turns for each size. The driver's own times drift by tens of percent, so there are many.
-TURNS = {2 * MIB: 800, 64 * MIB: 250, 1024 * MIB: 25}
+TURNS = {2 * MIB: 800, 64 * MIB: 200, 1024 * MIB: 16}
 PAIRS_IN_A_TURN = 5
+#: For each allocator: the same calls are steadily slower in one process than in another.
+PROCESSES = 4
+NAMES = ("gpumem", "Triton")
 
 
 def worker(name, cache, pipe):
@@ -57,17 +60,18 @@ def ask(pipe, request):
 
 
 def report(pipes):
-    first = {name: ask(pipe, "go") for name, pipe in pipes.items()}
+    # The first of Triton's processes compiles its module, and the others find it in the cache.
+    first = {name: [ask(pipe, "go") for pipe in pipes[name]] for name in NAMES}
     print(
-        f"first allocation, cold cache: gpumem {first['gpumem'] * 1e3:.1f} ms, "
-        f"Triton {first['Triton'] * 1e3:.1f} ms"
+        f"first allocation, cold cache: gpumem {first['gpumem'][0] * 1e3:.1f} ms, "
+        f"Triton {first['Triton'][0] * 1e3:.1f} ms"
     )
     for size, count in TURNS.items():
         turns = []
         for turn in range(count):
-            order = sorted(pipes, reverse=turn % 2 == 1)
-            turns.append({name: ask(pipes[name], size) for name in order})
-        ours, theirs = (statistics.median(turn[name] for turn in turns) for name in pipes)
+            order = sorted(NAMES, reverse=turn // PROCESSES % 2 == 1)
+            turns.append({name: ask(pipes[name][turn % PROCESSES], size) for name in order})
+        ours, theirs = (statistics.median(turn[name] for turn in turns) for name in NAMES)
         ratios = sorted(turn["gpumem"] / turn["Triton"] for turn in turns)
         # The ranks that hold the true median with 95% confidence.
         edge = int(count / 2 - 0.98 * count**0.5)
@@ -81,16 +85,18 @@ def report(pipes):
 def main():
     context = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as caches:
-        pipes, workers = {}, []
-        for name in ("gpumem", "Triton"):
-            pipes[name], theirs = context.Pipe()
+        pipes, workers = {name: [] for name in NAMES}, []
+        for name in NAMES * PROCESSES:
+            ours, theirs = context.Pipe()
+            pipes[name].append(ours)
             arguments = name, os.path.join(caches, name), theirs
             workers.append(context.Process(target=worker, args=arguments, daemon=True))
             workers[-1].start()
             theirs.close()
-        print(*{pipe.recv() for pipe in pipes.values()})
+        everyone = [pipe for name in NAMES for pipe in pipes[name]]
+        print(*{pipe.recv() for pipe in everyone})
         report(pipes)
-        for pipe in pipes.values():
+        for pipe in everyone:
             pipe.send(None)
         for process in workers:
             process.join()
