@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use crate::driver::pointer;
 use crate::error::Result;
 use crate::events::{self, Operation, Timer};
 use crate::intercept::{self, contexts, hooks};
@@ -38,7 +39,7 @@ pub fn fire_hooks(buffer: &Range<usize>) -> bool {
 #[inline(always)]
 pub fn claim(address: usize, accepts: fn(Kind) -> bool) -> Option<Claim> {
     let recorded = match intercept::is_active() {
-        true => registry::claim_recorded(address),
+        true => registry::claim_recorded(address, identity_if_needed(address)),
         false => Claimed::Unknown,
     };
     match recorded {
@@ -49,6 +50,15 @@ pub fn claim(address: usize, accepts: fn(Kind) -> bool) -> Option<Claim> {
         }
         Claimed::Refused if !may_hide_another(address) => None,
         Claimed::Refused | Claimed::Unknown => claim_unrecorded(address, accepts),
+    }
+}
+
+/// For a second free that races this one: see [`may_hide_another`].
+#[inline(always)]
+fn identity_if_needed(address: usize) -> u64 {
+    match contexts::started_late() {
+        true => pointer::buffer_id(address).ok().flatten().unwrap_or(0),
+        false => 0,
     }
 }
 

@@ -24,7 +24,7 @@ pub fn device(call: &Call) -> i32 {
 /// With no hook, export or cache to tell, only the registry follows the free.
 #[inline(never)]
 fn free_unheard(call: &Call) -> i32 {
-    match registry::claim_recorded(call.arguments[0]) {
+    match registry::claim_recorded(call.arguments[0], 0) {
         Claimed::Won(claim) if claim.buffer.entry.kind == Kind::Plain && !trace::is_on() => {
             let code = call.forward();
             claim.settle(code == CUDA_SUCCESS);

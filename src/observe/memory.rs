@@ -41,10 +41,7 @@ fn record(timer: Timer, base: usize, size: usize, kind: Kind) {
         let operation = Operation::AllocateMiss;
         timer.record(operation, source, location.device, &range, size);
     }
-    let mut buffer = Buffer::new(range.clone(), location, kind).in_context(context);
-    if contexts::started_late() {
-        buffer.identity = pointer::buffer_id(base).ok().flatten().unwrap_or(0);
-    }
+    let buffer = Buffer::new(range.clone(), location, kind).in_context(context);
     if !registry::insert(&buffer) {
         lose_track_of(range);
     }

@@ -32,7 +32,7 @@ pub struct Books {
 #[derive(Clone, Copy, Default)]
 pub struct Details {
     context: Option<Context>,
-    identity: u64,
+    pub identity: u64,
     /// 0 unless the buffer's free is under way.
     pub claim: u32,
     presence: Presence,

@@ -16,6 +16,7 @@ pub struct Claim {
     pub buffer: Buffer,
     id: Option<RecordId>,
     number: u32,
+    was_recorded: bool,
 }
 
 pub enum Claimed {
@@ -25,16 +26,19 @@ pub enum Claimed {
     Unknown,
 }
 
-/// Claims the recorded buffer that starts at `base`.
+/// Claims the recorded buffer that starts at `base`. Its record gets `identity` if it has none.
 #[inline(always)]
-pub fn claim_recorded(base: usize) -> Claimed {
+pub fn claim_recorded(base: usize, identity: u64) -> Claimed {
     let mut books = BOOKS.lock();
     match books.find(base) {
         None => Claimed::Unknown,
         Some((_, buffer)) if buffer.entry.kind == Kind::Pageable => Claimed::Unknown,
-        Some((id, buffer))
+        Some((id, mut buffer))
             if buffer.entry.range.start == base && buffer.entry.state == State::Live =>
         {
+            if buffer.identity == 0 {
+                (buffer.identity, books.details(id).identity) = (identity, identity);
+            }
             Claimed::Won(Claim::new(&mut books, Some(id), buffer))
         }
         Some(_) => Claimed::Refused,
@@ -54,7 +58,10 @@ pub fn claim_described(buffer: Buffer) -> Option<Claim> {
         return None;
     }
     let id = books.insert(&buffer);
-    Some(Claim::new(&mut books, id, buffer))
+    Some(Claim {
+        was_recorded: false,
+        ..Claim::new(&mut books, id, buffer)
+    })
 }
 
 /// Runs `release`, which ends the memory in `range`. Nothing is learned there meanwhile, and a
@@ -83,17 +90,18 @@ impl Claim {
             TREE.set_state(&mut books.writer, id, State::Leaving);
             books.details(id).claim = number;
         }
-        Claim { buffer, id, number }
+        Claim { buffer, id, number, was_recorded: true }
     }
 
-    /// Forgets the buffer if it is gone, and makes it live again if its free failed.
+    /// Forgets the buffer if it is gone. If its free failed, the registry is left as it was: a buffer
+    /// that only the driver vouched for may have gone by another thread's free.
     #[inline(always)]
     pub fn settle(self, gone: bool) {
-        if !gone && self.buffer.entry.kind != Kind::Graph {
+        if !gone && self.was_recorded {
             return self.stay(State::Live);
         }
         let mut books = BOOKS.lock();
-        if self.buffer.identity != 0 {
+        if gone && self.buffer.identity != 0 {
             remember_freed(&mut books, self.buffer.entry.kind, self.buffer.identity);
         }
         match self.record(&mut books) {

@@ -105,10 +105,10 @@ fn buffer(range: Range<usize>) -> Buffer {
 #[test]
 fn a_late_settle_leaves_the_next_buffer_at_that_address() {
     insert(&buffer(0x7000..0x7100));
-    let Claimed::Won(claim) = claim_recorded(0x7000) else {
+    let Claimed::Won(claim) = claim_recorded(0x7000, 0) else {
         panic!("a live buffer can be claimed");
     };
-    assert!(matches!(claim_recorded(0x7000), Claimed::Refused));
+    assert!(matches!(claim_recorded(0x7000, 0), Claimed::Refused));
     insert(&buffer(0x7000..0x7200));
     claim.settle(true);
     assert_eq!(find(0x7000), Some(buffer(0x7000..0x7200).entry));
@@ -133,7 +133,7 @@ fn a_freed_range_is_unknown_until_it_comes_back() {
             assert_eq!(find(range.start), Some(buffer(range.clone()).entry));
             departing(range.clone(), || {});
             assert_eq!(find(range.start), None);
-            assert!(matches!(claim_recorded(range.start), Claimed::Unknown));
+            assert!(matches!(claim_recorded(range.start, 0), Claimed::Unknown));
         }
         assert_eq!(known(), []);
     }
@@ -154,4 +154,20 @@ fn every_kind_and_state_survives_its_tag() {
             assert_eq!(Entry::from_tag(8..16, entry.tag()), entry);
         }
     }
+}
+
+#[test]
+fn a_second_free_is_known_by_the_identity_that_the_first_gave() {
+    let described = |identity| Buffer { identity, ..buffer(0xb000..0xb100) };
+    insert(&described(0));
+    let Claimed::Won(first) = claim_recorded(0xb000, 77) else {
+        panic!("a live buffer can be claimed");
+    };
+    assert!(claim_described(described(77)).is_none());
+    first.settle(true);
+    assert!(claim_described(described(77)).is_none());
+
+    let unrecorded = claim_described(described(78));
+    unrecorded.expect("it is another buffer").settle(false);
+    assert_eq!(find(0xb000), None);
 }

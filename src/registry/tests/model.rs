@@ -53,7 +53,7 @@ impl Driver {
     }
 
     fn claim(&self) -> Option<Claim> {
-        match claim_recorded(LOW.start) {
+        match claim_recorded(LOW.start, 0) {
             Claimed::Won(claim) => Some(claim),
             Claimed::Refused => None,
             Claimed::Unknown => claim_described(self.describe()?),
