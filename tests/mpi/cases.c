@@ -250,6 +250,8 @@ static void refused(enum kind kind)
 #define EXPORTABLE (ONLY(PLAIN) | ONLY(NCCL) | ONLY(STOCK_NCCL) | ONLY(VMM))
 #define IF_STAGED(kind) (STAGES_UNEXPORTABLE ? ONLY(kind) : 0)
 #define ON_DEVICE (EXPORTABLE | IF_STAGED(ASYNC))
+/* 3.4.1 calls the core, which shares an exportable pool. The adapters do not. */
+#define SENDABLE_POOL (MPICH_NUMVERSION < 40000000 ? ONLY(POOL) : IF_STAGED(POOL))
 
 static const struct test {
     const char *name;
@@ -257,7 +259,7 @@ static const struct test {
     unsigned kinds;
 } tests[] = {
     {"messages", messages, ON_DEVICE | ONLY(MANAGED) | ONLY(PINNED)},
-    {"reallocate", reallocate, ON_DEVICE | IF_STAGED(POOL)},
+    {"reallocate", reallocate, ON_DEVICE | SENDABLE_POOL},
     {"several-receivers", several_receivers, ON_DEVICE},
     {"out-of-order", out_of_order, ON_DEVICE},
     {"windows", windows, ON_DEVICE},
@@ -268,7 +270,7 @@ static const struct test {
     {"enqueued", enqueued, 0},
 #endif
 #if !STAGES_UNEXPORTABLE
-    {"refused", refused, ONLY(ASYNC) | ONLY(POOL)},
+    {"refused", refused, (ONLY(ASYNC) | ONLY(POOL)) & ~SENDABLE_POOL},
 #endif
 };
 

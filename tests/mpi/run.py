@@ -50,8 +50,10 @@ def case_jobs(mpich: Mpich, simulated: bool) -> list[Job]:
         streams = {"MPIR_CVAR_CH4_RESERVE_VCIS": "1"}
         events = streams | {"MPIR_CVAR_CH4_ENABLE_STREAM_WORKQ": "1"}
         runs += [("shared", env, ["enqueued/ncclMemAlloc"]) for env in (streams, events)]
+    # 3.4.1 has no adapter to turn that cache off.
+    usual = {"MPIR_CVAR_CH4_IPC_GPU_HANDLE_CACHE": "0"} if mpich.version < "4" else {}
     return [
-        Job(mpich, "gpumem", 3, [f"programs/cases-{linking}", *names], env)
+        Job(mpich, "gpumem", 3, [f"programs/cases-{linking}", *names], usual | env)
         for linking, env, names in runs
     ]
 
