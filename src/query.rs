@@ -67,7 +67,7 @@ pub fn buffer(address: usize) -> Result<Option<Entry>> {
     }
     exports::note_unwatched();
     if let Some(entry) = registry::find(address).filter(|entry| entry.kind == Kind::Arena) {
-        return Ok(Some(entry));
+        return Ok(Some(entry).filter(|entry| entry.state != State::Parked));
     }
     DRIVER_QUERIES.fetch_add(1, Relaxed);
     let entry = registry::describe(address)?.map(|described| described.buffer.entry);

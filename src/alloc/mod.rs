@@ -5,9 +5,11 @@ pub mod heap;
 pub mod malloc;
 pub mod nccl;
 pub mod plain;
+pub mod segment;
 pub mod shadow_pool;
 mod shelf;
 pub mod space;
+pub mod spare;
 
 use std::time::{Duration, Instant};
 
@@ -24,11 +26,12 @@ const PEER_PATIENCE: Duration = Duration::from_millis(250);
 pub fn flush(chosen: impl Fn(Device) -> bool) {
     blocks::flush(&chosen, Instant::now() + FLUSH_PATIENCE);
     malloc::flush(&chosen);
+    spare::flush(&chosen);
 }
 
 /// Bytes that a flush would give back.
 pub fn cached_bytes(device: Device) -> usize {
-    blocks::cached_bytes(device) + malloc::cached_bytes(device)
+    blocks::cached_bytes(device) + malloc::cached_bytes(device) + spare::cached_bytes(device)
 }
 
 /// Runs `allocate`, and again after making room if the device was full.

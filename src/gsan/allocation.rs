@@ -9,7 +9,9 @@ use super::context;
 use super::handle::{self, Exported, HandleType, Received};
 use super::layout::Pool;
 use super::setup::{self, Site};
-use super::space::{Origin, Segment, Slot};
+use super::space::Slot;
+use crate::alloc::segment::{Origin, Segment};
+use crate::alloc::spare;
 use crate::driver::context::Entered;
 use crate::driver::loader::log_failed_release;
 use crate::driver::stream::{Milestone, RelaxedCapture, StreamRef};
@@ -25,8 +27,9 @@ static LIVE: Mutex<BTreeMap<usize, Arc<Allocation>>> = Mutex::new(BTreeMap::new(
 /// Its last holder unmaps it, so an export and a free may run at once.
 #[derive(Debug)]
 struct Allocation {
-    /// Real and shadow.
-    segments: [Segment; 2],
+    real: Segment,
+    /// `None` only while it is dropped.
+    shadow: Option<Segment>,
     slot: Slot,
     device: Device,
     origin: Origin,
@@ -34,6 +37,8 @@ struct Allocation {
     /// `None` if the shadow was zero by the end of the allocation.
     zeroed: Option<Milestone>,
     is_leaving: AtomicBool,
+    /// Another process may go on writing to its shadow.
+    is_shared: AtomicBool,
 }
 
 impl Allocation {
@@ -54,22 +59,28 @@ impl Allocation {
         address
     }
 
-    fn new(site: &Site, slot: Slot, segments: [Segment; 2], origin: Origin) -> Allocation {
+    fn new(site: &Site, slot: Slot, [real, shadow]: [Segment; 2], origin: Origin) -> Allocation {
         Allocation {
-            segments,
+            real,
+            shadow: Some(shadow),
             slot,
             device: site.device,
             origin,
             handle_type: site.runtime.handle_type,
             zeroed: None,
             is_leaving: AtomicBool::new(false),
+            is_shared: AtomicBool::new(origin == Origin::Imported),
         }
     }
 }
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        for segment in &mut self.segments {
+        let mut shadow = self.shadow.take();
+        if !*self.is_shared.get_mut() {
+            shadow = shadow.and_then(|shadow| spare::keep(shadow, self.device).err());
+        }
+        for segment in std::iter::once(&mut self.real).chain(&mut shadow) {
             log_failed_release(segment.unmap().inspect_err(|_| self.slot.abandon()));
         }
     }
@@ -101,7 +112,7 @@ pub fn allocate(size: usize, device: Device, stream: StreamRef, pool: Pool) -> R
             let physical = handle::create(range.len(), &site.properties)?;
             Segment::map(range.clone(), physical, device, Origin::Own)
         };
-        let shadow = create(&slot.shadow)?;
+        let shadow = spare::take(&slot.shadow, device).map_or_else(|| create(&slot.shadow), Ok)?;
         let (real, zeroed) = if can_queue {
             // The device zeroes the shadow while the host maps the real memory.
             stream.zero(slot.shadow.start, slot.shadow.len())?;
@@ -140,7 +151,9 @@ pub fn free(address: usize, stream: StreamRef) -> Result<()> {
         .inspect_err(|_| allocation.is_leaving.store(false, Relaxed))?;
     if allocation.origin == Origin::Own {
         frees::announce(allocation.slot.real.clone());
-        frees::announce(allocation.slot.shadow.clone());
+        if frees::announce(allocation.slot.shadow.clone()) {
+            allocation.is_shared.store(true, Relaxed);
+        }
         allocation.trace(Timer::UNTIMED, Operation::Free, allocation.slot.real.len());
     }
     LIVE.lock().remove(&address);
@@ -195,7 +208,9 @@ pub fn export(address: usize, wanted: HandleType) -> Result<Shared<Exported>> {
         )));
     }
     allocation.wait_until_zeroed()?;
-    let [real, shadow] = &allocation.segments;
+    allocation.is_shared.store(true, Relaxed);
+    let (real, shadow) = (&allocation.real, allocation.shadow.as_ref());
+    let shadow = shadow.expect("it is not being dropped");
     Ok(Shared {
         real: allocation.handle_type.export(&real.physical, wanted)?,
         shadow: allocation.handle_type.export(&shadow.physical, wanted)?,
@@ -214,6 +229,7 @@ pub fn import(shared: &Shared<Received>, device: Device) -> Result<usize> {
             ));
         }
         let slot = site.runtime.space.take(shared.pool, size)?;
+        spare::flush(|_| true);
         let map = |range: &Range<usize>, handle: &Received| {
             Segment::map(range.clone(), handle.import()?, device, Origin::Imported)
         };

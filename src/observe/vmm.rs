@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::call::{Call, making_room};
-use crate::alloc::blocks;
+use crate::alloc::{blocks, spare};
 use crate::driver::pointer::{self, Attributes, MemoryType};
 use crate::driver::sys::CUDA_SUCCESS;
 use crate::events::{Operation, Source, Timer};
@@ -37,7 +37,7 @@ pub fn import(call: &Call) -> i32 {
 /// `cuMemRetainAllocationHandle(handle*, address)`. With a block's handle the program can map it
 /// elsewhere or send it to a peer, as NCCL's registration does, and we could not order that use.
 pub fn retain(call: &Call) -> i32 {
-    never_reuse_block_at(call.arguments[1]);
+    never_reuse_at(call.arguments[1]);
     call.creating(|handle| {
         if imported::contains(call.arguments[1]) {
             IMPORTED_HANDLES.lock().insert(handle, ());
@@ -47,7 +47,7 @@ pub fn retain(call: &Call) -> i32 {
 
 /// `cuMemSetAccess(address, ..)`. A block's next owner expects the access that we gave it.
 pub fn set_access(call: &Call) -> i32 {
-    never_reuse_block_at(call.arguments[0]);
+    never_reuse_at(call.arguments[0]);
     call.forward_making_room()
 }
 
@@ -57,13 +57,15 @@ pub fn bind_multicast(call: &Call) -> i32 {
     call.arguments[2..4]
         .iter()
         .copied()
-        .for_each(never_reuse_block_at);
+        .for_each(never_reuse_at);
     call.forward()
 }
 
-fn never_reuse_block_at(address: usize) {
-    if let Some(block) = registry::find(address).filter(|entry| entry.kind == Kind::Block) {
-        blocks::never_reuse(block.range.start);
+fn never_reuse_at(address: usize) {
+    match registry::find(address) {
+        Some(entry) if entry.kind == Kind::Block => blocks::never_reuse(entry.range.start),
+        Some(entry) if entry.kind == Kind::Arena => spare::stop(),
+        _ => {}
     }
 }
 

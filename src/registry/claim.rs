@@ -90,7 +90,12 @@ impl Claim {
             TREE.set_state(&mut books.writer, id, State::Leaving);
             books.details(id).claim = number;
         }
-        Claim { buffer, id, number, was_recorded: true }
+        Claim {
+            buffer,
+            id,
+            number,
+            was_recorded: true,
+        }
     }
 
     /// Forgets the buffer if it is gone. If its free failed, the registry is left as it was: a buffer

@@ -158,7 +158,10 @@ fn every_kind_and_state_survives_its_tag() {
 
 #[test]
 fn a_second_free_is_known_by_the_identity_that_the_first_gave() {
-    let described = |identity| Buffer { identity, ..buffer(0xb000..0xb100) };
+    let described = |identity| Buffer {
+        identity,
+        ..buffer(0xb000..0xb100)
+    };
     insert(&described(0));
     let Claimed::Won(first) = claim_recorded(0xb000, 77) else {
         panic!("a live buffer can be claimed");

@@ -5,7 +5,9 @@ use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::ptr::null;
 
-use crate::abi::{MPL_GPU_DEVICE_INVALID, MPL_GPU_POINTER_DEV, MPL_GPU_POINTER_UNREGISTERED_HOST, PointerAttr};
+use crate::abi::{
+    MPL_GPU_DEVICE_INVALID, MPL_GPU_POINTER_DEV, MPL_GPU_POINTER_UNREGISTERED_HOST, PointerAttr,
+};
 use crate::error::{Result, check, guard, mpl_call, null_argument, required};
 use crate::gpumem::{
     PointerInfo, SUCCESS, gpumem_buffer_bounds, gpumem_ipc_can_export, gpumem_ipc_export,
