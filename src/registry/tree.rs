@@ -375,7 +375,7 @@ impl Span {
     /// The child that holds one of these addresses.
     #[inline(always)]
     fn index_of(self, address: usize) -> usize {
-        (address % (1 << self.shift) >> self.child(0).shift) % FAN
+        ((address % (1 << self.shift)) >> self.child(0).shift) % FAN
     }
 
     /// The children that `range` touches, which is at least one.
