@@ -24,7 +24,7 @@ impl Pool {
     /// wait for another in order to reuse memory.
     pub fn private(device: Device) -> Result<Pool> {
         let properties = sys::CUmemPoolProps {
-            alloc_type: sys::CU_MEM_ALLOCATION_TYPE_PINNED,
+            allocType: sys::CU_MEM_ALLOCATION_TYPE_PINNED,
             location: sys::CUmemLocation {
                 r#type: sys::CU_MEM_LOCATION_TYPE_DEVICE,
                 id: device.0,

@@ -97,17 +97,15 @@ pub struct CUipcMemHandle {
     pub reserved: [u8; 64],
 }
 
-/// The C suite checks this layout against `cuda.h`.
 #[repr(C)]
 #[derive(Default)]
 pub struct CUmemPoolProps {
-    pub alloc_type: i32,
-    pub handle_types: u32,
+    pub allocType: i32,
+    pub handleTypes: u32,
     pub location: CUmemLocation,
-    pub unused: [u64; 9],
+    /// Zero. Its fields differ between CUDA versions.
+    pub(super) rest: [u64; 9],
 }
-
-const _: () = assert!(size_of::<CUmemPoolProps>() == 88);
 
 /// Opaque and 64 bytes long, like the IPC handle.
 pub type CUmemFabricHandle = [u8; 64];

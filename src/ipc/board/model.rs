@@ -9,7 +9,8 @@ use bytemuck::Zeroable;
 use super::*;
 use crate::driver::Device;
 use crate::ipc::attachment::Attachment;
-use crate::ipc::mappings::{Mappings, Use};
+use crate::ipc::mapping::Use;
+use crate::ipc::mappings::Mappings;
 use crate::ipc::peer::Peer;
 use crate::ipc::ticket::Ticket;
 use crate::sync::model::{self, race};
@@ -68,11 +69,11 @@ impl Pair {
 
     fn map_again(&self, ticket: &Ticket) -> bool {
         let mapped = self.mappings().acquire(ticket, DEVICE, Use::Counted, false);
-        mapped == Ok(Some(MAPPED))
+        mapped == Ok(MAPPED)
     }
 
     fn unmap(&self) {
-        self.mappings().unmap(MAPPED.start, IDLE_CAP).unwrap();
+        assert!(self.mappings().unmap(MAPPED.start, IDLE_CAP));
     }
 }
 
