@@ -70,7 +70,9 @@ TEST(heap_aligns_to_4096_unless_asked_and_keeps_bytes_through_reuse)
     CHECK_OK(gpumem_heap_destroy(heap));
     CHECK_FREED(first, PAGE);
     wait_until_clean();
-    CHECK_ZERO(heap_alloc(heap_new(64 * KIB), 100, 0), 100);
+    heap = heap_new(64 * KIB);
+    CHECK_ZERO(heap_alloc(heap, 100, 0), 100);
+    CHECK_OK(gpumem_heap_destroy(heap));
 }
 
 TEST(heap_refuses_bad_input_and_stays_as_it_was, .modes = INTERCEPT_ON)
@@ -101,7 +103,9 @@ TEST(heap_refuses_bad_input_and_stays_as_it_was, .modes = INTERCEPT_ON)
     CHECK_INVALID(gpumem_heap_free(NULL, buffer), "heap is NULL");
     CHECK_INVALID(gpumem_heap_free(heap, buffer + 1), "no buffer starts");
     CHECK_INVALID(gpumem_heap_free(heap, buffer - 1), "outside the heap");
-    CHECK_INVALID(gpumem_heap_free(heap_new(1), buffer), "outside the heap");
+    gpumem_heap_t *other = heap_new(1);
+    CHECK_INVALID(gpumem_heap_free(other, buffer), "outside the heap");
+    CHECK_OK(gpumem_heap_destroy(other));
     CHECK_INVALID(gpumem_heap_offset(heap, buffer + 12 * KIB, &offset), "outside the heap");
     CHECK_INVALID(gpumem_heap_offset(heap, buffer, NULL), "offset is NULL");
     CHECK_INVALID(gpumem_heap_get_info(heap, NULL), "info is NULL");
@@ -138,12 +142,13 @@ static void step_fill_heap(void *state)
     CHECK_OK(gpumem_ipc_export(heap_info(rank->heap).base, &rank->handle));
 }
 
-static void step_check_buffers(void *state)
+static void step_check_and_destroy(void *state)
 {
     struct rank *rank = state;
     for (int i = 0; i < BUFFERS; i++) {
         CHECK_PATTERN(rank->buffers[i], BUFFER_SIZE, i + 1);
     }
+    CHECK_OK(gpumem_heap_destroy(rank->heap));
 }
 
 TEST(heap_of_a_peer_is_mapped_once_and_addressed_by_own_offsets)
@@ -162,8 +167,9 @@ TEST(heap_of_a_peer_is_mapped_once_and_addressed_by_own_offsets)
     for (int i = 0; i < BUFFERS; i++) {
         write_pattern((char *)peer_base + offset_of(own.heap, own.buffers[i]), BUFFER_SIZE, i + 1);
     }
-    ON_PEER(peer, step_check_buffers, &other);
     CHECK_OK(gpumem_ipc_unmap(peer_base));
+    ON_PEER(peer, step_check_and_destroy, &other);
+    CHECK_OK(gpumem_heap_destroy(own.heap));
     peer_finish(peer);
 }
 

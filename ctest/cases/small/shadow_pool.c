@@ -88,7 +88,9 @@ TEST(shadow_pool_refuses_bad_input, .modes = INTERCEPT_ON)
     CHECK_INVALID(gpumem_shadow_pool_to_host(pool, freed, &host), "no object");
     CHECK_INVALID(gpumem_shadow_pool_free(pool, kept + 1, NULL), "no object");
     CHECK_INVALID(gpumem_shadow_pool_free(pool, twin_of(pool, kept), NULL), "no object");
-    CHECK_INVALID(gpumem_shadow_pool_free(pool_new(), kept, NULL), "no object");
+    gpumem_shadow_pool_t *other = pool_new();
+    CHECK_INVALID(gpumem_shadow_pool_free(other, kept, NULL), "no object");
+    CHECK_OK(gpumem_shadow_pool_destroy(other));
     CHECK_EQ(pool_info(pool).objects, 1);
     CHECK_OK(gpumem_shadow_pool_destroy(pool));
 }
@@ -219,4 +221,6 @@ TEST(small_buffers_are_refused_in_a_forked_child, .needs = SIMULATOR, .modes = I
     }
     CHECK_EQ(wait_for_exit(child), 0);
     log_discard();
+    CHECK_OK(gpumem_heap_destroy(heap));
+    CHECK_OK(gpumem_shadow_pool_destroy(pool));
 }
