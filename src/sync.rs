@@ -4,6 +4,7 @@
 pub mod model;
 #[cfg(not(all(test, loom)))]
 mod mutex;
+mod prefetch;
 #[cfg(not(all(test, loom)))]
 mod short;
 
@@ -16,6 +17,8 @@ pub use {
 
 #[cfg(all(test, loom))]
 pub use model::{Mutex, Mutex as ShortMutex, MutexGuard, MutexGuard as ShortGuard, atomic};
+
+pub use prefetch::{Trail, address_of, prefetch};
 
 use std::sync::TryLockError;
 

@@ -12,7 +12,7 @@ use rustix::time::{ClockId, clock_gettime};
 use crate::chore::Next;
 use crate::config::settings;
 use crate::intercept::fence::Stamp;
-use crate::sync::Map;
+use crate::sync::{Map, address_of};
 
 const DEFAULT_CAP: usize = 4 << 30;
 
@@ -72,6 +72,14 @@ impl<T: Item> Shelf<T> {
         self.totals.items -= 1;
         self.totals.bytes -= item.size();
         Some(item)
+    }
+
+    /// The addresses outside the shelf that [`Self::take`] would read.
+    #[inline]
+    pub fn trail(&self, key: T::Key) -> [usize; 2] {
+        let bin = self.clean.get(&key);
+        let newest = bin.and_then(VecDeque::back);
+        [bin.map_or(0, address_of), newest.map_or(0, address_of)]
     }
 
     /// Whether `size` more bytes fit once clean items have given way.

@@ -39,6 +39,11 @@ pub fn now() -> Stamp {
     Stamp(CLOCK.load(SeqCst))
 }
 
+#[inline]
+pub fn prefetch() {
+    crate::sync::prefetch(&CLOCK);
+}
+
 pub fn tick() -> Stamp {
     Stamp(CLOCK.fetch_add(1, SeqCst) + 1)
 }

@@ -7,14 +7,14 @@ use super::pools::RecordId;
 use super::tree::{Tree, Writer};
 use super::{Buffer, Entry, Kind};
 use crate::driver::Context;
-use crate::sync::ShortMutex;
+use crate::sync::{Apart, ShortMutex};
 
 /// The records of this many freed buffers keep their slots, hidden. The driver tends to give the
 /// same range again, and rebuilding its slots would be most of the cost of following a small buffer.
 const KEPT_HIDDEN: usize = 16;
 
 pub static TREE: Tree = Tree::new();
-pub static BOOKS: ShortMutex<Books> = ShortMutex::new(Books::new());
+pub static BOOKS: Apart<ShortMutex<Books>> = Apart(ShortMutex::new(Books::new()));
 
 pub struct Books {
     pub writer: Writer,

@@ -20,7 +20,7 @@ use crate::events::Operation;
 use crate::intercept::contexts::{self, Pin};
 use crate::intercept::fence::{self, Stamp};
 use crate::intercept::{self, captures};
-use crate::sync::{Apart, Mutex, ShortMutex};
+use crate::sync::{Apart, Mutex, ShortMutex, Trail, prefetch};
 
 /// The first block of a batch is clean only when the last is.
 const BATCH_BLOCKS: usize = 16;
@@ -30,6 +30,7 @@ pub struct Cache {
     device: Device,
     pub recipe: Recipe,
     shelf: Apart<ShortMutex<Shelf<Block>>>,
+    trail: Trail<2>,
     zeroer: Apart<Mutex<Option<Zeroer>>>,
     is_prepared: AtomicBool,
 }
@@ -47,6 +48,7 @@ impl Cache {
             device,
             recipe: Recipe::for_device(device)?,
             shelf: Apart(ShortMutex::new(Shelf::new(cap))),
+            trail: Trail::default(),
             zeroer: Apart(Mutex::new(None)),
             is_prepared: AtomicBool::new(false),
         })
@@ -81,9 +83,19 @@ impl Cache {
         Ok(place.insert(Zeroer::new(known.context)?))
     }
 
+    /// After a pause, the background thread was the last to write most of what a warm call uses.
+    #[inline]
+    fn prefetch(&self) {
+        prefetch(&self.shelf);
+        self.trail.prefetch();
+        fence::prefetch();
+    }
+
     #[inline]
     pub fn take(&self, size: usize) -> Option<Block> {
+        self.prefetch();
         let mut shelf = self.shelf.lock();
+        self.trail.remember(shelf.trail(size));
         if let Some(block) = shelf.take(size) {
             return Some(block);
         }

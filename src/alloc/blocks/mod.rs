@@ -21,7 +21,7 @@ use crate::events::{Operation, Source, Timer};
 use crate::intercept::{self, fence};
 use crate::ipc::exports;
 use crate::registry::{self, Buffer, Kind, State};
-use crate::sync::{Map, ShortMutex, get_or_try_init, new_map};
+use crate::sync::{Apart, Map, ShortMutex, get_or_try_init, new_map};
 use crate::{devices, frees};
 
 struct Live {
@@ -32,12 +32,12 @@ struct Live {
     misses: u64,
 }
 
-static LIVE: ShortMutex<Live> = ShortMutex::new(Live {
+static LIVE: Apart<ShortMutex<Live>> = Apart(ShortMutex::new(Live {
     blocks: new_map(),
     leaving: Vec::new(),
     hits: 0,
     misses: 0,
-});
+}));
 static CACHES: OnceLock<Vec<OnceLock<Cache>>> = OnceLock::new();
 static CHORE: Chore = Chore::new("gpumem-blocks", tend, true);
 
