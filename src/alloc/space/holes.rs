@@ -7,6 +7,8 @@
 const MAX_ENTRIES: usize = if cfg!(test) { 8 } else { 32 };
 /// Well under half, so that a split is not undone by the next call.
 const MIN_ENTRIES: usize = MAX_ENTRIES / 4;
+/// Room left in a node by its split. With none, the next insertion would have to move the node.
+const SPARE_ENTRIES: usize = 2;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Hole {
@@ -225,7 +227,7 @@ impl Node {
     fn split_off_half(&mut self) -> Node {
         fn half<T>(entries: &mut Vec<T>) -> Vec<T> {
             let upper = entries.split_off(entries.len() / 2);
-            entries.shrink_to_fit();
+            entries.shrink_to(entries.len() + SPARE_ENTRIES);
             upper
         }
         match self {
