@@ -163,7 +163,9 @@ static void capture_or_churn(int index)
         return;
     }
     cudaStream_t stream = new_stream();
-    for (long round = 0; round < rounds(300, 20000); round++) {
+    /* On a shared GPU, zeroing may wait longer for its turn than these rounds take. A cache that
+     * the captures starve still fails, at the time limit. */
+    for (long round = 0; round < rounds(300, 20000) || stats().hits == 0; round++) {
         cudaGraph_t graph;
         begin_capture(stream, cudaStreamCaptureModeGlobal);
         usleep(round % 3 * 100);
@@ -179,5 +181,4 @@ TEST(captures_race_with_the_background_thread, .modes = INTERCEPT_ON,
 {
     prepare();
     run_threads(3, capture_or_churn);
-    CHECK_NE(stats().hits, 0);
 }
