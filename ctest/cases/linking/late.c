@@ -115,6 +115,8 @@ static void install_or_keep_busy(int index)
 static void install_under_load(void *unused)
 {
     (void)unused;
+    /* On a crowded GPU, making the context can outlast the wait for the threads. */
+    CHECK_OK(cudaFree(NULL));
     run_threads(BUSY_THREADS + 1, install_or_keep_busy);
     CHECK_EQ(GPUMEM(gpumem_is_intercepting)(), 1);
 }
