@@ -69,6 +69,13 @@ void wait_until_clean(void)
     WAIT_UNTIL(stats().pending_bytes == 0);
 }
 
+bool driver_has_mapped(const void *ptr)
+{
+    struct cudaPointerAttributes attributes;
+    CHECK_OK(cudaPointerGetAttributes(&attributes, ptr));
+    return attributes.type == cudaMemoryTypeDevice;
+}
+
 void check_type_at(const char *file, int line, const void *ptr, int type, int device)
 {
     MPL_pointer_attr_t attr = {0};

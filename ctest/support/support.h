@@ -39,6 +39,9 @@ gpumem_stats_t stats(void);
 /* Waits until the next ncclMemAlloc of a cached size must hit. */
 void wait_until_clean(void);
 
+/* The driver's own answer, which includes memory that gpumem has cached. */
+bool driver_has_mapped(const void *ptr);
+
 /* Memory of every kind, on the current device */
 
 enum kind {

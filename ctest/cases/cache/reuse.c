@@ -62,13 +62,6 @@ TEST(zeroing_can_be_turned_off, .modes = INTERCEPT_ON, .env = {"GPUMEM_ZERO=off"
     CHECK_PATTERN(block, PAGE, 1);
 }
 
-static bool driver_has_mapped(const void *ptr)
-{
-    struct cudaPointerAttributes attributes;
-    CHECK_OK(cudaPointerGetAttributes(&attributes, ptr));
-    return attributes.type == cudaMemoryTypeDevice;
-}
-
 /* The real driver can crash when it is asked about an address that another thread is unmapping. */
 static void wait_until_unmapped(const void *ptr)
 {

@@ -41,19 +41,13 @@ TEST(memory_lies_where_triton_3_8_looks, .modes = INTERCEPT_ON)
     CHECK_ZERO(regions.shadow, regions.shadow_size);
 }
 
-static bool is_mapped(const void *ptr)
-{
-    unsigned long long id;
-    return cuPointerGetAttribute(&id, CU_POINTER_ATTRIBUTE_BUFFER_ID, DEVICE_ADDRESS(ptr)) == 0;
-}
-
 static gpumem_gsan_regions_t allocate_and_free(size_t size)
 {
     gpumem_gsan_regions_t regions = regions_of(gsan_alloc(size, 0));
     CHECK_ZERO(regions.shadow, regions.shadow_size);
     write_pattern(regions.shadow, regions.shadow_size, 1);
     gsan_free(regions.real);
-    CHECK(!is_mapped(regions.real));
+    CHECK(!driver_has_mapped(regions.real));
     CHECK_UNKNOWN(regions.shadow);
     return regions;
 }
@@ -63,14 +57,14 @@ TEST(one_small_shadow_stays_mapped_until_it_is_idle_or_in_the_way,
 {
     use_device(0);
     for (int round = 0; round < 2; round++) {
-        CHECK_EQ(is_mapped(allocate_and_free(PAGE).shadow), gpumem_is_intercepting());
+        CHECK_EQ(driver_has_mapped(allocate_and_free(PAGE).shadow), gpumem_is_intercepting());
     }
     char *shadow = allocate_and_free(2 * PAGE).shadow;
     CHECK_OK(gpumem_trim());
-    CHECK(!is_mapped(shadow));
-    CHECK(!is_mapped(allocate_and_free(9 * PAGE).shadow));
+    CHECK(!driver_has_mapped(shadow));
+    CHECK(!driver_has_mapped(allocate_and_free(9 * PAGE).shadow));
     allocate_and_free(PAGE);
-    WAIT_UNTIL(!is_mapped(shadow));
+    WAIT_UNTIL(!driver_has_mapped(shadow));
 }
 
 TEST(a_shadow_that_others_can_reach_is_never_kept, .modes = INTERCEPT_ON, .env = {SMALL_STATE})
@@ -80,18 +74,18 @@ TEST(a_shadow_that_others_can_reach_is_never_kept, .modes = INTERCEPT_ON, .env =
     gpumem_ipc_handle_t ticket;
     CHECK_OK(gpumem_ipc_export(regions.shadow, &ticket));
     gsan_free(regions.real);
-    CHECK(!is_mapped(regions.shadow));
+    CHECK(!driver_has_mapped(regions.shadow));
 
     gpumem_gsan_shared_t exported;
     CHECK_OK(gpumem_gsan_export(gsan_alloc(PAGE, 0), GPUMEM_GSAN_HANDLE_FD, &exported));
     gsan_free(regions.real);
-    CHECK(!is_mapped(regions.shadow));
+    CHECK(!driver_has_mapped(regions.shadow));
 
     CUmemGenericAllocationHandle handle;
     CHECK_EQ(gsan_alloc(PAGE, 0), regions.real);
     CHECK_OK(cuMemRetainAllocationHandle(&handle, regions.shadow));
     gsan_free(regions.real);
-    CHECK(!is_mapped(regions.shadow));
+    CHECK(!driver_has_mapped(regions.shadow));
 }
 
 TEST(triton_3_9_adds_a_write_once_pool, .modes = INTERCEPT_ON)
