@@ -18,11 +18,6 @@ pkgconfig = import('pkgconfig')
 cc = meson.get_compiler('c')
 python = find_program('python3')
 objcopy = find_program('objcopy')
-source_root = meson.current_source_dir()
-
-# Meson has no glob. With a pattern appended, these print the matching files or their folders.
-list_files = [python, files('scripts/list_paths.py')]
-list_folders = list_files + ['--folders']
 
 gpumem_inc = include_directories('include')
 system_deps = [
@@ -41,6 +36,7 @@ libexec_rpath = '$ORIGIN' / run_command(
   check: true,
 ).stdout().strip()
 
+subdir('abi')
 subdir('crates')
 
 libs = {}
@@ -70,7 +66,7 @@ install_data('LICENSE-APACHE', 'LICENSE-MIT', install_dir: get_option('datadir')
 
 sim_dir = meson.current_build_dir() / 'sim'
 if get_option('simulator')
-  subdir('sim')
+  subdir('crates/sim')
 endif
 
 gpumem_dep = declare_dependency(
@@ -94,7 +90,6 @@ foreach name, description : pkgconfig_descriptions
     requires: 'gpumem',
   )
 endforeach
-subdir('cmake')
 
 # NVIDIA's headers and libraries serve the tests, examples and benchmarks alone.
 sdk_dir = get_option('sdk_dir')
@@ -109,16 +104,14 @@ nccl_headers_dep = declare_dependency(
 )
 have_cpp = have_sdk and add_languages('cpp', native: false, required: false)
 
-optional_parts = []
 if get_option('programs')
-  optional_parts += ['examples/*', 'bench', 'bench/*']
+  subdir('bench')
+  subdir('examples/demo')
+  subdir('examples/nccl')
+  subdir('examples/small_buffers')
 endif
 if get_option('tests')
   assert(have_sdk and get_option('simulator'), 'the tests need sdk_dir and the simulator')
-  optional_parts += ['ctest', 'crates/*/ctest', 'tests/*']
+  subdir('ctest')
+  subdir('crates/sim/runtime/ctest')
 endif
-foreach pattern : optional_parts
-  foreach folder : run_command(list_folders, pattern / 'meson.build', check: true).stdout().split()
-    subdir(folder)
-  endforeach
-endforeach

@@ -134,11 +134,14 @@ static double time_pairs(void *context)
 static double time_with_clean_blocks(struct job *job)
 {
     void *blocks[MAX_BURST];
-    for (size_t i = 0; i < job->pairs; i++) {
-        blocks[i] = take(job);
-    }
-    for (size_t i = 0; i < job->pairs; i++) {
-        give_back(job, blocks[i]);
+    /* A cache keeps a block only once its size has been asked for again. */
+    for (int round = 0; round < 2; round++) {
+        for (size_t i = 0; i < job->pairs; i++) {
+            blocks[i] = take(job);
+        }
+        for (size_t i = 0; i < job->pairs; i++) {
+            give_back(job, blocks[i]);
+        }
     }
     uint64_t misses = stats(job).misses;
     double time = median_sample(time_pairs, job);
@@ -238,6 +241,27 @@ static double measure(double (*method)(struct job *), struct allocator allocator
 PAIR_BENCHMARK(warm, 10, "one allocate + free after a pause, the cached block already clean")
 PAIR_BENCHMARK(burst, 11, "up to 32 allocate + free in a row, as many blocks already clean")
 PAIR_BENCHMARK(loop, 12, "allocate + free back to back, where cleaning is the limit; a mean")
+
+/* UCX cannot be unloaded, so it gets workers of its own. */
+#define UCX_TRANSPORTS "UCX_TLS=self,cuda_copy,cuda_ipc"
+static const struct setup with_ucx = {.setting = UCX_TRANSPORTS};
+static const struct setup with_gpumem_and_ucx = {"libgpumem.so.1", UCX_TRANSPORTS, NULL};
+
+static double warm_stock_beside_ucx(size_t size)
+{
+    return start_ucx() ? warm_stock(size) : NAN;
+}
+
+static double warm_gpumem_beside_ucx(size_t size)
+{
+    return start_ucx() ? warm_gpumem(size) : NAN;
+}
+
+BENCHMARK(ucx, .order = 14, .name = "alloc-ucx", .title = "as alloc-warm, after ucp_init",
+          .unit = "ns", .argument_unit = "bytes", .arguments = {2 * MIB, 64 * MIB, GIB},
+          .subjects = {{"stock", "pncclMemAlloc", &with_ucx, warm_stock_beside_ucx},
+                       {"gpumem", "ncclMemAlloc", &with_gpumem_and_ucx, warm_gpumem_beside_ucx},
+                       {"gpumem", "ncclMemAlloc, without UCX", &with_gpumem, warm_gpumem}})
 
 MEASURE(cold, stock)
 MEASURE(cold, gpumem)

@@ -23,6 +23,9 @@ struct setup {
     const char *peer;    /* a library that implements peers/peer.h */
 };
 
+/* The same setup with the libraries of another build, which lie in `folder`. */
+const struct setup *setup_from(const struct setup *setup, const char *folder);
+
 extern const struct setup without_gpumem;
 extern const struct setup with_gpumem;
 extern const struct setup with_preload_cache;
@@ -33,7 +36,7 @@ typedef double measure_fn(size_t argument);
 #define SAMPLE_NS 10e6
 
 struct subject {
-    const char *role; /* stock, gpumem, peer or floor */
+    const char *role; /* stock, gpumem, peer, floor, or other for another build */
     const char *name;
     const struct setup *setup;
     measure_fn *measure;
@@ -104,6 +107,8 @@ void describe_machine(struct message *message);
 void *symbol(const char *name);
 /* NULL where NCCL is not installed. */
 void *nccl_symbol(const char *name);
+/* Starts UCX once, which patches the driver. False where no UCX with CUDA support is installed. */
+bool start_ucx(void);
 /* A function that a header declares, looked up now: call this outside of what is timed. */
 #define LOOK_UP(name) ((__typeof__(&name))symbol(#name))
 

@@ -47,6 +47,19 @@ static bool load(const char *name)
     return dlopen(name, RTLD_NOW | RTLD_GLOBAL) != NULL;
 }
 
+bool start_ucx(void)
+{
+    static void *context;
+    if (context == NULL && load("libucp.so.0")) {
+        /* This is a ucp_params_t that asks for tag matching. With no worker, no socket opens. */
+        const uint64_t parameters[32] = {1, 1};
+        int8_t (*init)(unsigned, unsigned, const void *, const void *, void **) =
+            symbol("ucp_init_version");
+        OK(init(1, 0, parameters, NULL, &context));
+    }
+    return context != NULL && dlopen("libucm_cuda.so.0", RTLD_LAZY | RTLD_NOLOAD) != NULL;
+}
+
 /* By default the pool gives its memory back at every synchronisation, which would flatter gpumem. */
 static void keep_pool_memory(void)
 {

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_BENCHMARKS = 64, MAX_PEERS = 8, MAX_SUBJECTS = 16, MAX_ROUNDS = 999 };
+enum { MAX_BENCHMARKS = 64, MAX_PEERS = 8, MAX_SUBJECTS = 24, MAX_ROUNDS = 999 };
 enum { MIN_ROUNDS = 5 };
 static const double CASE_NS = 0.5e9;
 
@@ -18,12 +18,14 @@ static const char usage[] =
     "  --list          list the benchmarks\n"
     "  --rounds N      turns for each subject, 1 to 999 (default: half a second's worth, at least 5)\n"
     "  --quick         one round of the smallest case, to see that everything runs\n"
-    "  --peer LIBRARY  also measure an allocator that exports peer_alloc and peer_free; up to 8\n";
+    "  --peer LIBRARY  also measure an allocator that exports peer_alloc and peer_free; up to 8\n"
+    "  --against DIR   also measure the build of gpumem whose libraries are in DIR\n";
 
 static const struct benchmark *benchmarks[MAX_BENCHMARKS];
 static size_t benchmark_count;
 static struct setup peers[MAX_PEERS];
 static size_t peer_count;
+static const char *other_build;
 static long rounds;
 static bool quick;
 static bool any_failed;
@@ -45,6 +47,13 @@ static size_t list_subjects(const struct benchmark *benchmark, struct subject *s
     size_t count = 0;
     for (; count < COUNT(benchmark->subjects) && benchmark->subjects[count].name != NULL; count++) {
         subjects[count] = benchmark->subjects[count];
+    }
+    for (size_t i = 0, listed = count; i < listed && other_build != NULL; i++) {
+        if (strcmp(subjects[i].role, "gpumem") == 0 && subjects[i].setup->preload != NULL) {
+            subjects[count] = subjects[i];
+            subjects[count].role = "other";
+            subjects[count++].setup = setup_from(subjects[i].setup, other_build);
+        }
     }
     for (size_t i = 0; i < peer_count && benchmark->measure_peer != NULL; i++) {
         subjects[count++] =
@@ -132,7 +141,14 @@ static void run_case(const struct benchmark *benchmark, size_t argument)
     size_t headline = benchmark->headline != 0 ? benchmark->headline : count > 1;
     for (size_t i = 0; i < count; i++) {
         results[i].stock_over_this = median_ratio(values[0], values[i], done);
-        results[i].this_over_headline = median_ratio(values[i], values[headline], done);
+        /* Another build's subject shares its name with the one that it is compared with. */
+        size_t namesake = 0;
+        while (namesake < i && (subjects[namesake].name != subjects[i].name ||
+                                strcmp(subjects[namesake].role, "gpumem") != 0)) {
+            namesake++;
+        }
+        size_t below = strcmp(subjects[i].role, "other") == 0 ? namesake : headline;
+        results[i].this_over_headline = median_ratio(values[i], values[below], done);
     }
     /* Last, because it sorts the rounds. */
     for (size_t i = 0; i < count; i++) {
@@ -181,7 +197,8 @@ static void read_options(int argc, char **argv)
         {"json", no_argument, NULL, 'j'},         {"list", no_argument, NULL, 'l'},
         {"rounds", required_argument, NULL, 'r'}, {"quick", no_argument, NULL, 'q'},
         {"peer", required_argument, NULL, 'p'},   {"help", no_argument, NULL, 'h'},
-        {"save", required_argument, NULL, 's'},   {NULL, 0, NULL, 0},
+        {"save", required_argument, NULL, 's'},   {"against", required_argument, NULL, 'a'},
+        {NULL, 0, NULL, 0},
     };
     for (int option; (option = getopt_long(argc, argv, "h", options, NULL)) != -1;) {
         char *end;
@@ -195,6 +212,9 @@ static void read_options(int argc, char **argv)
             if (json_output == NULL) {
                 fail("cannot write %s: %m", optarg);
             }
+            break;
+        case 'a':
+            other_build = optarg;
             break;
         case 'l':
             for (size_t i = 0; i < benchmark_count; i++) {

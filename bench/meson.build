@@ -1,8 +1,21 @@
 # It does not link gpumem, so that the stock calls run in processes that have never loaded it.
-bench_sources = []
-foreach source : run_command(list_files, 'bench/*.c', check: true).stdout().split()
-  bench_sources += fs.name(source)
-endforeach
+bench_sources = files(
+  'alloc.c',
+  'ipc.c',
+  'libraries.c',
+  'main.c',
+  'pool.c',
+  'preload.c',
+  'process.c',
+  'query.c',
+  'registered.c',
+  'report.c',
+  'small_buffers.c',
+  'timing.c',
+  'trace.c',
+  'tracking.c',
+  'worker.c',
+)
 
 bench = executable(
   'gpumem-bench',

@@ -37,7 +37,7 @@ static double idle_after_use(size_t milliseconds)
 }
 
 BENCHMARK(idle, .order = 50, .name = "idle", .title = "CPU time of a sleeping process",
-          .unit = "us", .argument_unit = "milliseconds", .arguments = {100},
+          .unit = "us", .argument_unit = "milliseconds", .arguments = {100}, .fresh_workers = true,
           .subjects = {{"stock", "the driver", &without_gpumem, idle},
                        {"gpumem", "the driver and gpumem", &with_gpumem, idle_after_use}})
 

@@ -49,9 +49,32 @@ static double traced(size_t size)
     return time_each(pair, &size);
 }
 
-BENCHMARK(trace, .order = 90, .name = "trace", .unit = "ns", .argument_unit = "bytes",
-          .title = "cudaMalloc + cudaFree, traced to a file in TMPDIR: two records",
+/* Measures from under this many more frames, all of which the trace must walk. */
+__attribute__((noinline)) static double under(size_t frames, measure_fn *measure)
+{
+    volatile double time = frames == 0 ? measure(2 * MIB) : under(frames - 1, measure);
+    return time;
+}
+
+static double untraced_under(size_t frames)
+{
+    return under(frames, untraced);
+}
+
+static double traced_under(size_t frames)
+{
+    return under(frames, traced);
+}
+
+BENCHMARK(trace, .order = 80, .name = "trace", .unit = "ns", .argument_unit = "bytes",
+          .title = "cudaMalloc + cudaFree, traced to a file in TMPDIR: two records and a stack",
           .arguments = {2 * MIB},
           .subjects = {{"stock", "cudaMalloc", &without_gpumem, untraced},
                        {"gpumem", "preload cache", &with_preload_cache, untraced},
                        {"gpumem", "preload cache, GPUMEM_TRACE", &with_trace, traced}})
+
+BENCHMARK(trace_deep, .order = 81, .name = "trace-deep", .unit = "ns", .argument_unit = "frames",
+          .title = "The same pair of 2 MiB, from deeper in the stack", .arguments = {30, 100},
+          .subjects = {{"stock", "cudaMalloc", &without_gpumem, untraced_under},
+                       {"gpumem", "preload cache", &with_preload_cache, untraced_under},
+                       {"gpumem", "preload cache, GPUMEM_TRACE", &with_trace, traced_under}})

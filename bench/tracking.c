@@ -7,7 +7,7 @@
 
 #include <gpumem/gpumem.h>
 
-enum { STUB_BYTES = 96, CALL_BYTES = 6 };
+enum { STUB_BYTES = 96, CALL_BYTES = 6, JUMP_OFFSET = 12 };
 
 /* It loads gpumem itself, once it has read the stubs that gpumem will change. */
 static const struct setup loading_late = {0};
@@ -24,7 +24,13 @@ static struct calls followed;
 /* The slot through which a stub calls: see docs/interception.md. */
 static void *const *slot_of(const void *entry)
 {
-    const char *call = memmem(entry, STUB_BYTES, "\xff\x15", 2);
+    const char *call = NULL;
+#ifdef __x86_64__
+    const char *jump = (const char *)entry + JUMP_OFFSET;
+    call = memcmp(jump, "\xff\x25", 2) == 0 ? jump : memmem(entry, STUB_BYTES, "\xff\x15", 2);
+#else
+    (void)entry;
+#endif
     if (call == NULL) {
         return NULL;
     }

@@ -5,6 +5,7 @@
 #include <errno.h>
 #include <link.h>
 #include <sched.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
@@ -27,7 +28,44 @@ struct request {
     struct message message;
 };
 
+struct other_setup {
+    struct setup setup;
+    const struct setup *original;
+    const char *folder;
+    struct other_setup *next;
+};
+
 static struct worker *workers;
+static struct other_setup *other_setups;
+
+const struct setup *setup_from(const struct setup *setup, const char *folder)
+{
+    struct other_setup *other = other_setups;
+    while (other != NULL && other->original != setup) {
+        other = other->next;
+    }
+    if (other == NULL) {
+        char *preload;
+        other = malloc(sizeof *other);
+        OK(other == NULL || asprintf(&preload, "%s/%s", folder, setup->preload) < 0);
+        if (access(preload, R_OK) != 0) {
+            fail("cannot read %s: %m", preload);
+        }
+        *other = (struct other_setup){{preload, setup->setting, NULL}, setup, folder, other_setups};
+        other_setups = other;
+    }
+    return &other->setup;
+}
+
+/* `NULL` for a setup of this build. */
+static const char *folder_of(const struct setup *setup)
+{
+    const struct other_setup *other = other_setups;
+    while (other != NULL && &other->setup != setup) {
+        other = other->next;
+    }
+    return other == NULL ? NULL : other->folder;
+}
 
 /* Each process loads the program at another address, so functions travel as offsets. */
 static ptrdiff_t offset_of(void *function)
@@ -55,6 +93,12 @@ static void become_worker(const struct setup *setup, const char *preload, int so
 {
     dup2(socket, STDIN_FILENO);
     setenv("LD_PRELOAD", preload, 1);
+    /* The other build's libraries find each other, and its worker's own workers find them. */
+    if (folder_of(setup) != NULL) {
+        char *path;
+        OK(asprintf(&path, "%s:%s", folder_of(setup), getenv("LD_LIBRARY_PATH") ?: "/") < 0);
+        setenv("LD_LIBRARY_PATH", path, 1);
+    }
     if (setup->setting != NULL) {
         putenv((char *)setup->setting);
     }
@@ -69,7 +113,9 @@ struct worker *worker_for(const struct setup *setup)
             return worker;
         }
     }
-    const char *preload = setup->preload == NULL ? "" : library_path(setup->preload);
+    const char *preload = setup->preload == NULL    ? ""
+                          : folder_of(setup) != NULL ? setup->preload
+                                                     : library_path(setup->preload);
     if (preload == NULL) {
         return NULL;
     }

@@ -1,29 +1,27 @@
 # One recipe for every library: Cargo builds a static archive, prelink.py reduces it to one object
 # whose only globals are the listed exports, and meson links that. docs/building.md has the keys.
 
-core_exports = []
-foreach list : run_command(list_files, 'abi/*.txt', check: true).stdout().split()
-  core_exports += files(source_root / list)
-endforeach
-
 rust_libraries = [
   {'name': 'gpumem', 'package': 'gpumem', 'exports': core_exports, 'version': '1.0.0'},
+  {'name': 'gpumem-preload', 'package': 'gpumem-preload', 'exports': files('preload/exports.txt')},
 ]
-rust_programs = []
+subdir('mpich')
+
+rust_programs = [{'name': 'gpumem', 'package': 'gpumem-cli'}]
 
 if get_option('simulator')
   rust_libraries += [
     {
       'name': 'cuda',
       'package': 'gpumem-sim',
-      'exports': files('sim/exports.txt'),
+      'exports': files('sim/driver/exports.txt'),
       'version': '1',
       'group': 'sim',
     },
     {
       'name': 'cudart',
       'package': 'gpumem-sim-runtime',
-      'exports': files('sim-runtime/exports.txt'),
+      'exports': files('sim/runtime/exports.txt'),
       'node': 'libcudart.so.13',
       'version': '13',
       'group': 'sim',
@@ -31,16 +29,12 @@ if get_option('simulator')
     {
       'name': 'nvidia-ml',
       'package': 'gpumem-sim-nvml',
-      'exports': files('sim-nvml/exports.txt'),
+      'exports': files('sim/nvml/exports.txt'),
       'version': '1',
       'group': 'sim',
     },
   ]
 endif
-
-foreach folder : run_command(list_folders, 'crates/*/meson.build', check: true).stdout().split()
-  subdir(fs.name(folder))
-endforeach
 
 cargo_build = [
   python,
@@ -58,14 +52,12 @@ pkgconfig_descriptions = {}
 foreach entry : rust_libraries
   name = entry['name']
   group = entry.get('group', 'lib')
-  features = entry.get('features', [])
-
-  archive_name = '+'.join([entry['package']] + features)
+  archive_name = entry['package']
   if archive_name not in archives
     archives += {
       archive_name: custom_target(
         output: archive_name + '.cargo-archive',
-        command: [cargo_build, '--features=' + ','.join(features), entry['package']],
+        command: [cargo_build, entry['package']],
         build_always_stale: true,
         console: true,
       ),
@@ -90,7 +82,7 @@ foreach entry : rust_libraries
   prelinked += {name: object[0]}
 
   recipe = {
-    'sources': [object[0], entry.get('sources', [])],
+    'sources': object[0],
     'include_directories': gpumem_inc,
     'dependencies': system_deps,
     'link_depends': object[1],

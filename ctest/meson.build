@@ -1,48 +1,67 @@
-# targets.py says what to build, here and for CMakeLists.txt.
+# targets.txt says what to build, here and for CMakeLists.txt.
 
-suite_dir = meson.current_build_dir()
-suite_table = run_command(
-  python,
-  files('targets.py'),
-  '--build-dir', suite_dir,
-  '--lib-dir', meson.project_build_root(),
-  '--sim-dir', sim_dir,
-  '--cuda-dir', cuda_dir,
-  '--nccl-dir', nccl_dir,
-  check: true,
-).stdout().strip()
+suite_table = fs.read('targets.txt').replace('\n ', ' ').replace('@SIM_DIR@', sim_dir)
 
-# Reading a table makes meson configure again when it changes.
-foreach table : run_command(list_files, 'ctest/**/targets.txt', check: true).stdout().split()
-  fs.read(source_root / table)
-endforeach
-
+# NVIDIA's runtime comes before the simulator's, so only the driver is linked from the simulator.
+suite_link_start = [
+  '-L' + meson.current_build_dir(),
+  '-L' + meson.project_build_root(),
+  '-L' + cuda_dir / 'lib',
+  '-L' + sim_dir,
+  '-L' + nccl_dir / 'lib',
+  '-Wl,--no-as-needed,--enable-new-dtags',
+]
+suite_link_end = ['-pthread', '-ldl', '-lm', '-lrt']
+suite_rpath = ':'.join('$ORIGIN', '$ORIGIN/..', cuda_dir / 'lib', nccl_dir / 'lib')
 suite_product = sim_targets
 foreach name, target : libs
   suite_product += target
 endforeach
-suite_rpath = ':'.join('$ORIGIN', '$ORIGIN/..', cuda_dir / 'lib', nccl_dir / 'lib')
 
+externals = {}
 suite = {}
 suite_targets = []
 foreach line : suite_table.split('\n')
-  fields = line.split('|')
-  name = fields[1]
+  if line == '' or line.startswith('#')
+    continue
+  endif
+  fields = line.split(' :')
+  kind = fields[0].split()[0]
+  name = fields[0].split()[1]
+  if kind == 'external'
+    externals += {name: fields[1].split()}
+    continue
+  endif
+
+  flags = ['-D_GNU_SOURCE']
+  libraries = []
   linked = suite_product
-  foreach dependency_name : fields[5].split()
-    linked += suite[dependency_name]
+  foreach word : fields[1].split()
+    if word.startswith('-')
+      flags += word
+    else
+      libraries += externals.get(word, '-l' + word)
+      linked += suite.get(word, [])
+    endif
   endforeach
+
   compiling = {
-    'sources': fields[2].split('\t'),
-    'c_args': fields[3].split('\t'),
-    'include_directories': gpumem_inc,
+    'sources': fields[2].split(),
+    'c_args': flags,
+    'include_directories': [gpumem_inc, include_directories('harness', 'support')],
+    'dependencies': nccl_headers_dep,
   }
-  linking = {'link_args': fields[4].split('\t'), 'link_depends': linked, 'build_rpath': suite_rpath}
-  if fields[0] == 'archive'
+  linking = {
+    'link_args': suite_link_start + libraries + suite_link_end,
+    'link_depends': linked,
+    'build_rpath': suite_rpath,
+  }
+  if kind == 'archive'
     target = static_library(name, kwargs: compiling)
-  elif fields[0] == 'library'
+  elif kind == 'library'
     target = shared_library(name, kwargs: compiling + linking)
   else
+    assert(kind == 'program', 'targets.txt has an unknown kind: ' + kind)
     target = executable(name, kwargs: compiling + linking)
   endif
   suite += {name: target}

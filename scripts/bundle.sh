@@ -9,7 +9,7 @@ build=$1
 bundle=$(realpath -m "$2")
 cuda=$TOOLS_DIR/cuda13
 rmm=$TOOLS_DIR/rmm
-compiled=$build/gpu-only
+compiled=$build/gpu-only/${GPU_ARCH:-sm_80}
 
 if [ -e "$bundle" ] && [ ! -d "$bundle/checks" ] && [ -n "$(ls -A "$bundle")" ]; then
     echo "bundle.sh: $bundle holds something other than a bundle" >&2
@@ -18,9 +18,8 @@ fi
 rm -rf "$bundle"
 mkdir -p "$bundle"/{ctest,programs,peers} "$compiled"
 cp -R tests/gpu/. examples "$bundle"
-[ ! -d python/src ] || cp -R python/src "$bundle/site"
+cp -R python/src "$bundle/site"
 meson install -C "$build" --no-rebuild --quiet --destdir "$bundle/prefix"
-find "$bundle/prefix" -name '*.a' -delete
 
 copy_programs() {
     local target=$1
@@ -28,11 +27,11 @@ copy_programs() {
     find "$@" -maxdepth 1 -type f -executable -exec cp -t "$target" {} +
 }
 copy_programs "$bundle/ctest" "$build/ctest"
-copy_programs "$bundle/programs" "$build"/{examples/*/,bench/*/,tests/*/,crates/*/ctest/}
+copy_programs "$bundle/programs" "$build"/{examples/*/,bench/*/,tests/*/,crates/sim/runtime/ctest/}
 
 # compile SOURCE OUTPUT COMPILER [ARGUMENT...]: these are slow, and seldom change.
 compile() {
-    [ "$compiled/$2" -nt "$1" ] && [ -z "$(find include -newer "$compiled/$2")" ] ||
+    [ "$compiled/$2" -nt "$1" ] && [ -z "$(find include "$(dirname "$1")" -newer "$compiled/$2")" ] ||
         "$3" "$1" -O2 -o "$compiled/$2" "${@:4}"
 }
 for source in tests/gpu/kernels/*.cu; do
@@ -52,6 +51,36 @@ compile bench/peers/rmm.cpp rmm.so c++ "${peer[@]}" -isystem "$rmm/librmm/includ
     -lrmm -lcudart -Wl,--disable-new-dtags,-rpath,'$ORIGIN'
 cp "$compiled"/{cub,rmm}.so bench/peers/{peer.h,torch.cpp} "$bundle/peers"
 
+if [ -x "$TOOLS_DIR/openmpi/bin/mpiexec" ]; then
+    tests/mpi/pack-openmpi.sh "$bundle/openmpi" "$TOOLS_DIR/openmpi"
+    PKG_CONFIG_PATH=$bundle/prefix/lib/pkgconfig \
+        tests/mpi/build-programs.sh "$bundle/openmpi" "$cuda" "$TOOLS_DIR/nccl"
+    if [ -d "$TOOLS_DIR/older-ucx" ]; then
+        mkdir "$bundle/openmpi/older-ucx"
+        (cd "$TOOLS_DIR/older-ucx/lib" && cp --parents --dereference libuc[mpst].so.0 \
+            ucx/lib{ucm_cuda,uct_cuda,uct_cma}.so.0 "$bundle/openmpi/older-ucx")
+        cp "$TOOLS_DIR/cuda12/lib/libcudart.so.12" "$bundle/openmpi/older-ucx"
+    fi
+fi
+
+# `make test-mpich` has built these.
+for mpich in ${MPICH_DIR:-}; do
+    [ -e "$mpich/build_stock.done" ] || continue
+    packed=$bundle/mpich/$(sed -n 's/^#define MPICH_VERSION "\(.*\)"/\1/p' "$mpich/stock/include/mpi.h")
+    ! grep -q libucp.so "$mpich/stock/lib/libmpi.so.12" || packed+=-ucx
+    for kind in stock gpumem; do
+        mkdir -p "$packed/$kind"
+        (cd "$mpich/$kind" && cp --parents --dereference bin/{mpiexec.hydra,hydra_pmi_proxy} \
+            lib/libmpi.so.12 include/*.h "$packed/$kind")
+        ln -s libmpi.so.12 "$packed/$kind/lib/libmpi.so"
+    done
+    PKG_CONFIG_PATH=$bundle/prefix/lib/pkgconfig \
+        tests/mpi/build-programs.sh "$packed" "$cuda" "$TOOLS_DIR/nccl"
+done
+mkdir "$bundle/mpi"
+cp tests/mpi/*.py "$bundle/mpi"
+
+find "$bundle/prefix" -name '*.a' -delete
 find "$bundle" -type f -executable -exec sh -c 'strip --strip-unneeded "$@" 2>/dev/null; :' - {} +
 cp "$rmm"/*/lib64/*.so "$bundle/peers"
 echo "Packed $(du -sh "$bundle" | cut -f1): copy $bundle to the GPU machine and run its run.sh"

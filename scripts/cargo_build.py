@@ -19,12 +19,15 @@ def build(args: argparse.Namespace) -> str:
         args.cargo,
         "rustc",
         "--quiet",
+        "--locked",
         "--message-format=json-render-diagnostics",
         f"--package={args.package}",
         f"--profile={args.profile}",
-        f"--features={args.features}",
         *kind,
     ]
+    # Cargo's own setting for the linker would make it rebuild every crate.
+    if args.bin and (linker := os.environ.get("GPUMEM_BUILD_LINKER")):
+        command += ["--", f"-Clinker={linker}"]
     environment = {"CARGO_TARGET_DIR": str(args.target_dir.resolve()), **os.environ}
     # Cargo finds .cargo/config.toml from its working directory.
     result = subprocess.run(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True)
@@ -42,7 +45,6 @@ def main() -> None:
     parser.add_argument("--target-dir", required=True, type=Path, help="unless CARGO_TARGET_DIR")
     parser.add_argument("--profile", required=True)
     parser.add_argument("--output", required=True, type=Path)
-    parser.add_argument("--features", default="")
     parser.add_argument("--bin")
     parser.add_argument("package")
     args = parser.parse_args()

@@ -3,9 +3,10 @@
 #
 #   setup.sh TOOLS_DIR PART...
 #
-# cuda12, cuda13 and nccl become TOOLS_DIR/PART/{include,lib}; nvcc joins cuda13; rmm becomes
-# TOOLS_DIR/rmm. Any other part goes into the virtualenv TOOLS_DIR/venv. Several checkouts may share
-# one TOOLS_DIR.
+# cuda* and nccl become TOOLS_DIR/PART/{include,lib}; nvcc joins cuda13; rmm becomes
+# TOOLS_DIR/rmm; aarch64-PART becomes TOOLS_DIR/aarch64/PART, from that architecture's wheels. The
+# parts that are not on PyPI come from conda-forge into TOOLS_DIR/PART, and any other goes into the
+# virtualenv TOOLS_DIR/venv. Several checkouts may share one TOOLS_DIR.
 set -eu
 
 lists=$(dirname "$0")/requirements
@@ -20,10 +21,10 @@ pip_install() {
     "$tools/venv/bin/pip" install --quiet --disable-pip-version-check "$@"
 }
 
-# unpack LIST FOLDER: merges NVIDIA's wheels into one folder that is laid out like a toolkit.
+# unpack LIST FOLDER [PIP_OPTIONS]: merges NVIDIA's wheels into a folder laid out like a toolkit.
 unpack() {
     rm -rf "$tools/wheels"
-    pip_install --no-deps --no-compile --target "$tools/wheels" --requirement "$1"
+    pip_install --no-deps --no-compile --target "$tools/wheels" --requirement "$1" ${3:-}
     mkdir -p "$2"
     for component in "$tools"/wheels/nvidia/*/; do
         cp -Rlf "$component." "$2"
@@ -35,16 +36,23 @@ unpack() {
 }
 
 for part; do
-    list=$lists/$part.txt
+    list=$lists/${part#aarch64-}.txt
     cmp -s "$list" "$tools/installed/$part.txt" && continue
     echo "Installing $part into $tools"
     case $part in
-    cuda12 | cuda13 | nccl) unpack "$list" "$tools/$part" ;;
+    cuda12 | cuda13 | cuda-newest | nccl) unpack "$list" "$tools/$part" ;;
+    aarch64-*)
+        unpack "$list" "$tools/aarch64/${part#aarch64-}" \
+            "--platform=manylinux2014_aarch64 --platform=manylinux_2_18_aarch64"
+        ;;
     nvcc)
         unpack "$list" "$tools/cuda13"
         ln -sfn lib "$tools/cuda13/lib64"
         ;;
     rmm) pip_install --no-deps --upgrade --target "$tools/rmm" --requirement "$list" ;;
+    openmpi | older-ucx | qemu | glibc-* | old-python | rattler-build)
+        micromamba create --yes --quiet --prefix "$tools/$part" --channel conda-forge --file "$list"
+        ;;
     *) pip_install --requirement "$list" ;;
     esac
     cp "$list" "$tools/installed/$part.txt"

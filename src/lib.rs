@@ -1,32 +1,31 @@
-//! The GPU memory layer for MPI and NCCL programs. The product is the C ABI in [`capi`]; the Rust
-//! modules are public for this workspace only. Each group uses only the groups listed before it.
+//! The GPU memory layer for MPI and NCCL programs. The product is the C ABI in [`capi`].
+//!
+//! The folders are the layers: each uses only those listed before it. `docs/architecture.md` has
+//! the glossary and the paths through the files.
 
-pub mod chore;
-pub mod config;
-pub mod error;
-pub mod logging;
-pub mod process;
-pub mod sync;
-pub mod trace;
+mod base;
 
-pub mod devices;
-pub mod driver;
+mod driver;
 
-pub mod events;
-pub mod registry;
+mod patch;
 
-pub mod intercept;
+mod order;
 
-pub mod frees;
-pub mod ipc;
+mod registry;
 
-pub mod alloc;
-pub mod explain;
-pub mod observe;
-pub mod query;
-pub mod startup;
+mod ipc;
 
-pub mod gsan;
-pub mod kernel;
+mod lifecycle;
+
+mod alloc;
+
+mod triton;
+
+mod ops;
+
+mod interpose;
 
 pub mod capi;
+
+#[cfg(all(test, not(loom)))]
+mod fuzz;

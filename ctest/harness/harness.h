@@ -33,6 +33,8 @@ struct test_case {
     enum modes modes;
     int devices;    /* the simulator provides this many; a smaller machine skips the case */
     bool exclusive; /* measures or exhausts free device memory, so runs alone on a GPU */
+    bool keeps_all; /* GPUMEM_CACHE_KEEP=always, so that the first free fills a cache */
+    int idle_ms;    /* GPUMEM_CACHE_IDLE, stretched as time limits are */
     int timeout;    /* seconds; 0 means 60 */
     const char *env[8];
     struct test_case *next;
@@ -164,6 +166,9 @@ const char *format_text(const char *format, ...) __attribute__((format(printf, 1
 
 bool on_simulator(void);
 bool intercept_mode(void);
+
+/* Under qemu-user, skips the case, which needs `what`. */
+void skip_if_emulated(const char *what);
 
 /* A function of libcuda.so.1 that the program does not link, with its declared type. */
 void *driver_symbol(const char *name);

@@ -27,11 +27,23 @@ static void skip_if_unfit(const struct test_case *test)
     }
 }
 
+static bool is_a_setting(const char *variable)
+{
+    static const char *const starts[] = {"GPUMEM_", "CCCL_ALLOC_",  "MPIR_",
+                                         "MPICH_",  "TRITON_GSAN_", "PYTORCH_"};
+    for (size_t i = 0; i < COUNT(starts); i++) {
+        if (strncmp(variable, starts[i], strlen(starts[i])) == 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
 /* A case sees only its own settings, whatever the user's shell or job launcher has set. */
 static void forget_user_settings(void)
 {
     for (size_t i = 0; environ[i] != NULL;) {
-        if (strncmp(environ[i], "GPUMEM_", strlen("GPUMEM_")) == 0) {
+        if (is_a_setting(environ[i])) {
             CHECK_OK(unsetenv(format_text("%.*s", (int)strcspn(environ[i], "="), environ[i])));
         } else {
             i++;
@@ -50,8 +62,17 @@ static void prepare_settings(const struct test_case *test, const char *directory
     setenv("HOME", scratch_dir(), 1);
     setenv("TMPDIR", scratch_dir(), 1);
     setenv("GPUMEM_INTERCEPT", intercept ? "on" : "off", 1);
+    if (test->keeps_all) {
+        setenv("GPUMEM_CACHE_KEEP", "always", 1);
+    }
+    if (test->idle_ms > 0) {
+        setenv("GPUMEM_CACHE_IDLE", format_text("%.0fms", patience(test->idle_ms)), 1);
+    }
     if (on_simulator()) {
         unsetenv("CUDA_VISIBLE_DEVICES");
+        if (getenv("SUITE_STUBS") != NULL) {
+            setenv("GPUMEM_SIM_STUBS", getenv("SUITE_STUBS"), 1);
+        }
         setenv("GPUMEM_SIM_NODE", basename(directory), 1);
         setenv("GPUMEM_SIM_DEVICES", format_text("%d", test->devices > 0 ? test->devices : 1), 1);
     } else {

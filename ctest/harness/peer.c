@@ -93,12 +93,28 @@ void peer_kill(struct peer peer)
     close(peer.socket);
 }
 
+/* A peer that is stopped with the simulator's memory locked would stall the whole case. */
+static bool stalls_the_simulator(struct peer peer)
+{
+    int holder = 0;
+    if (on_simulator()) {
+        int (*lock_holder)(int *pid) = driver_symbol("gpumem_sim_lock_holder");
+        CHECK_OK(lock_holder(&holder));
+    }
+    return holder == peer.pid;
+}
+
 void peer_stop(struct peer peer)
 {
-    int status;
-    CHECK_OK(kill(peer.pid, SIGSTOP));
-    CHECK_EQ(waitpid(peer.pid, &status, WUNTRACED), peer.pid);
-    CHECK(WIFSTOPPED(status));
+    for (int status;; sleep_ms(1)) {
+        CHECK_OK(kill(peer.pid, SIGSTOP));
+        CHECK_EQ(waitpid(peer.pid, &status, WUNTRACED), peer.pid);
+        CHECK(WIFSTOPPED(status));
+        if (!stalls_the_simulator(peer)) {
+            return;
+        }
+        peer_resume(peer);
+    }
 }
 
 void peer_resume(struct peer peer)
@@ -109,8 +125,7 @@ void peer_resume(struct peer peer)
 static void start_over(void *state)
 {
     send_all(parent_socket, state, 1);
-    execl(own_path(), own_path(), "--peer", format_text("%d", parent_socket), NULL);
-    FAIL("cannot run %s", own_path());
+    replace_program(LIST(own_path(), "--peer", format_text("%d", parent_socket)));
 }
 
 void peer_replace(struct peer peer)

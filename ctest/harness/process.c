@@ -72,7 +72,9 @@ static void merge_settings(const char *const *env, const char **merged)
 pid_t spawn(const char *const *argv, const char *const *env, int output, int inherited)
 {
     const char *merged[MAX_VARIABLES + 1];
+    const char *command[MAX_ARGUMENTS + 1];
     merge_settings(env, merged);
+    make_command(argv, merged, command);
     pid_t pid = fork();
     CHECK(pid >= 0);
     if (pid == 0) {
@@ -82,11 +84,21 @@ pid_t spawn(const char *const *argv, const char *const *env, int output, int inh
         if (inherited >= 0) {
             fcntl(inherited, F_SETFD, 0);
         }
-        execvpe(argv[0], (char *const *)argv, (char *const *)merged);
-        perror(argv[0]);
+        execvpe(command[0], (char *const *)command, (char *const *)merged);
+        perror(command[0]);
         _exit(127);
     }
     return pid;
+}
+
+void replace_program(const char *const *argv)
+{
+    const char *merged[MAX_VARIABLES + 1];
+    const char *command[MAX_ARGUMENTS + 1];
+    merge_settings(NULL, merged);
+    make_command(argv, merged, command);
+    execvpe(command[0], (char *const *)command, (char *const *)merged);
+    FAIL("cannot run %s", command[0]);
 }
 
 pid_t spawn_logged(const char *const *argv, const char *const *env, int inherited)

@@ -59,7 +59,8 @@ int open_descriptors(void)
 
 int running_threads(void)
 {
-    return files_in("/proc/self/task");
+    /* qemu has one thread of its own. */
+    return files_in("/proc/self/task") - (getenv("SUITE_EMULATOR") != NULL);
 }
 
 size_t heap_bytes(void)

@@ -86,7 +86,8 @@ static void add_jobs_of(const char *program)
         char name[128];
         char modes[8];
         char sharing[16];
-        if (sscanf(line, "%127[a-zA-Z0-9_] %7s %15s", name, modes, sharing) != 3) {
+        /* A library may have logged a line while it loaded. */
+        if (sscanf(line, "%127[a-zA-Z0-9_]%*[ ]%7s %15s", name, modes, sharing) != 3) {
             continue;
         }
         /* Each simulated case has devices of its own. */
@@ -111,6 +112,21 @@ static void find_jobs(void)
         }
     }
     globfree(&programs);
+}
+
+/* A mistyped pattern would otherwise drop its cases unnoticed. */
+static const char *pattern_without_job(void)
+{
+    for (size_t i = 0; i < included.count; i++) {
+        size_t job = 0;
+        while (job < job_count && fnmatch(included.items[i], jobs[job].title, 0) != 0) {
+            job++;
+        }
+        if (job == job_count) {
+            return included.items[i];
+        }
+    }
+    return NULL;
 }
 
 static void start(struct job *job)
@@ -225,8 +241,9 @@ int main(int argc, char **argv)
     }
     setvbuf(stdout, NULL, _IOLBF, 0);
     find_jobs();
-    if (job_count == 0) {
-        fputs("run-suite: no case matches\n", stderr);
+    const char *unmatched = job_count == 0 ? "these arguments" : pattern_without_job();
+    if (unmatched != NULL) {
+        fprintf(stderr, "run-suite: no case matches %s\n", unmatched);
         return 2;
     }
     if (list) {

@@ -10,6 +10,13 @@ struct share share_new(enum kind kind, size_t size, uint32_t seed)
     return share;
 }
 
+struct share made_by(struct peer exporter, enum kind kind, size_t size, uint32_t seed)
+{
+    struct share share = {.kind = kind, .size = size, .seed = seed};
+    ON_PEER(exporter, step_create, &share);
+    return share;
+}
+
 void step_create(void *state)
 {
     struct share *share = state;
@@ -21,6 +28,12 @@ void step_free(void *state)
 {
     struct share *share = state;
     buffer_free((struct buffer){.kind = share->kind, .ptr = share->ptr, .size = share->size});
+}
+
+void step_free_and_trim(void *state)
+{
+    step_free(state);
+    step_trim(state);
 }
 
 void step_map(void *state)

@@ -18,6 +18,8 @@
 /* ncclUnhandledCudaError */
 enum { NCCL_CUDA_ERROR = 1 };
 
+#define CHECK_INVALID(call, cause) CHECK_REFUSED(call, GPUMEM_ERR_INVALID_ARGUMENT, cause)
+
 #define DEVICE_ADDRESS(ptr) ((CUdeviceptr)(uintptr_t)(ptr))
 
 /* Devices and gpumem's state */
@@ -137,6 +139,14 @@ void check_no_leaks_at(const char *file, int line, const struct usage *before);
 step_fn step_count_usage;
 step_fn step_expect_no_leaks;
 
+/* Whether the driver has an allocation there, be it the program's or the cache's. */
+static inline bool driver_holds(const void *ptr)
+{
+    CUdeviceptr base;
+    size_t size;
+    return cuMemGetAddressRange(&base, &size, DEVICE_ADDRESS(ptr)) == CUDA_SUCCESS;
+}
+
 /* Sharing. Each step takes a struct share, here or through ON_PEER, and checks its own success. */
 
 struct share {
@@ -154,6 +164,8 @@ struct share {
 
 /* Allocates, writes the pattern of `seed` and exports. */
 struct share share_new(enum kind kind, size_t size, uint32_t seed);
+/* The same in a peer. */
+struct share made_by(struct peer exporter, enum kind kind, size_t size, uint32_t seed);
 
 step_fn step_create; /* share_new from kind, size and seed */
 step_fn step_free;   /* the exporter's free */
@@ -164,6 +176,7 @@ step_fn step_unmap;
 step_fn step_receive; /* step_map, then step_unmap */
 step_fn step_refused; /* the map must fail with `status` and one error line */
 step_fn step_trim;
+step_fn step_free_and_trim;
 step_fn step_stats;
 
 /* A peer's statistics. Reading them starts no clean-up there. */

@@ -32,6 +32,7 @@ static bool find_leak(const struct usage *before, char *text, size_t capacity)
         COUNTER(driver.mappings),         COUNTER(driver.allocations),
         COUNTER(driver.host_allocations), COUNTER(driver.imports),
         COUNTER(driver.graphs),           COUNTER(driver.bytes),
+        COUNTER(driver.pools),            COUNTER(driver.modules),
     };
 #undef COUNTER
     for (size_t i = 0; i < COUNT(counters); i++) {

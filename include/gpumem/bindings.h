@@ -49,6 +49,22 @@ void *gpumem_torch_alloc(size_t size, int device, void *_stream);
  */
 void gpumem_torch_free(void *ptr, size_t _size, int device, void *_stream);
 
+/**
+ * The `deleter` of a DLPack tensor that a Python object keeps alive. It drops one reference.
+ *
+ * # Safety
+ * `tensor` is NULL, or the word before it is a `PyObject *` of which the caller owns a reference.
+ */
+void gpumem_dlpack_release(void *tensor);
+
+/**
+ * The destructor of a Python capsule that holds such a tensor. It releases one that nobody took.
+ *
+ * # Safety
+ * `capsule` is NULL or such a capsule, and the caller holds the interpreter's lock.
+ */
+void gpumem_dlpack_drop_capsule(void *capsule);
+
 #ifdef __cplusplus
 }  // extern "C"
 #endif  // __cplusplus

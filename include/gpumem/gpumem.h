@@ -130,6 +130,20 @@ typedef struct {
   uint64_t malloc_pending_bytes;
   uint64_t malloc_hits;
   uint64_t malloc_misses;
+  /**
+   * Stream-ordered memory that gpumem serves: what the program has asked for and not freed.
+   */
+  uint64_t pool_live_bytes;
+  /**
+   * The chunks that the pools reserve, and the spare ones that the cache keeps.
+   */
+  uint64_t pool_reserved_bytes;
+  uint64_t pool_cached_bytes;
+  /**
+   * Allocations from a chunk that was there, and those that made a new one.
+   */
+  uint64_t pool_hits;
+  uint64_t pool_misses;
 } gpumem_stats_t;
 
 #define GPUMEM_SUCCESS 0
@@ -279,6 +293,15 @@ int gpumem_is_intercepting(void);
 void gpumem_preload(void);
 
 /**
+ * For `libgpumem-preload.so`: what the code at `reader` should find in the variable
+ * `MPIR_CVAR_CH4_IPC_GPU_HANDLE_CACHE`, or NULL to leave that as it is. Makes no CUDA call.
+ *
+ * # Safety
+ * `reader` is a return address on this thread's stack.
+ */
+const char *gpumem_preload_mpich_cache(const void *reader);
+
+/**
  * Classifies any address. Creates no context, and works with no GPU.
  */
 gpumem_status_t gpumem_pointer_query(const void *ptr, gpumem_pointer_info_t *info);
@@ -288,6 +311,12 @@ gpumem_status_t gpumem_pointer_query(const void *ptr, gpumem_pointer_info_t *inf
  * Without the interception it also fires the hooks of an exported buffer whose free was missed.
  */
 gpumem_status_t gpumem_buffer_bounds(const void *ptr, void **base, size_t *size);
+
+/**
+ * Gives a number that no other buffer of this process has had. Unlike the driver's
+ * `CU_POINTER_ATTRIBUTE_BUFFER_ID`, it changes when a cache gives the same memory to a new owner.
+ */
+gpumem_status_t gpumem_buffer_id(const void *ptr, uint64_t *id);
 
 /**
  * Writes what `ptr` is, and why it can or cannot be shared or be an NCCL window. 1,024 bytes are

@@ -102,6 +102,12 @@ int gpumem_sim_hold(void *stream, uint64_t *ticket);
 int gpumem_sim_release(uint64_t ticket);
 
 /**
+ * Gives the id of the process that has the node's memory locked, or 0. While that process is
+ * stopped, the others' allocations wait. This works before `cuInit`.
+ */
+int gpumem_sim_lock_holder(int *pid);
+
+/**
  * Rewrites every slot with a wrapper that counts the call and then calls what the slot held.
  */
 int gpumem_sim_profiler_attach(void);
@@ -118,12 +124,26 @@ uint64_t gpumem_sim_profiler_calls(void);
 
 /**
  * Overwrites the start of an entry point, or of all for NULL, with a jump straight to the driver's
- * function, as a rival hooking library does. Only on x86-64.
+ * function, as a rival hooking library does.
  *
  * # Safety
  * `name` is NULL or a C string.
  */
 int gpumem_sim_displace(const char *name);
+
+/**
+ * Overwrites the start of an entry point, or of all for NULL, with a jump to a wrapper that counts
+ * the call and then runs the rest of the entry point, as UCX does.
+ *
+ * # Safety
+ * `name` is NULL or a C string.
+ */
+int gpumem_sim_wrap(const char *name);
+
+/**
+ * The calls that the wrappers of `gpumem_sim_wrap` have seen.
+ */
+uint64_t gpumem_sim_wrapped_calls(void);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -1,9 +1,11 @@
 //! Plain device and host memory, with the CUDA runtime's conventions but without the runtime.
 
-use crate::driver::{Context, Device, program};
-use crate::error::{Error, Result, invalid};
-use crate::frees;
-use crate::intercept::contexts;
+use crate::base::error::{Error, Result, invalid};
+use crate::driver::api::observed;
+use crate::driver::loader::output;
+use crate::driver::{Context, Device};
+use crate::lifecycle::free;
+use crate::order::contexts;
 
 pub fn allocate(device: Device, size: usize) -> Result<usize> {
     allocate_in(contexts::primary(device)?, size)
@@ -14,7 +16,7 @@ pub fn allocate_in(context: Context, size: usize) -> Result<usize> {
     if size == 0 {
         Ok(0)
     } else {
-        program::alloc(size)
+        output(|address| observed::cuMemAlloc_v2(address, size))
     }
 }
 
@@ -23,11 +25,7 @@ pub fn free(address: usize) -> Result<()> {
     if address == 0 {
         return Ok(());
     }
-    let mut outcome = Ok(());
-    frees::through_export(address, || {
-        outcome = program::free(address);
-        outcome.is_err().into()
-    });
+    let outcome = free::unless_intercepted(address, || observed::cuMemFree_v2(address));
     outcome.map_err(|error| {
         name_bad_pointer(
             error,
@@ -53,7 +51,7 @@ pub fn allocate_host(size: usize) -> Result<usize> {
     if size == 0 {
         Ok(0)
     } else {
-        in_a_context(|| program::alloc_host(size))
+        in_a_context(|| output(|address| observed::cuMemHostAlloc(address, size, 0)))
     }
 }
 
@@ -61,7 +59,7 @@ pub fn free_host(address: usize) -> Result<()> {
     if address == 0 {
         return Ok(());
     }
-    in_a_context(|| program::free_host(address)).map_err(|error| {
+    in_a_context(|| observed::cuMemFreeHost(address)).map_err(|error| {
         name_bad_pointer(
             error,
             address,
@@ -71,7 +69,7 @@ pub fn free_host(address: usize) -> Result<()> {
 }
 
 pub fn register_host(address: usize, size: usize) -> Result<()> {
-    in_a_context(|| program::register_host(address, size)).map_err(|error| {
+    in_a_context(|| observed::cuMemHostRegister_v2(address, size, 0)).map_err(|error| {
         name_bad_pointer(
             error,
             address,
@@ -81,5 +79,5 @@ pub fn register_host(address: usize, size: usize) -> Result<()> {
 }
 
 pub fn unregister_host(address: usize) -> Result<()> {
-    in_a_context(|| program::unregister_host(address))
+    in_a_context(|| observed::cuMemHostUnregister(address))
 }

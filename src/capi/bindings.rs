@@ -5,11 +5,11 @@ use std::ffi::{c_int, c_void};
 use super::guard::{guard, required};
 use super::native::status::{gpumem_status_t, status};
 use crate::alloc::nccl;
+use crate::base::error::{Result, invalid};
 use crate::driver::sys::CUDA_ERROR_DEINITIALIZED;
-use crate::driver::{Context, copy};
-use crate::error::{Result, invalid};
-use crate::gsan::context;
-use crate::{devices, startup};
+use crate::driver::{Context, copy, devices};
+use crate::interpose::startup;
+use crate::triton::context;
 
 /// Runs `work` with a context of `device` current.
 fn on_device<T>(device: c_int, work: impl FnOnce() -> Result<T>) -> Result<T> {

@@ -10,12 +10,13 @@ use std::ptr::null_mut;
 
 use super::guard::required;
 use super::native::status::{gpumem_status_t, status};
-use crate::driver::stream::StreamRef;
+use crate::base::error::{Result, invalid};
+use crate::base::process;
 use crate::driver::sys::CUDA_ERROR_DEINITIALIZED;
-use crate::error::{Result, invalid};
-use crate::gsan::allocation;
-use crate::gsan::layout::Pool;
-use crate::{devices, process, startup};
+use crate::driver::{StreamRef, devices};
+use crate::interpose::startup;
+use crate::triton::gsan::allocation;
+use crate::triton::gsan::layout::Pool;
 
 /// A `GPUMEM_GSAN_POOL_` constant.
 pub type gpumem_gsan_pool_t = c_int;

@@ -4,8 +4,8 @@ use std::cell::UnsafeCell;
 use std::ffi::c_char;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use crate::config;
-use crate::error::{Error, Result, invalid};
+use crate::base::config;
+use crate::base::error::{Error, Result, invalid};
 
 const ERROR_CAPACITY: usize = 512;
 

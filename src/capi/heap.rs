@@ -3,10 +3,11 @@
 use std::ffi::c_void;
 
 use crate::alloc::heap::Heap;
+use crate::base::error::Result;
+use crate::base::process;
 use crate::capi::guard::required;
 use crate::capi::native::status::{gpumem_status_t, status};
-use crate::error::Result;
-use crate::{process, startup};
+use crate::interpose::startup;
 
 /// One `ncclMemAlloc` block that holds many buffers. Ranks that make the same calls in the same
 /// order get the same offsets. Threads may share it. A call that fails changes nothing.

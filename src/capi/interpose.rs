@@ -1,13 +1,16 @@
 //! CUDA's own frees, exported so that hooks fire even where the driver cannot be intercepted.
-//! Each forwards to the real function and returns its code.
+//! Each forwards to the real function and returns its code. So does the one exported query.
 
 use std::ffi::{c_int, c_void};
 
 use super::guard::{guard, silently};
-use crate::driver::{Context, program, sys};
-use crate::error::{Error, Result};
-use crate::intercept::{self, contexts, forward};
-use crate::{frees, startup};
+use crate::base::error::{Error, Result};
+use crate::driver::api::observed;
+use crate::driver::{Context, sys};
+use crate::interpose::{self, forward, startup};
+use crate::lifecycle::free;
+use crate::order::contexts;
+use crate::patch::{self, Trust};
 
 /// Runs when the library is loaded. It is here so that a link of any of these symbols includes it.
 #[used]
@@ -33,7 +36,16 @@ fn with_hooks(name: &str, address: usize, may_start: bool, real: impl Fn() -> c_
     if !may_start || silently(startup::start).is_err() {
         return real();
     }
-    guard(name, || Ok(frees::through_export(address, real))).unwrap_or(sys::CUDA_ERROR_UNKNOWN)
+    let release = || match real() {
+        sys::CUDA_SUCCESS => Ok(()),
+        code => Err(code),
+    };
+    let free = || {
+        free::unless_intercepted(address, release)
+            .err()
+            .unwrap_or(sys::CUDA_SUCCESS)
+    };
+    guard(name, || Ok(free())).unwrap_or(sys::CUDA_ERROR_UNKNOWN)
 }
 
 /// Passes its return address on, which tells whose runtime the call was meant for.
@@ -55,7 +67,7 @@ extern "C" fn runtime_free(address: usize, call_site: usize) -> c_int {
         },
         None => code_of(silently(|| free_without_runtime(address))),
     };
-    match intercept::looks_intact() {
+    match patch::trusts(Trust::MEMORY) {
         true => real(),
         false => with_hooks("cudaFree", address, true, real),
     }
@@ -72,7 +84,7 @@ fn free_without_runtime(address: usize) -> Result<()> {
     if address == 0 {
         Ok(())
     } else {
-        program::free(address)
+        observed::cuMemFree_v2(address)
     }
 }
 
@@ -80,9 +92,9 @@ fn free_without_runtime(address: usize) -> Result<()> {
 pub extern "C" fn cuMemFree_v2(address: usize) -> c_int {
     // Unlike the runtime, the driver must not be initialised by a free.
     let may_start =
-        startup::is_attached() || silently(|| Ok(crate::driver::is_initialized())) == Ok(true);
+        interpose::is_attached() || silently(|| Ok(crate::driver::is_initialized())) == Ok(true);
     with_hooks("cuMemFree", address, may_start, || {
-        code_of(program::free(address))
+        code_of(observed::cuMemFree_v2(address))
     })
 }
 
@@ -91,4 +103,27 @@ pub extern "C" fn cuMemFree_v2(address: usize) -> c_int {
 #[unsafe(no_mangle)]
 pub extern "C" fn cuMemFree(address: usize) -> c_int {
     cuMemFree_v2(address)
+}
+
+/// The driver's entry point logs each refusal, which takes far longer than the answer. So a known
+/// answer for a host address is given from in front of it.
+///
+/// # Safety
+/// As the driver's function.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cuPointerGetAttribute(
+    value: *mut c_void,
+    name: c_int,
+    address: usize,
+) -> c_int {
+    // SAFETY: the caller's promise.
+    let ask = || unsafe {
+        match interpose::recall_one(value, name, address) {
+            Some(code) => Ok(code),
+            None => Ok(code_of(observed::cuPointerGetAttribute(
+                value, name, address,
+            ))),
+        }
+    };
+    silently(ask).unwrap_or(sys::CUDA_ERROR_UNKNOWN)
 }

@@ -4,10 +4,12 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 
 use super::guard::required;
 use super::native::status::{gpumem_status_t, status};
+use crate::base::error::{Result, invalid};
+use crate::base::process;
+use crate::driver::devices;
 use crate::driver::kernel::*;
-use crate::error::{Result, invalid};
-use crate::kernel::{self, module, tma};
-use crate::{devices, process, startup};
+use crate::interpose::startup;
+use crate::triton::kernel::{self, module, tma};
 
 /// The size of a `CUtensorMap`.
 pub const GPUMEM_TMA_DESCRIPTOR_SIZE: usize = 128;

@@ -6,6 +6,7 @@
 #![allow(non_camel_case_types, non_snake_case)]
 
 pub mod bindings;
+pub mod dlpack;
 pub mod gsan;
 pub mod guard;
 pub mod heap;

@@ -6,11 +6,13 @@ use std::ffi::{c_int, c_void};
 use super::guard::{guard, required};
 use super::shared;
 use crate::alloc::plain;
+use crate::base::error::{Result, invalid};
+use crate::base::{process, program};
+use crate::driver::devices;
 use crate::driver::pointer::Location;
-use crate::error::{Result, invalid};
-use crate::intercept::hooks::{self, Owner};
-use crate::ipc::imports::Use;
-use crate::{devices, process, query};
+use crate::ipc::import::Use;
+use crate::lifecycle::free_hooks::{self, Owner};
+use crate::ops::query;
 
 pub const MPL_SUCCESS: c_int = 0;
 pub const MPL_ERR_GPU_INTERNAL: c_int = 13;
@@ -71,6 +73,7 @@ pub extern "C" fn MPL_gpu_init(
     max_dev_id: Option<&mut c_int>,
 ) -> c_int {
     result("MPL_gpu_init", || {
+        program::note_relinked_mpich();
         let (device_count, max_dev_id) = (
             required(device_count, "device_count")?,
             required(max_dev_id, "max_dev_id")?,
@@ -95,7 +98,7 @@ fn global_ids() -> Result<&'static [c_int]> {
 pub extern "C" fn MPL_gpu_finalize() -> c_int {
     result("MPL_gpu_finalize", || {
         if !process::is_forked_child() {
-            hooks::remove_owned_by(Owner::Mpl);
+            free_hooks::remove_owned_by(Owner::Mpl);
         }
         Ok(())
     })
@@ -122,7 +125,7 @@ fn query_slowly(ptr: *const c_void, attr: Option<&mut MPL_pointer_attr_t>) -> c_
         let attr = required(attr, "attr")?;
         // MPICH mostly ignores a failure, and would go by whatever its stack held.
         *attr = attributes(Location::UNREGISTERED);
-        *attr = attributes(query::locate(ptr as usize)?);
+        *attr = attributes(shared::locate(ptr)?);
         Ok(())
     })
 }

@@ -4,8 +4,8 @@ use std::ffi::{c_int, c_void};
 
 use super::guard::{guard, required};
 use crate::alloc::{heap, nccl};
-use crate::error::{Error, Result};
-use crate::startup;
+use crate::base::error::{Error, Result};
+use crate::interpose::startup;
 
 const SUCCESS: c_int = 0;
 const UNHANDLED_CUDA_ERROR: c_int = 1;

@@ -3,12 +3,13 @@
 use std::ffi::c_void;
 
 use crate::alloc::shadow_pool::ShadowPool;
+use crate::base::error::Result;
+use crate::base::process;
 use crate::capi::guard::required;
 use crate::capi::heap::destroy;
 use crate::capi::native::status::{gpumem_status_t, status};
-use crate::driver::stream::StreamRef;
-use crate::error::Result;
-use crate::{process, startup};
+use crate::driver::StreamRef;
+use crate::interpose::startup;
 
 /// Stream-ordered device objects, each with a twin in host memory. Threads may share it.
 ///

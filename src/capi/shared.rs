@@ -5,14 +5,16 @@ use std::ops::Range;
 
 use super::guard::required;
 use crate::alloc::plain;
-use crate::driver::Device;
-use crate::error::{Error, Result};
-use crate::events::{Operation, Source, Timer};
-use crate::intercept::hooks;
-use crate::ipc::imports::{self, Use};
-use crate::ipc::{Ticket, exports};
+use crate::base::error::{Error, Result};
+use crate::base::process;
+use crate::driver::devices;
+use crate::driver::pointer::Location;
+use crate::interpose::startup;
+use crate::ipc::IpcHandle;
+use crate::ipc::import::Use;
+use crate::lifecycle::free_hooks;
+use crate::ops::{query, share};
 use crate::registry::Entry;
-use crate::{devices, process, query, startup, trace};
 
 /// No driver or no GPU is no devices.
 pub fn device_count() -> Result<usize> {
@@ -62,105 +64,52 @@ pub fn bounds(
     size: Option<&mut usize>,
 ) -> Result<()> {
     let (base, size) = (required(base, "base")?, required(size, "size")?);
+    startup::start_if_there_is_a_gpu()?;
     let range = query::bounds(ptr as usize)?;
     (*base, *size) = (range.start as *mut c_void, range.len());
     Ok(())
 }
 
 pub fn exportable(ptr: *const c_void) -> Result<Entry> {
-    let address = ptr as usize;
-    query::buffer(address)?.ok_or_else(|| {
-        Error::InvalidArgument(format!(
-            "{address:#x} cannot be exported: it is host memory, or has been freed"
-        ))
-    })
+    startup::start_if_there_is_a_gpu()?;
+    share::exportable(ptr as usize)
 }
 
 pub fn export(ptr: *const c_void) -> Result<[u8; 64]> {
-    let timer = Timer::start();
-    let buffer = exportable(ptr)?;
-    let is_first = trace::is_on() && !exports::is_exported(&buffer.range);
-    let ticket = exports::export(&buffer)?;
-    if is_first {
-        timer.record(
-            Operation::Export,
-            Source::Ipc,
-            buffer.location.device,
-            &buffer.range,
-            buffer.range.len(),
-        );
-    }
-    Ok(ticket.to_bytes())
+    startup::start_if_there_is_a_gpu()?;
+    share::export(ptr as usize)
 }
 
 #[inline(always)]
 pub fn map(handle: &[u8; 64], device: i32, how: Use) -> Result<Range<usize>> {
-    if !trace::is_on()
-        && !process::is_forked_child()
-        && let Some(range) = imports::map_warm(&Ticket::unchecked(handle), Device(device), how)
-    {
-        return Ok(range);
-    }
-    map_checked(handle, device, how)
+    share::map_warm(handle, device, how).map_or_else(|| map_checked(handle, device, how), Ok)
 }
 
 #[inline(never)]
 fn map_checked(handle: &[u8; 64], device: i32, how: Use) -> Result<Range<usize>> {
-    let timer = Timer::start();
-    let ticket = Ticket::parse(handle)?;
+    let handle = IpcHandle::parse(handle)?;
     startup::start()?;
-    let device = devices::check(device)?;
-    let mapped = imports::map(&ticket, device, how)?;
-    let operation = if mapped.was_cached {
-        Operation::MapHit
-    } else {
-        Operation::MapMiss
-    };
-    timer.record(
-        operation,
-        Source::Ipc,
-        device,
-        &mapped.range,
-        mapped.range.len(),
-    );
-    Ok(mapped.range)
+    share::map_or_hold_rest(&handle, device, how)
 }
 
 #[inline(always)]
 pub fn unmap(base: *mut c_void) -> Result<()> {
     startup::start()?;
-    match trace::is_on() {
-        true => unmap_traced(base as usize),
-        false => imports::unmap(base as usize),
-    }
+    share::unmap(base as usize)
 }
 
-#[inline(never)]
-fn unmap_traced(base: usize) -> Result<()> {
-    let traced = query::buffer(base).ok().flatten();
-    imports::unmap(base)?;
-    if let Some(Entry {
-        range, location, ..
-    }) = traced
-    {
-        Timer::UNTIMED.record(
-            Operation::Unmap,
-            Source::Ipc,
-            location.device,
-            &range,
-            range.len(),
-        );
-    }
-    Ok(())
+pub fn locate(ptr: *const c_void) -> Result<Location> {
+    startup::start_if_there_is_a_gpu()?;
+    query::locate(ptr as usize)
 }
 
 pub fn add_hook(
-    owner: hooks::Owner,
+    owner: free_hooks::Owner,
     exported_only: bool,
-    callback: hooks::Callback,
+    callback: free_hooks::Callback,
 ) -> Result<u64> {
     process::refuse_in_forked_child()?;
-    // So that the interception is there for the very next free.
-    device_count()?;
-    hooks::add(owner, exported_only, callback)
+    // The interception must be there for the very next free.
+    startup::start_if_there_is_a_gpu()?;
+    free_hooks::add(owner, exported_only, callback)
 }

@@ -1,10 +1,10 @@
 //! The functions of `space.h`.
 
 use crate::alloc::space::Space;
+use crate::base::error::{Result, invalid};
+use crate::base::sync::{Mutex, Rank};
 use crate::capi::guard::required;
 use crate::capi::native::status::{gpumem_status_t, status};
-use crate::error::{Result, invalid};
-use crate::sync::Mutex;
 
 /// Hands out ranges of the offsets below a limit. It needs no GPU, and threads may share it.
 /// A call that fails changes nothing.
@@ -24,7 +24,7 @@ pub extern "C" fn gpumem_space_create(
     status("gpumem_space_create", || {
         let space = required(space, "space")?;
         let ranges = Space::new(positive(limit, "limit")?)?;
-        *space = Box::into_raw(Box::new(gpumem_space_t(Mutex::new(ranges))));
+        *space = Box::into_raw(Box::new(gpumem_space_t(Mutex::new(Rank::Leaf, ranges))));
         Ok(())
     })
 }

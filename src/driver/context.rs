@@ -2,10 +2,11 @@
 
 use std::marker::PhantomData;
 
-use super::Device;
-use super::loader::{entry_points, give_back, output};
+use super::api::*;
+use super::loader::{entry_points, output, release_with_retry};
 use super::sys::{CUDA_ERROR_CONTEXT_IS_DESTROYED, CUDA_ERROR_INVALID_CONTEXT};
-use crate::error::Result;
+use super::{Context, Device};
+use crate::base::error::Result;
 
 // Never intercepted, so the warm paths need not pay for hiding them.
 entry_points! { observed;
@@ -14,20 +15,12 @@ entry_points! { observed;
 }
 
 entry_points! { unobserved;
-    fn cuCtxSetCurrent(context: Context);
     fn cuCtxGetId(context: Context, id: &mut u64);
-    fn cuCtxPushCurrent_v2(context: Context);
+    fn cuCtxGetFlags(flags: &mut u32);
     fn cuCtxPopCurrent_v2(context: &mut usize);
-    fn cuCtxSynchronize();
     fn cuCtxFromGreenCtx(context: &mut usize, green: usize);
-    fn cuDevicePrimaryCtxRetain(context: &mut usize, device: Device);
-    fn cuDevicePrimaryCtxRelease_v2(device: Device);
     fn cuDevicePrimaryCtxGetState(device: Device, flags: &mut u32, active: &mut i32);
 }
-
-#[repr(transparent)]
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Context(pub usize);
 
 impl Context {
     pub fn from_handle(handle: usize) -> Option<Context> {
@@ -45,12 +38,20 @@ impl Context {
         output(cuCtxGetDevice)
     }
 
+    pub fn current_flags() -> Result<u32> {
+        output(cuCtxGetFlags)
+    }
+
+    pub fn set_current_flags(flags: u32) -> Result<()> {
+        super::api::cuCtxSetFlags(flags)
+    }
+
     pub fn of_green(green: usize) -> Result<Context> {
         output(|context| cuCtxFromGreenCtx(context, green)).map(Context)
     }
 
     pub fn retain_primary(device: Device) -> Result<Context> {
-        output(|context| cuDevicePrimaryCtxRetain(context, device)).map(Context)
+        output(|context| cuDevicePrimaryCtxRetain(context, device))
     }
 
     pub fn is_primary_active(device: Device) -> Result<bool> {
@@ -109,7 +110,7 @@ impl Entered {
 impl Drop for Entered {
     fn drop(&mut self) {
         if self.pushed {
-            give_back(|| cuCtxPopCurrent_v2(&mut 0));
+            release_with_retry(|| cuCtxPopCurrent_v2(&mut 0));
         }
     }
 }

@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
+use super::StreamRef;
 use super::loader::entry_points;
-use super::stream::{RelaxedCapture, Stream, StreamRef};
+use super::stream::{RelaxedCapture, Stream};
 use super::sys::CU_STREAM_LEGACY;
-use crate::error::Result;
+use crate::base::error::{Result, retry_once};
 
 entry_points! { unobserved;
     unsafe fn cuMemcpyHtoDAsync_v2(to: usize, from: *const u8, count: usize, stream: StreamRef);
@@ -23,7 +24,7 @@ pub fn initialize(range: Range<usize>, head: &[u8]) -> Result<()> {
         outcome = unsafe { cuMemcpyHtoDAsync_v2(range.start, head.as_ptr(), head.len(), *stream) };
     }
     // The caller unmaps after a failure, so a wait that may have left work running is repeated.
-    outcome.and(stream.synchronize().or_else(|_| stream.synchronize()))
+    outcome.and(retry_once(|| stream.synchronize()))
 }
 
 /// Copies between any two kinds of memory on the default stream, and waits for that.

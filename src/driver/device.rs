@@ -1,8 +1,9 @@
 //! Devices, by their ordinal in this process.
 
+use super::Device;
 use super::loader::{entry_points, output};
 use super::sys::CUuuid;
-use crate::error::Result;
+use crate::base::error::Result;
 
 entry_points! { unobserved;
     fn cuDeviceGetCount(count: &mut i32);
@@ -12,10 +13,6 @@ entry_points! { unobserved;
     fn cuDeviceTotalMem_v2(bytes: &mut usize, device: Device);
     fn cuDeviceCanAccessPeer(can: &mut i32, device: Device, peer: Device);
 }
-
-#[repr(transparent)]
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Device(pub i32);
 
 impl Device {
     pub fn count() -> Result<usize> {

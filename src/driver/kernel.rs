@@ -1,10 +1,12 @@
 //! Modules, their functions, context limits and tensor maps.
 #![allow(non_camel_case_types, non_snake_case)]
 
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::{CStr, c_void};
 
+// These take device memory, for which the caches give way, or end a module's variables.
+use super::api::observed::{cuCtxSetLimit, cuModuleGetFunction, cuModuleLoadData, cuModuleUnload};
 use super::loader::{entry_points, log_failed_release, output};
-use crate::error::Result;
+use crate::base::error::Result;
 
 pub const CU_DEVICE_ATTRIBUTE_WARP_SIZE: i32 = 10;
 pub const CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_BLOCK: i32 = 12;
@@ -71,14 +73,6 @@ entry_points! { unobserved;
     );
 }
 
-// These take device memory, for which the caches give way, or end a module's variables.
-entry_points! { observed;
-    unsafe fn cuModuleLoadData(module: &mut usize, image: *const u64);
-    unsafe fn cuModuleGetFunction(function: &mut usize, module: usize, name: *const c_char);
-    fn cuCtxSetLimit(limit: i32, value: usize);
-    fn cuModuleUnload(module: usize);
-}
-
 /// Unloaded when dropped.
 #[derive(Debug)]
 pub struct Module(usize);
@@ -90,7 +84,7 @@ impl Module {
     /// The driver takes no length: `image` holds all that its headers name, or ends with a NUL.
     pub unsafe fn load(image: &[u64]) -> Result<Module> {
         // SAFETY: the caller vouches for the image.
-        output(|module| unsafe { cuModuleLoadData(module, image.as_ptr()) }).map(Module)
+        output(|module| unsafe { cuModuleLoadData(module, image.as_ptr() as usize) }).map(Module)
     }
 
     pub fn function(&self, name: &CStr) -> Result<KernelFunction> {

@@ -5,8 +5,9 @@ use std::ffi::{CStr, c_void};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use crate::error::{Error, Result};
-use crate::process::OnDrop;
+use crate::base::error::{Error, Result, retry_once};
+use crate::base::process::OnDrop;
+use crate::base::sync::assert_no_lock_is_held;
 
 const SONAME: &CStr = c"libcuda.so.1";
 
@@ -24,6 +25,7 @@ impl Library {
     }
 
     fn open(name: &CStr, flags: i32) -> Result<Library, String> {
+        assert_no_lock_is_held("dlopen");
         // SAFETY: the name is a C string.
         let handle = unsafe { libc::dlopen(name.as_ptr(), flags) };
         if handle.is_null() {
@@ -58,6 +60,7 @@ pub fn definition_seen_by(library: &CStr, name: &CStr) -> Option<usize> {
 
 /// `dlsym`, leaving no error behind for the program's next `dlerror`.
 fn lookup(scope: usize, name: &CStr) -> Option<usize> {
+    assert_no_lock_is_held("dlsym");
     // SAFETY: callers pass an open handle or an `RTLD_` constant, and the name is a C string.
     let address = unsafe { libc::dlsym(scope as *mut c_void, name.as_ptr()) } as usize;
     if address == 0 {
@@ -174,12 +177,12 @@ thread_local! {
 
 /// Whether the interception passes over this thread's driver calls. Finding it costs a call.
 #[derive(Clone, Copy)]
-pub struct Hiding(*const Cell<bool>);
+pub struct Unobserved(*const Cell<bool>);
 
-impl Hiding {
+impl Unobserved {
     #[inline(always)]
-    pub fn of_this_thread() -> Hiding {
-        Hiding(UNOBSERVED.with(std::ptr::from_ref))
+    pub fn of_this_thread() -> Unobserved {
+        Unobserved(UNOBSERVED.with(std::ptr::from_ref))
     }
 
     #[inline(always)]
@@ -205,7 +208,7 @@ impl Hiding {
 /// Runs `call` with this thread's driver calls hidden from the interception.
 #[inline]
 pub fn unobserved<T>(call: impl FnOnce() -> T) -> T {
-    Hiding::of_this_thread().during(call)
+    Unobserved::of_this_thread().during(call)
 }
 
 /// Runs `call` as the program's own: the interception sees it.
@@ -232,7 +235,7 @@ macro_rules! entry_points {
     (@one $mode:ident [$($qualifier:tt)*] $name:ident($($arg:ident: $type:ty),*)) => {
         #[allow(non_snake_case, clippy::too_many_arguments)]
         #[inline]
-        $($qualifier)* fn $name($($arg: $type),*) -> $crate::error::Result<()> {
+        $($qualifier)* fn $name($($arg: $type),*) -> $crate::base::error::Result<()> {
             use $crate::driver::loader::{Entry, $mode};
             #[unsafe(link_section = "gpumem_entries")]
             static ENTRY: Entry = Entry::new(concat!(stringify!($name), "\0"));
@@ -241,7 +244,7 @@ macro_rules! entry_points {
             // SAFETY: the declaration vouches for the signature and the arguments.
             match $mode(|| unsafe { std::mem::transmute::<usize, Function>(address)($($arg),*) }) {
                 0 => Ok(()),
-                code => Err($crate::error::Error::Driver { call: stringify!($name), code }),
+                code => Err($crate::base::error::Error::Driver { call: stringify!($name), code }),
             }
         }
     };
@@ -257,8 +260,8 @@ pub fn output<T: Default>(call: impl FnOnce(&mut T) -> Result<()>) -> Result<T> 
 }
 
 /// Runs a release in `Drop`. What fails there is lost for good, so it gets a second try.
-pub fn give_back(mut release: impl FnMut() -> Result<()>) {
-    log_failed_release(release().or_else(|_| release()));
+pub fn release_with_retry(release: impl FnMut() -> Result<()>) {
+    log_failed_release(retry_once(release));
 }
 
 /// For a release in `Drop`, where nobody can take the error.

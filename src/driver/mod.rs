@@ -1,36 +1,41 @@
 //! The only code that calls `libcuda`. Addresses on the device are plain `usize`s.
 
+pub mod api;
 pub mod context;
 pub mod copy;
 pub mod device;
+pub mod devices;
+mod handles;
 pub mod kernel;
 pub mod loader;
 pub mod nvml;
 pub mod pointer;
 pub mod pool;
-pub mod program;
 pub mod sharing;
 pub mod stream;
-pub mod sys;
+
 pub mod vmm;
 
 use std::ffi::{CStr, c_char};
 
-pub use context::Context;
-pub use device::Device;
+pub use gpumem_cuda_types as sys;
+pub use handles::{Context, Device, Pool, StreamRef};
 
-use crate::error::Result;
+use crate::base::error::{DRIVER_CODE_NAMES, Result};
 use loader::{entry_points, output};
 
+/// The driver takes device memory in these. Small `cuMemAlloc` buffers share one, and it is the
+/// smallest granularity of VMM memory on any device.
+pub const PAGE: usize = 2 << 20;
+
 entry_points! { unobserved;
-    fn cuInit(flags: u32);
     fn cuDriverGetVersion(version: &mut i32);
     fn cuGetErrorName(code: i32, name: &mut usize);
     unsafe fn cuGetProcAddress_v2(name: *const c_char, address: &mut usize, version: i32, flags: u64, status: Option<&mut i32>);
 }
 
 pub fn init() -> Result<()> {
-    cuInit(0)
+    api::cuInit(0)
 }
 
 /// Whether anybody has called `cuInit`; does not call it.
@@ -50,13 +55,17 @@ pub fn address_for_runtime(name: &CStr) -> Result<usize> {
     output(|address| unsafe { cuGetProcAddress_v2(name.as_ptr(), address, 12000, 0, None) })
 }
 
-pub fn describe_code(code: i32) -> String {
-    match output(|name| cuGetErrorName(code, name)) {
-        Ok(name) if name != 0 => {
-            // SAFETY: the driver gave the address of a static C string.
-            let name = unsafe { CStr::from_ptr(name as *const c_char) };
-            format!("{} ({code})", name.to_string_lossy())
-        }
-        _ => format!("CUDA error {code}"),
-    }
+/// Loads the driver and looks up all that gpumem calls, so that nothing needs the loader later.
+pub fn load() -> Result<loader::Library> {
+    let driver = loader::library()?;
+    loader::resolve_all(driver);
+    DRIVER_CODE_NAMES.get_or_init(|| name_of_code);
+    Ok(driver)
+}
+
+fn name_of_code(code: i32) -> Option<String> {
+    let name = output(|name| cuGetErrorName(code, name)).ok()?;
+    // SAFETY: the driver gave the address of a static C string.
+    let name = (name != 0).then(|| unsafe { CStr::from_ptr(name as *const c_char) })?;
+    Some(name.to_string_lossy().into_owned())
 }

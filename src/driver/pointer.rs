@@ -2,16 +2,13 @@
 
 use std::ffi::c_void;
 use std::ops::Range;
-use std::sync::RwLock;
 
-use super::loader::entry_points;
+use super::api::cuPointerGetAttributes;
 use super::sys::*;
 use super::{Context, Device};
-use crate::error::Result;
-
-entry_points! { unobserved;
-    unsafe fn cuPointerGetAttributes(count: u32, names: *const i32, values: *const *mut c_void, address: usize);
-}
+use crate::base::error::Result;
+use crate::base::readable::is_readable;
+use crate::base::sync::{Rank, RwLock};
 
 #[repr(i32)]
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -52,6 +49,15 @@ impl Location {
         let device = Device(device as i32);
         Location { memory, device }
     }
+
+    /// The driver calls VMM memory on a NUMA node host memory even if only GPUs have access to it.
+    /// An MPI would copy that with the CPU.
+    fn unless_unreadable(self, context: u64, address: usize) -> Location {
+        match self.memory == MemoryType::Host && context == 0 && !is_readable(address) {
+            true => Location::on(self.device),
+            false => self,
+        }
+    }
 }
 
 #[derive(Debug, Clone)]
@@ -67,11 +73,13 @@ pub struct Attributes {
     pub pool: Option<usize>,
     pub has_legacy_ipc: bool,
     pub handle_types: u32,
+    /// The driver calls it host memory, whatever its location says.
+    pub is_on_host: bool,
 }
 
 /// Driver 580 crashes if an address is asked about while another thread unmaps it, and we ask about
 /// segments beside the caller's and about memory that our own threads release.
-static ADDRESS_SPACE: RwLock<()> = RwLock::new(());
+static ADDRESS_SPACE: RwLock<()> = RwLock::new(Rank::AddressSpace, ());
 
 /// Runs a driver call that looks an address up.
 pub fn while_nothing_is_unmapped<T>(call: impl FnOnce() -> T) -> T {
@@ -102,9 +110,10 @@ pub fn locate(address: usize) -> Result<Location> {
         CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
         CU_POINTER_ATTRIBUTE_IS_MANAGED,
         CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+        CU_POINTER_ATTRIBUTE_CONTEXT,
     ];
-    let [memory, managed, device] = ask(names, address)?;
-    Ok(Location::from_attributes(memory, managed, device))
+    let [memory, managed, device, context] = ask(names, address)?;
+    Ok(Location::from_attributes(memory, managed, device).unless_unreadable(context, address))
 }
 
 /// `None` where CUDA has no memory.
@@ -137,7 +146,8 @@ pub fn attributes(address: usize) -> Result<Option<Attributes>> {
         legacy,
         handle_types,
     ] = ask(names, address)?;
-    let location = Location::from_attributes(memory, managed, device);
+    let location =
+        Location::from_attributes(memory, managed, device).unless_unreadable(context, address);
     let range = |base: u64, size: u64| base as usize..base.saturating_add(size) as usize;
     Ok((location != Location::UNREGISTERED).then(|| Attributes {
         location,
@@ -148,6 +158,7 @@ pub fn attributes(address: usize) -> Result<Option<Attributes>> {
         pool: (pool != 0).then_some(pool as usize),
         has_legacy_ipc: legacy != 0,
         handle_types: handle_types as u32,
+        is_on_host: memory as u32 == CU_MEMORYTYPE_HOST,
     }))
 }
 

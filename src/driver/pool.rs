@@ -2,21 +2,23 @@
 
 use std::ffi::c_void;
 
+use super::api::{cuMemPoolCreate, cuMemPoolGetAttribute, cuMemPoolSetAttribute};
+use super::stream::RelaxedCapture;
+use super::vmm::location;
+use super::{Device, Pool, StreamRef, sys};
+use crate::base::error::Result;
+// The memory is the program's, so the registry and the free hooks must see it come and go.
+use super::api::observed::{cuMemAllocFromPoolAsync, cuMemFreeAsync};
 use super::loader::{entry_points, log_failed_release, output};
-use super::sharing::Pool;
-use super::stream::StreamRef;
-use super::{Device, sys};
-use crate::error::Result;
 
 entry_points! { unobserved;
-    fn cuMemPoolCreate(pool: &mut usize, properties: &sys::CUmemPoolProps);
-    unsafe fn cuMemPoolSetAttribute(pool: Pool, attribute: i32, value: *const c_void);
+    fn cuDeviceGetDefaultMemPool(pool: &mut Pool, device: Device);
+    fn cuMemPoolGetAccess(flags: &mut i32, pool: Pool, location: &sys::CUmemLocation);
 }
 
-// The memory is the program's, so the registry and the free hooks must see it come and go.
+// Never intercepted, so the warm path need not pay for hiding it.
 entry_points! { observed;
-    fn cuMemAllocFromPoolAsync(address: &mut usize, size: usize, pool: Pool, stream: StreamRef);
-    fn cuMemFreeAsync(address: usize, stream: StreamRef);
+    fn cuDeviceGetMemPool(pool: &mut Pool, device: Device);
 }
 
 impl Pool {
@@ -25,13 +27,11 @@ impl Pool {
     pub fn private(device: Device) -> Result<Pool> {
         let properties = sys::CUmemPoolProps {
             allocType: sys::CU_MEM_ALLOCATION_TYPE_PINNED,
-            location: sys::CUmemLocation {
-                r#type: sys::CU_MEM_LOCATION_TYPE_DEVICE,
-                id: device.0,
-            },
+            location: location(device),
             ..sys::CUmemPoolProps::default()
         };
-        let pool = Pool(output(|pool| cuMemPoolCreate(pool, &properties))?);
+        // SAFETY: the properties are valid for the call.
+        let pool = output(|pool| unsafe { cuMemPoolCreate(pool, &raw const properties) })?;
         pool.forbid_waits()
             .inspect_err(|_| log_failed_release(pool.destroy()))?;
         Ok(pool)
@@ -40,11 +40,40 @@ impl Pool {
     fn forbid_waits(self) -> Result<()> {
         let (attribute, off) = (sys::CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES, 0i32);
         // SAFETY: this attribute's value is an `int`.
-        match unsafe { cuMemPoolSetAttribute(self, attribute, (&raw const off).cast()) } {
+        match unsafe { cuMemPoolSetAttribute(self, attribute, (&raw const off).cast::<c_void>()) } {
             // A driver without the policy has none to turn off.
             Err(error) if error.driver_code() == Some(sys::CUDA_ERROR_NOT_SUPPORTED) => Ok(()),
             outcome => outcome,
         }
+    }
+
+    pub fn default_of(device: Device) -> Result<Pool> {
+        output(|pool| cuDeviceGetDefaultMemPool(pool, device))
+    }
+
+    #[inline]
+    pub fn current_of(device: Device) -> Result<Pool> {
+        output(|pool| cuDeviceGetMemPool(pool, device))
+    }
+
+    /// Every value has at most 8 bytes, and both supported architectures are little-endian.
+    fn attribute(self, attribute: i32) -> Result<u64> {
+        let _relaxed = RelaxedCapture::enter()?;
+        output(|value| cuMemPoolGetAttribute(self, attribute, value))
+    }
+
+    pub fn release_threshold(self) -> Result<usize> {
+        Ok(self.attribute(sys::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD)? as usize)
+    }
+
+    /// Whether one stream may be made to wait for another in order to reuse memory.
+    pub fn allows_waits(self) -> Result<bool> {
+        Ok(self.attribute(sys::CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES)? != 0)
+    }
+
+    pub fn is_accessible_from(self, device: Device) -> Result<bool> {
+        let _relaxed = RelaxedCapture::enter()?;
+        Ok(output(|flags| cuMemPoolGetAccess(flags, self, &location(device)))? != 0)
     }
 
     pub fn allocate(self, size: usize, stream: StreamRef) -> Result<usize> {

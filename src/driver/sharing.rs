@@ -2,46 +2,34 @@
 
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
+pub use super::Pool;
+use super::api::*;
 use super::loader::{entry_points, output};
-use super::sys::{self, CUipcMemHandle, CUmemAccessDesc, CUmemPoolPtrExportData};
+use super::sys::{self, CUipcMemHandle, CUmemPoolPtrExportData};
 use super::{Device, vmm};
-use crate::error::Result;
-use crate::sync::Mutex;
+use crate::base::error::Result;
 
 entry_points! { unobserved;
-    fn cuIpcGetMemHandle(handle: &mut CUipcMemHandle, address: usize);
-    fn cuIpcOpenMemHandle_v2(address: &mut usize, handle: CUipcMemHandle, flags: u32);
-    fn cuIpcCloseMemHandle(address: usize);
     fn cuMemPoolExportToShareableHandle(fd: &mut i32, pool: Pool, kind: u32, flags: u64);
     fn cuMemPoolImportFromShareableHandle(pool: &mut usize, fd: usize, kind: u32, flags: u64);
     fn cuMemPoolExportPointer(data: &mut CUmemPoolPtrExportData, address: usize);
-    fn cuMemPoolImportPointer(address: &mut usize, pool: Pool, data: &mut CUmemPoolPtrExportData);
-    fn cuMemPoolDestroy(pool: Pool);
-    fn cuMemFree_v2(address: usize);
-    unsafe fn cuMemPoolSetAccess(pool: Pool, access: *const CUmemAccessDesc, count: usize);
 }
 
-/// Needs a current context.
-pub fn export_legacy(address: usize) -> Result<[u8; 64]> {
+/// It needs a current context.
+pub fn get_ipc_handle(address: usize) -> Result<[u8; 64]> {
     let mut handle = CUipcMemHandle { reserved: [0; 64] };
     cuIpcGetMemHandle(&mut handle, address)?;
     Ok(handle.reserved)
 }
 
-/// Small buffers share a page, which the driver can refuse as already mapped when two threads
-/// open or close buffers in it at once.
-static LEGACY_IMPORTS: Mutex<()> = Mutex::new(());
-
-/// Into the current context.
-pub fn open_legacy(reserved: [u8; 64]) -> Result<usize> {
-    let _alone = LEGACY_IMPORTS.lock();
+/// It maps the memory into the current context.
+pub fn open_ipc_handle(reserved: [u8; 64]) -> Result<usize> {
     let flags = sys::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS;
     output(|address| cuIpcOpenMemHandle_v2(address, CUipcMemHandle { reserved }, flags))
 }
 
 /// Waits for the current context's work, and holds up other threads' driver calls meanwhile.
-pub fn close_legacy(address: usize) -> Result<()> {
-    let _alone = LEGACY_IMPORTS.lock();
+pub fn close_ipc_handle(address: usize) -> Result<()> {
     cuIpcCloseMemHandle(address)
 }
 
@@ -49,10 +37,6 @@ pub fn close_legacy(address: usize) -> Result<()> {
 pub fn free_own(address: usize) -> Result<()> {
     cuMemFree_v2(address)
 }
-
-#[repr(transparent)]
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Pool(pub usize);
 
 impl Pool {
     const KIND: u32 = sys::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;

@@ -1,33 +1,30 @@
 //! Streams, events and stream capture.
 
+use super::api::*;
 use super::context::Lifetime;
-use super::loader::{entry_points, give_back, output};
-use super::{Context, sys};
-use crate::error::Result;
+use super::loader::{entry_points, output, release_with_retry};
+use super::{Context, StreamRef, sys};
+use crate::base::error::Result;
 
-// Never intercepted, so the warm paths need not pay for hiding it.
+// Never intercepted, so the warm paths need not pay for hiding them.
 entry_points! { observed;
+    fn cuStreamGetId(stream: StreamRef, id: &mut u64);
+    fn cuEventRecord(event: usize, stream: usize);
     fn cuStreamIsCapturing(stream: usize, status: &mut i32);
 }
 
 entry_points! { unobserved;
-    fn cuStreamCreate(stream: &mut usize, flags: u32);
-    fn cuStreamDestroy_v2(stream: usize);
-    fn cuStreamSynchronize(stream: usize);
     fn cuStreamGetCtx(stream: StreamRef, context: &mut usize);
-    fn cuStreamGetId(stream: StreamRef, id: &mut u64);
+    fn cuStreamGetFlags(stream: StreamRef, flags: &mut u32);
     fn cuStreamWaitEvent(stream: StreamRef, event: usize, flags: u32);
     fn cuStreamQuery(stream: StreamRef);
     fn cuMemsetD8Async(address: usize, byte: u8, count: usize, stream: usize);
     fn cuEventCreate(event: &mut usize, flags: u32);
     fn cuEventDestroy_v2(event: usize);
-    fn cuEventRecord(event: usize, stream: usize);
     fn cuEventQuery(event: usize);
-    fn cuEventSynchronize(event: usize);
     fn cuCtxRecordEvent(context: Context, event: usize);
+    fn cuCtxWaitEvent(context: Context, event: usize);
     fn cuThreadExchangeStreamCaptureMode(mode: &mut i32);
-    fn cuStreamBeginCapture_v2(stream: usize, mode: i32);
-    fn cuStreamEndCapture(stream: usize, graph: &mut usize);
     fn cuStreamGetCaptureInfo_v2(
         stream: usize, status: &mut i32, id: &mut u64,
         graph: Option<&mut usize>, nodes: Option<&mut usize>, node_count: Option<&mut usize>,
@@ -37,11 +34,6 @@ entry_points! { unobserved;
 
 /// The first driver with `cuCtxRecordEvent`.
 pub const CONTEXT_EVENTS_SINCE: i32 = 12050;
-
-/// A stream that may be the program's.
-#[repr(transparent)]
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct StreamRef(pub usize);
 
 impl StreamRef {
     /// Whether it stands for a stream of whichever context is current.
@@ -58,6 +50,10 @@ impl StreamRef {
         output(|id| cuStreamGetId(self, id))
     }
 
+    pub fn is_blocking(self) -> Result<bool> {
+        Ok(output(|flags| cuStreamGetFlags(self, flags))? & sys::CU_STREAM_NON_BLOCKING == 0)
+    }
+
     pub fn wait_for(self, event: &Event) -> Result<()> {
         cuStreamWaitEvent(self, event.0, 0)
     }
@@ -67,7 +63,7 @@ impl StreamRef {
     }
 
     pub fn synchronize(self) -> Result<()> {
-        cuStreamSynchronize(self.0)
+        cuStreamSynchronize(self)
     }
 
     /// True for an invalidated capture too, until it is ended.
@@ -100,9 +96,9 @@ impl Stream {
 
     /// Captures nothing, and gives the id that the driver gave that capture.
     pub fn next_capture_id(&self) -> Result<u64> {
-        let stream = self.0.0;
+        let stream = self.0;
         cuStreamBeginCapture_v2(stream, sys::CU_STREAM_CAPTURE_MODE_RELAXED)?;
-        let id = output(|id| cuStreamGetCaptureInfo_v2(stream, &mut 0, id, None, None, None));
+        let id = output(|id| cuStreamGetCaptureInfo_v2(stream.0, &mut 0, id, None, None, None));
         cuGraphDestroy(output(|graph| cuStreamEndCapture(stream, graph))?)?;
         id
     }
@@ -118,7 +114,7 @@ impl std::ops::Deref for Stream {
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        give_back(|| cuStreamDestroy_v2(self.0.0));
+        release_with_retry(|| cuStreamDestroy_v2(self.0));
     }
 }
 
@@ -136,6 +132,10 @@ impl Event {
         cuEventRecord(self.0, stream.0)
     }
 
+    pub fn until_context_ends(self) -> LastingEvent {
+        LastingEvent(std::mem::ManuallyDrop::new(self).0)
+    }
+
     /// Completes with the work on all of the context's streams. Invalidates any capture there.
     pub fn record_context(&self, context: Context) -> Result<()> {
         cuCtxRecordEvent(context, self.0)
@@ -144,6 +144,27 @@ impl Event {
     /// Needs [`RelaxedCapture`], or it invalidates a global-mode capture.
     pub fn is_complete(&self) -> Result<bool> {
         is_ready(cuEventQuery(self.0))
+    }
+}
+
+/// An event that goes with its context.
+#[derive(Debug, Clone, Copy)]
+pub struct LastingEvent(usize);
+
+impl LastingEvent {
+    #[inline]
+    pub fn record(self, stream: StreamRef) -> Result<()> {
+        cuEventRecord(self.0, stream.0)
+    }
+
+    /// Makes the context's later work wait for its earlier work. Invalidates any capture there.
+    pub fn order_context(self, context: Context) -> Result<()> {
+        cuCtxRecordEvent(context, self.0)?;
+        cuCtxWaitEvent(context, self.0)
+    }
+
+    pub fn synchronize(self) -> Result<()> {
+        cuEventSynchronize(self.0)
     }
 }
 
@@ -156,7 +177,7 @@ fn is_ready(answer: Result<()>) -> Result<bool> {
 
 impl Drop for Event {
     fn drop(&mut self) {
-        give_back(|| cuEventDestroy_v2(self.0));
+        release_with_retry(|| cuEventDestroy_v2(self.0));
     }
 }
 
@@ -183,7 +204,7 @@ pub fn thread_capture_mode() -> Result<i32> {
 
 impl Drop for RelaxedCapture {
     fn drop(&mut self) {
-        give_back(|| cuThreadExchangeStreamCaptureMode(&mut self.previous_mode));
+        release_with_retry(|| cuThreadExchangeStreamCaptureMode(&mut self.previous_mode));
     }
 }
 

@@ -6,26 +6,19 @@ use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use super::Device;
-use super::loader::{entry_points, give_back, output};
+use super::api::*;
+use super::loader::{entry_points, output, release_with_retry};
 use super::pointer::{while_nothing_is_asked, while_nothing_is_unmapped};
 use super::sys::{self, CUmemAccessDesc, CUmemAllocationProp, CUmemFabricHandle, CUmemLocation};
-use crate::error::Result;
+use crate::base::error::{Error, Result, retry_once};
 
 entry_points! { unobserved;
     fn cuMemGetAllocationGranularity(bytes: &mut usize, properties: &CUmemAllocationProp, option: i32);
-    fn cuMemCreate(handle: &mut u64, size: usize, properties: &CUmemAllocationProp, flags: u64);
-    fn cuMemRelease(handle: u64);
-    fn cuMemRetainAllocationHandle(handle: &mut u64, address: usize);
     fn cuMemAddressReserve(base: &mut usize, size: usize, alignment: usize, hint: usize, flags: u64);
     fn cuMemAddressFree(base: usize, size: usize);
-    fn cuMemMap(base: usize, size: usize, offset: usize, handle: u64, flags: u64);
-    fn cuMemUnmap(base: usize, size: usize);
-    unsafe fn cuMemSetAccess(base: usize, size: usize, access: *const CUmemAccessDesc, count: usize);
-    unsafe fn cuMemExportToShareableHandle(shared: *mut c_void, handle: u64, kind: u32, flags: u64);
-    unsafe fn cuMemImportFromShareableHandle(handle: &mut u64, shared: *const c_void, kind: u32);
 }
 
-fn location(device: Device) -> CUmemLocation {
+pub(super) fn location(device: Device) -> CUmemLocation {
     CUmemLocation {
         r#type: sys::CU_MEM_LOCATION_TYPE_DEVICE,
         id: device.0,
@@ -68,7 +61,9 @@ pub struct Physical(u64);
 
 impl Physical {
     pub fn create(size: usize, properties: &CUmemAllocationProp) -> Result<Physical> {
-        output(|handle| cuMemCreate(handle, size, properties, 0)).map(Physical)
+        // SAFETY: the properties are valid for the call.
+        output(|handle| unsafe { cuMemCreate(handle, size, std::ptr::from_ref(properties), 0) })
+            .map(Physical)
     }
 
     pub fn mapped_at(address: usize) -> Result<Physical> {
@@ -81,7 +76,7 @@ impl Physical {
         let mut fd = -1;
         // SAFETY: this kind writes one `int`, a new descriptor that is ours to close.
         unsafe {
-            cuMemExportToShareableHandle((&raw mut fd).cast(), self.0, kind, 0)?;
+            cuMemExportToShareableHandle((&raw mut fd).cast::<c_void>(), self.0, kind, 0)?;
             Ok(OwnedFd::from_raw_fd(fd))
         }
     }
@@ -90,13 +85,15 @@ impl Physical {
         let kind = sys::CU_MEM_HANDLE_TYPE_FABRIC;
         let mut fabric = [0; 64];
         // SAFETY: this kind writes one fabric handle.
-        unsafe { cuMemExportToShareableHandle((&raw mut fabric).cast(), self.0, kind, 0) }?;
+        unsafe {
+            cuMemExportToShareableHandle((&raw mut fabric).cast::<c_void>(), self.0, kind, 0)
+        }?;
         Ok(fabric)
     }
 
     pub fn import_descriptor(fd: BorrowedFd) -> Result<Physical> {
         let kind = sys::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
-        let shared = fd.as_raw_fd() as usize as *const c_void;
+        let shared = fd.as_raw_fd() as usize;
         // SAFETY: this kind takes the descriptor's number in place of a pointer.
         output(|handle| unsafe { cuMemImportFromShareableHandle(handle, shared, kind) })
             .map(Physical)
@@ -104,7 +101,7 @@ impl Physical {
 
     pub fn import_fabric(fabric: &CUmemFabricHandle) -> Result<Physical> {
         let kind = sys::CU_MEM_HANDLE_TYPE_FABRIC;
-        let shared = fabric.as_ptr().cast();
+        let shared = fabric.as_ptr() as usize;
         // SAFETY: this kind reads one fabric handle.
         output(|handle| unsafe { cuMemImportFromShareableHandle(handle, shared, kind) })
             .map(Physical)
@@ -113,7 +110,7 @@ impl Physical {
 
 impl Drop for Physical {
     fn drop(&mut self) {
-        give_back(|| cuMemRelease(self.0));
+        release_with_retry(|| cuMemRelease(self.0));
     }
 }
 
@@ -127,6 +124,12 @@ impl Reservation {
         Ok(Reservation(base..base + size))
     }
 
+    pub fn exactly(range: Range<usize>) -> Result<Reservation> {
+        let base = output(|base| cuMemAddressReserve(base, range.len(), 0, range.start, 0))?;
+        let reservation = Some(Reservation(base..base + range.len())).filter(|it| it.0 == range);
+        reservation.ok_or_else(|| Error::Unsupported("its addresses are taken".into()))
+    }
+
     pub fn range(&self) -> Range<usize> {
         self.0.clone()
     }
@@ -134,7 +137,9 @@ impl Reservation {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        while_nothing_is_asked(|| give_back(|| cuMemAddressFree(self.0.start, self.0.len())));
+        while_nothing_is_asked(|| {
+            release_with_retry(|| cuMemAddressFree(self.0.start, self.0.len()))
+        });
     }
 }
 
@@ -161,7 +166,7 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        while_nothing_is_asked(|| give_back(|| cuMemUnmap(self.0.start, self.0.len())));
+        while_nothing_is_asked(|| release_with_retry(|| cuMemUnmap(self.0.start, self.0.len())));
     }
 }
 
@@ -170,7 +175,7 @@ impl Drop for Mapping {
 pub struct WholeAllocation {
     // Fields drop in this order.
     mapping: Mapping,
-    _physical: Physical,
+    physical: Physical,
     _reservation: Reservation,
 }
 
@@ -186,7 +191,7 @@ impl WholeAllocation {
         grant_access(mapping.range(), devices)?;
         Ok(WholeAllocation {
             mapping,
-            _physical: physical,
+            physical,
             _reservation: reservation,
         })
     }
@@ -196,12 +201,24 @@ impl WholeAllocation {
         let retained = Physical::mapped_at(range.start)?;
         Ok(WholeAllocation {
             mapping: Mapping(range.clone()),
-            _physical: Physical(retained.0),
+            physical: Physical(retained.0),
             _reservation: Reservation(range),
         })
     }
 
     pub fn range(&self) -> Range<usize> {
         self.mapping.range()
+    }
+
+    /// Leaves it allocated, until [`Self::release`].
+    pub fn into_handle(self) -> u64 {
+        ManuallyDrop::new(self).physical.0
+    }
+
+    /// If the memory cannot be unmapped, it stays whole.
+    pub fn release(range: Range<usize>, handle: u64) -> Result<()> {
+        retry_once(|| Mapping(range.clone()).unmap())?;
+        drop((Physical(handle), Reservation(range)));
+        Ok(())
     }
 }

@@ -1,36 +1,67 @@
-//! The exporter's thread, which redeems tickets. It never waits for a client.
+//! The one thread that reads gpumem's sockets. It waits neither for a client nor for the GPU.
+//!
+//! It knows nothing of what is said: the modules above it register a [`Handler`] for each operation.
 
-use std::os::fd::AsFd;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 
-use super::board::Board;
-use super::exports;
-use super::socket::{self, Directory};
-use super::wire::{self, Notice, Reply, Request};
-use crate::config::settings;
-use crate::error::{Error, Result};
-use crate::intercept;
-use crate::process::{self, PrivateFd};
-use crate::sync::{Map, Mutex, new_map};
+use super::protocol::directory::Directory;
+use super::protocol::handle::not_issued;
+use super::protocol::messages::{Operation, Reply, Request};
+use super::protocol::{self, socket};
+use crate::base::config::settings;
+use crate::base::error::{Error, Result};
+use crate::base::process::{self, PrivateFd};
+use crate::base::sync::{Mutex, Rank};
 
-/// Connections that have not shown a ticket yet. Beyond this the oldest is dropped.
-const MAX_STRANGERS: usize = 128;
+/// Beyond this many connections that have made no valid request, the oldest is closed.
+const MAX_UNVERIFIED: usize = 128;
 /// A first map takes two connections.
-const SPARES: usize = 2;
+const SPARE_DESCRIPTORS: usize = 2;
 const OUT_OF_DESCRIPTORS_PAUSE: Duration = Duration::from_millis(10);
 
+/// A handler sends its own reply. If it fails, the service sends the refusal.
+pub type Handler = fn(&Request, &Arc<PrivateFd>) -> Result<Then>;
+
+/// What becomes of a connection after a request.
+pub enum Then {
+    Drop,
+    AwaitRequest,
+    Watch(Watcher),
+}
+
+/// A watcher runs whenever its socket has something to read, or has been lost.
+pub type Watcher = Box<dyn FnMut(&PrivateFd) -> Connection + Send>;
+
+#[derive(PartialEq, Eq)]
+pub enum Connection {
+    Open,
+    Closed,
+}
+
+enum Role {
+    Listener,
+    Unverified { until: Instant },
+    Verified { until: Instant },
+    Watched(Watcher),
+}
+
+struct Endpoint {
+    socket: Arc<PrivateFd>,
+    role: Role,
+}
+
 pub struct Service {
+    /// This random id names the process to its peers.
     pub id: u64,
-    pub board: Board,
-    board_fd: PrivateFd,
-    listeners: Vec<PrivateFd>,
-    directory: Option<Directory>,
-    /// The connection of each importer that watches the board.
-    doorbells: Mutex<Map<u64, Arc<PrivateFd>>>,
+    pub directory: Option<Directory>,
+    /// A message here makes the thread take up the new endpoints.
+    waker: PrivateFd,
+    new_endpoints: Mutex<Vec<Endpoint>>,
+    handlers: [OnceLock<Handler>; 7],
 }
 
 static SERVICE: OnceLock<Service> = OnceLock::new();
@@ -41,15 +72,47 @@ pub fn running() -> Option<&'static Service> {
 }
 
 pub fn start() -> Result<&'static Service> {
-    static HAS_THREAD: Mutex<bool> = Mutex::new(false);
-    let mut has_thread = HAS_THREAD.lock();
-    let service = crate::sync::get_or_try_init(&SERVICE, Service::open)?;
-    if !*has_thread {
-        process::spawn("gpumem-export", || Server::new(service).run())?;
-        process::at_exit(remove_socket_file);
-        *has_thread = true;
+    static STARTING: Mutex<()> = Mutex::new(Rank::IpcStart, ());
+    let _alone = STARTING.lock();
+    if let Some(service) = running() {
+        return Ok(service);
     }
-    Ok(service)
+    let id = protocol::random()?;
+    let failed = Error::system("cannot open the IPC socket");
+    let listener = socket::address_of(id).and_then(|address| socket::listen(&address));
+    let mut endpoints = vec![Endpoint::new(listener.map_err(&failed)?, Role::Listener)];
+    let (waker, woken) = socket::pair().map_err(&failed)?;
+    let empty = |socket: &PrivateFd| drain::<u8>(socket, drop);
+    endpoints.push(Endpoint::new(woken, Role::Watched(Box::new(empty))));
+    let directory = listen_in_directory(id).map(|(directory, listener)| {
+        endpoints.push(Endpoint::new(listener, Role::Listener));
+        directory
+    });
+    let spares = (0..SPARE_DESCRIPTORS).flat_map(|_| socket::new()).collect();
+    process::spawn("gpumem-ipc", || run(SERVICE.wait(), endpoints, spares))
+        .inspect_err(|_| directory.iter().for_each(|directory| directory.remove(id)))?;
+    process::at_exit(remove_socket_file);
+    Ok(SERVICE.get_or_init(|| Service {
+        id,
+        directory,
+        waker,
+        new_endpoints: Mutex::new(Rank::Leaf, Vec::new()),
+        handlers: Default::default(),
+    }))
+}
+
+fn listen_in_directory(id: u64) -> Option<(Directory, PrivateFd)> {
+    let path = settings().socket_dir.as_ref()?;
+    let listen = |directory: Directory| directory.listen(id).map(|socket| (directory, socket));
+    let warn = |errno: &Errno| {
+        log::warn!(
+            "GPUMEM_SOCKET_DIR={path:?} cannot hold a socket ({errno}); sharing only within this network namespace"
+        );
+    };
+    Directory::open(path)
+        .and_then(listen)
+        .inspect_err(warn)
+        .ok()
 }
 
 extern "C" fn remove_socket_file() {
@@ -61,198 +124,150 @@ extern "C" fn remove_socket_file() {
 }
 
 impl Service {
-    fn open() -> Result<Service> {
-        let id = super::random()?;
-        let (board, board_fd) = Board::create()?;
-        if !intercept::verify() {
-            board.mark_unwatched();
-        }
-        let failed = Error::system("cannot open the IPC socket");
-        let mut listeners = vec![socket::listen(id).map_err(failed)?];
-        let directory = settings().socket_dir.as_ref().and_then(|path| {
-            let listen = |directory: Directory| {
-                listeners.push(directory.listen(id)?);
-                Ok(directory)
-            };
-            let warn = |errno: &Errno| {
-                log::warn!("GPUMEM_SOCKET_DIR={path:?} cannot hold a socket ({errno}); sharing only within this network namespace");
-            };
-            Directory::open(path).and_then(listen).inspect_err(warn).ok()
-        });
-        Ok(Service {
-            id,
-            board,
-            board_fd,
-            listeners,
-            directory,
-            doorbells: Mutex::new(new_map()),
-        })
+    pub fn answer(&self, operation: Operation, handler: Handler) {
+        self.handlers[operation as usize - 1].get_or_init(|| handler);
     }
 
-    /// Tells importers to read the board. One whose socket is full has been told already.
-    pub fn ring(&self, importers: &[u64], notice: &Notice) {
-        let doorbells = self.doorbells.lock();
-        for doorbell in importers
-            .iter()
-            .filter_map(|importer| doorbells.get(importer))
-        {
-            let _ = socket::send(doorbell.as_fd(), notice, None);
-        }
-    }
-}
-
-enum Role {
-    Stranger { until: Instant },
-    Redeeming { until: Instant },
-    Watching { importer: u64 },
-}
-
-struct Client {
-    socket: Arc<PrivateFd>,
-    role: Role,
-}
-
-impl Client {
-    fn deadline(&self) -> Option<Instant> {
-        match self.role {
-            Role::Stranger { until } | Role::Redeeming { until } => Some(until),
-            Role::Watching { .. } => None,
-        }
-    }
-}
-
-struct Server {
-    service: &'static Service,
-    clients: Vec<Client>,
-    /// Closed to make room when descriptors run out, so that a client still gets its answer.
-    spares: Vec<PrivateFd>,
-}
-
-impl Server {
-    fn new(service: &'static Service) -> Server {
-        service.board.live_with_this_thread();
-        Server {
-            service,
-            clients: Vec::new(),
-            spares: Vec::new(),
-        }
+    pub fn add_listener(&self, listener: PrivateFd) -> Result<()> {
+        self.add(Endpoint::new(listener, Role::Listener))
     }
 
-    fn run(&mut self) {
-        loop {
-            while self.spares.len() < SPARES
-                && let Ok(copy) = rustix::io::fcntl_dupfd_cloexec(&self.service.board_fd, 0)
-            {
-                self.spares.push(PrivateFd::new(copy));
-            }
-            let ready = self.wait();
-            let (listeners, clients) = ready.split_at(self.service.listeners.len());
-            let (service, now, mut is_ready) = (self.service, Instant::now(), clients.iter());
-            self.clients.retain_mut(|client| match is_ready.next() {
-                Some(true) => serve(service, client),
-                _ => client.deadline().is_none_or(|until| now < until),
-            });
-            for (listener, _) in service
-                .listeners
-                .iter()
-                .zip(listeners)
-                .filter(|(_, ready)| **ready)
-            {
-                self.accept(listener);
+    pub fn watch(&self, socket: PrivateFd, watcher: Watcher) -> Result<()> {
+        self.add(Endpoint::new(socket, Role::Watched(watcher)))
+    }
+
+    fn add(&self, endpoint: Endpoint) -> Result<()> {
+        let mut new_endpoints = self.new_endpoints.lock();
+        match socket::send(&self.waker, &0u8, None) {
+            Ok(()) | Err(Errno::AGAIN) => new_endpoints.push(endpoint),
+            Err(_) => return Err(descriptors_closed()),
+        }
+        Ok(())
+    }
+
+    fn serve(&self, socket: &Arc<PrivateFd>) -> Option<Role> {
+        let request: Request = match socket::receive(socket) {
+            Ok((request, _)) => request,
+            Err(Errno::AGAIN) => return Some(Role::Unverified { until: timeout() }),
+            Err(_) => return None,
+        };
+        let handler = request
+            .operation()
+            .and_then(|operation| self.handlers[operation as usize - 1].get());
+        match handler.map_or_else(|| Err(not_issued()), |handler| handler(&request, socket)) {
+            Ok(Then::Drop) => None,
+            Ok(Then::AwaitRequest) => Some(Role::Verified { until: timeout() }),
+            Ok(Then::Watch(watcher)) => Some(Role::Watched(watcher)),
+            Err(error) => {
+                let _ = socket::send(socket, &Reply::refused(&error), None);
+                None
             }
         }
     }
+}
 
-    /// For each listener and then each client, whether it has something to read.
-    fn wait(&self) -> Vec<bool> {
-        let clients = self.clients.iter().map(|client| &*client.socket);
-        let sockets = self.service.listeners.iter().chain(clients);
-        let mut fds: Vec<_> = sockets.map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
-        let deadline = self.clients.iter().filter_map(Client::deadline).min();
-        let timeout = deadline.and_then(|until| (until - Instant::now()).try_into().ok());
-        let polled = poll(&mut fds, timeout.as_ref());
-        // A program that closed our descriptors must not leave this thread spinning.
-        if polled.is_err() || fds.iter().any(|fd| fd.revents().contains(PollFlags::NVAL)) {
-            std::thread::sleep(OUT_OF_DESCRIPTORS_PAUSE);
-        }
-        fds.iter().map(|fd| !fd.revents().is_empty()).collect()
-    }
+pub fn descriptors_closed() -> Error {
+    Error::Unsupported("the program has closed gpumem's descriptors, which sharing needs".into())
+}
 
-    fn accept(&mut self, listener: &PrivateFd) {
-        let mut accepted = socket::accept(listener.as_fd());
-        if matches!(accepted, Err(Errno::MFILE | Errno::NFILE)) {
-            self.spares.pop();
-            accepted = socket::accept(listener.as_fd());
-        }
-        match accepted {
-            Ok(socket) if socket::is_same_user(socket.as_fd()) => {
-                let is_stranger = |client: &Client| matches!(client.role, Role::Stranger { .. });
-                if self
-                    .clients
-                    .iter()
-                    .filter(|client| is_stranger(client))
-                    .count()
-                    >= MAX_STRANGERS
-                    && let Some(oldest) = self.clients.iter().position(is_stranger)
-                {
-                    self.clients.remove(oldest);
-                }
-                self.clients.push(Client {
-                    socket: Arc::new(socket),
-                    role: Role::Stranger { until: patience() },
-                });
-            }
-            Ok(_) => log::info!("refused an IPC connection from another user"),
-            Err(Errno::AGAIN | Errno::CONNABORTED) => {}
-            Err(_) => std::thread::sleep(OUT_OF_DESCRIPTORS_PAUSE),
+/// Passes every waiting message to `read`.
+pub fn drain<T: bytemuck::Pod>(socket: &PrivateFd, mut read: impl FnMut(T)) -> Connection {
+    loop {
+        match socket::receive(socket) {
+            Ok((message, _)) => read(message),
+            Err(Errno::INTR) => {}
+            Err(Errno::AGAIN) => return Connection::Open,
+            Err(_) => return Connection::Closed,
         }
     }
 }
 
-fn patience() -> Instant {
+fn timeout() -> Instant {
     Instant::now() + settings().ipc_timeout
 }
 
-/// False when the connection is finished.
-fn serve(service: &Service, client: &mut Client) -> bool {
-    if let Role::Watching { importer } = client.role {
-        // A watcher says nothing, so this is its end. It may have a second connection by now.
-        let mut doorbells = service.doorbells.lock();
-        if doorbells
-            .get(&importer)
-            .is_some_and(|ours| Arc::ptr_eq(ours, &client.socket))
+impl Endpoint {
+    fn new(socket: PrivateFd, role: Role) -> Endpoint {
+        let socket = Arc::new(socket);
+        Endpoint { socket, role }
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        match self.role {
+            Role::Unverified { until } | Role::Verified { until } => Some(until),
+            Role::Listener | Role::Watched(_) => None,
+        }
+    }
+}
+
+/// The spares are closed to make room when descriptors run out, so that a client still gets its answer.
+fn run(service: &Service, mut endpoints: Vec<Endpoint>, mut spares: Vec<PrivateFd>) {
+    loop {
+        while spares.len() < SPARE_DESCRIPTORS
+            && let Ok(spare) = socket::new()
         {
-            doorbells.remove(&importer);
-            drop(doorbells);
-            exports::forget_importer(importer);
+            spares.push(spare);
         }
-        return false;
-    }
-    let request: Request = match socket::receive(client.socket.as_fd()) {
-        Ok((request, _)) => request,
-        Err(errno) => return errno == Errno::AGAIN,
-    };
-    let exiting = || Err(Error::Peer("it is exiting".into()));
-    let answer = process::unless_exiting(|| exports::answer(&request)).unwrap_or_else(exiting);
-    let connection = client.socket.as_fd();
-    match answer {
-        Ok((reply, _)) if request.operation == wire::WATCH => {
-            client.role = Role::Watching {
-                importer: request.importer,
+        endpoints.append(&mut service.new_endpoints.lock());
+        let mut is_ready = wait(&endpoints).into_iter();
+        let (now, mut accepted) = (Instant::now(), Vec::new());
+        endpoints.retain_mut(|endpoint| {
+            if is_ready.next() != Some(true) {
+                return endpoint.deadline().is_none_or(|until| now < until);
+            }
+            match &mut endpoint.role {
+                Role::Listener => {
+                    accepted.extend(accept(&endpoint.socket, &mut spares));
+                    endpoint.socket.get().is_ok()
+                }
+                Role::Watched(watcher) => watcher(&endpoint.socket) == Connection::Open,
+                role => (service.serve(&endpoint.socket))
+                    .map(|next| *role = next)
+                    .is_some(),
+            }
+        });
+        for socket in accepted.into_iter().map(Arc::new) {
+            // The request has usually arrived by the time this thread has woken.
+            let Some(role) = service.serve(&socket) else {
+                continue;
             };
-            // Under the lock, so that no ring comes before the reply.
-            let mut doorbells = service.doorbells.lock();
-            doorbells.insert(request.importer, client.socket.clone());
-            let _ = socket::send(connection, &reply, Some(service.board_fd.as_fd()));
-            true
-        }
-        Ok((reply, fd)) => {
-            client.role = Role::Redeeming { until: patience() };
-            socket::send(connection, &reply, fd.as_ref().map(AsFd::as_fd)).is_ok()
-        }
-        Err(error) => {
-            let _ = socket::send(connection, &Reply::refusal(&error), None);
-            false
+            let is_unverified = |other: &Endpoint| matches!(other.role, Role::Unverified { .. });
+            let unverified = endpoints.iter().filter(|other| is_unverified(other));
+            if unverified.count() >= MAX_UNVERIFIED
+                && let Some(oldest) = endpoints.iter().position(is_unverified)
+            {
+                endpoints.remove(oldest);
+            }
+            endpoints.push(Endpoint { socket, role });
         }
     }
+}
+
+/// Says for each endpoint whether it has something to read, or has been closed.
+fn wait(endpoints: &[Endpoint]) -> Vec<bool> {
+    let sockets = endpoints.iter().map(|endpoint| endpoint.socket.to_poll());
+    let mut fds: Vec<_> = sockets
+        .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
+        .collect();
+    let deadline = endpoints.iter().filter_map(Endpoint::deadline).min();
+    let timeout = deadline.and_then(|until| (until - Instant::now()).try_into().ok());
+    if poll(&mut fds, timeout.as_ref()).is_err() {
+        std::thread::sleep(OUT_OF_DESCRIPTORS_PAUSE);
+    }
+    fds.iter().map(|fd| !fd.revents().is_empty()).collect()
+}
+
+fn accept(listener: &PrivateFd, spares: &mut Vec<PrivateFd>) -> Option<PrivateFd> {
+    let mut accepted = socket::accept(listener);
+    if matches!(accepted, Err(Errno::MFILE | Errno::NFILE)) {
+        spares.pop();
+        accepted = socket::accept(listener);
+    }
+    match accepted {
+        Ok(socket) if socket::pid_of_same_user(&socket).is_ok() => return Some(socket),
+        Ok(_) => log::info!("refused an IPC connection from another user"),
+        Err(Errno::AGAIN | Errno::CONNABORTED | Errno::BADF) => {}
+        Err(_) => std::thread::sleep(OUT_OF_DESCRIPTORS_PAUSE),
+    }
+    None
 }

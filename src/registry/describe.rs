@@ -3,18 +3,17 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 
-use super::{Buffer, Entry, Kind, imported};
+use super::entry::{Buffer, Kind};
+use super::imported;
+use crate::base::error::Result;
 use crate::driver::pointer::{self, Attributes, MemoryType};
 use crate::driver::vmm::Physical;
-use crate::error::Result;
 
 #[derive(Debug, Clone)]
 pub struct Description {
     pub buffer: Buffer,
     /// Whether the buffer's entry holds for all of its addresses, until a call that we intercept.
     pub can_be_recorded: bool,
-    /// Of the address that was asked about.
-    pub attributes: Attributes,
 }
 
 /// `None` where CUDA has no memory.
@@ -29,19 +28,18 @@ pub fn describe(address: usize) -> Result<Option<Description>> {
         MemoryType::Host => Kind::Pinned,
         MemoryType::Managed if attributes.context.is_some() => Kind::Managed,
         MemoryType::Managed => Kind::Foreign,
-        _ if attributes.has_legacy_ipc => Kind::Plain,
+        _ if attributes.has_legacy_ipc => Kind::Malloc,
         _ if attributes.pool.is_some() && !imported::contains(address) => Kind::Pooled,
         _ if attributes.pool.is_none() && attributes.context.is_none() => Kind::Graph,
         _ => Kind::Foreign,
     };
     Ok(Some(Description {
         buffer: Buffer {
-            entry: Entry::live(attributes.range.clone(), attributes.location, kind),
             context: attributes.context,
-            identity: attributes.buffer_id,
+            driver_id: attributes.buffer_id,
+            ..Buffer::new(attributes.range.clone(), attributes.location, kind)
         },
         can_be_recorded: kind != Kind::Graph,
-        attributes,
     }))
 }
 
@@ -107,19 +105,17 @@ fn describe_run(attributes: Attributes) -> Result<Description> {
         _ => Kind::Vmm,
     };
     let kind = kind_of(&attributes);
-    let mut identity = DefaultHasher::new();
+    let mut ids = DefaultHasher::new();
     run.iter()
-        .for_each(|segment| segment.buffer_id.hash(&mut identity));
+        .for_each(|segment| segment.buffer_id.hash(&mut ids));
     Ok(Description {
         buffer: Buffer {
-            entry: Entry::live(start..end, attributes.location, kind),
-            context: None,
-            identity: identity.finish(),
+            driver_id: ids.finish(),
+            ..Buffer::new(start..end, attributes.location, kind)
         },
         can_be_recorded: run
             .iter()
             .all(|s| s.location == attributes.location && kind_of(s) == kind),
-        attributes,
     })
 }
 

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use crate::base::trace::Source;
 use crate::driver::pointer::{Location, MemoryType};
 use crate::driver::{Context, Device};
 
@@ -13,7 +14,7 @@ pub enum Kind {
     /// Host memory that CUDA allocated or registered.
     Pinned,
     /// From `cudaMalloc` or `cudaMallocPitch`.
-    Plain,
+    Malloc,
     Managed,
     /// From a stream-ordered pool.
     Pooled,
@@ -22,15 +23,37 @@ pub enum Kind {
     /// A contiguous run of the program's own VMM segments.
     Vmm,
     /// From gpumem's `ncclMemAlloc`.
-    Block,
+    Nccl,
     /// One mapping in a reservation of gpumem's, which only gpumem frees.
-    Arena,
+    Gsan,
     /// Not this process's to free: imported memory, or a module's variable.
     Foreign,
 }
 
 impl Kind {
-    /// Whether its free fires the hooks.
+    /// Whether `cuMemFree` and `cudaFree` can free it.
+    #[inline]
+    pub fn is_freed_by_mem_free(self) -> bool {
+        matches!(
+            self,
+            Kind::Malloc | Kind::Managed | Kind::Pooled | Kind::Graph | Kind::Foreign
+        )
+    }
+
+    /// Gives `None` for memory that traces leave out.
+    pub fn trace_source(self) -> Option<Source> {
+        match self {
+            Kind::Malloc => Some(Source::Malloc),
+            Kind::Managed => Some(Source::Managed),
+            Kind::Pooled => Some(Source::Pool),
+            Kind::Vmm => Some(Source::Vmm),
+            Kind::Nccl => Some(Source::Nccl),
+            Kind::Gsan => Some(Source::Gsan),
+            Kind::Pageable | Kind::Pinned | Kind::Graph | Kind::Foreign => None,
+        }
+    }
+
+    /// Whether its free runs the free hooks.
     pub fn is_owned_device_memory(self) -> bool {
         !matches!(self, Kind::Pageable | Kind::Pinned | Kind::Foreign)
     }
@@ -40,7 +63,7 @@ impl Kind {
         use Kind::*;
         // A table, since a `match` becomes an indirect jump.
         const ALL: [Kind; 10] = [
-            Pageable, Pinned, Plain, Managed, Pooled, Graph, Vmm, Block, Arena, Foreign,
+            Pageable, Pinned, Malloc, Managed, Pooled, Graph, Vmm, Nccl, Gsan, Foreign,
         ];
         ALL[usize::from(bits & 15).min(Foreign as usize)]
     }
@@ -51,9 +74,9 @@ impl Kind {
 pub enum State {
     Live,
     /// Freed by the program and kept by a cache: only the driver still sees it.
-    Parked,
+    Cached,
     /// Its free has begun, so only the driver can say whether it still exists.
-    Leaving,
+    Freeing,
 }
 
 impl State {
@@ -109,8 +132,8 @@ impl Entry {
     pub(super) fn from_tag(range: Range<usize>, tag: u16) -> Entry {
         let state = match (tag & State::MASK) >> 4 {
             0 => State::Live,
-            1 => State::Parked,
-            _ => State::Leaving,
+            1 => State::Cached,
+            _ => State::Freeing,
         };
         let memory = match tag >> 6 & 3 {
             0 => MemoryType::Unregistered,
@@ -128,14 +151,30 @@ impl Entry {
     }
 }
 
+/// Names one of `lifecycle`'s owners.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct OwnerId(pub u8);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Ownership {
+    pub owner: OwnerId,
+    /// The owner's own number for the buffer, which saves it a table of addresses.
+    pub slot: u32,
+}
+
 /// A whole record.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Buffer {
     pub entry: Entry,
     /// The context whose end destroys it.
     pub context: Option<Context>,
-    /// Tells it from a later buffer at the same address; 0 if the driver was not asked.
-    pub identity: u64,
+    /// The driver's buffer id, which survives recycling; 0 if the driver was not asked.
+    pub driver_id: u64,
+    /// The registry gives an owner's buffer a new id at each insertion; 0 for any other.
+    pub own_id: u64,
+    pub ownership: Option<Ownership>,
+    /// It can be reached in a way that gpumem cannot order, so its memory is not reused.
+    pub is_exposed: bool,
 }
 
 impl Buffer {
@@ -143,12 +182,22 @@ impl Buffer {
         Buffer {
             entry: Entry::live(range, location, kind),
             context: None,
-            identity: 0,
+            driver_id: 0,
+            own_id: 0,
+            ownership: None,
+            is_exposed: false,
         }
     }
 
     pub fn in_context(self, context: Option<Context>) -> Buffer {
         Buffer { context, ..self }
+    }
+
+    pub fn owned(self, ownership: Ownership) -> Buffer {
+        Buffer {
+            ownership: Some(ownership),
+            ..self
+        }
     }
 
     pub fn range(&self) -> Range<usize> {

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use crate::sync::Mutex;
+use crate::base::sync::{Mutex, Rank};
 
-/// Start to end.
-static RANGES: Mutex<BTreeMap<usize, usize>> = Mutex::new(BTreeMap::new());
+/// The end of each range, by its start.
+static RANGES: Mutex<BTreeMap<usize, usize>> = Mutex::new(Rank::ImportedRanges, BTreeMap::new());
 
 pub fn mark(range: Range<usize>) {
     RANGES.lock().insert(range.start, range.end);
@@ -14,7 +14,7 @@ pub fn mark(range: Range<usize>) {
 
 /// Unmarks the imports that start in `range`.
 pub fn unmark(range: Range<usize>) {
-    let mut ranges = RANGES.lock();
+    let ranges = &mut *RANGES.lock();
     while let Some((&start, _)) = ranges.range(range.start..range.end.max(range.start)).next() {
         ranges.remove(&start);
     }
@@ -22,10 +22,8 @@ pub fn unmark(range: Range<usize>) {
 
 pub fn contains(address: usize) -> bool {
     let ranges = RANGES.lock();
-    ranges
-        .range(..=address)
-        .next_back()
-        .is_some_and(|(_, &end)| address < end)
+    let nearest = ranges.range(..=address).next_back();
+    nearest.is_some_and(|(_, &end)| address < end)
 }
 
 /// Unmarks the imports for whose start `exists` is false.

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 use rustix::mm::{self, MapFlags, ProtFlags};
 
 use super::entry::{Entry, State};
-use crate::sync::atomic::{AtomicU32, AtomicU64};
+use crate::base::sync::atomic::{AtomicU32, AtomicU64};
 
 /// The most records, and the most nodes, that the tree holds.
 pub const CAPACITY: usize = 1 << 20;
@@ -20,6 +20,7 @@ const SHORT_MASK: usize = (1 << SHORT_BITS) - 1;
 /// The length in the summary of any range that is this long or longer.
 const LONG: usize = 1 << (SHORT_BITS - 1);
 /// How far from a record's range an address may lie when [`Pools::entry_at`] is asked.
+#[allow(dead_code, reason = "Rust 1.88 misses its use in an assertion")]
 pub const REACH: usize = 1 << (SHORT_BITS - 2);
 
 /// An odd value names a node, and an even one a record. Record 0 has an empty range for ever, so a

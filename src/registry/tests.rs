@@ -1,5 +1,5 @@
 #[cfg(loom)]
-mod model;
+pub mod model;
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -7,12 +7,13 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
-use super::tree::{Tree, Writer, overlap};
+use super::tree::{Tree, TreeWriter, overlap};
 use super::*;
 use crate::driver::Device;
+use crate::driver::pointer::Location;
 
 fn plain(range: Range<usize>) -> Entry {
-    Entry::live(range, Location::on(Device(3)), Kind::Plain)
+    Entry::live(range, Location::on(Device(3)), Kind::Malloc)
 }
 
 /// Ranges of every scale, crowded around the boundary between two regions.
@@ -26,7 +27,7 @@ fn ranges() -> impl Strategy<Value = Range<usize>> {
 #[test]
 fn the_tree_agrees_with_a_list() {
     static TREE: Tree = Tree::new();
-    let writer = std::cell::RefCell::new(Writer::new());
+    let writer = std::cell::RefCell::new(TreeWriter::new());
     let mut runner = TestRunner::new(Config {
         rng_seed: RngSeed::Fixed(1),
         failure_persistence: None,
@@ -68,7 +69,7 @@ fn the_tree_agrees_with_a_list() {
 #[test]
 fn a_reader_never_sees_a_wrong_answer_while_neighbours_change() {
     static TREE: Tree = Tree::new();
-    let (writer, done) = (&mut Writer::new(), AtomicBool::new(false));
+    let (writer, done) = (&mut TreeWriter::new(), AtomicBool::new(false));
     let steady = plain(0x1000_0200..0x1000_0400);
     TREE.insert(writer, &steady);
     std::thread::scope(|scope| {
@@ -91,34 +92,36 @@ fn a_reader_never_sees_a_wrong_answer_while_neighbours_change() {
 #[test]
 fn addresses_and_devices_beyond_the_packing_are_not_recorded() {
     static TREE: Tree = Tree::new();
-    let writer = &mut Writer::new();
+    let writer = &mut TreeWriter::new();
     assert_eq!(TREE.insert(writer, &plain(1 << 56..(1 << 56) + 8)), None);
-    let far = Entry::live(8..16, Location::on(Device(254)), Kind::Plain);
+    let far = Entry::live(8..16, Location::on(Device(254)), Kind::Malloc);
     assert_eq!(TREE.insert(writer, &far), None);
     assert_eq!(TREE.read(usize::MAX), Ok(None));
 }
 
-fn buffer(range: Range<usize>) -> Buffer {
-    Buffer::new(range, Location::on(Device(0)), Kind::Plain)
+pub fn buffer(range: Range<usize>) -> Buffer {
+    Buffer::new(range, Location::on(Device(0)), Kind::Malloc)
 }
 
 #[test]
 fn a_late_settle_leaves_the_next_buffer_at_that_address() {
-    insert(&buffer(0x7000..0x7100));
+    insert(&buffer(0x7000..0x7100)).unwrap();
     let Claimed::Won(claim) = claim_recorded(0x7000, 0) else {
         panic!("a live buffer can be claimed");
     };
     assert!(matches!(claim_recorded(0x7000, 0), Claimed::Refused));
-    insert(&buffer(0x7000..0x7200));
-    claim.settle(true);
+    insert(&buffer(0x7000..0x7200)).unwrap();
+    claim.complete();
     assert_eq!(find(0x7000), Some(buffer(0x7000..0x7200).entry));
 }
 
 #[test]
 fn an_answer_from_before_a_free_is_not_learned() {
-    let asked = moment();
-    forget(0x9000..0x9100);
-    learn(&buffer(0x9000..0x9100), asked);
+    let ask = || {
+        forget(0x9000..0x9100);
+        Ok(Answer::Buffer(buffer(0x9000..0x9100)))
+    };
+    find_or_learn(0x9000, ask).unwrap();
     assert_eq!(find(0x9000), None);
 }
 
@@ -127,7 +130,7 @@ fn a_freed_range_is_unknown_until_it_comes_back() {
     let range = |index: usize| 0x5000_0000 + 512 * index..0x5000_0200 + 512 * index;
     let known = || select(|buffer| overlap(&buffer.entry.range, &(range(0).start..range(99).end)));
     for count in [1, 3, 40, 3] {
-        (0..count).for_each(|index| assert!(insert(&buffer(range(index)))));
+        (0..count).for_each(|index| insert(&buffer(range(index))).unwrap());
         assert_eq!(known().len(), count);
         for range in (0..count).map(range) {
             assert_eq!(find(range.start), Some(buffer(range.clone()).entry));
@@ -143,9 +146,9 @@ fn a_freed_range_is_unknown_until_it_comes_back() {
 fn every_kind_and_state_survives_its_tag() {
     use Kind::*;
     for kind in [
-        Pageable, Pinned, Plain, Managed, Pooled, Graph, Vmm, Block, Arena, Foreign,
+        Pageable, Pinned, Malloc, Managed, Pooled, Graph, Vmm, Nccl, Gsan, Foreign,
     ] {
-        for state in [State::Live, State::Parked, State::Leaving] {
+        for state in [State::Live, State::Cached, State::Freeing] {
             let entry = Entry {
                 kind,
                 state,
@@ -157,20 +160,37 @@ fn every_kind_and_state_survives_its_tag() {
 }
 
 #[test]
-fn a_second_free_is_known_by_the_identity_that_the_first_gave() {
-    let described = |identity| Buffer {
-        identity,
+fn a_second_free_is_known_by_the_driver_id_that_the_first_gave() {
+    let described = |driver_id| Buffer {
+        driver_id,
         ..buffer(0xb000..0xb100)
     };
-    insert(&described(0));
+    insert(&described(0)).unwrap();
     let Claimed::Won(first) = claim_recorded(0xb000, 77) else {
         panic!("a live buffer can be claimed");
     };
     assert!(claim_described(described(77)).is_none());
-    first.settle(true);
+    first.complete();
     assert!(claim_described(described(77)).is_none());
 
     let unrecorded = claim_described(described(78));
-    unrecorded.expect("it is another buffer").settle(false);
+    unrecorded.expect("it is another buffer").cancel();
     assert_eq!(find(0xb000), None);
+}
+
+#[test]
+fn an_owners_buffer_has_a_new_id_each_time_and_hides_the_rest_of_its_block() {
+    let ownership = Ownership {
+        owner: OwnerId(7),
+        slot: 3,
+    };
+    let mut ids = [0; 2];
+    for id in &mut ids {
+        insert(&buffer(0xd000..0xd100).owned(ownership)).unwrap();
+        *id = buffer_at(0xd000).unwrap().own_id;
+    }
+    assert!(ids[0] != 0 && ids[0] != ids[1]);
+    let whole_block = || Ok(Answer::Buffer(buffer(0xd000..0xd200)));
+    assert_eq!(find_or_learn(0xd100, whole_block), Ok(None));
+    assert_eq!(buffer_at(0xd000).unwrap().ownership, Some(ownership));
 }

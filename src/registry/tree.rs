@@ -12,7 +12,7 @@ use once_cell::race::{OnceBox, OnceRef};
 
 use super::entry::{ADDRESS_LIMIT, Entry, State};
 use super::pools::{CAPACITY, FAN, FAN_SHIFT, Indices, Pools, REACH, RecordId, Slot, is_node};
-use crate::sync::atomic::{AtomicU64, fence};
+use crate::base::sync::atomic::{AtomicU64, fence};
 
 const REGION_SHIFT: u32 = 32;
 /// The driver's page. Its smallest buffers, of 512 bytes, then fill one slot three levels down.
@@ -35,16 +35,16 @@ fn new_region() -> Box<Region> {
 }
 
 /// The writer's own state. Holding it mutably is what makes a thread the only writer.
-pub struct Writer {
+pub struct TreeWriter {
     nodes: Indices,
     records: Indices,
     /// Until the slots change. An allocation and its free look up the same address several times.
     last_walk: Cell<Option<(usize, RecordId)>>,
 }
 
-impl Writer {
-    pub const fn new() -> Writer {
-        Writer {
+impl TreeWriter {
+    pub const fn new() -> TreeWriter {
+        TreeWriter {
             nodes: Indices::new(),
             records: Indices::new(),
             last_walk: Cell::new(None),
@@ -104,20 +104,20 @@ impl Tree {
     }
 
     #[inline(always)]
-    pub fn find(&self, writer: &Writer, address: usize) -> Option<(RecordId, Entry)> {
+    pub fn find(&self, writer: &TreeWriter, address: usize) -> Option<(RecordId, Entry)> {
         let id = self.recall_or_walk(writer, address)?;
         Some((id, self.pools().entry_at(id, address)?))
     }
 
     /// The record of just this range, hidden or not.
     #[inline(always)]
-    pub fn exactly(&self, writer: &Writer, range: &Range<usize>) -> Option<RecordId> {
+    pub fn exactly(&self, writer: &TreeWriter, range: &Range<usize>) -> Option<RecordId> {
         let id = self.recall_or_walk(writer, range.start)?;
         (self.range(id) == *range && !range.is_empty()).then_some(id)
     }
 
     #[inline(always)]
-    fn recall_or_walk(&self, writer: &Writer, address: usize) -> Option<RecordId> {
+    fn recall_or_walk(&self, writer: &TreeWriter, address: usize) -> Option<RecordId> {
         match writer.last_walk.get() {
             Some((last, id)) if last == address => Some(id),
             _ => self.walk_and_remember(writer, address),
@@ -125,7 +125,7 @@ impl Tree {
     }
 
     #[inline(never)]
-    fn walk_and_remember(&self, writer: &Writer, address: usize) -> Option<RecordId> {
+    fn walk_and_remember(&self, writer: &TreeWriter, address: usize) -> Option<RecordId> {
         let (_, id) = self.walk(address)?;
         writer.last_walk.set(Some((address, id)));
         Some(id)
@@ -170,24 +170,24 @@ impl Tree {
 
     /// Changes anything but the range, and shows the record if it was hidden.
     #[inline(always)]
-    pub fn retag(&self, _: &mut Writer, id: RecordId, entry: &Entry) {
+    pub fn retag(&self, _: &mut TreeWriter, id: RecordId, entry: &Entry) {
         debug_assert_eq!(self.range(id), entry.range);
         self.pools().show(id, entry);
     }
 
     #[inline(always)]
-    pub fn set_state(&self, _: &mut Writer, id: RecordId, state: State) {
+    pub fn set_state(&self, _: &mut TreeWriter, id: RecordId, state: State) {
         self.pools().set_state(id, state);
     }
 
     /// To readers and to [`Self::find`], the same as removing it; but it keeps its slots.
     #[inline(always)]
-    pub fn hide(&self, _: &mut Writer, id: RecordId) {
+    pub fn hide(&self, _: &mut TreeWriter, id: RecordId) {
         self.write(|| self.pools().hide(id));
     }
 
     /// The range must overlap no record. `None` if the entry cannot be recorded.
-    pub fn insert(&self, writer: &mut Writer, entry: &Entry) -> Option<RecordId> {
+    pub fn insert(&self, writer: &mut TreeWriter, entry: &Entry) -> Option<RecordId> {
         let has_room = writer.records.in_use() + 1 < CAPACITY
             && writer.nodes.in_use() + NODES_PER_INSERT < CAPACITY;
         if !entry.fits() || !has_room {
@@ -204,14 +204,14 @@ impl Tree {
         Some(id)
     }
 
-    pub fn remove(&self, writer: &mut Writer, id: RecordId) {
+    pub fn remove(&self, writer: &mut TreeWriter, id: RecordId) {
         let mut edit = Edit::new(self.pools(), writer, id);
         self.write(|| self.for_top_slots(&self.range(id), |slot, span| edit.erase(slot, span)));
         writer.records.give_back(id.0);
     }
 
     /// The lowest record that overlaps `range`, hidden or not.
-    pub fn first_in(&self, _: &Writer, range: &Range<usize>) -> Option<RecordId> {
+    pub fn first_in(&self, _: &TreeWriter, range: &Range<usize>) -> Option<RecordId> {
         let range = range.start..range.end.min(ADDRESS_LIMIT);
         let mut start = Span::top(range.start).start;
         while start < range.end && !range.is_empty() {
@@ -246,7 +246,7 @@ impl Tree {
 
     /// Marks a change of the world that left the tree as it was.
     #[inline(always)]
-    pub fn touch(&self, _: &mut Writer) {
+    pub fn touch(&self, _: &mut TreeWriter) {
         self.write(|| {});
     }
 
@@ -277,7 +277,7 @@ struct Edit<'a> {
 }
 
 impl<'a> Edit<'a> {
-    fn new(pools: &'a Pools, writer: &'a mut Writer, id: RecordId) -> Edit<'a> {
+    fn new(pools: &'a Pools, writer: &'a mut TreeWriter, id: RecordId) -> Edit<'a> {
         writer.last_walk.set(None);
         Edit {
             pools,

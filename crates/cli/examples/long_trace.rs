@@ -5,9 +5,13 @@
 use std::io::{self, Write};
 
 use anyhow::{Context, Result};
-use gpumem_cli::format::{Event, Operation, Process, Record, Source, encode_preamble};
+use gpumem_cli::format::{
+    Event, Operation, Process, PythonFrame, Record, Source, Stack, encode_preamble,
+};
 
 const LIVE_BLOCKS: usize = 10_000;
+const STACKS: u32 = 1000;
+const DEPTH: u32 = 40;
 
 fn main() -> Result<()> {
     let events: usize = std::env::args()
@@ -16,7 +20,28 @@ fn main() -> Result<()> {
         .parse()?;
     let mut bytes = Vec::new();
     encode_preamble(&mut bytes);
-    Record::Process(Process::default()).encode(&mut bytes);
+    Record::Process(Process {
+        records_gaps: true,
+        ..Process::default()
+    })
+    .encode(&mut bytes);
+    for id in 1..=STACKS {
+        let frame = PythonFrame {
+            line: id,
+            file: "model.py".into(),
+            function: "forward".into(),
+        };
+        Record::PythonFrame(id, frame).encode(&mut bytes);
+        let frames = (1..=id).rev().take(DEPTH as usize).collect();
+        Record::Stack(
+            id,
+            Stack {
+                is_cut: false,
+                frames,
+            },
+        )
+        .encode(&mut bytes);
+    }
     for index in 0..events {
         // Each round allocates its blocks at addresses never seen before; the next frees them.
         let (round, slot) = (index / LIVE_BLOCKS, index % LIVE_BLOCKS);
@@ -28,6 +53,7 @@ fn main() -> Result<()> {
             size: 2 << 20,
             requested: 2_000_000,
             nanoseconds: 45_000,
+            stack: [slot as u32 / 8 % STACKS + 1, 0][round % 2],
         };
         Record::Event {
             time: index as u64 * 50_000,

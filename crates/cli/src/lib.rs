@@ -1,12 +1,11 @@
 //! The `gpumem` command. It does not link the core: it loads the installed library, as programs do.
 
+pub mod build_mpich;
 pub mod doctor;
 pub mod layout;
 pub mod report;
 pub mod run;
 pub mod text;
 
-#[path = "../../../src/trace/format.rs"]
-pub mod format;
-#[path = "../../../src/driver/sys.rs"]
-pub mod sys;
+pub use gpumem_cuda_types as sys;
+pub use gpumem_trace_format as format;

@@ -3,7 +3,7 @@ use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use gpumem_cli::{doctor, report, run, text};
+use gpumem_cli::{build_mpich, doctor, report, run, text};
 
 /// Checks, runs and measures programs under gpumem, the GPU memory layer for MPI and NCCL
 #[derive(Parser)]
@@ -19,7 +19,7 @@ enum Command {
     Doctor(doctor::Options),
     /// Run a program with gpumem preloaded
     Run(run::Options),
-    /// Show peaks, leaks, waste and hit rates from traces
+    /// Show from traces which lines hold the memory, what grows, and what ran out
     Report(report::Options),
     /// Measure gpumem beside the stock calls on this machine's GPU
     #[command(disable_help_flag = true)]
@@ -28,10 +28,14 @@ enum Command {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<OsString>,
     },
+    /// Build and install MPICH from its source, relinked on gpumem
+    BuildMpich(build_mpich::Options),
     #[command(hide = true)]
     DoctorPeer { device: i32 },
     #[command(hide = true)]
     DoctorSettings,
+    #[command(hide = true)]
+    DoctorStart,
 }
 
 fn main() -> ExitCode {
@@ -45,8 +49,10 @@ fn main() -> ExitCode {
         Command::Run(options) => run::run(&options),
         Command::Report(options) => report::run(&options),
         Command::Bench { arguments } => run::bench(&arguments),
+        Command::BuildMpich(options) => build_mpich::run(&options),
         Command::DoctorPeer { device } => doctor::sharing::serve(device),
         Command::DoctorSettings => doctor::settings::print(),
+        Command::DoctorStart => doctor::interception::start(),
     };
     result.unwrap_or_else(|error| {
         let kind = error.downcast_ref::<io::Error>().map(io::Error::kind);

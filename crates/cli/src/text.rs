@@ -65,8 +65,8 @@ pub fn percent(part: u64, whole: u64) -> String {
 pub struct Table {
     pub title: &'static str,
     pub header: &'static [&'static str],
-    /// The columns from this one on hold figures, and align to the right.
-    pub first_figure: usize,
+    /// These columns hold figures, and align to the right.
+    pub figures: std::ops::Range<usize>,
     pub rows: Vec<Vec<String>>,
 }
 
@@ -98,7 +98,7 @@ impl Table {
                 .zip(&widths)
                 .enumerate()
                 .map(|(column, (cell, &width))| {
-                    if column < self.first_figure {
+                    if !self.figures.contains(&column) {
                         format!("{cell:<width$}")
                     } else {
                         format!("{cell:>width$}")

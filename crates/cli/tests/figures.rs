@@ -5,9 +5,11 @@ mod support;
 use gpumem_cli::format::Operation::*;
 use gpumem_cli::format::{Event, PREAMBLE_BYTES, Process};
 use gpumem_cli::report::analysis::MAX_DEVICES;
+use gpumem_cli::report::findings::Findings;
 use gpumem_cli::report::perfetto::Export;
 use gpumem_cli::report::reader::{Ending, Reader};
 use gpumem_cli::report::summary::Summary;
+use gpumem_cli::report::symbols::Symbols;
 use gpumem_cli::report::{html, terminal};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -28,6 +30,7 @@ fn a_stored_version_1_trace_keeps_its_figures() {
         "file": "test", "program": "solver", "host": "node7", "pid": 4242, "rank": 3,
         "visible_devices": "2,3", "gpumem_version": "0.1.0", "duration_ns": 430_000_000,
         "ending": "exited", "bytes_read": FIXTURE.len(), "skipped_records": 0,
+        "incomplete": [], "growth": "unknown", "out_of_memory_count": 0, "out_of_memory": [], "launches": 0,
         "leaked_bytes": 5 * MIB, "events": 19, "unmatched_frees": 1,
         // One allocation, one map, and two frees of which one was only put off.
         "time_saved_ns": (100_000 - 300) + (80_000 - 500) + (50_000 - 400),
@@ -55,6 +58,17 @@ fn a_stored_version_1_trace_keeps_its_figures() {
         ],
     });
     assert_eq!(serde_json::to_value(summarize(FIXTURE)).unwrap(), expected);
+}
+
+#[test]
+fn a_trace_that_the_first_release_wrote_opens_whole() {
+    let summary = summarize(RELEASED);
+    assert_eq!(
+        (summary.ending, summary.bytes_read as usize),
+        (Ending::Exited, RELEASED.len())
+    );
+    assert_eq!((summary.figures.events, summary.skipped_records), (43, 0));
+    assert_eq!(summary.leaked_bytes, Some(4 << 20));
 }
 
 #[test]
@@ -185,7 +199,7 @@ proptest! {
         };
         let mut export = Export::new(Box::new(std::io::sink()), 0, 1);
         let track = export.track(&reader.process);
-        let traces = [Summary::read("test".into(), reader, Some(track)).unwrap()];
+        let traces = [Summary::read("test".into(), reader, &mut Symbols::default(), Some(track)).unwrap()];
         prop_assert!(traces[0].bytes_read as usize <= bytes.len());
         for device in &traces[0].figures.devices {
             prop_assert!(device.unfreed_bytes <= device.peak_in_use_bytes);
@@ -193,9 +207,9 @@ proptest! {
             let charted = device.timeline.steps.iter().map(|level| level.held).max();
             prop_assert_eq!(charted, Some(device.peak_held_bytes));
         }
-        let mut output = Vec::new();
-        terminal::write(&mut output, &traces).unwrap();
-        html::write(&mut output, &traces).unwrap();
+        let (mut output, findings) = (Vec::new(), Findings::new(&traces, Vec::new()));
+        terminal::write(&mut output, &findings).unwrap();
+        html::write(&mut output, &findings).unwrap();
         prop_assert!(output.len() < 100_000);
     }
 }

@@ -29,12 +29,14 @@ fn the_headlines_give_the_figures() {
     let expected = "\
 1 trace, 19 events, 430 ms
   Peak in use            70 MiB  rank 3, device 1
-  Leaked                  5 MiB  3 blocks not freed by exit
+  Growing               unknown  the traces cannot rule it out
+  Left at exit            5 MiB  3 blocks, growing or not
   Peak rounding waste     3 MiB  rank 3, device 0
   Cache hit rate          25.0%  1 of 4 allocations
   Time saved             229 µs  a low estimate, summed over processes
 ";
-    assert!(text.starts_with(expected), "{text}");
+    assert!(text.contains(expected), "{text}");
+    assert!(text.starts_with("Note: a.trace comes from an older gpumem"));
 }
 
 #[test]
@@ -87,6 +89,7 @@ fn bad_input_is_refused_with_one_line() {
         (&["later"], "format version 2"),
         (&["a.trace", "huge"], "huge: 65 GiB is more than the 64 GiB"),
         (&["missing"], "missing: no such file"),
+        (&["a.trace", "--binaries", "text"], "text is not a folder"),
         (&["/dev/zero"], "not a regular file"),
         (
             &["--html", "later", "a.trace"],

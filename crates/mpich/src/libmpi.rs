@@ -81,15 +81,19 @@ impl Tools {
 /// matches a later message first reads through its old mapping, however promptly the sender's hook
 /// ran. With the cache off each message carries its handle, and gpumem's cache does the work.
 pub fn turn_off_handle_cache() {
-    let set_by_user = ["MPIR_CVAR", "MPIR_PARAM", "MPICH"]
-        .iter()
-        .any(|prefix| env::var_os(format!("{prefix}_CH4_IPC_GPU_HANDLE_CACHE")).is_some());
-    if !set_by_user && Tools::find().is_some_and(|tools| !tools.clear(HANDLE_CACHE)) {
-        gpumem::log(
-            Level::Warning,
-            "cannot turn off MPICH's handle cache: set MPIR_CVAR_CH4_IPC_GPU_HANDLE_CACHE=0",
-        );
-    }
+    let names =
+        ["MPIR_CVAR", "MPIR_PARAM", "MPICH"].map(|it| format!("{it}_CH4_IPC_GPU_HANDLE_CACHE"));
+    let set_by_user = (names.iter()).find_map(|name| Some((name, env::var_os(name)?)));
+    let warning = match set_by_user {
+        Some((name, value)) if value.to_string_lossy().trim() != "0" => format!(
+            "MPICH's handle cache is on, so a reallocated buffer can deliver old data: unset {name}"
+        ),
+        None if Tools::find().is_some_and(|tools| !tools.clear(HANDLE_CACHE)) => {
+            "cannot turn off MPICH's handle cache: set MPIR_CVAR_CH4_IPC_GPU_HANDLE_CACHE=0".into()
+        }
+        _ => return,
+    };
+    gpumem::log(Level::Warning, &warning);
 }
 
 /// Undoes what `turn_off_handle_cache` left open.

@@ -29,14 +29,18 @@ thread_local! {
 }
 
 pub fn allocate(size: usize) -> Result<*mut c_void> {
-    let reused = {
+    let (reused, largest_parked) = {
         let mut buffers = lock(&BUFFERS);
         let smallest = buffers.parked.range((size, 0)..).next().copied();
-        smallest.and_then(|entry| buffers.parked.take(&entry))
+        let largest = buffers.parked.last().map_or(0, |&(size, _)| size);
+        let reused = smallest.and_then(|entry| buffers.parked.take(&entry));
+        (reused, largest)
     };
     let (size, address) = match reused {
         Some(entry) => entry,
         None => {
+            // Messages that keep growing would otherwise leave a parked buffer of every size.
+            let size = size.max(2 * largest_parked);
             let mut ptr = std::ptr::null_mut();
             // SAFETY: the result goes to a local.
             check(unsafe { gpumem_host_alloc(&mut ptr, size) })?;

@@ -4,6 +4,7 @@
 //! every shell and launcher. So the three ways in are watched instead: linked by the program
 //! (the constructor), opened by a runtime (`dlopen`), and linked by a plug-in (`cuInit`).
 
+mod environment;
 mod search;
 
 use std::ffi::{CStr, CString, c_char, c_int, c_uint, c_void};

@@ -1,7 +1,7 @@
 /* What ncclMemAlloc and ncclMemFree return, and what a block is. */
 #include "support.h"
 
-TEST(return_codes_are_those_of_stock_nccl)
+TEST(return_codes_are_those_of_stock_nccl, .keeps_all = true)
 {
     void *ptr = &ptr;
     use_device(0);
@@ -102,7 +102,7 @@ TEST(a_block_is_a_whole_allocation_that_nccl_can_register)
     }
 }
 
-TEST(a_block_laid_out_as_stock_nccl_does_it_is_freed)
+TEST(a_block_laid_out_as_stock_nccl_does_it_is_freed, .keeps_all = true)
 {
     use_device(0);
     record_frees(0);

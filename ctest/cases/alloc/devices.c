@@ -46,7 +46,7 @@ TEST(a_setting_limits_access_to_the_owner, .devices = 2, .env = {"GPUMEM_PEER_AC
     CHECK(!can_write(0, block));
 }
 
-TEST(a_block_is_freed_while_another_device_is_current, .devices = 2)
+TEST(a_block_is_freed_while_another_device_is_current, .devices = 2, .keeps_all = true)
 {
     record_frees(0);
     use_device(1);

@@ -65,7 +65,7 @@ static void prepare(void)
     write_pattern(dirty_block, 2 * PAGE, 1);
 }
 
-TEST(captures_of_every_mode_survive_on_this_thread_and_another)
+TEST(captures_of_every_mode_survive_on_this_thread_and_another, .keeps_all = true)
 {
     prepare();
     const cudaStream_t streams[] = {new_stream(), cudaStreamPerThread};
@@ -90,7 +90,7 @@ TEST(captures_of_every_mode_survive_on_this_thread_and_another)
     end_capture_and_run(streams[0]);
 }
 
-TEST(a_capture_begun_before_the_first_call_survives)
+TEST(a_capture_begun_before_the_first_call_survives, .keeps_all = true)
 {
     use_device(0);
     target = cuda_alloc(KIB);
@@ -103,7 +103,7 @@ TEST(a_capture_begun_before_the_first_call_survives)
     CHECK_ZERO(nccl_alloc(2 * PAGE), 2 * PAGE);
 }
 
-TEST(the_cache_waits_for_the_last_capture_however_it_ends, .modes = INTERCEPT_ON)
+TEST(the_cache_waits_for_the_last_capture_however_it_ends, .modes = INTERCEPT_ON, .keeps_all = true)
 {
     cudaGraph_t graph;
     prepare();

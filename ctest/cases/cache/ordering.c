@@ -21,12 +21,13 @@ static void free_under_a_write(CUcontext owner, CUcontext writer)
     CHECK_EQ(stats().pending_bytes, PAGE);
     char *next = nccl_alloc(PAGE);
     CHECK_NE(next, block);
-    write_pattern(next, PAGE, 1);
+    /* A short pattern, since the block is released once it has waited for a second. */
+    write_pattern(next, 4 * KIB, 1);
 
     CHECK_OK(cuCtxSetCurrent(writer));
     gate_open(&gate);
     CHECK_OK(cuCtxSetCurrent(owner));
-    CHECK_PATTERN(next, PAGE, 1);
+    CHECK_PATTERN(next, 4 * KIB, 1);
     wait_until_clean();
     CHECK_EQ(nccl_alloc(PAGE), block);
     CHECK_ZERO(block, PAGE);
@@ -40,7 +41,8 @@ static CUcontext primary_context(int device)
     return context;
 }
 
-TEST(reuse_follows_the_work_of_every_context_on_the_device, .modes = INTERCEPT_ON)
+TEST(reuse_follows_the_work_of_every_context_on_the_device, .modes = INTERCEPT_ON,
+     .keeps_all = true)
 {
     CUcontext primary = primary_context(0);
     doing("one context");
@@ -55,12 +57,13 @@ TEST(reuse_follows_the_work_of_every_context_on_the_device, .modes = INTERCEPT_O
 }
 
 TEST(reuse_follows_the_work_of_a_peer_device, .needs = SIMULATOR, .modes = INTERCEPT_ON,
-     .devices = 2)
+     .devices = 2, .keeps_all = true)
 {
     free_under_a_write(primary_context(0), primary_context(1));
 }
 
-TEST(reuse_follows_earlier_work_with_zeroing_off, .modes = INTERCEPT_ON, .env = {"GPUMEM_ZERO=off"})
+TEST(reuse_follows_earlier_work_with_zeroing_off, .modes = INTERCEPT_ON, .env = {"GPUMEM_ZERO=off"},
+     .keeps_all = true)
 {
     struct gate gate;
     use_device(0);
@@ -74,7 +77,7 @@ TEST(reuse_follows_earlier_work_with_zeroing_off, .modes = INTERCEPT_ON, .env = 
     CHECK_EQ(nccl_alloc(PAGE), block);
 }
 
-TEST(neither_call_waits_for_the_gpu, .env = {"GPUMEM_CACHE_MAX=4M"})
+TEST(neither_call_waits_for_the_gpu, .env = {"GPUMEM_CACHE_MAX=4M"}, .keeps_all = true)
 {
     struct gate gate;
     use_device(0);

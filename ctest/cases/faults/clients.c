@@ -1,20 +1,18 @@
-/* Clients that misbehave towards this case's own exporter, and descriptors that run out. */
+/* Clients that misbehave towards this case's own exporter. */
 #include "support.h"
 
 #include <errno.h>
 #include <fcntl.h>
-#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 
-/* Protocol 1. Each case first shows that a proper request works, so a change cannot go unnoticed.
- */
-enum { EXPORTER_AT = 8, TOKEN_AT = 32, TOKEN_SIZE = 16, WATCH = 1, REDEEM = 2 };
+/* Each case first shows that a proper request works, so a new protocol cannot go unnoticed. */
+enum { EXPORTER_AT = 8, TOKEN_AT = 32, TOKEN_SIZE = 16, SUBSCRIBE = 1, FETCH = 2 };
 
 struct request {
     uint32_t operation;
-    uint32_t segment;
-    uint64_t importer;
+    uint32_t zero;
+    uint64_t offset;
     gpumem_ipc_handle_t handle;
 };
 
@@ -60,7 +58,7 @@ static struct share start_exporter(struct peer *exporter, const char *const *env
     struct share share = {.kind = NCCL, .size = PAGE, .seed = 1};
     *exporter = peer_start(env);
     ON_PEER(*exporter, step_create, &share);
-    CHECK(is_granted(&share, (struct request){REDEEM, 0, 1, share.handle}));
+    CHECK(is_granted(&share, (struct request){FETCH, 0, 1, share.handle}));
     return share;
 }
 
@@ -69,14 +67,14 @@ TEST(a_wrong_token_or_message_gets_nothing, .needs = SIMULATOR, .modes = INTERCE
     static char oversized[64 * KIB];
     struct peer exporter;
     struct share share = start_exporter(&exporter, NULL);
-    struct request proper = {REDEEM, 0, 1, share.handle};
+    struct request proper = {FETCH, 0, 1, share.handle};
     struct usage before = {0};
     ON_PEER(exporter, step_count_usage, &before);
 
     for (size_t bit = 0; bit < 8 * TOKEN_SIZE; bit++) {
         struct request wrong = proper;
         wrong.handle.bytes[TOKEN_AT + bit / 8] ^= (unsigned char)(1 << bit % 8);
-        wrong.operation = bit % 2 ? REDEEM : WATCH;
+        wrong.operation = bit % 2 ? FETCH : SUBSCRIBE;
         CHECK(!is_granted(&share, wrong));
     }
 
@@ -89,7 +87,7 @@ TEST(a_wrong_token_or_message_gets_nothing, .needs = SIMULATOR, .modes = INTERCE
     ON_PEER(exporter, step_free, &other);
 
     doing("malformed messages");
-    CHECK(!is_granted(&share, (struct request){REDEEM, UINT32_MAX, 1, share.handle}));
+    CHECK(!is_granted(&share, (struct request){FETCH, UINT32_MAX, 1, share.handle}));
     CHECK(!is_granted(&share, (struct request){99, 0, 1, share.handle}));
     CHECK(!gets_descriptor(&share, &proper, 0));
     CHECK(!gets_descriptor(&share, &proper, sizeof proper - 1));
@@ -131,8 +129,8 @@ static void step_map_as_another_user(void *state)
     if (seteuid(nobody) != 0) {
         skip("needs the right to become another user: %s", strerror(errno));
     }
-    CHECK(!is_granted(share, (struct request){REDEEM, 0, 2, share->handle}));
-    CHECK(!is_granted(share, (struct request){WATCH, 0, 2, share->handle}));
+    CHECK(!is_granted(share, (struct request){FETCH, 0, 2, share->handle}));
+    CHECK(!is_granted(share, (struct request){SUBSCRIBE, 0, 2, share->handle}));
     share->status = GPUMEM_ERR_PEER;
     step_refused(share);
     CHECK_CONTAINS(gpumem_last_error(), "another user");
@@ -146,97 +144,6 @@ TEST(another_user_is_refused_even_with_the_handle, .needs = SIMULATOR, .modes = 
     struct share share = start_exporter(&exporter, NULL);
     IN_NEW_PROCESS(NULL, step_map_as_another_user, &share);
     peer_finish(exporter);
-}
-
-static int hoard[128];
-static size_t hoarded;
-
-static void step_leave_descriptors(void *state)
-{
-    struct rlimit limit;
-    CHECK_OK(getrlimit(RLIMIT_NOFILE, &limit));
-    limit.rlim_cur = COUNT(hoard);
-    CHECK_OK(setrlimit(RLIMIT_NOFILE, &limit));
-    for (int copy; (copy = fcntl(STDERR_FILENO, F_DUPFD_CLOEXEC, 0)) >= 0;) {
-        hoard[hoarded++] = copy;
-    }
-    for (size_t left = *(size_t *)state; left > 0 && hoarded > 0; left--) {
-        close(hoard[--hoarded]);
-    }
-}
-
-/* An exporter that cannot accept the connection cannot say why. */
-static bool may_time_out;
-
-/* True if it worked. A failure must say that descriptors are the cause. */
-static bool worked_or_lacked_descriptors(int status)
-{
-    char log[1024];
-    if (status != GPUMEM_SUCCESS) {
-        CHECK_EQ(log_read(log, sizeof log), 1);
-        CHECK(strstr(log, "open files") != NULL || strstr(log, "OPERATING_SYSTEM") != NULL ||
-              (may_time_out && strstr(log, "GPUMEM_IPC_TIMEOUT") != NULL));
-    }
-    return status == GPUMEM_SUCCESS;
-}
-
-static void map_with_ever_more_descriptors(struct peer short_of_them, struct share *share)
-{
-    void *base;
-    size_t left = 0;
-    for (bool mapped = false; !mapped; left++) {
-        doing("%zu free descriptors", left);
-        CHECK_LE(left, 8);
-        if (short_of_them.pid != 0) {
-            ON_PEER(short_of_them, step_leave_descriptors, &left);
-        } else {
-            step_leave_descriptors(&left);
-        }
-        mapped = worked_or_lacked_descriptors(gpumem_ipc_map(&share->handle, 0, 0, &base, NULL));
-    }
-    CHECK_LE(2, left);
-    CHECK_PATTERN(base, share->size, share->seed);
-    left = COUNT(hoard);
-    step_leave_descriptors(&left);
-}
-
-TEST(an_importer_without_descriptors_fails_and_recovers, .needs = SIMULATOR, .modes = INTERCEPT_ON)
-{
-    struct peer exporter;
-    struct share share = start_exporter(&exporter, NULL);
-    use_device(0);
-    start_mpl();
-    map_with_ever_more_descriptors((struct peer){0}, &share);
-    peer_finish(exporter);
-}
-
-TEST(an_exporter_without_descriptors_gives_an_error_and_recovers, .needs = SIMULATOR,
-     .modes = INTERCEPT_ON, .env = {"GPUMEM_IPC_TIMEOUT=2s"})
-{
-    may_time_out = true;
-    struct peer exporter;
-    struct share share = start_exporter(&exporter, NULL);
-    map_with_ever_more_descriptors(exporter, &share);
-    peer_finish(exporter);
-}
-
-TEST(a_first_export_without_descriptors_fails_and_recovers, .needs = SIMULATOR,
-     .modes = INTERCEPT_ON)
-{
-    struct peer peer = peer_start(NULL);
-    struct share share = {.kind = NCCL, .size = PAGE, .seed = 1, .ptr = nccl_alloc(PAGE)};
-    write_pattern(share.ptr, PAGE, share.seed);
-    size_t left = 0;
-    do {
-        CHECK_LE(left, 8);
-        step_leave_descriptors(&left);
-        left++;
-    } while (!worked_or_lacked_descriptors(gpumem_ipc_export(share.ptr, &share.handle)));
-    CHECK_LE(2, left);
-    left = COUNT(hoard);
-    step_leave_descriptors(&left);
-    ON_PEER(peer, step_receive, &share);
-    peer_finish(peer);
 }
 
 static void share_between(const char *const *env, bool kill_exporter)

@@ -2,7 +2,7 @@
 #include "support.h"
 
 TEST(a_cuda_12_0_driver_works_with_fewer_features, .needs = SIMULATOR,
-     .env = {"GPUMEM_SIM_DRIVER=12000"})
+     .env = {"GPUMEM_SIM_DRIVER=12000"}, .keeps_all = true)
 {
     struct peer peer = peer_start(NULL);
     CHECK_EQ(start_mpl(), 1);

@@ -6,10 +6,9 @@
 /* A dead peer must be noticed without this timeout, which outlasts the case. */
 #define NEVER_TIME_OUT "GPUMEM_IPC_TIMEOUT=1h"
 
-static struct share made_by(struct peer exporter, enum kind kind, uint32_t seed)
+static struct share page_of(struct peer exporter, enum kind kind, uint32_t seed)
 {
-    struct share share = {.kind = kind, .size = PAGE, .seed = seed};
-    ON_PEER(exporter, step_create, &share);
+    struct share share = made_by(exporter, kind, PAGE, seed);
     share.status = GPUMEM_ERR_PEER;
     return share;
 }
@@ -26,7 +25,7 @@ static void expect_refusal(const struct share *share)
 static struct usage usage_after_a_first_import(void)
 {
     struct peer exporter = peer_start(NULL);
-    struct share share = made_by(exporter, NCCL, 1);
+    struct share share = page_of(exporter, NCCL, 1);
     step_receive(&share);
     peer_finish(exporter);
     WAIT_UNTIL(stats().mappings_idle == 0);
@@ -40,9 +39,9 @@ static void kill_exporter_with_buffers_at_every_step(void)
     struct share idle[EXPORTABLE_KINDS];
     struct peer exporter = peer_start(NULL);
     for (enum kind kind = 0; kind < EXPORTABLE_KINDS; kind++) {
-        unopened[kind] = made_by(exporter, kind, 1);
-        in_use[kind] = made_by(exporter, kind, 2);
-        idle[kind] = made_by(exporter, kind, 3);
+        unopened[kind] = page_of(exporter, kind, 1);
+        in_use[kind] = page_of(exporter, kind, 2);
+        idle[kind] = page_of(exporter, kind, 3);
         step_map(&in_use[kind]);
         step_receive(&idle[kind]);
     }
@@ -64,6 +63,7 @@ static void kill_exporter_with_buffers_at_every_step(void)
 
 TEST(the_exporter_dies_with_buffers_at_every_step, .modes = INTERCEPT_ON, .env = {NEVER_TIME_OUT})
 {
+    skip_if_emulated("robust futexes, by which a death shows");
     struct usage before = usage_after_a_first_import();
     kill_exporter_with_buffers_at_every_step();
     if (on_simulator()) {
@@ -71,19 +71,27 @@ TEST(the_exporter_dies_with_buffers_at_every_step, .modes = INTERCEPT_ON, .env =
     }
 }
 
+/* After this, a map soon gets as far as its request. */
+static void step_start_cuda(void *unused)
+{
+    (void)unused;
+    use_device(0);
+}
+
 TEST(the_exporter_dies_in_mid_request, .needs = SIMULATOR, .env = {NEVER_TIME_OUT})
 {
     struct peer importer = peer_start(NULL);
     for (int connected = 0; connected < 2; connected++) {
         struct peer exporter = peer_start(NULL);
-        struct share share = made_by(exporter, NCCL, 1);
+        struct share share = page_of(exporter, NCCL, 1);
         if (connected) {
             ON_PEER(importer, step_receive, &share);
-            share = made_by(exporter, NCCL, 2);
+            share = page_of(exporter, NCCL, 2);
         }
+        ON_PEER(importer, step_start_cuda, &share);
         peer_stop(exporter);
         PEER_BEGIN(importer, step_refused, &share);
-        sleep_ms(100);
+        sleep_ms((unsigned)patience(100));
         peer_kill(exporter);
         PEER_WAIT(importer, &share);
     }
@@ -104,10 +112,11 @@ static void step_fork_a_sleeper(void *state)
 TEST(a_forked_child_does_not_hide_the_exporters_death, .needs = SIMULATOR, .modes = INTERCEPT_ON,
      .env = {NEVER_TIME_OUT})
 {
+    skip_if_emulated("robust futexes, by which a death shows");
     pid_t child = 0;
     struct peer exporter = peer_start(NULL);
-    struct share idle = made_by(exporter, NCCL, 1);
-    struct share unopened = made_by(exporter, NCCL, 2);
+    struct share idle = page_of(exporter, NCCL, 1);
+    struct share unopened = page_of(exporter, NCCL, 2);
     step_receive(&idle);
     ON_PEER(exporter, step_fork_a_sleeper, &child);
     peer_kill(exporter);
@@ -127,10 +136,10 @@ TEST(a_stopped_exporter_times_out_and_then_recovers, .needs = SIMULATOR, .modes 
     struct peer importer = peer_start(LIST(format_text("GPUMEM_IPC_TIMEOUT=%.1fs", patience(0.7))));
     struct peer exporter = peer_start(NULL);
     struct peer healthy = peer_start(NULL);
-    struct share first = made_by(exporter, NCCL, 1);
-    struct share second = made_by(exporter, PLAIN, 2);
-    struct share third = made_by(exporter, VMM, 3);
-    struct share elsewhere = made_by(healthy, NCCL, 4);
+    struct share first = page_of(exporter, NCCL, 1);
+    struct share second = page_of(exporter, NCCL, 2);
+    struct share third = page_of(exporter, VMM, 3);
+    struct share elsewhere = page_of(healthy, NCCL, 4);
 
     doing("before the first map");
     peer_stop(exporter);
@@ -161,11 +170,12 @@ enum step { REQUEST_SENT, MAPPED, UNMAPPED, STEPS };
 static void halt_importer(struct peer exporter, struct peer witness, enum step step, bool die)
 {
     struct peer importer = peer_start(NULL);
-    struct share share = made_by(exporter, NCCL, 1);
+    struct share share = page_of(exporter, NCCL, 1);
     if (step == REQUEST_SENT) {
+        ON_PEER(importer, step_start_cuda, &share);
         peer_stop(exporter);
         PEER_BEGIN(importer, step_map, &share);
-        sleep_ms(100);
+        sleep_ms((unsigned)patience(100));
     } else {
         ON_PEER(importer, step == MAPPED ? step_map : step_receive, &share);
     }
@@ -177,7 +187,7 @@ static void halt_importer(struct peer exporter, struct peer witness, enum step s
     ON_PEER(witness, step_receive, &copy);
     ON_PEER(exporter, step_free, &share);
     for (uint32_t seed = 2; seed < 5; seed++) {
-        struct share next = made_by(exporter, NCCL, seed);
+        struct share next = page_of(exporter, NCCL, seed);
         ON_PEER(witness, step_receive, &next);
         ON_PEER(exporter, step_free, &next);
         ON_PEER(exporter, step_trim, &next);
@@ -200,7 +210,7 @@ TEST(the_importer_dies_or_stops_at_every_step, .needs = SIMULATOR, .env = {NEVER
     struct peer exporter = peer_start(NULL);
     struct peer witness = peer_start(NULL);
     struct usage before = {0};
-    struct share kept = made_by(exporter, NCCL, 9);
+    struct share kept = page_of(exporter, NCCL, 9);
     ON_PEER(witness, step_receive, &kept);
     ON_PEER(exporter, step_count_usage, &before);
     for (int round = 0; round < 2 * STEPS; round++) {
@@ -233,12 +243,13 @@ TEST(a_stopped_importer_never_blocks_the_exporters_frees, .needs = SIMULATOR, .m
 
 TEST(a_reused_process_id_inherits_no_handles, .needs = SIMULATOR, .env = {NEVER_TIME_OUT})
 {
+    skip_if_emulated("robust futexes, by which a death shows");
     struct peer exporter = peer_start(NULL);
-    struct share idle = made_by(exporter, NCCL, 1);
-    struct share unopened = made_by(exporter, NCCL, 2);
+    struct share idle = page_of(exporter, NCCL, 1);
+    struct share unopened = page_of(exporter, NCCL, 2);
     step_receive(&idle);
     peer_replace(exporter);
-    struct share successors[] = {made_by(exporter, NCCL, 3), made_by(exporter, NCCL, 4)};
+    struct share successors[] = {page_of(exporter, NCCL, 3), page_of(exporter, NCCL, 4)};
     step_receive(&successors[0]);
     step_receive(&successors[1]);
     WAIT_UNTIL(stats().mappings_idle == 2);
@@ -271,7 +282,7 @@ TEST(the_exporter_dies_at_a_random_moment, .needs = SIMULATOR, .modes = INTERCEP
     for (long round = 0; round < rounds(10, 500); round++) {
         victim = peer_start(NULL);
         for (enum kind kind = 0; kind < EXPORTABLE_KINDS; kind++) {
-            storm[kind] = made_by(victim, kind, 1);
+            storm[kind] = page_of(victim, kind, 1);
         }
         delay_us = (unsigned)random_below(&chance, 5000);
         run_threads(EXPORTABLE_KINDS + 1, map_or_kill);

@@ -67,7 +67,7 @@ static void expect_no_old_data(struct peer peer, struct share old)
 }
 
 TEST(an_unknown_driver_is_reported_and_asked_instead, .needs = SIMULATOR, .modes = INTERCEPT_ON,
-     .env = {"GPUMEM_SIM_STUBS=unknown"})
+     .env = {"GPUMEM_SIM_STUBS=unknown"}, .keeps_all = true)
 {
     struct peer peer = peer_start(LIST("GPUMEM_SIM_STUBS"));
     CHECK_EQ(gpumem_is_intercepting(), 0);
@@ -104,7 +104,8 @@ TEST(displacing_everything_never_sends_old_data, .needs = SIMULATOR, .modes = IN
     displace_after_sharing(NULL);
 }
 
-TEST(displacing_the_capture_calls_stops_the_cache, .needs = SIMULATOR, .modes = INTERCEPT_ON)
+TEST(displacing_the_capture_calls_stops_the_cache, .needs = SIMULATOR, .modes = INTERCEPT_ON,
+     .keeps_all = true)
 {
     cudaGraph_t graph;
     char *block = nccl_alloc(PAGE);

@@ -45,6 +45,7 @@ TEST(a_mapping_held_forever_ends_with_its_buffer_and_owes_no_unmap, .needs = SIM
         ON_PEER(exporter, step_free, &held);
         ON_PEER(exporter, step_trim, &held);
         WAIT_UNTIL(stats().mappings_in_use == 0);
+        CHECK_OK(gpumem_trim());
 
         /* The unmap at that address belongs to the next mapping there. */
         ON_PEER(exporter, step_create, &next);
@@ -56,24 +57,28 @@ TEST(a_mapping_held_forever_ends_with_its_buffer_and_owes_no_unmap, .needs = SIM
     peer_finish(exporter);
 }
 
+static void export_two_segments(struct share *share, size_t reserved)
+{
+    share->ptr = vmm_reserve(reserved);
+    vmm_map(share->ptr, PAGE, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
+    vmm_map(share->ptr + PAGE, PAGE, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
+    write_pattern(share->ptr, PAGE, share->seed);
+    CHECK_OK(gpumem_ipc_export(share->ptr, &share->handle));
+}
+
 TEST(a_held_vmm_range_keeps_the_segments_that_its_exporter_keeps, .needs = SIMULATOR,
      .modes = INTERCEPT_ON)
 {
-    const CUmemAllocationHandleType type = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
     struct peer peer = peer_start(NULL);
     use_device(0);
     size_t before = free_device_bytes();
     struct share share = {.kind = VMM, .size = PAGE, .seed = 1, .flags = GPUMEM_MAP_HELD};
-    share.ptr = vmm_reserve(3 * PAGE);
-    vmm_map(share.ptr, PAGE, type);
-    vmm_map(share.ptr + PAGE, PAGE, type);
-    write_pattern(share.ptr, PAGE, share.seed);
-    CHECK_OK(gpumem_ipc_export(share.ptr, &share.handle));
+    export_two_segments(&share, 3 * PAGE);
     ON_PEER(peer, step_map, &share);
 
     /* The trim makes the peer act on every notice that it has been sent. */
     doing("the range grows");
-    vmm_map(share.ptr + 2 * PAGE, PAGE, type);
+    vmm_map(share.ptr + 2 * PAGE, PAGE, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
     ON_PEER(peer, step_trim, &share);
     ON_PEER(peer, step_check, &share);
 
@@ -103,4 +108,20 @@ TEST(pool_memory_can_be_mapped_but_not_held, .needs = SIMULATOR)
     CHECK_EQ(stats().mappings_in_use + stats().mappings_idle, 0);
     step_receive(&share);
     peer_finish(exporter);
+}
+
+TEST(a_holder_maps_what_is_left_of_a_range_that_has_lost_a_segment, .modes = INTERCEPT_ON)
+{
+    struct peer peer = peer_start(NULL);
+    use_device(0);
+    struct share share = {.kind = VMM, .size = PAGE, .seed = 1, .status = GPUMEM_ERR_STALE_HANDLE};
+    export_two_segments(&share, 2 * PAGE);
+    CHECK_OK(cuMemUnmap(DEVICE_ADDRESS(share.ptr + PAGE), PAGE));
+    ON_PEER(peer, step_refused, &share);
+    share.flags = GPUMEM_MAP_HELD;
+    ON_PEER(peer, step_receive, &share);
+
+    CHECK_OK(cuMemUnmap(DEVICE_ADDRESS(share.ptr), PAGE));
+    ON_PEER(peer, step_refused, &share);
+    peer_finish(peer);
 }

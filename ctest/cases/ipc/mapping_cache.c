@@ -93,7 +93,7 @@ TEST(memory_returns_while_the_peer_is_idle, .exclusive = true, .modes = INTERCEP
 }
 
 TEST(peers_let_go_when_a_block_ages_out_of_the_cache, .needs = SIMULATOR,
-     .env = {"GPUMEM_CACHE_IDLE=50ms"})
+     .env = {"GPUMEM_CACHE_IDLE=50ms"}, .keeps_all = true)
 {
     struct peer peer = peer_start(NULL);
     size_t before = free_device_bytes();
@@ -114,7 +114,8 @@ static void step_receive_without_importing(void *state)
     }
 }
 
-TEST(a_recycled_block_keeps_its_peers_mapping_unless_that_is_in_use, .modes = INTERCEPT_ON)
+TEST(a_recycled_block_keeps_its_peers_mapping_unless_that_is_in_use, .modes = INTERCEPT_ON,
+     .keeps_all = true)
 {
     struct peer peer = peer_start(NULL);
     struct share old = share_new(NCCL, PAGE, 1);

@@ -122,7 +122,7 @@ static void expect_unexportable(const void *ptr, int status, const char *why)
     CHECK_REFUSED(MPL_gpu_ipc_handle_create(ptr, &mpl_handle), MPL_ERR_GPU_INTERNAL, why);
 }
 
-TEST(the_sender_is_told_why_memory_cannot_be_exported)
+TEST(the_sender_is_told_why_memory_cannot_be_exported, .keeps_all = true)
 {
     use_device(0);
     expect_unexportable(buffer_new(PAGEABLE, KIB).ptr, GPUMEM_ERR_INVALID_ARGUMENT, "");
@@ -137,6 +137,7 @@ TEST(the_sender_is_told_why_memory_cannot_be_exported)
 
     char *cached = nccl_alloc(PAGE);
     CHECK_OK(ncclMemFree(cached));
+    CHECK_EQ(stats().cached_blocks, intercept_mode());
     expect_unexportable(cached, GPUMEM_ERR_INVALID_ARGUMENT, "");
     CHECK_EQ(stats().exported_buffers, 0);
 }
@@ -201,7 +202,7 @@ TEST(peers_get_new_data_after_the_memory_is_replaced)
     peer_finish(peers[1]);
 }
 
-/* Sends the range as it now is, after checking that the old handle has ended. */
+/* Sends the range as it now is, after checking that the old handle no longer names it. */
 static void resend(struct peer peer, struct share *share, size_t size)
 {
     struct share old = *share;
@@ -214,7 +215,8 @@ static void resend(struct peer peer, struct share *share, size_t size)
     CHECK_OK(gpumem_ipc_export(share->ptr, &share->handle));
     ON_PEER(peer, step_receive, share);
     old.status = GPUMEM_ERR_STALE_HANDLE;
-    ON_PEER(peer, step_refused, &old);
+    old.seed = share->seed;
+    ON_PEER(peer, size > old.size ? step_receive : step_refused, &old);
 }
 
 TEST(a_peer_follows_a_vmm_range_as_it_changes)

@@ -15,7 +15,7 @@ TEST(cuda_free_of_null_creates_the_context)
 }
 
 /* The driver is loaded here, so gpumem has already begun to intercept it. */
-TEST(a_child_forked_before_cuda_starts_can_use_it, .modes = INTERCEPT_ON)
+TEST(a_child_forked_before_cuda_starts_can_use_it, .modes = INTERCEPT_ON, .keeps_all = true)
 {
     pid_t child = fork();
     CHECK(child >= 0);
@@ -84,7 +84,8 @@ static bool blocks_signals(const char *thread)
     return ours;
 }
 
-TEST(threads_start_on_first_need_and_take_no_signals, .needs = SIMULATOR, .modes = INTERCEPT_ON)
+TEST(threads_start_on_first_need_and_take_no_signals, .needs = SIMULATOR, .modes = INTERCEPT_ON,
+     .keeps_all = true)
 {
     start_mpl();
     CHECK_UNKNOWN(left_over);
@@ -114,6 +115,9 @@ static _Noreturn void try_gpumem_in_the_child(struct share *share)
     CHECK_EQ(attr.type, MPL_GPU_POINTER_UNREGISTERED_HOST);
     CHECK_EQ(ncclMemAlloc(&ptr, PAGE), NCCL_CUDA_ERROR);
     CHECK_CONTAINS(gpumem_last_error(), "fork");
+    /* The parent's registry must not answer for memory that the child does not have. */
+    CHECK(MPL_gpu_query_pointer_attr(share->ptr, &attr) != 0 || attr.type != MPL_GPU_POINTER_DEV);
+    CHECK_EQ(gpumem_buffer_bounds(share->ptr, &ptr, &(size_t){0}), GPUMEM_ERR_NO_DEVICE);
     /* None of these may hang, or touch what the parent shares. */
     ncclMemFree(share->ptr);
     gpumem_get_stats(&numbers, sizeof numbers);

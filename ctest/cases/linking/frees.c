@@ -74,6 +74,10 @@ static void free_and_expect_hook(const struct way *way, void *ptr)
 {
     CHECK_OK(way->free(ptr));
     expect_one_hook_call(ptr);
+    /* A stream-ordered block's chunk may stay for the next one. */
+    if (way->stream_ordered) {
+        CHECK_OK(GPUMEM(gpumem_trim)());
+    }
     CHECK_EQ(type_of(ptr), MPL_GPU_POINTER_UNREGISTERED_HOST);
 }
 
@@ -113,7 +117,8 @@ TEST(hooks_fire_once_by_the_next_send, .needs = BACKEND, .modes = INTERCEPT_OFF)
     }
 }
 
-TEST(a_capture_on_the_default_stream_survives, .needs = BACKEND, .modes = INTERCEPT_ON)
+TEST(a_capture_on_the_default_stream_survives, .needs = BACKEND, .modes = INTERCEPT_ON,
+     .keeps_all = true)
 {
     void *block;
     cudaGraph_t graph;

@@ -53,7 +53,7 @@ TEST(memory_older_than_gpumem_is_classified)
     CHECK_EQ(hook_calls, 0);
 }
 
-TEST(a_capture_older_than_gpumem_survives, .modes = INTERCEPT_ON)
+TEST(a_capture_older_than_gpumem_survives, .modes = INTERCEPT_ON, .keeps_all = true)
 {
     void *block;
     cudaStream_t stream;
@@ -71,7 +71,7 @@ TEST(a_capture_older_than_gpumem_survives, .modes = INTERCEPT_ON)
     WAIT_UNTIL(stats().pending_bytes == 0);
 }
 
-TEST(the_cache_works_and_knows_older_contexts, .modes = INTERCEPT_ON)
+TEST(the_cache_works_and_knows_older_contexts, .modes = INTERCEPT_ON, .keeps_all = true)
 {
     void *block;
     void *again;

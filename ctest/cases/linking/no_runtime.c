@@ -111,6 +111,7 @@ TEST(a_machine_without_cuda_runs_silently, .modes = INTERCEPT_ON)
     IN_NEW_PROCESS(LIST(path), run_without_a_driver, &nothing);
 
     doing("preloaded into a shell and its child");
+    skip_if_emulated("a shell of its own architecture");
     Dl_info library;
     char output[256];
     CHECK(dladdr(GPUMEM(gpumem_version), &library) != 0);
@@ -132,6 +133,7 @@ TEST(hooks_fire_for_calls_through_ctypes, .modes = INTERCEPT_ON)
                                  "assert gpumem.MPL_gpu_free_hook_register(hook) == 0\n"
                                  "assert runtime.cudaFree(ptr) == 0\n"
                                  "assert seen == [ptr.value], seen\n";
+    skip_if_emulated("a Python of its own architecture");
     Dl_info library;
     char output[1024];
     CHECK(dladdr(GPUMEM(gpumem_version), &library) != 0);

@@ -92,7 +92,8 @@ static void run_job(void *state)
     CHECK_LE(job->buffers, COUNT(shares));
     use_device(0);
     for (int i = 0; i < job->buffers; i++) {
-        shares[i] = share_new(i % 2 ? NCCL : PLAIN, 64, 1);
+        /* The free of a smaller buffer waits for its peers, and the calls that takes vary. */
+        shares[i] = share_new(i % 2 ? NCCL : PLAIN, job->importers > 1 ? PAGE : 64, 1);
     }
     for (int peer = 0; peer < job->importers; peer++) {
         importers[peer] = peer_start(NULL);

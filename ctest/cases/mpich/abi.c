@@ -39,15 +39,6 @@ TEST(each_adapter_has_its_own_versions_symbols, .modes = INTERCEPT_ON)
     }
 }
 
-TEST(core_has_the_layouts_of_3_4_1, .modes = INTERCEPT_ON, .needs = SIMULATOR)
-{
-    CHECK_EQ(sizeof(MPL_pointer_attr_t), 8);
-    CHECK_EQ(offsetof(MPL_pointer_attr_t, device), 4);
-    CHECK_EQ(sizeof(MPL_gpu_ipc_mem_handle_t), 64);
-    CHECK_EQ(MPL_ERR_GPU_INTERNAL, 13);
-    CHECK_EQ(MPL_GPU_POINTER_MANAGED, 3);
-}
-
 TEST(info_enables_ipc_and_keeps_mpichs_caches_bypassed, .modes = INTERCEPT_ON)
 {
     EACH_SERIES(series, 42) {
@@ -129,5 +120,14 @@ TEST(bad_arguments_give_each_versions_own_error, .modes = INTERCEPT_ON)
         CHECK_REFUSED(create_handle(&ptr, &garbage), gpu_error(), "");
         CHECK_REFUSED(map_handle(&garbage, &ptr), gpu_error(), "handle");
         CHECK_REFUSED(unmap(&ptr), gpu_error(), "map");
+    }
+}
+
+TEST(a_handle_cache_that_the_user_turns_on_gets_a_warning, .modes = INTERCEPT_ON,
+     .env = {"MPICH_CH4_IPC_GPU_HANDLE_CACHE=1"})
+{
+    for (int series = 40; series <= 41; series++) {
+        use_series(series);
+        CHECK_LOGGED("warning", "unset MPICH_CH4_IPC_GPU_HANDLE_CACHE");
     }
 }

@@ -89,12 +89,6 @@ TEST(finalize_drops_the_hook_and_the_waiting_frees, .modes = INTERCEPT_ON)
     CHECK_EQ(seen.calls, 0);
 }
 
-static void step_free_and_trim(void *share)
-{
-    step_free(share);
-    CHECK_OK(gpumem_trim());
-}
-
 static uint64_t mappings(void)
 {
     return stats().mappings_in_use + stats().mappings_idle;

@@ -94,6 +94,26 @@ static void free_pinned(void *ptr)
     CHECK_OK(CALL(int, free_host, void *)(ptr));
 }
 
+static void *stage_through_host_function(cudaStream_t stream, size_t size)
+{
+    void *buffer;
+    CHECK_OK(CALL(int, malloc_host, void **, size_t)(&buffer, size));
+    CHECK_OK(CALL(int, launch_hostfn, void *, cudaHostFn_t, void *)(stream, free_pinned, buffer));
+    CHECK_OK(cudaStreamSynchronize(stream));
+    return buffer;
+}
+
+TEST(growing_messages_park_few_buffers, .needs = SIMULATOR, .modes = INTERCEPT_ON)
+{
+    use_device(0);
+    use_series(50);
+    cudaStream_t stream = new_stream();
+    for (size_t size = 4 * KIB; size <= 64 * 4 * KIB; size += 4 * KIB) {
+        stage_through_host_function(stream, size);
+    }
+    CHECK_EQ(usage_now().driver.host_allocations, 7);
+}
+
 /* MPIX_Send_enqueue does this, though CUDA allows no call inside a host function. */
 TEST(a_buffer_freed_in_a_host_function_is_used_again, .modes = INTERCEPT_ON)
 {
@@ -102,10 +122,7 @@ TEST(a_buffer_freed_in_a_host_function_is_used_again, .modes = INTERCEPT_ON)
     use_series(50);
     cudaStream_t stream = new_stream();
     for (int i = 0; i < 2; i++) {
-        CHECK_OK(CALL(int, malloc_host, void **, size_t)(&buffers[i], PAGE - i));
-        CHECK_OK(CALL(int, launch_hostfn, void *, cudaHostFn_t, void *)(stream, free_pinned,
-                                                                        buffers[i]));
-        CHECK_OK(cudaStreamSynchronize(stream));
+        buffers[i] = stage_through_host_function(stream, PAGE - i);
     }
     CHECK_EQ(buffers[1], buffers[0]);
     CHECK_OK(CALL(int, finalize, void)());

@@ -1,8 +1,6 @@
 /* The gpumem_* functions that no other group covers. */
 #include "support.h"
 
-#define CHECK_INVALID(call, cause) CHECK_REFUSED(call, GPUMEM_ERR_INVALID_ARGUMENT, cause)
-
 static void expect_no_error_yet(int unused)
 {
     (void)unused;

@@ -30,7 +30,7 @@ static struct outcome outcome_of(const char *setting)
     return outcome;
 }
 
-TEST(settings_accept_what_people_type, .needs = SIMULATOR, .modes = INTERCEPT_ON)
+TEST(settings_accept_what_people_type, .needs = SIMULATOR, .modes = INTERCEPT_ON, .keeps_all = true)
 {
     static const struct {
         const char *setting;
@@ -68,7 +68,8 @@ TEST(settings_accept_what_people_type, .needs = SIMULATOR, .modes = INTERCEPT_ON
     }
 }
 
-TEST(a_bad_value_gives_one_warning_and_the_default, .needs = SIMULATOR, .modes = INTERCEPT_ON)
+TEST(a_bad_value_gives_one_warning_and_the_default, .needs = SIMULATOR, .modes = INTERCEPT_ON,
+     .keeps_all = true)
 {
     static const char *const mistakes[][2] = {
         {"GPUMEM_CACHE", "maybe"},

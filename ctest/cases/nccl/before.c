@@ -30,3 +30,14 @@ TEST(stock_nccl_gives_the_same_codes_and_its_memory_can_be_freed, .needs = GPU,
     CHECK_FREED(ptr, 2 * PAGE);
     CHECK_UNKNOWN(ptr);
 }
+
+/* Up to 2.29, NCCL finds the home directory in the password file. */
+TEST(nccl_conf_is_read_from_where_the_loaded_nccl_reads_it, .modes = INTERCEPT_ON)
+{
+    int version;
+    CHECK_OK(ncclGetVersion(&version));
+    FILE *file = fopen(format_text("%s/.nccl.conf", getenv("HOME")), "w");
+    CHECK(file != NULL && fputs("NCCL_CUMEM_ENABLE=0\n", file) >= 0 && fclose(file) == 0);
+    nccl_alloc(MIB);
+    CHECK_EQ(stats().live_blocks, version < NCCL_VERSION(2, 30, 0));
+}

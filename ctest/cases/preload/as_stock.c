@@ -83,13 +83,31 @@ CASE(an_exported_block_is_not_recycled_under_a_peer)
     write_pattern(cuda_alloc(SIZE), SIZE, 2);
     ON_PEER(peer, check_again, &legacy);
 
-    for (uint32_t seed = 3; seed < 6; seed++) {
-        cached_block(SIZE);
-        struct share share = share_new(PLAIN, SIZE - 1024 * seed, seed);
+    doing("a mapping of gpumem's that is in use");
+    struct share used = share_new(PLAIN, SIZE, 3);
+    ON_PEER(peer, step_map, &used);
+    step_free(&used);
+    CHECK_EQ(stats().malloc_cached_blocks, 0);
+    write_pattern(cuda_alloc(SIZE), SIZE, 4);
+    ON_PEER(peer, step_check, &used);
+    peer_finish(peer);
+}
+
+CASE(a_block_whose_mappings_are_idle_is_recycled_under_a_new_handle)
+{
+    struct peer peer = peer_start(NULL);
+    struct share first;
+    for (uint32_t seed = 1; seed < 8; seed++) {
+        struct share share = share_new(PLAIN, SIZE - KIB * (seed * 3 % 5), seed);
         ON_PEER(peer, step_receive, &share);
+        if (seed == 1) {
+            first = share;
+        }
+        CHECK(share.ptr == first.ptr && share.mapped == first.mapped);
+        CHECK_EQ(gpumem_ipc_is_current(&first.handle, share.ptr), seed == 1);
         step_free(&share);
-        CHECK_EQ(stats().malloc_cached_blocks, 0);
-        CHECK_EQ(gpumem_ipc_is_current(&share.handle, cuda_alloc(share.size)), 0);
+        share.status = GPUMEM_ERR_STALE_HANDLE;
+        ON_PEER(peer, step_refused, &share);
     }
     peer_finish(peer);
 }

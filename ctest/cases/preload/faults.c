@@ -100,17 +100,19 @@ CASE(a_failed_context_is_left_to_the_driver, .needs = SIMULATOR)
     CHECK(cuda_alloc(SIZE) != cached);
 }
 
-CASE(a_displaced_interception_ends_the_cache, .needs = SIMULATOR)
+CASE(a_displaced_interception_ends_the_cache, .needs = SIMULATOR,
+     .env = {"GPUMEM_CACHE_IDLE=1000s"})
 {
     char *live = cuda_alloc(SIZE);
     char *cached = cached_block(SIZE);
     CHECK_OK(SIM(displace)("cuMemFree_v2"));
-    CHECK(cuda_alloc(SIZE) != cached);
+    uint64_t hits = stats().malloc_hits;
+    CHECK_OK(cudaFree(cuda_alloc(SIZE)));
+    CHECK_EQ(stats().malloc_hits, hits);
     CHECK_OK(cudaFree(live));
     CHECK_LOGGED("warning", "displaced");
     CHECK(!driver_holds(live));
-    CHECK_OK(gpumem_trim());
-    CHECK(!driver_holds(cached));
+    WAIT_UNTIL(!driver_holds(cached));
 }
 
 CASE(an_export_that_went_unseen_is_not_recycled, .needs = SIMULATOR)

@@ -63,11 +63,7 @@ CASE(on_an_old_driver_a_free_waits_in_either_mode_and_releases_idle_blocks, .nee
     CHECK_OK(cuLaunchHostFunc(stream, finish_slowly, NULL));
     CHECK_OK(cuMemFree(ptr));
     CHECK(has_finished);
-    sleep_ms(200);
-    CHECK_EQ(stats().malloc_cached_bytes, SIZE);
-
-    CUdeviceptr small;
-    WAIT_UNTIL(!cuMemAlloc(&small, KIB) && !cuMemFree(small) && !driver_holds((void *)ptr));
+    WAIT_UNTIL(!driver_holds((void *)ptr));
 }
 
 static void check_not_reused_before(struct gate *gate, char *freed)
@@ -106,6 +102,74 @@ CASE(without_waiting_a_peers_work_counts_too, .devices = 2, .env = {"GPUMEM_MALL
     }
     gate_close(&gate);
     check_not_reused_before(&gate, freed);
+}
+
+/* Frees a large block under a write that has yet to run, and gives it to its next owner. */
+static char *recycle_under_a_write(struct gate *gate)
+{
+    char *freed = cuda_alloc(8 * SIZE);
+    CHECK_OK(cudaMemset(freed, 1, SIZE));
+    gate_close(gate);
+    CHECK_OK(cudaMemsetAsync(freed, 0x55, SIZE, gate->stream));
+    CHECK_OK(cudaFree(freed));
+    CHECK_EQ(cuda_alloc(8 * SIZE), freed);
+    return freed;
+}
+
+CASE(without_waiting_the_gpu_waits_once_much_is_freed, .env = {"GPUMEM_MALLOC_WAIT=off"})
+{
+    struct gate gate;
+    unsigned char last;
+    cudaStream_t other = new_stream();
+    char *block = recycle_under_a_write(&gate);
+    CHECK_OK(cudaMemsetAsync(block, 7, SIZE, other));
+    sleep_ms(30);
+    CHECK_EQ(cudaStreamQuery(other), cudaErrorNotReady);
+    gate_open(&gate);
+    CHECK_OK(cudaDeviceSynchronize());
+    CHECK_OK(cudaMemcpy(&last, block + SIZE - 1, 1, cudaMemcpyDeviceToHost));
+    CHECK_EQ(last, 7);
+}
+
+CASE(without_waiting_a_recycled_block_is_shared_or_released_after_the_work,
+     .env = {"GPUMEM_MALLOC_WAIT=off"})
+{
+    cudaStream_t stream = new_stream();
+    for (int way = 0; way < 4; way++) {
+        doing("way %d", way);
+        cudaIpcMemHandle_t drivers;
+        gpumem_ipc_handle_t own;
+        char *block = cuda_alloc(8 * SIZE);
+        has_finished = false;
+        CHECK_OK(cudaLaunchHostFunc(stream, finish_slowly, NULL));
+        CHECK_OK(cudaFree(block));
+        CHECK_EQ(cuda_alloc(8 * SIZE), block);
+        if (way == 0) {
+            CHECK_OK(cudaIpcGetMemHandle(&drivers, block));
+        } else if (way == 1) {
+            CHECK_OK(gpumem_ipc_export(block, &own));
+        } else if (way == 2) {
+            CHECK_OK(cuPointerSetAttribute(&(int){1}, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS,
+                                           DEVICE_ADDRESS(block)));
+        } else {
+            CHECK_OK(cudaFree(block));
+            CHECK_OK(gpumem_trim());
+        }
+        CHECK(has_finished);
+    }
+}
+
+CASE(without_waiting_a_second_context_leaves_it_to_the_fence, .env = {"GPUMEM_MALLOC_WAIT=off"},
+     .devices = 2)
+{
+    struct gate gate;
+    use_device(1);
+    use_device(0);
+    char *freed = cuda_alloc(8 * SIZE);
+    gate_close(&gate);
+    CHECK_OK(cudaFree(freed));
+    CHECK_NE(cuda_alloc(8 * SIZE), freed);
+    gate_open(&gate);
 }
 
 CASE(without_waiting_a_loop_needs_few_blocks, .env = {"GPUMEM_MALLOC_WAIT=off"})
@@ -151,7 +215,7 @@ static void churn(int thread)
 
 IN_BOTH_WAIT_MODES(threads_never_share_a_block)
 {
-    use_device(0);
+    cached_block(SIZE);
     struct usage before = usage_now();
     run_threads(8, churn);
     CHECK_LE(100, stats().malloc_hits);

@@ -14,28 +14,27 @@ IN_BOTH_WAIT_MODES(a_freed_block_serves_the_next_request_in_its_bin)
 {
     char *first = cached_block(2 * MIB + 1);
     CHECK_EQ(stats().malloc_cached_blocks, 1);
-    CHECK_EQ(stats().malloc_cached_bytes, 2304 * KIB);
+    CHECK_EQ(stats().malloc_cached_bytes, 4 * MIB);
     CHECK_UNKNOWN(first);
     CHECK_OK(cudaDeviceSynchronize());
     CHECK(cuda_alloc(2 * MIB) != first);
-    CHECK(cuda_alloc(2304 * KIB - 10) == first);
+    CHECK(cuda_alloc(4 * MIB - 10) == first);
 
     gpumem_stats_t after = stats();
     CHECK_EQ(after.malloc_hits, 1);
     CHECK_EQ(after.malloc_misses, 2);
     CHECK_EQ(after.malloc_live_blocks, 2);
-    CHECK_EQ(after.malloc_live_bytes, 2 * MIB + 2304 * KIB);
+    CHECK_EQ(after.malloc_live_bytes, 2 * MIB + 4 * MIB);
     CHECK_EQ(after.malloc_rounding_waste_bytes, 10);
     CHECK_EQ(after.malloc_cached_bytes + after.malloc_pending_bytes, 0);
 }
 
-CASE(rounding_wastes_an_eighth_at_most_and_large_requests_pass_through)
+CASE(rounding_is_the_drivers_own_and_large_requests_pass_through)
 {
     uint64_t random = random_start(0);
     for (int i = 0; i < 40; i++) {
         size_t requested = MIB + random_below(&random, MIB << i % 8);
-        CHECK_LE(requested, held_for(requested));
-        CHECK_LE(held_for(requested), requested + requested / 8);
+        CHECK_EQ(held_for(requested), (requested + PAGE - 1) / PAGE * PAGE);
     }
     CHECK_EQ(held_for(GIB), GIB);
     CHECK_EQ(held_for(GIB + 1), 0);
@@ -84,21 +83,19 @@ static void release_when_idle(void *unused)
     }
 }
 
-CASE(idle_blocks_go_back, .env = {"GPUMEM_CACHE_IDLE=500ms"})
+CASE(idle_blocks_go_back, .idle_ms = 500)
 {
     release_when_idle(NULL);
     IN_NEW_PROCESS(LIST("GPUMEM_MALLOC_WAIT=off"), release_when_idle, &(int){0});
 }
 
-CASE(idle_blocks_stay_while_the_device_is_busy, .env = {"GPUMEM_CACHE_IDLE=300ms"})
+CASE(idle_blocks_go_back_while_the_device_is_busy, .idle_ms = 300)
 {
     struct gate gate;
     char *ptr = cached_block(4 * MIB);
     gate_close(&gate);
-    sleep_ms(600);
-    CHECK_EQ(stats().malloc_cached_bytes, 4 * MIB);
-    gate_open(&gate);
     WAIT_UNTIL(!driver_holds(ptr));
+    gate_open(&gate);
 }
 
 CASE(each_context_has_its_own_bins)
@@ -164,7 +161,7 @@ CASE(cccl_settings_give_geometric_bins, .needs = SIMULATOR)
 
 CASE(a_bad_setting_is_named_and_ignored, .needs = SIMULATOR, .env = {"CCCL_ALLOC_BIN_GROWTH=1"})
 {
-    CHECK_EQ(held_for(2 * MIB + 1), 2304 * KIB);
+    CHECK_EQ(held_for(2 * MIB + 1), 4 * MIB);
     CHECK_LOGGED("warning", "CCCL_ALLOC_BIN_GROWTH");
 }
 
@@ -218,7 +215,7 @@ CASE(blocks_that_share_a_page_with_a_live_one_are_not_reported_free, .exclusive 
     CHECK_EQ(reported, free_device_bytes());
 }
 
-CASE(a_request_that_fits_only_unrounded_succeeds, .needs = SIMULATOR,
+CASE(a_request_that_needs_the_cached_block_succeeds, .needs = SIMULATOR,
      .env = {"GPUMEM_SIM_MEMORY=70M", "GPUMEM_CACHE_MAX=1G"})
 {
     void *ptr;

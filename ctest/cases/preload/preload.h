@@ -3,8 +3,8 @@
 
 #include "support.h"
 
-/* The cache needs the interception. */
-#define CASE(id, ...) TEST(id, .modes = INTERCEPT_ON, ##__VA_ARGS__)
+/* The cache needs the interception. Cases of what is kept by default are in demand.c. */
+#define CASE(id, ...) TEST(id, .modes = INTERCEPT_ON, .keeps_all = true, ##__VA_ARGS__)
 
 /* A case for each kind of cudaFree. The rest of the arguments are for both. */
 #define IN_BOTH_WAIT_MODES(id, ...)                                        \
@@ -25,14 +25,6 @@ static inline char *cached_block(size_t size)
     char *ptr = cuda_alloc(size);
     CHECK_OK(cudaFree(ptr));
     return ptr;
-}
-
-/* Whether the driver has an allocation there, be it the program's or the cache's. */
-static inline bool driver_holds(const void *ptr)
-{
-    CUdeviceptr base;
-    size_t size;
-    return cuMemGetAddressRange(&base, &size, DEVICE_ADDRESS(ptr)) == CUDA_SUCCESS;
 }
 
 #endif

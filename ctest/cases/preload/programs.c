@@ -52,7 +52,8 @@ CASE(the_cache_is_off_unless_asked_for, .needs = SIMULATOR)
     const char *core = format_text("LD_PRELOAD=%s", path_of("libgpumem.so.1"));
     check_output(argv, LIST(core), "0 hits, 0 misses");
     check_output(argv, LIST(preload(), "GPUMEM_MALLOC_CACHE=off"), "0 hits, 0 misses");
-    check_output(argv, LIST(preload(), "GPUMEM_INTERCEPT=off"), "0 hits, 0 misses");
+    check_output(argv, LIST(preload(), "GPUMEM_INTERCEPT=off", "GPUMEM_SHARE=off"),
+                 "0 hits, 0 misses");
     check_output(argv, LIST(format_text("%s %s", core, path_of("libgpumem-preload.so"))), CACHED);
 }
 
@@ -66,6 +67,7 @@ CASE(an_unknown_driver_gets_a_warning_and_no_cache, .needs = SIMULATOR)
 
 CASE(a_program_without_cuda_runs_silently_and_never_loads_the_driver)
 {
+    skip_if_emulated("true and cat of its own architecture");
     CHECK_OK(run_program(LIST("/bin/true"), LIST(preload(), "LD_LIBRARY_PATH"), output, KIB));
     CHECK_EQ(strlen(output), 0);
     check_output(LIST("/bin/cat", "/proc/self/maps"), LIST(preload()), "libgpumem-preload.so");
@@ -156,4 +158,30 @@ CASE(a_random_program_cannot_tell, .timeout = 120)
 CASE(a_random_program_with_a_static_runtime_cannot_tell, .timeout = 120)
 {
     compare_random_program(static_build("preload-random-static"), 2);
+}
+
+TEST(what_fits_or_returns_on_stock_does_so_on_a_crowded_device, .modes = INTERCEPT_ON,
+     .exclusive = true, .timeout = 120, .env = {"GPUMEM_SIM_MEMORY=8G"})
+{
+    const char *modes[] = {"GPUMEM_CACHE_KEEP=reused", "GPUMEM_CACHE_KEEP=always"};
+    const char *pools[] = {"GPUMEM_POOL=off", "GPUMEM_POOL=on"};
+    const long steps = rounds(2000, 20000);
+    const size_t capacity = (size_t)steps * KIB;
+    const char *both = format_text("%s %s", preload(), path_of("libgpumem.so.1"));
+    const char *seed = format_text("%lu", random_start(3));
+    const char *const *argv = LIST(fixture("preload-crowding"), seed, format_text("%ld", steps));
+    char *stock = malloc(capacity);
+    char *cached = malloc(capacity);
+    CHECK_OK(run_program(argv, NULL, stock, capacity));
+    CHECK_CONTAINS(stock, "too much, is refused: 1");
+    CHECK_CONTAINS(stock, "the capture survives: 1");
+    CHECK(strstr(stock, ": 0") == NULL);
+    for (size_t i = 0; i < COUNT(modes) * COUNT(pools); i++) {
+        const char *mode = modes[i % COUNT(modes)], *pool = pools[i / COUNT(modes)];
+        doing("seed %s with %s and %s", seed, mode, pool);
+        CHECK_OK(run_program(argv, LIST(both, mode, pool, "GPUMEM_LOG=off"), cached, capacity));
+        check_same_transcript(stock, cached);
+    }
+    free(stock);
+    free(cached);
 }

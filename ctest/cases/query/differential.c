@@ -248,7 +248,8 @@ static void export_both_ways(void *state)
     }
 }
 
-TEST(every_answer_is_the_drivers, .env = {"GPUMEM_LOG=off", "GPUMEM_CACHE_IDLE=1h"})
+TEST(every_answer_is_the_drivers, .env = {"GPUMEM_LOG=off", "GPUMEM_CACHE_IDLE=1h"},
+     .keeps_all = true)
 {
     struct peer exporter = peer_start(NULL);
     chance = random_start(0);

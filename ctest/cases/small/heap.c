@@ -34,7 +34,7 @@ TEST(heap_fits_a_thousand_4_kib_buffers_in_4_mib, .modes = INTERCEPT_ON, .exclus
     CHECK_NO_LEAKS(before);
 }
 
-TEST(nccl_mem_free_refuses_a_heaps_first_buffer_but_not_its_recycled_block)
+TEST(nccl_mem_free_refuses_a_heaps_first_buffer_but_not_its_recycled_block, .keeps_all = true)
 {
     use_device(0);
     gpumem_heap_t *heap = heap_new(2 * MIB);
@@ -46,7 +46,7 @@ TEST(nccl_mem_free_refuses_a_heaps_first_buffer_but_not_its_recycled_block)
     CHECK_OK(ncclMemFree(nccl_alloc(2 * MIB)));
 }
 
-TEST(heap_aligns_to_4096_unless_asked_and_keeps_bytes_through_reuse)
+TEST(heap_aligns_to_4096_unless_asked_and_keeps_bytes_through_reuse, .keeps_all = true)
 {
     use_device(0);
     gpumem_heap_t *heap = heap_new(64 * KIB);

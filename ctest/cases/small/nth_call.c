@@ -159,7 +159,6 @@ static bool fails_at(const struct operation *operation, uint64_t nth)
     if (!refused) {
         CHECK_NO_LEAKS(usage);
         gpumem_sim_counts_t counts = usage_now().driver;
-        CHECK_EQ(counts.pools, usage.driver.pools);
         CHECK_EQ(counts.streams, usage.driver.streams);
         CHECK_EQ(counts.events, usage.driver.events);
     }

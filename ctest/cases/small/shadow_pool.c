@@ -5,7 +5,7 @@ _Static_assert(sizeof(CUmemPoolProps) == 88 && offsetof(CUmemPoolProps, handleTy
                    offsetof(CUmemPoolProps, location) == 8,
                "src/driver/pool.rs declares this layout");
 
-static const size_t SIZES[] = {1, 24, 1000, 20 * KIB, 20 * KIB + 1, 3 * MIB};
+static const size_t SIZES[] = {1, 24, 1000, 20 * KIB, 128 * KIB, 128 * KIB + 1, 3 * MIB};
 
 static char *alloc_zero_and_dirty(gpumem_shadow_pool_t *pool, size_t size, char byte,
                                   cudaStream_t stream)
@@ -31,14 +31,19 @@ TEST(shadow_objects_start_as_zero_on_reuse_too_and_empty_pages_go)
     for (size_t i = 0; i < COUNT(SIZES); i++) {
         size_t size = SIZES[i];
         doing("%zu bytes", size);
-        bool shares_a_page = size <= 20 * KIB;
+        bool shares_a_page = size <= 128 * KIB;
         char *neighbour = alloc_zero_and_dirty(pool, size, 1, stream);
         char *first = alloc_zero_and_dirty(pool, size, 2, stream);
         CHECK_EQ(pool_info(pool).pages, shares_a_page ? 1 : 2);
         CHECK_TYPE(first, MPL_GPU_POINTER_DEV, 0);
         CHECK_OK(gpumem_shadow_pool_free(pool, first, stream));
+        /* These go round the page's slots more than once. */
+        for (int round = 0; round < (size <= 1000 ? 140 : 8); round++) {
+            char *passing = alloc_zero_and_dirty(pool, size, 2, stream);
+            CHECK_OK(gpumem_shadow_pool_free(pool, passing, stream));
+        }
         char *second = alloc_zero_and_dirty(pool, size, 3, stream);
-        CHECK(second == first || !shares_a_page);
+        CHECK_EQ(pool_info(pool).pages, shares_a_page ? 1 : 2);
         CHECK(reads_as(neighbour, size, 1, stream));
         CHECK(is_filled(twin_of(pool, neighbour), size, 1));
 
@@ -122,7 +127,6 @@ TEST(shadow_pool_is_destroyed_with_live_objects_and_unfinished_work)
     CHECK_UNKNOWN(large);
     CHECK_NO_LEAKS(before);
     struct usage after = usage_now();
-    CHECK_EQ(after.driver.pools, before.driver.pools);
     CHECK_EQ(after.driver.streams, before.driver.streams);
     CHECK_EQ(after.driver.events, before.driver.events);
 }
@@ -197,8 +201,8 @@ static void churn(int thread)
 TEST(shadow_pool_is_shared_by_threads_on_their_own_streams, .modes = INTERCEPT_ON)
 {
     use_device(0);
-    shared_pool = pool_new();
     struct usage before = usage_now();
+    shared_pool = pool_new();
     run_threads(4, churn);
     CHECK_EQ(pool_info(shared_pool).pages, 0);
     CHECK_OK(gpumem_shadow_pool_destroy(shared_pool));

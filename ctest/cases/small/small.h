@@ -8,11 +8,10 @@
 #include <gpumem/shadow_pool.h>
 #include <gpumem/space.h>
 
-#define CHECK_INVALID(call, cause) CHECK_REFUSED(call, GPUMEM_ERR_INVALID_ARGUMENT, cause)
 #define CHECK_NO_ROOM(call, cause) CHECK_REFUSED(call, GPUMEM_ERR_OUT_OF_MEMORY, cause)
 
 /* Too large to share a page of the shadow pool. */
-#define LARGE_OBJECT (100 * KIB)
+#define LARGE_OBJECT (200 * KIB)
 
 static inline gpumem_heap_t *heap_new(size_t size)
 {

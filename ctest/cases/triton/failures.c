@@ -103,9 +103,7 @@ static void try_once(struct attempt *attempt, void (*prepare)(void), int (*opera
         CHECK_EQ(status, GPUMEM_ERR_DRIVER);
         CHECK_LOGGED("error", "CUDA_ERROR_UNKNOWN");
         CHECK_NO_LEAKS(before);
-        gpumem_sim_counts_t after = usage_now().driver;
-        CHECK_EQ(after.modules, before.driver.modules);
-        CHECK_EQ(after.events, before.driver.events);
+        CHECK_EQ(usage_now().driver.events, before.driver.events);
         CHECK_EQ(is_frozen(), was_frozen);
         CHECK_OK(operation());
     }

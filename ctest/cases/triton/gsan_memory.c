@@ -53,7 +53,7 @@ static gpumem_gsan_regions_t allocate_and_free(size_t size)
 }
 
 TEST(one_small_shadow_stays_mapped_until_it_is_idle_or_in_the_way,
-     .env = {SMALL_STATE, "GPUMEM_CACHE_IDLE=2s"})
+     .env = {SMALL_STATE}, .idle_ms = 2000)
 {
     use_device(0);
     for (int round = 0; round < 2; round++) {
@@ -165,13 +165,13 @@ TEST(memory_is_in_the_registry, .env = {SMALL_STATE})
 }
 
 TEST(the_block_cache_gives_way, .needs = SIMULATOR, .modes = INTERCEPT_ON,
-     .env = {SMALL_STATE, "GPUMEM_SIM_MEMORY=64M", "GPUMEM_CACHE_MAX=64M"})
+     .env = {SMALL_STATE, "GPUMEM_SIM_MEMORY=64M", "GPUMEM_CACHE_MAX=64M"}, .keeps_all = true)
 {
     use_device(0);
-    CHECK_OK(ncclMemFree(nccl_alloc(48 * MIB)));
+    CHECK_OK(ncclMemFree(nccl_alloc(30 * MIB)));
     wait_until_clean();
-    CHECK_EQ(stats().cached_bytes, 48 * MIB);
-    gsan_alloc(4 * MIB, 0);
+    CHECK_EQ(stats().cached_bytes, 30 * MIB);
+    gsan_alloc(8 * MIB, 0);
 }
 
 TEST(work_runs_on_the_device_asked_for, .devices = 2, .env = {SMALL_STATE}, .modes = INTERCEPT_ON)

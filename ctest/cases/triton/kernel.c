@@ -175,7 +175,8 @@ TEST(the_printf_fifo_is_set_only_when_it_differs, .modes = INTERCEPT_ON)
     }
 }
 
-TEST(the_block_cache_gives_way_to_a_kernel, .needs = SIMULATOR, .modes = INTERCEPT_ON)
+TEST(the_block_cache_gives_way_to_a_kernel, .needs = SIMULATOR, .modes = INTERCEPT_ON,
+     .keeps_all = true)
 {
     const char *const calls[] = {"cuModuleLoadData", "cuModuleGetFunction", "cuCtxSetLimit"};
     use_device(0);
@@ -183,6 +184,7 @@ TEST(the_block_cache_gives_way_to_a_kernel, .needs = SIMULATOR, .modes = INTERCE
         doing("%s", calls[i]);
         CHECK_OK(ncclMemFree(nccl_alloc(PAGE)));
         wait_until_clean();
+        CHECK_EQ(stats().cached_blocks, 1);
         CHECK_OK(SIM(fail)(calls[i], 1, CUDA_ERROR_OUT_OF_MEMORY));
         load_kernel(0, 0);
         CHECK_OK(gpumem_kernel_set_printf_fifo_size((i + 1) * MIB));

@@ -6,16 +6,16 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::nccl;
 use super::space::{self, Space};
+use crate::base::error::{Result, invalid};
+use crate::base::sync::{Map, Mutex, Rank, new_map};
 use crate::driver::loader::log_failed_release;
 use crate::driver::pointer::buffer_id;
-use crate::error::{Result, invalid};
-use crate::sync::{Map, Mutex, new_map};
 
 /// What NCCL requires of a window's offset.
 const DEFAULT_ALIGNMENT: usize = 4096;
 
 /// Each heap's base and identity.
-static BLOCKS: Mutex<Vec<(usize, Option<u64>)>> = Mutex::new(Vec::new());
+static BLOCKS: Mutex<Vec<(usize, Option<u64>)>> = Mutex::new(Rank::Leaf, Vec::new());
 static ANY_MADE: AtomicBool = AtomicBool::new(false);
 
 /// A heap's first buffer has the block's own address, so `ncclMemFree` of it would take them all.
@@ -63,10 +63,13 @@ impl Heap {
             base,
             identity,
             size,
-            buffers: Mutex::new(Buffers {
-                space,
-                size_at: new_map(),
-            }),
+            buffers: Mutex::new(
+                Rank::Leaf,
+                Buffers {
+                    space,
+                    size_at: new_map(),
+                },
+            ),
         })
     }
 

@@ -1,14 +1,27 @@
 //! How the `cudaMalloc` cache rounds a request, and its `CCCL_ALLOC_*` settings.
 
-use crate::config::{self, parse};
+use crate::alloc::cache::LARGEST_SMALL;
+use crate::base::config::{self, parse};
+use crate::driver::PAGE;
 
 const SMALLEST: usize = 512;
 const LARGEST: usize = 1 << 30;
-/// Eight bins for each doubling, so rounding adds less than an eighth.
+/// Small blocks have eight bins for each doubling.
 const STEP_BITS: u32 = 3;
+
+/// Which blocks can serve a request.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Fit {
+    /// It names the bin.
+    pub class: usize,
+    pub least: usize,
+    /// A new block that is likely to be reused has this size.
+    pub roomy: usize,
+}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Bins {
+    /// A new block takes no more device memory than the driver would give the request.
     Fine,
     /// Powers of `growth`, as in CUB.
     Geometric {
@@ -43,12 +56,28 @@ impl Bins {
 
     /// `None` for a request that goes straight to the driver.
     #[inline]
-    pub fn round(&self, requested: usize) -> Option<usize> {
+    pub fn fit(&self, requested: usize) -> Option<Fit> {
         match *self {
             _ if requested == 0 => None,
+            Bins::Fine if requested > LARGEST => None,
             Bins::Fine => {
-                let step = (1usize << requested.ilog2() >> STEP_BITS).max(SMALLEST);
-                (requested <= LARGEST).then(|| (requested + step - 1) & !(step - 1))
+                let round_up = |step: usize| (requested + step - 1) & !(step - 1);
+                let least = round_up(SMALLEST);
+                Some(if requested > LARGEST_SMALL {
+                    let class = round_up(PAGE);
+                    Fit {
+                        class,
+                        least,
+                        roomy: class,
+                    }
+                } else {
+                    let class = round_up((1 << requested.ilog2() >> STEP_BITS).max(SMALLEST));
+                    Fit {
+                        class,
+                        least,
+                        roomy: least,
+                    }
+                })
             }
             Bins::Geometric {
                 growth,
@@ -60,6 +89,11 @@ impl Bins {
                 sizes
                     .find(|&size| size >= requested)
                     .filter(|&size| size <= largest)
+                    .map(|size| Fit {
+                        class: size,
+                        least: size,
+                        roomy: size,
+                    })
             }
         }
     }
@@ -69,22 +103,31 @@ impl Bins {
 mod tests {
     use super::*;
 
+    impl Bins {
+        fn round(&self, requested: usize) -> Option<usize> {
+            self.fit(requested).map(|fit| fit.roomy)
+        }
+    }
+
     #[test]
-    fn fine_bins_waste_at_most_an_eighth() {
-        assert_eq!(
-            Bins::Fine.round((2 << 20) + 1),
-            Some((2 << 20) + (256 << 10))
-        );
+    fn a_fine_block_takes_what_the_driver_would() {
         assert_eq!(Bins::Fine.round(1), Some(512));
         assert_eq!(Bins::Fine.round(LARGEST), Some(LARGEST));
         assert_eq!(Bins::Fine.round(LARGEST + 1), None);
-        for requested in (4096..LARGEST).step_by(65_521) {
-            let size = Bins::Fine.round(requested).unwrap();
-            assert!(
-                size >= requested && size - requested <= requested / 8,
-                "{requested}"
-            );
-            assert_eq!(Bins::Fine.round(size), Some(size));
+        for requested in (1..LARGEST).step_by(65_521) {
+            let Fit {
+                class,
+                least,
+                roomy,
+            } = Bins::Fine.fit(requested).unwrap();
+            let unit = if requested > LARGEST_SMALL {
+                PAGE
+            } else {
+                SMALLEST
+            };
+            assert_eq!(roomy, requested.next_multiple_of(unit));
+            assert!(requested <= least && least <= roomy && roomy <= class);
+            assert_eq!(Bins::Fine.fit(roomy).unwrap().class, class);
         }
     }
 

@@ -2,48 +2,55 @@
 //! so the runtime above keeps its own error state, and whatever it is unsure of goes to the driver.
 
 mod bins;
-mod books;
-mod chunk;
-mod idle;
-mod pages;
 mod policy;
 
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::*};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use books::{Books, Offer};
-use chunk::Chunk;
-use idle::CHORE;
+use bins::Fit;
 use policy::policy;
 
-use super::Usage;
-use crate::driver::stream::StreamRef;
-use crate::driver::{Context, Device, pointer};
-use crate::error::Result;
-use crate::events::{Operation, Timer};
-use crate::intercept::captures;
-use crate::intercept::contexts::{self, Pin};
-use crate::intercept::fence::{self, Stamp};
-use crate::process::OnDrop;
-use crate::registry::{self, Claim, State};
-use crate::sync::{Mutex, ShortMutex};
-use crate::trace;
+use super::cache::{Backend, Block, Cache, Key, Taken, Terms, Usage};
+use crate::base::config::Keep;
+use crate::base::error::{Result, retry_once};
+use crate::base::logging;
+use crate::base::worker::{Idle, Next, Worker};
+use crate::driver::{Context, Device, StreamRef, pointer, sys};
+use crate::lifecycle::owner::{Freed, KeepOutcome, Owner, Registration};
+use crate::lifecycle::{budget, release};
+use crate::order::contexts::{self, KeepAlive};
+use crate::order::fence::{self, Epoch};
+use crate::order::{barrier, captures, context_devices};
+use crate::patch::{self, Trust};
+use crate::registry::Kind;
+use crate::registry::events::{Operation, Timer};
 
-/// For one allocation, and one more for each of these bytes: a miss costs more than all of them.
+/// One allocation moves the fence this often, and once more for each of these bytes: a miss costs
+/// more than all of that.
 const MAX_FENCES: usize = 8;
 const BYTES_FOR_A_FENCE: usize = 2 << 20;
-/// About what releasing a large chunk and making it again takes.
-const PATIENCE: Duration = Duration::from_millis(1);
+/// A loop that frees without waiting pays for a fence each time round. After this many it gets one
+/// more block to share the fences with, up to the depth below.
+const FENCES_BEFORE_GROWING: u32 = 64;
+const MAX_DEPTH: usize = 4;
+/// Threads that each have a block may all free at once, so only loops of smaller blocks grow then.
+const LARGEST_TO_GROW_IN_COMPANY: usize = 128 << 20;
+/// Where more would wait for the fence, a barrier makes it all usable at once.
+const MAX_PENDING: usize = 16 << 20;
+/// An allocation on a full device waits this long for work that a free did not wait for. The fence
+/// may cover later work too, which could itself be waiting for this thread.
+const SKIPPED_WAIT_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// Threads that are moving the fence to get a waiting chunk.
-static SEEKERS: AtomicUsize = AtomicUsize::new(0);
 static PRELOADED: AtomicBool = AtomicBool::new(false);
-/// Whether any context has been given access to another's memory.
-static HAS_PEERS: AtomicBool = AtomicBool::new(false);
-static BOOKS: ShortMutex<Books> = ShortMutex::new(Books::new());
-/// Held from before chunks leave the books until they are released, so that an allocation that
-/// needs the room can wait for it.
-static RELEASING: Mutex<()> = Mutex::new(());
+static OWNER: Registration = Registration::new(&MallocOwner);
+static WORKER: Worker = Worker::new("gpumem-malloc", run_once, Idle::Parks);
+static CACHE: Cache = Cache::new(Backend {
+    kind: Kind::Malloc,
+    owner: &OWNER,
+    worker: &WORKER,
+    exists,
+    release: release_block,
+});
 
 pub fn turn_on() {
     PRELOADED.store(true, Relaxed);
@@ -54,77 +61,113 @@ pub fn is_on() -> bool {
     PRELOADED.load(Relaxed) && policy().enabled
 }
 
+pub fn usage() -> Usage {
+    CACHE.table().usage()
+}
+
 /// Serves `cuMemAlloc`; `None` leaves the request to the driver. `create` calls the driver.
 #[inline]
 pub fn allocate(requested: usize, create: impl FnOnce(usize) -> Option<usize>) -> Option<usize> {
-    let timer = Timer::start();
-    let Some(size) = policy().bins.round(requested) else {
+    let timer = Timer::start_allocation();
+    let Some(fit) = policy().bins.fit(requested) else {
         return pass(requested);
     };
-    if captures::any_open() || !policy().before_reuse.verify() {
+    if captures::any_open() || !policy().before_reuse.verify(Trust::REUSE) {
         return pass(requested);
     }
     let context = Context::current().ok()??;
-    // The cheapest call that fails after a kernel's fault, as `cuMemAlloc` must.
+    // This is the cheapest call that fails after a kernel's fault, as `cuMemAlloc` must.
     StreamRef(0).is_capturing().ok()?;
-    let taken = BOOKS.lock().take(context, size, requested);
-    let Some((base, last_requested)) = taken.or_else(|| take_after_fence(context, size, requested))
-    else {
-        return create_chunk(context, size, requested, create, timer).or_else(|| pass(requested));
-    };
-    if last_requested == requested && !is_reporting() {
-        registry::set_state(base, State::Live);
-    } else {
-        hand_out(base, timer, Operation::AllocateHit);
+    let device = context_devices::of(context).ok()?;
+    let key = key_of(device, context, fit);
+    let taken = CACHE
+        .take(&mut CACHE.table(), key, fit.least, requested)
+        .map(Taken::from);
+    match taken {
+        Some(taken) => Some(hand_out(
+            key,
+            taken,
+            requested,
+            Operation::AllocateHit,
+            timer,
+        )),
+        None => allocate_slowly(device, context, requested, create, timer),
     }
-    Some(base)
 }
 
-#[inline]
-fn is_reporting() -> bool {
-    policy().debug || trace::is_on()
+#[inline(always)]
+fn key_of(device: Device, context: Context, fit: Fit) -> Key {
+    Key {
+        device,
+        context: Some(context),
+        size_class: fit.class,
+    }
+}
+
+#[inline(always)]
+fn hand_out(key: Key, taken: Taken, requested: usize, operation: Operation, timer: Timer) -> usize {
+    // A block that cannot be recorded is an ordinary allocation from now on.
+    if CACHE
+        .hand_out(key, taken, requested, operation, timer)
+        .is_err()
+    {
+        patch::note_missed_calls();
+    }
+    taken.base
 }
 
 #[inline(never)]
-fn hand_out(base: usize, timer: Timer, operation: Operation) {
-    let Some(chunk) = BOOKS.lock().get(base) else {
-        return;
+fn allocate_slowly(
+    device: Device,
+    context: Context,
+    requested: usize,
+    create: impl FnOnce(usize) -> Option<usize>,
+    timer: Timer,
+) -> Option<usize> {
+    let fit = policy().bins.fit(requested)?;
+    let key = key_of(device, context, fit);
+    let (taken, operation) = match take_after_fence(key, fit, requested) {
+        Some(taken) => (taken, Operation::AllocateHit),
+        None => match create_block(key, fit, requested, create) {
+            Some(created) => (created, Operation::AllocateMiss),
+            None => return pass(requested),
+        },
     };
-    if !chunk.record() {
-        contexts::mark_started_late();
-        disown(base);
-    }
-    chunk.report(timer, operation);
+    Some(hand_out(key, taken, requested, operation, timer))
 }
 
 #[cold]
 fn pass(requested: usize) -> Option<usize> {
     if policy().debug {
-        chunk::debug_line(format_args!("pass {requested} bytes to the driver"));
+        debug_line(format_args!("pass {requested} bytes to the driver"));
     }
     None
 }
 
-#[inline(never)]
-fn take_after_fence(context: Context, size: usize, requested: usize) -> Option<(usize, usize)> {
+fn take_after_fence(key: Key, fit: Fit, requested: usize) -> Option<Taken> {
+    static FENCES: AtomicU32 = AtomicU32::new(0);
     if policy().waits {
         return None;
     }
-    SEEKERS.fetch_add(1, Relaxed);
-    let _leave = OnDrop(|| _ = SEEKERS.fetch_sub(1, Relaxed));
-    for _ in 0..MAX_FENCES + size / BYTES_FOR_A_FENCE {
-        let (device, wanted) = {
-            let mut books = BOOKS.lock();
-            if let taken @ Some(_) = books.take(context, size, requested) {
-                return taken;
-            }
-            books.worth_a_fence(context, size, SEEKERS.load(Relaxed) == 1)?
-        };
-        let passed = fence_device(&contexts::pin()?, device, wanted).ok()?;
-        let mut books = BOOKS.lock();
-        books.promote(device, passed);
-        let taken = books.take(context, size, requested);
-        // On an idle device, other threads may have been quicker and left newer chunks.
+    for _ in 0..MAX_FENCES + fit.least / BYTES_FOR_A_FENCE {
+        let mut table = CACHE.table();
+        if let Some(slot) = CACHE.take(&mut table, key, fit.least, requested) {
+            return Some(slot.into());
+        }
+        let (counts, wanted) = (table.counts(key), table.newest_epoch(key.device)?);
+        drop(table);
+        let may_grow = counts.pending < MAX_DEPTH
+            && (counts.live == 0 || fit.least <= LARGEST_TO_GROW_IN_COMPANY);
+        let is_time_to_grow =
+            || FENCES.fetch_add(1, Relaxed) % FENCES_BEFORE_GROWING == FENCES_BEFORE_GROWING - 1;
+        if counts.pending == 0 || (may_grow && is_time_to_grow()) {
+            return None;
+        }
+        let passed = advance_fence(key.device, wanted).ok()??;
+        let taken = CACHE
+            .take(&mut CACHE.table(), key, fit.least, requested)
+            .map(Taken::from);
+        // On an idle device, other threads may have been quicker and left newer blocks.
         if taken.is_some() || passed <= wanted {
             return taken;
         }
@@ -132,146 +175,92 @@ fn take_after_fence(context: Context, size: usize, requested: usize) -> Option<(
     None
 }
 
-fn peers_of(device: Device) -> Vec<Context> {
-    match HAS_PEERS.load(SeqCst) {
-        true => BOOKS.lock().peers_of(device),
-        false => Vec::new(),
+/// Ends the waiting of the blocks that it can. Gives `None` while a context is being destroyed.
+fn advance_fence(device: Device, wanted: Epoch) -> Result<Option<Epoch>> {
+    let Some(alive) = contexts::keep_alive() else {
+        return Ok(None);
+    };
+    let passed = fence::advance(&alive, |known| known.reaches(device), wanted)?;
+    end_waiting(device, passed);
+    Ok(Some(passed))
+}
+
+fn end_waiting(device: Device, passed: Epoch) {
+    let mut table = CACHE.table();
+    while let Some(slot) = table.pop_ready(device, passed) {
+        table.slot(slot).push_clean();
     }
 }
 
-/// Covers every context on the device, and those with peer access to one of them.
-fn fence_device(pin: &Pin, device: Device, wanted: Stamp) -> Result<Stamp> {
-    let peers = peers_of(device);
-    fence::advance(
-        pin,
-        |known| known.device == device || peers.contains(&known.context),
-        wanted,
-    )
+/// Says whether blocks on the device still wait.
+fn poll_waiting(device: Device) -> Result<bool> {
+    let wanted = CACHE.table().newest_epoch(device);
+    wanted.map_or(Ok(false), |wanted| {
+        Ok(advance_fence(device, wanted)?.is_none_or(|passed| passed <= wanted))
+    })
 }
 
 #[cold]
-fn create_chunk(
-    context: Context,
-    size: usize,
+fn create_block(
+    key @ Key {
+        device, context, ..
+    }: Key,
+    fit: Fit,
     requested: usize,
     create: impl FnOnce(usize) -> Option<usize>,
-    timer: Timer,
-) -> Option<usize> {
-    let device = contexts::find(context)?.device;
-    let cap = policy()
-        .cap
-        .or_else(|| device.total_memory().ok().map(super::shelf::cap_for))?;
-    let base = create(Some(size).filter(|&size| size <= cap)?)?;
-    let chunk = Chunk {
+) -> Option<Taken> {
+    // Without stream-ordered frees, giving a block back would wait for the program's kernels.
+    let has_pools = device
+        .attribute(sys::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)
+        .ok()?
+        != 0;
+    has_pools.then(|| CACHE.prepare(device))?.ok()?;
+    release::prepare(&contexts::keep_alive_soon()?, context?).ok()?;
+    let is_reused = CACHE.note_miss(key) || policy().keep == Keep::Always;
+    let size = if is_reused { fit.roomy } else { fit.least };
+    if size > budget::of(device)?.cap(policy().cap) {
+        return None;
+    }
+    let base = create(size)?;
+    let driver_id = pointer::buffer_id(base).ok().flatten().unwrap_or(0);
+    let block = Block {
         base,
         size,
         requested,
-        context,
         device,
-        buffer_id: pointer::buffer_id(base).ok().flatten().unwrap_or(0),
+        context,
+        driver_id,
+        handle: 0,
     };
-    BOOKS.lock().adopt(chunk, cap);
-    hand_out(base, timer, Operation::AllocateMiss);
-    Some(base)
+    if policy().debug {
+        CACHE.log.get_or_init(|| log);
+    }
+    let taken = CACHE.add(key, block);
+    budget::note_allocation(device, size);
+    Some(taken)
 }
 
-/// Serves a `cuMemFree` that nobody need be told of, or changes nothing and gives false.
-/// It saves claiming the buffer in the registry, which [`free`] needs for the hooks' sake.
+/// Waits for the work that could touch the owner's memory, as `cuMemFree` does, or has the GPU wait,
+/// or gives an epoch to wait for later. Gives `None` if the memory should go to the driver instead.
 #[inline(always)]
-pub fn free_unannounced(base: usize) -> bool {
-    if !is_on() || is_reporting() {
-        return false;
-    }
-    let Some((context, device)) = BOOKS.lock().owner_of_live(base) else {
-        return false;
-    };
-    let Some(stamp) = order_after_work(context, device) else {
-        return false;
-    };
-    let mut books = BOOKS.lock();
-    let mut offer = books.offer(base, stamp, None);
-    let mut deadline = None;
-    while matches!(offer, Offer::NeedsRoom | Offer::Declined) {
-        drop(books);
-        if !give_way_to_seekers(&mut deadline) {
-            return false;
-        }
-        books = BOOKS.lock();
-        offer = books.offer(base, stamp, None);
-    }
-    registry::set_state(base, State::Parked);
-    drop(books);
-    if offer == Offer::KeptUntended {
-        CHORE.request();
-    }
-    true
-}
-
-/// The cache is full, but they are about to take from it, which beats a release and then a miss.
-#[cold]
-fn give_way_to_seekers(deadline: &mut Option<Instant>) -> bool {
-    let now = Instant::now();
-    let is_worth_it = SEEKERS.load(Relaxed) > 0 && now < *deadline.get_or_insert(now + PATIENCE);
-    is_worth_it.then(std::thread::yield_now).is_some()
-}
-
-/// Serves an announced `cuMemFree`, or hands the claim back for the driver to free the memory.
-/// An `exported` buffer is never reused, since a peer may still have it open.
-pub fn free(claim: Claim, exported: bool) -> Result<(), Claim> {
-    let timer = Timer::start();
-    let base = claim.buffer.entry.range.start;
-    let Some(chunk) = BOOKS.lock().get(base) else {
-        return Err(claim);
-    };
-    let ordered = (!exported).then(|| order_after_work(chunk.context, chunk.device));
-    let kept = match ordered.flatten() {
-        Some(stamp) => keep(claim, chunk, stamp, timer),
-        None => Err(claim),
-    };
-    kept.inspect_err(|_| disown(base))
-}
-
-fn keep(claim: Claim, chunk: Chunk, stamp: Option<Stamp>, timer: Timer) -> Result<(), Claim> {
-    let (mut books, mut displaced) = (BOOKS.lock(), Vec::new());
-    let mut offer = books.offer(chunk.base, stamp, None);
-    let mut _releasing = None;
-    if offer == Offer::NeedsRoom {
-        drop(books);
-        _releasing = Some(RELEASING.lock());
-        books = BOOKS.lock();
-        offer = books.offer(chunk.base, stamp, Some(&mut displaced));
-    }
-    if offer == Offer::Declined {
-        return Err(claim);
-    }
-    // With the books locked, or the chunk's next owner could come first.
-    claim.park();
-    chunk.report(timer, Operation::FreeToCache);
-    drop(books);
-    if offer == Offer::KeptUntended {
-        CHORE.request();
-    }
-    displaced.into_iter().for_each(Chunk::release);
-    Ok(())
-}
-
-/// Waits for the work that could touch the owner's memory, or gives a stamp to wait for later.
-/// `None` if the memory should go to the driver instead.
-#[inline(always)]
-fn order_after_work(owner: Context, device: Device) -> Option<Option<Stamp>> {
-    if captures::any_open() || !policy().before_keeping.verify() || !CHORE.is_available() {
+fn order_after_work(owner: Context, device: Device, size: usize) -> Option<Option<Epoch>> {
+    if captures::any_open() || !policy().before_keeping.verify(Trust::REUSE) || !WORKER.is_running()
+    {
         return None;
     }
     if !policy().waits && fence::is_possible() {
-        return Some(Some(fence::now()));
+        // The driver refuses a free inside a stream's host function, and this call with it.
+        Context::current().ok()?;
+        let is_much = CACHE.table().totals(device).pending_bytes + size > MAX_PENDING;
+        let Some(ordered) = is_much.then(|| barrier::insert(owner)).flatten() else {
+            return Some(Some(fence::now()));
+        };
+        end_waiting(device, ordered);
+        return Some(None);
     }
-    let wait_for_all = || wait_for(owner) && (!HAS_PEERS.load(SeqCst) || wait_for_peers(device));
-    let has_waited = captures::while_none(wait_for_all)?;
-    if !has_waited {
-        // The context has failed, and the driver should be the one to say so from now on.
-        flush(|other| other == device);
-    }
-    has_waited.then_some(None)
+    let wait_for_all =
+        || wait_for(owner) && (!contexts::any_peer_access() || wait_for_peers(device));
+    captures::while_none(wait_for_all)?.then_some(None)
 }
 
 #[inline(always)]
@@ -285,57 +274,105 @@ fn wait_for(context: Context) -> bool {
 
 #[cold]
 fn wait_for_peers(device: Device) -> bool {
-    peers_of(device).into_iter().all(wait_for)
+    let mut peers = Vec::new();
+    contexts::collect(|known| known.is_peer_of(device), &mut peers);
+    peers.into_iter().all(wait_for)
 }
 
-/// Whether `address` is in the cache, or on its way there. The driver would take it for live.
-pub fn has(address: usize) -> bool {
-    is_on() && BOOKS.lock().get(address).is_some()
-}
-
-/// The allocation at `base` is an ordinary one from now on.
-pub fn disown(base: usize) {
-    let disowned = is_on().then(|| BOOKS.lock().disown(base));
-    if let Some(chunk) = disowned.flatten() {
-        chunk.forget_padding();
+fn exists(block: &Block) -> bool {
+    match pointer::buffer_id(block.base) {
+        Ok(id) if block.driver_id != 0 => id == Some(block.driver_id),
+        _ => patch::verify(Trust::MEMORY),
     }
 }
 
-pub fn note_peer_access(accessor: Context, owner: Context) {
-    if let Some(owner) = contexts::find(owner) {
-        BOOKS.lock().add_peer(accessor, owner.device);
-        HAS_PEERS.store(true, SeqCst);
+fn release_block(alive: &KeepAlive, block: &Block) -> Result<()> {
+    let context = block.context.unwrap_or_default();
+    barrier::wait(alive)?;
+    retry_once(|| release::free_without_waiting(alive, context, block.base))
+}
+
+fn run_once() -> Next {
+    let devices = CACHE.table().devices();
+    let has_failed = devices
+        .filter(|&device| poll_waiting(device).is_err())
+        .count()
+        > 0;
+    match CACHE.release_idle() {
+        // Polling would not mend the fence soon, but clean blocks must still go when they are idle.
+        Next::Poll if has_failed => Next::At(Instant::now() + Duration::from_secs(1)),
+        next => next,
     }
 }
 
-pub fn flush(chosen: impl Fn(Device) -> bool) {
-    if PRELOADED.load(Relaxed) {
-        let _releasing = RELEASING.lock();
-        let chunks = BOOKS.lock().take_all(|chunk| chosen(chunk.device));
-        chunks.into_iter().for_each(Chunk::release);
+struct MallocOwner;
+
+impl Owner for MallocOwner {
+    fn keep(&self, freed: Freed) -> KeepOutcome {
+        let buffer = &freed.claim.buffer;
+        let order =
+            |context| order_after_work(context, buffer.entry.location.device, buffer.range().len());
+        match buffer.context.and_then(order) {
+            Some(epoch) => CACHE.keep(
+                freed,
+                Terms {
+                    epoch,
+                    own_cap: policy().cap,
+                    keep: policy().keep,
+                    is_spent: false,
+                },
+            ),
+            None => KeepOutcome::Declined,
+        }
+    }
+
+    fn forget(&self, slot: u32) {
+        CACHE.forget(slot);
+    }
+
+    fn shrink(&self, device: Device, bytes: usize) {
+        let _ = poll_waiting(device);
+        CACHE.shrink(device, bytes);
+    }
+
+    fn wait_for_skipped_work(&self, device: Device) {
+        let deadline = Instant::now() + SKIPPED_WAIT_TIMEOUT;
+        // The fence stands still during a capture, which may be this thread's own.
+        while poll_waiting(device) == Ok(true) && !captures::any_open() && Instant::now() < deadline
+        {
+            std::thread::sleep(Duration::from_micros(100));
+        }
+    }
+
+    fn cached_bytes(&self, device: Device) -> usize {
+        CACHE.releasable_bytes(device)
+    }
+
+    fn context_ended(&self, context: Context) {
+        CACHE.forget_cached_in(context);
     }
 }
 
-/// Its allocations have gone with it.
-pub fn context_ended(context: Context) {
-    let mut books = BOOKS.lock();
-    for chunk in books.take_all(|chunk| chunk.context == context) {
-        chunk.report(Timer::UNTIMED, Operation::Release);
-    }
-    books.forget_context(context);
+fn log(block: &Block, operation: Operation) {
+    let what = match operation {
+        Operation::AllocateHit => "hit",
+        Operation::AllocateMiss => "miss",
+        Operation::FreeToCache => "keep",
+        _ => "release",
+    };
+    let Block {
+        base,
+        requested,
+        size,
+        device,
+        ..
+    } = block;
+    debug_line(format_args!(
+        "{what} {requested} of {size} bytes at {base:#x} on {device}"
+    ));
 }
 
-/// What a flush would give back to the device.
-pub fn cached_bytes(device: Device) -> usize {
-    let cached = BOOKS.lock().cached_ranges(device);
-    pages::released_by(cached.into_iter(), || {
-        let staying = registry::select(|buffer| {
-            buffer.entry.location.device == device && buffer.entry.state != State::Parked
-        });
-        staying.iter().map(registry::Buffer::range).collect()
-    })
-}
-
-pub fn usage() -> Usage {
-    BOOKS.lock().usage()
+#[cold]
+fn debug_line(text: std::fmt::Arguments) {
+    logging::write_line(log::Level::Debug, format_args!("cudaMalloc cache: {text}"));
 }

@@ -4,12 +4,11 @@ use std::ffi::CStr;
 use std::sync::OnceLock;
 
 use super::bins::Bins;
-use crate::config::{self, settings};
-use crate::intercept::contexts;
-use crate::intercept::patch::Watch;
+use crate::base::config::{self, Keep, settings};
+use crate::patch::{self, Watch};
 
-/// Unseen, these could have ended a cached chunk.
-const ENDS_CHUNKS: [&CStr; 6] = [
+/// Unseen, these could have ended a cached block.
+const ENDS_BLOCKS: [&CStr; 6] = [
     c"cuMemFree_v2",
     c"cuCtxDestroy_v2",
     c"cuDevicePrimaryCtxReset",
@@ -17,8 +16,8 @@ const ENDS_CHUNKS: [&CStr; 6] = [
     c"cuDevicePrimaryCtxRelease",
     c"cuDevicePrimaryCtxRelease_v2",
 ];
-/// Unseen, these could have shared a live chunk, or let other memory take its address.
-const SHARES_CHUNKS: [&CStr; 4] = [
+/// Unseen, these could have shared a live block, or let other memory take its address.
+const SHARES_BLOCKS: [&CStr; 4] = [
     c"cuIpcGetMemHandle",
     c"cuCtxEnablePeerAccess",
     c"cuMemFreeAsync",
@@ -29,6 +28,7 @@ pub struct Policy {
     pub enabled: bool,
     pub bins: Bins,
     pub cap: Option<usize>,
+    pub keep: Keep,
     pub waits: bool,
     pub debug: bool,
     pub before_reuse: Watch,
@@ -43,18 +43,25 @@ pub fn policy() -> &'static Policy {
 
 fn decide() -> Policy {
     // Which contexts can reach an allocation is known only if every call was seen.
-    let is_late = contexts::started_late();
+    let is_late = patch::has_missed_calls();
     if settings().malloc_cache && is_late {
         log::warn!("the cudaMalloc cache is off: CUDA was in use before gpumem could follow it");
     }
+    let bins = Bins::from_environment();
     Policy {
         enabled: settings().malloc_cache && !is_late,
-        bins: Bins::from_environment(),
+        bins,
+        // CUB, whose settings these are, keeps every block.
+        keep: if bins == Bins::Fine {
+            settings().cache_keep
+        } else {
+            Keep::Always
+        },
         cap: config::count("CCCL_ALLOC_MAX_CACHED_MB")
             .map(|mebibytes| mebibytes.saturating_mul(1 << 20)),
         waits: settings().malloc_wait,
         debug: config::switch("CCCL_ALLOC_DEBUG").unwrap_or(false),
-        before_reuse: Watch::new(&ENDS_CHUNKS),
-        before_keeping: Watch::new(&SHARES_CHUNKS),
+        before_reuse: Watch::new(&ENDS_BLOCKS),
+        before_keeping: Watch::new(&SHARES_BLOCKS),
     }
 }

@@ -4,15 +4,16 @@ mod page;
 mod table;
 mod twin;
 
-use super::make_room;
+use crate::base::error::{Error, Result, invalid};
+use crate::base::sync::{Mutex, Rank};
 use crate::driver::context::{Entered, Lifetime};
 use crate::driver::loader::log_failed_release;
 use crate::driver::sharing::Pool;
-use crate::driver::stream::{RelaxedCapture, Stream, StreamRef};
-use crate::driver::{Context, Device};
-use crate::error::{Error, Result, invalid};
-use crate::intercept::{captures, contexts, patch};
-use crate::sync::Mutex;
+use crate::driver::stream::{RelaxedCapture, Stream};
+use crate::driver::{Context, Device, StreamRef};
+use crate::lifecycle::pressure::{Request, make_room};
+use crate::order::{captures, contexts};
+use crate::patch::{self, Trust};
 use page::{Lane, Layout, Page};
 use table::Table;
 pub use table::Usage;
@@ -53,7 +54,7 @@ impl ShadowPool {
             lifetime: Lifetime::of(context)?,
             memory: Pool::private(device)?,
             spare_stream: Some(spare_stream),
-            table: Mutex::default(),
+            table: Mutex::new(Rank::ShadowPool, Table::default()),
         })
     }
 
@@ -108,7 +109,7 @@ impl ShadowPool {
         if table.usage().objects == 0 {
             return Ok(());
         }
-        if patch::is_active() && captures::any_open() {
+        if patch::trusts(Trust::FENCE) && captures::any_open() {
             return Err(Error::Unsupported(
                 "waiting for the live objects would invalidate a capture: end it first".into(),
             ));
@@ -165,7 +166,9 @@ impl ShadowPool {
     /// Puts an object on a new page.
     fn grow(&self, size: usize, twin: Twin, lane: Lane) -> Result<usize> {
         let layout = Layout::for_object(size);
-        let base = make_room(|| self.memory.allocate(layout.bytes(), lane.stream))?;
+        let base = make_room(Request::of(layout.bytes(), self.device), || {
+            self.memory.allocate(layout.bytes(), lane.stream)
+        })?;
         let page = Page::new(base, layout, lane)
             .inspect_err(|_| log_failed_release(lane.stream.free(base)))?;
         self.table.lock().add_page(page, base, twin);

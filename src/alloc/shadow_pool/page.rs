@@ -4,12 +4,14 @@
 //! stream may take it at once. Others take it only after the work has ended, rather than wait for
 //! it: a wait between unrelated streams can deadlock kernels that poll, as NCCL's do.
 
-use crate::driver::stream::{Event, StreamRef};
-use crate::error::Result;
+use crate::base::error::Result;
+use crate::driver::StreamRef;
+use crate::driver::stream::Event;
 
 const PAGE_SIZE: usize = 64 << 10;
-/// The largest slot of which a page holds three.
-const LARGEST_SHARED: usize = 20 << 10;
+const LARGEST_SHARED: usize = 128 << 10;
+/// A page grows to hold this many, so that one memset can serve several objects.
+const MIN_SLOTS: usize = 4;
 const MIN_SLOT: usize = 16;
 
 /// One of the program's streams, with its id.
@@ -35,7 +37,7 @@ impl Layout {
             };
         }
         let slot_size = size.next_multiple_of(MIN_SLOT.max((1 << size.ilog2()) / 8));
-        let slots = (PAGE_SIZE / slot_size).min(u64::BITS as usize);
+        let slots = (PAGE_SIZE / slot_size).clamp(MIN_SLOTS, u64::BITS as usize);
         Layout { slot_size, slots }
     }
 
@@ -101,10 +103,14 @@ impl Page {
         if ready == 0 {
             return Ok(None);
         }
-        let index = ready.trailing_zeros() as usize;
+        let choice = match ready & !self.dirty {
+            0 => ready,
+            clean => clean,
+        };
+        let index = choice.trailing_zeros() as usize;
         let (slot, address) = (1 << index, self.base + index * self.layout.slot_size);
         if self.dirty & slot != 0 {
-            lane.stream.zero(address, size)?;
+            self.zero_from(index, size, lane)?;
         }
         self.dirty |= slot;
         self.free &= !slot;
@@ -112,6 +118,28 @@ impl Page {
             .iter_mut()
             .for_each(|fence| fence.slots &= !slot);
         Ok(Some(address))
+    }
+
+    /// Zeroes `size` bytes of one slot, and with them the slots after it that `lane` has just freed.
+    /// A memset costs the host far more than those bytes cost the GPU.
+    fn zero_from(&mut self, index: usize, size: usize, lane: Lane) -> Result<()> {
+        let (slot_size, own) = (self.layout.slot_size, self.own_fence(lane));
+        let freed = own.map_or(0, |own| self.fences[own].slots) & self.dirty;
+        let more = (freed >> index >> 1).trailing_ones() as usize;
+        let address = self.base + index * slot_size;
+        if more == 0 {
+            return lane.stream.zero(address, size);
+        }
+        lane.stream.zero(address, (1 + more) * slot_size)?;
+        // Another stream must not take those slots before the memset has run.
+        let slots = ((1 << more) - 1) << (index + 1);
+        (self.free_after(slots, lane)).or_else(|_| lane.stream.synchronize())?;
+        self.dirty &= !slots;
+        Ok(())
+    }
+
+    fn own_fence(&self, lane: Lane) -> Option<usize> {
+        self.fences.iter().position(|f| f.stream_id == lane.id)
     }
 
     pub fn give_back(&mut self, address: usize, lane: Lane) -> Result<()> {
@@ -162,7 +190,7 @@ impl Page {
 
     /// A fence that guards no slot is reused, so a page has at most one event for each slot.
     fn free_after(&mut self, slots: u64, lane: Lane) -> Result<()> {
-        let own = self.fences.iter().position(|f| f.stream_id == lane.id);
+        let own = self.own_fence(lane);
         let index = match own.or_else(|| self.fences.iter().position(|f| f.slots == 0)) {
             Some(index) => index,
             None => {
@@ -194,7 +222,11 @@ mod tests {
             let slack = layout.slot_size - size;
             assert!(slack < MIN_SLOT.max(size / 8), "{size}");
             assert!(layout.slot_size.trailing_zeros() >= size.trailing_zeros().max(4));
-            assert!(layout.slots >= 3 && layout.bytes() <= PAGE_SIZE, "{size}");
+            assert!(
+                layout.slots == MIN_SLOTS || layout.bytes() <= PAGE_SIZE,
+                "{size}"
+            );
+            assert!(layout.slots >= MIN_SLOTS, "{size}");
         }
         assert_eq!(Layout::for_object(usize::MAX).bytes(), usize::MAX);
     }

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use super::page::{Lane, Layout, Page};
 use super::twin::Twin;
-use crate::error::{Result, invalid};
-use crate::sync::Map;
+use crate::base::error::{Result, invalid};
+use crate::base::sync::Map;
 
 #[derive(Debug)]
 pub struct Object {

@@ -1,6 +1,6 @@
 //! The host side of an object.
 
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 
 /// Zeroed host memory that only the program reads and writes.
 #[derive(Debug)]

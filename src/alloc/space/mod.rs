@@ -5,7 +5,7 @@ mod holes;
 #[cfg(test)]
 mod tests;
 
-use crate::error::{Error, Result, invalid};
+use crate::base::error::{Error, Result, invalid};
 use holes::{Hole, Holes};
 
 #[derive(Debug)]

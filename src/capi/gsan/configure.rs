@@ -4,13 +4,14 @@ use std::ffi::{CStr, c_char, c_int};
 use std::num::NonZeroU16;
 
 use super::share::{gpumem_gsan_handle_type_t, handle_type_from};
+use crate::base::error::{Result, invalid};
+use crate::base::process;
 use crate::capi::guard::required;
 use crate::capi::native::status::{gpumem_status_t, status};
-use crate::error::{Result, invalid};
-use crate::gsan::layout::Layout;
-use crate::gsan::options::{Options, Topology};
-use crate::gsan::setup;
-use crate::{process, startup};
+use crate::interpose::startup;
+use crate::triton::gsan::layout::Layout;
+use crate::triton::gsan::options::{Options, Topology};
+use crate::triton::gsan::setup;
 
 #[repr(C)]
 pub struct gpumem_gsan_rank_t {

@@ -3,12 +3,13 @@
 use std::ffi::{c_int, c_void};
 
 use super::gpumem_gsan_pool_t;
+use crate::base::process;
 use crate::capi::guard::required;
 use crate::capi::native::status::{gpumem_status_t, status};
-use crate::driver::{Device, sys};
-use crate::gsan::layout::{self, Pool};
-use crate::gsan::{allocation, setup};
-use crate::{devices, process, startup};
+use crate::driver::{Device, devices, sys};
+use crate::interpose::startup;
+use crate::triton::gsan::layout::{self, Pool};
+use crate::triton::gsan::{allocation, setup};
 
 #[repr(C)]
 pub struct gpumem_gsan_layout_t {

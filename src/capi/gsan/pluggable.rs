@@ -11,11 +11,11 @@ use std::mem::transmute;
 use std::ptr::null_mut;
 
 use super::{allocate, free};
+use crate::base::error::invalid;
 use crate::capi::guard::guard;
 use crate::driver::loader::definition_seen_by;
-use crate::error::invalid;
-use crate::gsan::layout::Pool;
-use crate::intercept::forward::{self, Object};
+use crate::interpose::forward::{self, Object};
+use crate::triton::gsan::layout::Pool;
 
 type Malloc = extern "C" fn(isize, c_int, *mut c_void) -> *mut c_void;
 type Free = extern "C" fn(*mut c_void, isize, c_int, *mut c_void);

@@ -4,13 +4,15 @@ use std::ffi::{c_int, c_void};
 use std::os::fd::{BorrowedFd, IntoRawFd};
 
 use super::{gpumem_gsan_pool_t, pool_from};
+use crate::base::error::{Result, invalid};
+use crate::base::process;
 use crate::capi::guard::required;
 use crate::capi::native::status::{gpumem_status_t, status};
-use crate::error::{Result, invalid};
-use crate::gsan::allocation::{self, Shared};
-use crate::gsan::handle::{Exported, Handle, HandleType, Received};
-use crate::gsan::setup;
-use crate::{devices, process, startup};
+use crate::driver::devices;
+use crate::interpose::startup;
+use crate::triton::gsan::allocation::{self, Shared};
+use crate::triton::gsan::handle::{Exported, Handle, HandleType, Received};
+use crate::triton::gsan::setup;
 
 /// A `GPUMEM_GSAN_HANDLE_` constant. The values are those of `CUmemAllocationHandleType`.
 pub type gpumem_gsan_handle_type_t = c_int;

@@ -3,11 +3,11 @@
 use std::ffi::{c_uint, c_void};
 
 use super::status::{gpumem_status_t, status};
+use crate::base::error::invalid;
+use crate::base::process;
 use crate::capi::guard::required;
 use crate::capi::shared;
-use crate::error::invalid;
-use crate::intercept::hooks::{self, Owner};
-use crate::process;
+use crate::lifecycle::free_hooks::{self, Owner};
 
 /// Runs on the freeing thread before the memory goes, and may call gpumem and CUDA.
 pub type gpumem_free_hook_t =
@@ -50,6 +50,6 @@ pub extern "C" fn gpumem_free_hook_add(
 pub extern "C" fn gpumem_free_hook_remove(id: u64) -> gpumem_status_t {
     status("gpumem_free_hook_remove", || {
         process::refuse_in_forked_child()?;
-        hooks::remove(id)
+        free_hooks::remove(id)
     })
 }

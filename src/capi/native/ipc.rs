@@ -3,11 +3,13 @@
 use std::ffi::{c_int, c_uint, c_void};
 
 use super::status::{gpumem_status_t, status};
+use crate::base::error::invalid;
 use crate::capi::guard::{required, silently};
 use crate::capi::shared;
-use crate::error::invalid;
-use crate::ipc::imports::Use;
-use crate::ipc::{self, Ticket, exports};
+use crate::interpose::startup;
+use crate::ipc::import::Use;
+use crate::ipc::{self, IpcHandle, export};
+use crate::ops::share;
 
 /// Names a buffer to the other processes of this user on this node. Keep it as secret as the data.
 #[repr(C)]
@@ -50,8 +52,8 @@ pub extern "C" fn gpumem_ipc_is_current(
     ptr: *const c_void,
 ) -> c_int {
     let compare = || {
-        let ticket = Ticket::parse(&required(handle, "handle")?.bytes)?;
-        Ok(shared::exportable(ptr)?.range == exports::buffer_of(&ticket)?)
+        let handle = IpcHandle::parse(&required(handle, "handle")?.bytes)?;
+        Ok(shared::exportable(ptr)?.range == export::buffer_of(&handle)?)
     };
     silently(compare).unwrap_or(false).into()
 }
@@ -106,9 +108,8 @@ pub unsafe extern "C" fn gpumem_ipc_export_fabric(
     status("gpumem_ipc_export_fabric", || {
         // SAFETY: the caller's promise.
         let handle = required(unsafe { handle.cast::<[u8; 64]>().as_mut() }, "handle")?;
-        let buffer = shared::exportable(ptr)?;
-        *handle = ipc::export_fabric(&buffer)?;
-        crate::alloc::blocks::never_reuse(buffer.range.start);
+        startup::start_if_there_is_a_gpu()?;
+        *handle = share::export_fabric(ptr as usize)?;
         Ok(())
     })
 }

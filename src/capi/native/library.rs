@@ -1,12 +1,14 @@
 //! The library itself: version, errors, settings and state.
 
-use std::ffi::{CStr, c_char, c_int};
+use std::ffi::{CStr, c_char, c_int, c_void};
 
 use super::status::{gpumem_status_t, status};
+use crate::alloc;
+use crate::base::config;
+use crate::base::error::{Error, Result};
 use crate::capi::guard::{self, required, silently};
-use crate::error::{Error, Result};
-use crate::intercept::{self, forward, patch};
-use crate::{alloc, config, startup};
+use crate::interpose::{forward, mpich_cache, startup};
+use crate::patch::{self, Trust};
 
 /// As "0.1.0".
 #[unsafe(no_mangle)]
@@ -97,7 +99,7 @@ pub extern "C" fn gpumem_serves_nccl() -> c_int {
 #[unsafe(no_mangle)]
 pub extern "C" fn gpumem_is_intercepting() -> c_int {
     answer(|| match startup::start() {
-        Ok(()) => (!intercept::verify()).then(patch::why_inactive),
+        Ok(()) => (!patch::verify(Trust::REUSE)).then(patch::why_distrusted),
         Err(error) => Some(error.to_string()),
     })
 }
@@ -114,6 +116,19 @@ fn answer(why_not: impl FnOnce() -> Option<String>) -> c_int {
 /// loaded. Makes no CUDA call.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpumem_preload() {
+    crate::base::program::note_preload();
     alloc::malloc::turn_on();
     let _ = std::panic::catch_unwind(startup::patch_for_preload);
+}
+
+/// For `libgpumem-preload.so`: what the code at `reader` should find in the variable
+/// `MPIR_CVAR_CH4_IPC_GPU_HANDLE_CACHE`, or NULL to leave that as it is. Makes no CUDA call.
+///
+/// # Safety
+/// `reader` is a return address on this thread's stack.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gpumem_preload_mpich_cache(reader: *const c_void) -> *const c_char {
+    // SAFETY: the caller's promise.
+    let value = silently(|| Ok(unsafe { mpich_cache::value_for(reader as usize) }));
+    value.ok().flatten().map_or(std::ptr::null(), CStr::as_ptr)
 }

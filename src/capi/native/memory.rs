@@ -7,8 +7,10 @@ use super::status::{GPUMEM_SUCCESS, gpumem_status_t, status};
 use crate::alloc::plain;
 use crate::capi::guard::required;
 use crate::capi::shared;
+use crate::driver::devices;
 use crate::driver::pointer::{Location, MemoryType};
-use crate::{devices, explain, query, startup};
+use crate::interpose::startup;
+use crate::ops::{explain, query};
 
 pub const GPUMEM_MEMORY_UNREGISTERED: c_int = 0;
 pub const GPUMEM_MEMORY_HOST: c_int = 1;
@@ -63,7 +65,7 @@ pub extern "C" fn gpumem_pointer_query(
 #[inline(never)]
 fn query_slowly(ptr: *const c_void, info: Option<&mut gpumem_pointer_info_t>) -> gpumem_status_t {
     status("gpumem_pointer_query", || {
-        *required(info, "info")? = info_of(ptr, query::locate(ptr as usize)?);
+        *required(info, "info")? = info_of(ptr, shared::locate(ptr)?);
         Ok(())
     })
 }
@@ -79,6 +81,18 @@ pub extern "C" fn gpumem_buffer_bounds(
     status("gpumem_buffer_bounds", || shared::bounds(ptr, base, size))
 }
 
+/// Gives a number that no other buffer of this process has had. Unlike the driver's
+/// `CU_POINTER_ATTRIBUTE_BUFFER_ID`, it changes when a cache gives the same memory to a new owner.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpumem_buffer_id(ptr: *const c_void, id: Option<&mut u64>) -> gpumem_status_t {
+    status("gpumem_buffer_id", || {
+        let id = required(id, "id")?;
+        startup::start_if_there_is_a_gpu()?;
+        *id = query::buffer_id(ptr as usize)?;
+        Ok(())
+    })
+}
+
 /// Writes what `ptr` is, and why it can or cannot be shared or be an NCCL window. 1,024 bytes are
 /// enough; text that does not fit is cut, with `GPUMEM_ERR_LIMIT`.
 ///
@@ -92,7 +106,10 @@ pub unsafe extern "C" fn gpumem_explain(
 ) -> gpumem_status_t {
     // SAFETY: the caller's promise.
     status("gpumem_explain", || unsafe {
-        give_text(text, capacity, || explain::explain(ptr as usize))
+        give_text(text, capacity, || {
+            startup::start_if_there_is_a_gpu()?;
+            explain::explain(ptr as usize)
+        })
     })
 }
 

@@ -1,10 +1,10 @@
 //! Statistics, and giving cached memory back.
 
 use super::status::{gpumem_status_t, status};
-use crate::alloc::{self, blocks, malloc};
+use crate::base::process;
 use crate::capi::guard::required;
-use crate::ipc::{exports, imports};
-use crate::{process, query, registry, startup};
+use crate::interpose;
+use crate::ops::statistics;
 
 /// For the whole process. Later versions add fields at the end only.
 #[repr(C)]
@@ -44,10 +44,19 @@ pub struct gpumem_stats_t {
     pub malloc_pending_bytes: u64,
     pub malloc_hits: u64,
     pub malloc_misses: u64,
+    /// Stream-ordered memory that gpumem serves: what the program has asked for and not freed.
+    pub pool_live_bytes: u64,
+    /// The chunks that the pools reserve, and the spare ones that the cache keeps.
+    pub pool_reserved_bytes: u64,
+    pub pool_cached_bytes: u64,
+    /// Allocations from a chunk that was there, and those that made a new one.
+    pub pool_hits: u64,
+    pub pool_misses: u64,
 }
 
 fn collect() -> gpumem_stats_t {
-    let (nccl, malloc, mappings) = (blocks::usage(), malloc::usage(), imports::counts());
+    let all = statistics::collect();
+    let (nccl, malloc, mappings) = (all.nccl, all.malloc, all.mappings);
     gpumem_stats_t {
         live_blocks: nccl.live_blocks,
         live_bytes: nccl.live_bytes,
@@ -57,10 +66,10 @@ fn collect() -> gpumem_stats_t {
         pending_bytes: nccl.pending_bytes,
         hits: nccl.hits,
         misses: nccl.misses,
-        fabric_fallbacks: blocks::fabric_fallbacks() as u64,
-        registry_entries: registry::len() as u64,
-        driver_queries: query::driver_queries(),
-        exported_buffers: exports::live_count() as u64,
+        fabric_fallbacks: all.fabric_fallbacks as u64,
+        registry_entries: all.registry_entries as u64,
+        driver_queries: all.driver_queries,
+        exported_buffers: all.exported_buffers as u64,
         mappings_in_use: mappings.in_use as u64,
         mappings_idle: mappings.idle as u64,
         map_hits: mappings.hits,
@@ -73,6 +82,11 @@ fn collect() -> gpumem_stats_t {
         malloc_pending_bytes: malloc.pending_bytes,
         malloc_hits: malloc.hits,
         malloc_misses: malloc.misses,
+        pool_live_bytes: all.pool.live_bytes,
+        pool_reserved_bytes: all.pool.reserved_bytes,
+        pool_cached_bytes: all.pool.cached_bytes,
+        pool_hits: all.pool.hits,
+        pool_misses: all.pool.misses,
     }
 }
 
@@ -107,9 +121,8 @@ pub unsafe extern "C" fn gpumem_get_stats(
 pub extern "C" fn gpumem_trim() -> gpumem_status_t {
     status("gpumem_trim", || {
         process::refuse_in_forked_child()?;
-        if startup::is_attached() {
-            alloc::flush(|_| true);
-            imports::trim();
+        if interpose::is_attached() {
+            statistics::trim();
         }
         Ok(())
     })

@@ -2,9 +2,9 @@
 
 use std::ffi::c_int;
 
+use crate::base::error::{Error, Result};
 use crate::capi::guard::guard;
 use crate::driver::sys;
-use crate::error::{Error, Result};
 
 /// `GPUMEM_SUCCESS` or a `GPUMEM_ERR_` code. After a failure `gpumem_last_error` has the cause.
 pub type gpumem_status_t = c_int;

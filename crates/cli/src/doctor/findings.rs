@@ -125,7 +125,9 @@ impl Findings {
             writeln!(out, "\n{BOLD}Settings in effect{BOLD:#}")?;
         }
         for (name, value) in &self.settings {
-            let origin = if std::env::var_os(name).is_some() {
+            // The doctor has taken the trace's name out of its own environment.
+            let is_hidden = name == super::TRACE && !value.is_empty();
+            let origin = if is_hidden || std::env::var_os(name).is_some() {
                 "  (set)"
             } else {
                 ""

@@ -1,8 +1,6 @@
 //! The checks that use gpumem on a device.
 
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-
-use anyhow::{Result, ensure};
+use anyhow::ensure;
 
 use super::devices::Device;
 use super::driver::LOOK_AT_THE_GPU;
@@ -10,46 +8,9 @@ use super::findings::{Check, Verdict};
 use super::native::{Core, Driver};
 use super::sharing::{Allocator, BUFFER_BYTES, Peer};
 
-pub const INTERCEPTION: &str = "interception";
 pub const ALLOCATION: &str = "ncclMemAlloc";
 pub const TWO_PROCESSES: &str = "two processes";
 pub const DESCRIPTORS: &str = "descriptors";
-
-pub fn interception(driver: Driver, core: Core) -> Check {
-    let cost = "The caches are off, and every query goes to the driver.";
-    let fix = "Leave GPUMEM_INTERCEPT on, and unload other tools that patch the driver (for UCX, \
-               UCX_MEM_CUDA_HOOK_MODE=none). If neither applies, gpumem does not know this driver: report its version.";
-    match why_not_intercepting(driver, core) {
-        Ok(None) => Check::ok(INTERCEPTION, "a free made straight to the driver was seen"),
-        Ok(Some(why)) => Check::warning(INTERCEPTION, format!("{why}. {cost}"), fix),
-        Err(error) => Check::failed(
-            INTERCEPTION,
-            error,
-            format!("{LOOK_AT_THE_GPU} GPUMEM_INTERCEPT=off works without it."),
-        ),
-    }
-}
-
-fn why_not_intercepting(driver: Driver, core: Core) -> Result<Option<String>> {
-    static FREED: AtomicUsize = AtomicUsize::new(0);
-    extern "C" fn note_free(base: usize, _size: usize, _user: usize) {
-        FREED.store(base, SeqCst);
-    }
-
-    if core.gpumem_is_intercepting()? == 0 {
-        return core.last_error().map(Some);
-    }
-    let mut hook = 0;
-    core.ok(core.gpumem_free_hook_add(note_free, 0, 0, &mut hook))?;
-    let address = driver.get(|address| driver.cuMemAlloc_v2(address, BUFFER_BYTES))?;
-    driver.ok(driver.cuMemFree_v2(address))?;
-    core.ok(core.gpumem_free_hook_remove(hook))?;
-    ensure!(
-        FREED.load(SeqCst) == address,
-        "a free made straight to the driver was missed"
-    );
-    Ok(None)
-}
 
 pub fn allocation(driver: Driver, core: Core) -> Check {
     let use_block = || {

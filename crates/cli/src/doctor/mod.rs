@@ -4,8 +4,10 @@
 mod devices;
 mod driver;
 mod findings;
+pub mod interception;
 mod limits;
 mod live;
+mod mpi;
 mod native;
 pub mod settings;
 pub mod sharing;
@@ -112,10 +114,11 @@ fn collect(receiver: &Receiver<Finding>, options: &Options) -> Result<(Findings,
             Ok(Finding::Finished) => break true,
             Err(_) => {
                 let why = format!("no answer within {} s", options.timeout);
-                add(
-                    &mut findings,
-                    Check::failed(running, why, driver::LOOK_AT_THE_GPU),
-                )?;
+                let fix = match running {
+                    mpi::NAME => mpi::FIND_THE_SLOW_TOOL,
+                    _ => driver::LOOK_AT_THE_GPU,
+                };
+                add(&mut findings, Check::failed(running, why, fix))?;
                 break false;
             }
         }
@@ -153,8 +156,10 @@ impl Examination {
             self.send(Finding::Starting("settings"));
             let hidden = self.trace.as_deref().map(|path| (TRACE, path));
             let (settings, checks) = settings::checks(hidden.as_slice());
-            self.send(Finding::Settings(settings));
+            self.send(Finding::Settings(settings.clone()));
             self.report(checks);
+            self.send(Finding::Starting(mpi::NAME));
+            self.report(mpi::checks(&settings));
         }
         self.report(limits::checks());
         let machine = self.unless_failed(self.machine());
@@ -162,7 +167,7 @@ impl Examination {
             Some((core, (driver, device))) => self.use_device(driver, core, &device),
             None => {
                 let names = [
-                    live::INTERCEPTION,
+                    interception::NAME,
                     live::ALLOCATION,
                     live::TWO_PROCESSES,
                     live::DESCRIPTORS,
@@ -232,8 +237,8 @@ impl Examination {
     }
 
     fn use_device(&self, driver: Driver, core: Core, device: &devices::Device) {
-        self.send(Finding::Starting(live::INTERCEPTION));
-        self.report([live::interception(driver, core)]);
+        self.send(Finding::Starting(interception::NAME));
+        self.report([interception::check(driver, core)]);
         self.send(Finding::Starting(live::ALLOCATION));
         self.report([live::allocation(driver, core)]);
         self.send(Finding::Starting(live::TWO_PROCESSES));

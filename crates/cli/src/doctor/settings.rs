@@ -15,11 +15,19 @@ use super::native::Core;
 use crate::layout::Layout;
 
 const NAME: &str = "settings";
-const LOG: &str = "GPUMEM_LOG";
+pub const LOG: &str = "GPUMEM_LOG";
+/// The Python package, the simulator and the build read these, and the library does not.
+const READ_ELSEWHERE: [&str; 5] = ["LIBDIR", "TRITON", "SIM_", "TEST_", "BUILD_"];
 
 pub fn print() -> Result<ExitCode> {
     io::stdout().write_all(Core::load(&Layout::find()?)?.settings()?.as_bytes())?;
     Ok(ExitCode::SUCCESS)
+}
+
+pub fn warnings_in(log: &str) -> Vec<String> {
+    log.lines()
+        .filter_map(|line| Some(line.split_once("] warning: ")?.1.to_owned()))
+        .collect()
 }
 
 /// The settings and the warnings, in this environment with `changes`.
@@ -38,14 +46,11 @@ fn ask(changes: &[(&str, &OsStr)]) -> Result<(BTreeMap<String, String>, Vec<Stri
         log.trim()
     );
     let settings = text.lines().filter_map(|line| line.split_once('='));
-    let warnings = log
-        .lines()
-        .filter_map(|line| Some(line.split_once("] warning: ")?.1.to_owned()));
     Ok((
         settings
             .map(|(name, value)| (name.into(), value.into()))
             .collect(),
-        warnings.collect(),
+        warnings_in(&log),
     ))
 }
 
@@ -70,7 +75,7 @@ pub fn checks(hidden: &[(&str, &OsStr)]) -> (BTreeMap<String, String>, Vec<Check
         |warning| Check::warning(NAME, warning, "Correct the value, or unset the variable.");
     let mut checks: Vec<Check> = warnings.into_iter().map(bad_value).collect();
     let names = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
-    checks.extend(names.filter_map(|name| misspelt(&name, &settings)));
+    checks.extend(names.filter_map(|name| unknown(&name, &settings)));
     checks.extend(unusable_socket_folder(&settings));
     if checks.is_empty() {
         checks.push(Check::ok(NAME, "every value is understood"));
@@ -93,14 +98,22 @@ fn unusable_socket_folder(settings: &BTreeMap<String, String>) -> Option<Check> 
     ))
 }
 
-fn misspelt(name: &str, settings: &BTreeMap<String, String>) -> Option<Check> {
+fn unknown(name: &str, settings: &BTreeMap<String, String>) -> Option<Check> {
     let distance = |known: &String| strsim::damerau_levenshtein(&name.to_uppercase(), known);
     let meant = settings.keys().min_by_key(|known| distance(known))?;
-    (name != meant && distance(meant) <= 2).then(|| {
-        Check::warning(
-            NAME,
-            format!("{name} is not a setting"),
-            format!("Rename it to {meant}."),
-        )
-    })
+    let is_unread = |rest: &str| !READ_ELSEWHERE.iter().any(|start| rest.starts_with(start));
+    let fix = if name == meant {
+        return None;
+    } else if distance(meant) <= 2 {
+        format!("Rename it to {meant}.")
+    } else {
+        name.strip_prefix("GPUMEM_")
+            .filter(|rest| is_unread(rest))?;
+        "Unset it, or use one of the settings that are listed below.".into()
+    };
+    Some(Check::warning(
+        NAME,
+        format!("{name} is not a setting"),
+        fix,
+    ))
 }

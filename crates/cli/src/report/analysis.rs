@@ -2,13 +2,18 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
+use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
+use super::growth::Progress;
+use super::holders::{AccountIndex, Holders, Holding, PeakCount};
 use super::reader::Timed;
 use super::savings::Savings;
-use super::timeline::{Level, Timeline};
+use super::site::Site;
+use super::stacks::Stacks;
+use super::timeline::{Allocation, Level, Timeline};
 use crate::format::{Event, Operation, Source};
 
 /// Blocks in use or cached at one time.
@@ -42,6 +47,8 @@ pub struct DeviceFigures {
     pub cached_bytes: u64,
     #[serde(skip)]
     rounding_waste: u64,
+    #[serde(skip)]
+    peaks: PeakCount,
     #[serde(skip)]
     pub timeline: Timeline,
 }
@@ -82,6 +89,12 @@ pub struct Figures {
     pub sources: BTreeMap<&'static str, SourceFigures>,
     pub ipc: IpcFigures,
     pub largest_unfreed: Vec<Unfreed>,
+    pub launches: u64,
+    #[serde(skip)]
+    pub holdings: Vec<Holding>,
+    /// The timelines' allocations name these.
+    #[serde(skip)]
+    pub sites: Vec<Rc<Site>>,
 }
 
 #[derive(Clone, Copy)]
@@ -92,6 +105,8 @@ struct Block {
     device: i32,
     source: Source,
     cached: bool,
+    /// Whose it is while it is in use.
+    account: AccountIndex,
 }
 
 #[derive(Default)]
@@ -101,6 +116,9 @@ pub struct Analysis {
     devices: BTreeMap<i32, DeviceFigures>,
     sources: BTreeMap<Source, SourceFigures>,
     savings: Savings,
+    holders: Holders,
+    pub stacks: Stacks,
+    pub progress: Progress,
 }
 
 impl DeviceFigures {
@@ -135,6 +153,7 @@ impl DeviceFigures {
         let level = self.level();
         if level.in_use > self.peak_in_use_bytes {
             (self.peak_in_use_bytes, self.peak_time_ns) = (level.in_use, time);
+            self.peaks += 1;
         }
         self.peak_held_bytes = self.peak_held_bytes.max(level.held);
         self.peak_rounding_waste_bytes = self.peak_rounding_waste_bytes.max(self.rounding_waste);
@@ -146,7 +165,7 @@ impl DeviceFigures {
 impl Analysis {
     pub fn has_room_for(&self, event: &Event) -> bool {
         (self.blocks.len() < MAX_BLOCKS || self.blocks.contains_key(&event.address))
-            && (self.devices.len() < MAX_DEVICES || self.devices.contains_key(&event.device))
+            && self.has_room_for_device(event.device)
     }
 
     /// Tells `changed` the new level of each device that the event touches.
@@ -167,16 +186,53 @@ impl Analysis {
         let old = self.blocks.remove(&event.address);
         let new = self.count_call(time, event, old.as_ref());
         if let Some(old) = &old {
-            self.device(old.device).subtract(old);
+            self.subtract(old);
         }
         if let Some(new) = new {
             self.device(new.device).add(&new);
+            if !new.cached {
+                self.attribute(&new, event.stack);
+            }
             self.blocks.insert(event.address, new);
         }
         let (before, after) = (old.map(|block| block.device), new.map(|block| block.device));
         for device in before.filter(|_| before != after).into_iter().chain(after) {
             changed(device, self.device(device).sample(time));
         }
+    }
+
+    fn subtract(&mut self, block: &Block) {
+        let device = self.device(block.device);
+        device.subtract(block);
+        let peaks = device.peaks;
+        if !block.cached {
+            let (bytes, end) = (block.size - block.waste, self.progress.end());
+            self.holders.subtract(block.account, bytes, peaks, end);
+        }
+    }
+
+    fn attribute(&mut self, block: &Block, stack: u32) {
+        let (bytes, site) = (block.size - block.waste, self.stacks.site_of(stack));
+        let device = self.device(block.device);
+        device
+            .timeline
+            .allocated(block.since, Allocation { bytes, site });
+        let (peaks, now) = (device.peaks, self.progress.allocated(block.since));
+        self.holders.add(block.account, bytes, peaks, now);
+    }
+
+    /// Gives the device a chart even if nothing was ever allocated on it.
+    pub fn in_use_on(&mut self, device: i32) -> u64 {
+        let has_room = self.has_room_for_device(device);
+        if has_room {
+            self.device(device).unfreed_bytes
+        } else {
+            0
+        }
+    }
+
+    fn has_room_for_device(&self, device: i32) -> bool {
+        self.devices.len() < MAX_DEVICES || self.devices.contains_key(&device)
     }
 
     fn device(&mut self, device: i32) -> &mut DeviceFigures {
@@ -208,6 +264,7 @@ impl Analysis {
             device: event.device,
             source: event.source,
             cached: false,
+            account: AccountIndex::NONE,
         };
         let source = self.sources.entry(event.source).or_default();
         match event.operation {
@@ -217,10 +274,13 @@ impl Analysis {
                 source.allocated_bytes = source.allocated_bytes.saturating_add(size);
                 source.rounding_waste_bytes =
                     source.rounding_waste_bytes.saturating_add(block.waste);
-                Some(block)
+                let site = self.stacks.site_of(event.stack);
+                let account = self.holders.account(event.stack, site, event.device);
+                Some(Block { account, ..block })
             }
             Operation::Free | Operation::FreeToCache => {
                 source.frees += 1;
+                self.progress.freed();
                 self.figures.unmatched_frees += u64::from(old.is_none());
                 let kept = Block {
                     cached: true,
@@ -236,7 +296,12 @@ impl Analysis {
         for device in self.devices.values_mut() {
             device.timeline.extend_to(end);
         }
+        self.progress.finish(end);
+        let peaks = |device| self.devices[&device].peaks;
         Figures {
+            holdings: self.holders.finish(peaks, &self.progress, &self.stacks),
+            sites: self.stacks.sites,
+            launches: self.progress.launches,
             time_saved_ns: self.savings.nanoseconds(),
             largest_unfreed: largest_unfreed(&self.blocks),
             devices: self.devices.into_values().collect(),

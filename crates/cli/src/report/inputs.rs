@@ -21,6 +21,8 @@ pub struct Input {
     /// A trace that is still growing is read up to here.
     pub bytes: u64,
     pub process: Process,
+    /// This is the file's device and inode.
+    identity: (u64, u64),
 }
 
 /// In order of rank, and each file once.
@@ -29,8 +31,8 @@ pub fn find(names: &[PathBuf]) -> Result<Vec<Input>> {
     let mut seen = HashSet::new();
     for name in names {
         for path in expand(name).with_context(|| name.display().to_string())? {
-            let (input, identity) = inspect(&path).with_context(|| path.display().to_string())?;
-            if seen.insert(identity) {
+            let input = inspect(&path).with_context(|| path.display().to_string())?;
+            if seen.insert(input.identity) {
                 inputs.push(input);
             }
         }
@@ -49,20 +51,46 @@ fn expand(name: &Path) -> Result<Vec<PathBuf>> {
     if name.exists() {
         return Ok(vec![name.to_owned()]);
     }
-    let start = [name.file_stem().unwrap_or_default().as_bytes(), b".rank"].concat();
-    let is_of_a_rank = |path: &Path| {
+    let found = tagged_traces(name, ".rank");
+    ensure!(
+        !found.is_empty(),
+        "no such file (a process writes its trace once it first allocates GPU memory)"
+    );
+    Ok(found)
+}
+
+/// Gives the traces whose names are `name` with `tag`, and then anything, after its stem.
+fn tagged_traces(name: &Path, tag: &str) -> Vec<PathBuf> {
+    let stem = name.file_stem().unwrap_or_default();
+    let start = [stem.as_bytes(), tag.as_bytes()].concat();
+    let is_tagged = |path: &Path| {
         let file = path.file_name().unwrap_or_default().as_bytes();
         file.starts_with(&start)
             && name
                 .extension()
                 .is_none_or(|wanted| path.extension() == Some(wanted))
     };
-    let found = traces_in(name.parent().unwrap_or(name), is_of_a_rank).unwrap_or_default();
-    ensure!(
-        !found.is_empty(),
-        "no such file (a process writes its trace once it first allocates GPU memory)"
-    );
-    Ok(found)
+    traces_in(name.parent().unwrap_or(name), is_tagged).unwrap_or_default()
+}
+
+/// A process never overwrites a trace, so the file that the user names may be an earlier run's.
+/// Gives a note for each named file that has such later ones beside it, which are not read.
+pub fn later_traces(names: &[PathBuf], inputs: &[Input]) -> Vec<String> {
+    let read: HashSet<_> = inputs.iter().map(|input| input.identity).collect();
+    let note = |name: &PathBuf| {
+        let named = inspect(name).ok()?;
+        let beside = [".pid", ".rank"].map(|tag| tagged_traces(name, tag));
+        let beside = beside.iter().flatten().flat_map(|path| inspect(path));
+        let is_later = |other: &Input| other.process.started > named.process.started;
+        let unread = beside.filter(|other| is_later(other) && !read.contains(&other.identity));
+        let latest = unread.max_by_key(|other| other.process.started)?;
+        Some(format!(
+            "{} is not the latest trace of that name: a later process wrote {}, which this report leaves out.",
+            name.display(),
+            latest.path.display()
+        ))
+    };
+    names.iter().filter_map(note).collect()
 }
 
 fn traces_in(folder: &Path, wanted: impl Fn(&Path) -> bool) -> Result<Vec<PathBuf>> {
@@ -90,7 +118,7 @@ pub fn is_trace(path: &Path) -> bool {
         && magic == MAGIC
 }
 
-fn inspect(path: &Path) -> Result<(Input, (u64, u64))> {
+fn inspect(path: &Path) -> Result<Input> {
     let found = fs::metadata(path)?;
     ensure!(found.is_file(), "not a regular file");
     ensure!(
@@ -99,10 +127,10 @@ fn inspect(path: &Path) -> Result<(Input, (u64, u64))> {
         text::bytes(found.len()),
         text::bytes(MAX_TRACE_BYTES)
     );
-    let input = Input {
+    Ok(Input {
         path: path.to_owned(),
         bytes: found.len(),
         process: Reader::new(File::open(path)?)?.process,
-    };
-    Ok((input, (found.dev(), found.ino())))
+        identity: (found.dev(), found.ino()),
+    })
 }

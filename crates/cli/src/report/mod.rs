@@ -1,12 +1,24 @@
 //! `gpumem report`: one pass over each trace, in memory that does not grow with its length.
 
 pub mod analysis;
+mod chart;
+pub mod findings;
+mod frame;
+mod groups;
+mod growth;
+mod holders;
 pub mod html;
 mod inputs;
+mod lead;
+mod libraries;
+mod markup;
 pub mod perfetto;
 pub mod reader;
 mod savings;
+mod site;
+mod stacks;
 pub mod summary;
+pub mod symbols;
 mod tables;
 pub mod terminal;
 mod timeline;
@@ -21,13 +33,17 @@ use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::text;
+use findings::Findings;
 use inputs::Input;
 use perfetto::Export;
 use reader::Reader;
-use summary::Summary;
+use summary::{Growth, Summary};
+use symbols::Symbols;
 
 const EVENT_BYTES: u64 = 56;
 const BUFFER_BYTES: usize = 1 << 18;
+const GROWTH_FOUND: u8 = 3;
+const GROWTH_UNKNOWN: u8 = 4;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -43,25 +59,45 @@ pub struct Options {
     /// Also write a JSON file that Perfetto opens
     #[arg(long, value_name = "FILE")]
     perfetto: Option<PathBuf>,
-}
-
-#[derive(serde::Serialize)]
-struct Json<'a> {
-    traces: &'a [Summary],
+    /// Also look in this folder for the job's binaries and their debug files
+    #[arg(long, value_name = "FOLDER")]
+    binaries: Vec<PathBuf>,
+    /// Exit with 3 if a line's memory keeps growing, and with 4 if the traces cannot tell
+    #[arg(long)]
+    fail_on_growth: bool,
 }
 
 pub fn run(options: &Options) -> Result<ExitCode> {
     let inputs = inputs::find(&options.traces)?;
     check_outputs(options, inputs.len())?;
+    for folder in &options.binaries {
+        ensure!(
+            folder.is_dir(),
+            "--binaries: {} is not a folder",
+            folder.display()
+        );
+    }
     let page = options.html.as_deref().map(create).transpose()?;
+    let real_path = |path: &Option<PathBuf>| path.as_ref()?.canonicalize().ok();
+    ensure!(
+        page.is_none() || real_path(&options.html) != real_path(&options.perfetto),
+        "--html and --perfetto name the same file"
+    );
     let mut export = options
         .perfetto
         .as_deref()
         .map(|path| start_export(path, &inputs))
         .transpose()?;
 
-    let mut traces = read_all(&inputs, export.as_mut())?;
+    let mut symbols = Symbols::new(options.binaries.clone());
+    let mut traces = read_all(&inputs, &mut symbols, export.as_mut())?;
     tell_apart(&mut traces);
+    let mut findings = Findings::new(&traces, symbols.notes());
+    findings.notes.extend(note_on_runs(&inputs, &traces));
+    for note in inputs::later_traces(&options.traces, &inputs) {
+        findings.notes.push(note);
+        findings.growth = findings.growth.max(Growth::Unknown);
+    }
 
     if let Some((export, path)) = export.zip(options.perfetto.as_deref()) {
         if !export.has_calls() {
@@ -73,20 +109,35 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         export.finish().with_context(|| cannot_write(path))?;
     }
     if let Some((mut page, path)) = page.zip(options.html.as_deref()) {
-        html::write(&mut page, &traces)
+        html::write(&mut page, &findings)
             .and_then(|()| page.flush())
             .with_context(|| cannot_write(path))?;
     }
     if options.json {
-        writeln!(
-            io::stdout(),
-            "{}",
-            serde_json::to_string_pretty(&Json { traces: &traces })?
-        )?;
+        writeln!(io::stdout(), "{}", serde_json::to_string_pretty(&findings)?)?;
     } else {
-        terminal::write(&mut anstream::stdout().lock(), &traces)?;
+        terminal::write(&mut anstream::stdout().lock(), &findings)?;
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(match options.fail_on_growth {
+        true => judge(&findings),
+        false => ExitCode::SUCCESS,
+    })
+}
+
+fn judge(findings: &Findings) -> ExitCode {
+    let (status, verdict) = match (findings.growth, findings.lines.first()) {
+        (Growth::None, _) => return ExitCode::SUCCESS,
+        (Growth::Found, Some(line)) => (
+            GROWTH_FOUND,
+            format!("memory keeps growing at {}", line.key.place()),
+        ),
+        _ => (
+            GROWTH_UNKNOWN,
+            "growth cannot be ruled out; the report's first lines say why".into(),
+        ),
+    };
+    anstream::eprintln!("gpumem: {}", text::printable(&verdict));
+    status.into()
 }
 
 fn check_outputs(options: &Options, traces: usize) -> Result<()> {
@@ -126,7 +177,11 @@ fn start_export(path: &Path, inputs: &[Input]) -> Result<Export> {
     Ok(Export::new(Box::new(create(path)?), origin, events))
 }
 
-fn read_all(inputs: &[Input], mut export: Option<&mut Export>) -> Result<Vec<Summary>> {
+fn read_all(
+    inputs: &[Input],
+    symbols: &mut Symbols,
+    mut export: Option<&mut Export>,
+) -> Result<Vec<Summary>> {
     // It draws only on a terminal.
     let progress = ProgressBar::new(inputs.iter().map(|input| input.bytes).sum())
         .with_style(ProgressStyle::with_template(
@@ -140,6 +195,7 @@ fn read_all(inputs: &[Input], mut export: Option<&mut Export>) -> Result<Vec<Sum
         Ok(Summary::read(
             input.path.display().to_string(),
             reader,
+            symbols,
             track,
         )?)
     };
@@ -147,6 +203,21 @@ fn read_all(inputs: &[Input], mut export: Option<&mut Export>) -> Result<Vec<Sum
         .iter()
         .map(|input| read(input).with_context(|| input.path.display().to_string()))
         .collect()
+}
+
+/// The inputs are in order of rank and then of start, each with its summary.
+fn note_on_runs(inputs: &[Input], traces: &[Summary]) -> Option<String> {
+    let ends = (inputs.iter().zip(traces)).zip(inputs.iter().skip(1));
+    let mut of_one_rank = ends.filter(|((one, _), next)| one.process.rank == next.process.rank);
+    let ((earlier, _), later) = of_one_rank.find(|((one, trace), next)| {
+        let end = one.process.started.saturating_add(trace.duration_ns);
+        one.process.rank.is_some() && end < next.process.started
+    })?;
+    Some(format!(
+        "{} began after {} of the same rank had ended, so this report may add up several runs; name the files of one.",
+        later.path.display(),
+        earlier.path.display()
+    ))
 }
 
 /// A rank's children, or a second run, have the same rank.

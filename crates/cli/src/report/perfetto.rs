@@ -6,10 +6,11 @@ use std::fmt;
 use std::io::{self, Write};
 
 use rustc_hash::FxHashMap;
+use serde_json::{Value, json};
 
 use super::analysis::source_name;
 use super::reader::Timed;
-use super::summary::label;
+use super::summary::{Failure, label};
 use super::timeline::Level;
 use crate::format::{Operation, Process};
 
@@ -70,7 +71,7 @@ impl Export {
         let separator = if self.tracks == 0 { "" } else { "," };
         self.tracks += 1;
         let id = self.tracks;
-        let name = serde_json::Value::from(format!(
+        let name = Value::from(format!(
             "{}: {} on {}",
             label(process),
             process.program,
@@ -132,6 +133,37 @@ impl Track<'_> {
             event.address,
             event.size,
             event.requested,
+        ));
+    }
+
+    /// Perfetto shows a process's labels beside its name.
+    pub fn incomplete(&mut self, time: u64, why: &str) {
+        let text = format!("incomplete: {why}");
+        let labels =
+            json!({"ph": "M", "pid": self.id, "name": "process_labels", "args": {"labels": text}});
+        self.export.write(format_args!(",\n{labels}"));
+        self.mark(time, &text, json!({}));
+    }
+
+    pub fn out_of_memory(&mut self, failure: &Failure) {
+        let details = json!({
+            "device": failure.device,
+            "requested": failure.requested_bytes,
+            "capacity": failure.capacity_bytes,
+            "free": failure.free_bytes,
+            "line": failure.site.place(),
+        });
+        self.mark(failure.time_ns, "out of memory", details);
+    }
+
+    fn mark(&mut self, time: u64, name: &str, details: Value) {
+        let (id, name, time) = (
+            self.id,
+            Value::from(name),
+            Microseconds(time.saturating_add(self.offset)),
+        );
+        self.export.write(format_args!(
+            ",\n{{\"ph\":\"i\",\"s\":\"p\",\"pid\":{id},\"ts\":{time},\"name\":{name},\"args\":{details}}}"
         ));
     }
 

@@ -34,7 +34,7 @@ pub struct Reader<R> {
     pub time: u64,
     /// Records that only a later release understands.
     pub skipped: u64,
-    /// Final once `next_event` has given `None`.
+    /// Final once `read` has given `None`.
     pub ending: Ending,
 }
 
@@ -71,30 +71,26 @@ impl<R: Read> Reader<R> {
         Ok(reader)
     }
 
-    pub fn next_event(&mut self) -> io::Result<Option<Timed>> {
-        while let Some(record) = self.next_record()? {
-            match record {
-                Record::Event {
-                    time,
-                    thread,
-                    event,
-                } => {
-                    self.time = self.time.max(time);
-                    return Ok(Some(Timed {
-                        time: self.time,
-                        thread,
-                        event,
-                    }));
-                }
-                // Destructors may still free memory after this.
-                Record::Exit { time } => {
-                    self.time = self.time.max(time);
-                    self.ending = Ending::Exited;
-                }
-                Record::Process(_) => self.ending = Ending::Damaged,
-            }
+    /// Gives every record after the first, and moves `time` on to it.
+    pub fn read(&mut self) -> io::Result<Option<Record>> {
+        let record = self.next_record()?;
+        match record {
+            // Destructors may still free memory after this.
+            Some(Record::Exit { .. }) => self.ending = Ending::Exited,
+            Some(Record::Process(_)) => return self.stop(Ending::Damaged),
+            _ => {}
         }
-        Ok(None)
+        if let Some(
+            Record::Event { time, .. }
+            | Record::Exit { time }
+            | Record::OutOfMemory { time, .. }
+            | Record::Gap { time, .. }
+            | Record::Launches { time, .. },
+        ) = record
+        {
+            self.time = self.time.max(time);
+        }
+        Ok(record)
     }
 
     fn next_record(&mut self) -> io::Result<Option<Record>> {

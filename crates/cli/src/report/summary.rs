@@ -1,17 +1,113 @@
-//! What is known about one trace once it has been read. This is also the shape of `--json`.
+//! What is known about one trace once it has been read.
 
 use std::io::{self, Read};
+use std::rc::Rc;
 
 use serde::Serialize;
 
 use super::analysis::{Analysis, Figures, MAX_BLOCKS, MAX_DEVICES};
 use super::perfetto::Track;
-use super::reader::{Ending, Reader};
-use crate::format::Process;
+use super::reader::{Ending, Reader, Timed};
+use super::site::Site;
+use super::stacks::CallStack;
+use super::symbols::Symbols;
+use crate::format::{Cause, Gap, Operation, OutOfMemory, Process, Record};
 use crate::text;
+
+/// A trace's first failures are kept, and its last.
+const KEPT_FAILURES: usize = 16;
+
+/// The worst of several verdicts is the greatest.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Growth {
+    None,
+    /// None was found, but the trace does not show everything.
+    Unknown,
+    Found,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Missed {
+    pub cause: &'static str,
+    pub why: String,
+    pub time_ns: u64,
+    #[serde(skip)]
+    effect: &'static str,
+}
+
+impl Missed {
+    fn new(time_ns: u64, Gap { cause, why }: Gap) -> Missed {
+        let (cause, effect) = match cause {
+            Cause::Off => (
+                "off",
+                "the interception was off, so it lacks the calls to CUDA's allocators",
+            ),
+            Cause::Late => (
+                "late",
+                "the interception began late, so it lacks what was allocated before",
+            ),
+            Cause::Lost => ("lost", "the interception was lost, so it lacks calls"),
+        };
+        Missed {
+            cause,
+            why,
+            time_ns,
+            effect,
+        }
+    }
+
+    pub fn sentence(&self) -> String {
+        format!("{} ({})", self.effect, self.why)
+    }
+}
+
+#[derive(Debug, Serialize)]
+pub struct Failure {
+    pub time_ns: u64,
+    pub device: i32,
+    /// 0 for a call that names no size, such as a launch.
+    pub requested_bytes: u64,
+    pub capacity_bytes: u64,
+    pub free_bytes: Option<u64>,
+    pub in_use_bytes: u64,
+    pub cached_bytes: u64,
+    pub held_by_peers_bytes: u64,
+    pub allocated_later: bool,
+    #[serde(flatten)]
+    pub site: Rc<Site>,
+    pub stack: CallStack,
+}
+
+impl Failure {
+    fn new(time_ns: u64, failure: &OutOfMemory, analysis: &mut Analysis) -> Failure {
+        let has_device = failure.device != OutOfMemory::NO_DEVICE;
+        let in_use_bytes = if has_device {
+            analysis.in_use_on(failure.device)
+        } else {
+            0
+        };
+        let stacks = &analysis.stacks;
+        Failure {
+            time_ns,
+            device: failure.device,
+            requested_bytes: failure.requested,
+            capacity_bytes: failure.capacity,
+            free_bytes: Some(failure.free).filter(|&free| free != OutOfMemory::UNKNOWN),
+            in_use_bytes,
+            cached_bytes: failure.cached,
+            held_by_peers_bytes: failure.held_by_peers,
+            allocated_later: false,
+            site: stacks.sites[stacks.site_of(failure.stack) as usize].clone(),
+            stack: stacks.call_stack(failure.stack),
+        }
+    }
+}
 
 #[derive(Debug, Serialize)]
 pub struct Summary {
+    /// Empty unless the trace lacks calls.
+    pub incomplete: Vec<Missed>,
     pub file: String,
     pub program: String,
     pub host: String,
@@ -23,13 +119,18 @@ pub struct Summary {
     pub ending: Ending,
     pub bytes_read: u64,
     pub skipped_records: u64,
-    /// Known only for a process that reached its exit.
+    /// What was left at exit, growing or not. Known only for a process that reached its exit.
     pub leaked_bytes: Option<u64>,
+    pub growth: Growth,
+    pub out_of_memory_count: u64,
+    pub out_of_memory: Vec<Failure>,
     #[serde(flatten)]
     pub figures: Figures,
     /// Tells the process from the report's others.
     #[serde(skip)]
     pub label: String,
+    #[serde(skip)]
+    records_gaps: bool,
 }
 
 pub fn label(process: &Process) -> String {
@@ -39,27 +140,81 @@ pub fn label(process: &Process) -> String {
     }
 }
 
+fn has_blocks_without_stacks(figures: &Figures) -> bool {
+    figures
+        .holdings
+        .iter()
+        .any(|holding| holding.site.at.is_none() && holding.blocks > 0)
+}
+
+/// The largest holder whose growth began too late to be judged.
+fn undecided(figures: &Figures) -> Option<&Site> {
+    let holding = figures.holdings.iter().find(|it| it.is_undecided)?;
+    Some(&holding.site)
+}
+
 impl Summary {
     /// An error is the reader's; one in writing stays with `track`'s export.
     pub fn read(
         file: String,
         mut reader: Reader<impl Read>,
+        symbols: &mut Symbols,
         mut track: Option<Track>,
     ) -> io::Result<Summary> {
         let mut analysis = Analysis::default();
-        while let Some(timed) = reader.next_event()? {
-            if !analysis.has_room_for(&timed.event) {
-                reader.ending = Ending::OverLimit;
-                break;
-            }
-            analysis.add(&timed, |device, level| {
-                if let Some(track) = &mut track {
-                    track.level(timed.time, device, level);
+        let mut incomplete = Vec::<Missed>::new();
+        let (mut failures, mut failure_count) = (Vec::<Failure>::new(), 0);
+        let mut last_allocation = 0;
+        while let Some(record) = reader.read()? {
+            let time = reader.time;
+            match record {
+                Record::Event { event, .. } if !analysis.has_room_for(&event) => {
+                    reader.ending = Ending::OverLimit;
+                    break;
                 }
-            });
-            if let Some(track) = &mut track {
-                track.call(&timed);
+                Record::Event { thread, event, .. } => {
+                    if matches!(
+                        event.operation,
+                        Operation::AllocateMiss | Operation::AllocateHit
+                    ) {
+                        last_allocation = time;
+                    }
+                    let timed = Timed {
+                        time,
+                        thread,
+                        event,
+                    };
+                    analysis.add(&timed, |device, level| {
+                        track
+                            .iter_mut()
+                            .for_each(|track| track.level(time, device, level));
+                    });
+                    track.iter_mut().for_each(|track| track.call(&timed));
+                }
+                Record::Launches { count, .. } => analysis.progress.launched(count),
+                Record::OutOfMemory { failure, .. } => {
+                    analysis.progress.ran_out_of_memory(time);
+                    failures.truncate(KEPT_FAILURES - 1);
+                    failures.push(Failure::new(time, &failure, &mut analysis));
+                    failure_count += 1;
+                }
+                Record::Gap { gap, .. } => {
+                    let missed = Missed::new(time, gap);
+                    if incomplete.iter().all(|known| known.cause != missed.cause) {
+                        track
+                            .iter_mut()
+                            .for_each(|track| track.incomplete(time, &missed.sentence()));
+                        incomplete.push(missed);
+                    }
+                }
+                definition => analysis.stacks.define(definition, symbols),
             }
+        }
+        for failure in &mut failures {
+            failure.allocated_later = last_allocation > failure.time_ns;
+            track
+                .iter_mut()
+                .for_each(|track| track.out_of_memory(failure));
         }
         if let Some(track) = track {
             track.finish(reader.time);
@@ -70,8 +225,22 @@ impl Summary {
             .iter()
             .map(|device| device.unfreed_bytes)
             .sum();
+        let shows_all = reader.process.records_gaps
+            && incomplete.is_empty()
+            && reader.ending == Ending::Exited
+            && !has_blocks_without_stacks(&figures)
+            && undecided(&figures).is_none();
         Ok(Summary {
+            incomplete,
+            growth: match figures.holdings.iter().any(|holding| holding.grown > 0) {
+                true => Growth::Found,
+                false if shows_all => Growth::None,
+                false => Growth::Unknown,
+            },
+            out_of_memory_count: failure_count,
+            out_of_memory: failures,
             file,
+            records_gaps: reader.process.records_gaps,
             label: label(&reader.process),
             program: reader.process.program,
             host: reader.process.host,
@@ -114,7 +283,28 @@ impl Summary {
                 text::counted(self.skipped_records, "record")
             )
         });
-        let notes = ending.into_iter().chain(skipped);
+        let stackless = if self.ending != Ending::CutShort && !self.records_gaps {
+            Some(
+                "comes from an older gpumem, which recorded no call stacks, nor whether it saw every call",
+            )
+        } else if has_blocks_without_stacks(&self.figures) {
+            Some(
+                "has unfreed blocks with no call stack, as happens beyond the limit on stacks; their growth is unknown",
+            )
+        } else {
+            None
+        };
+        let late = undecided(&self.figures).map(|site| {
+            format!(
+                "ends as the memory of {} rises, but that began too late in the run to be called growth",
+                site.place()
+            )
+        });
+        let notes = ending
+            .into_iter()
+            .chain(skipped)
+            .chain(stackless.map(String::from))
+            .chain(late);
         notes.map(|note| format!("{} {note}.", self.file)).collect()
     }
 }

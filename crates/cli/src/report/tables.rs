@@ -3,7 +3,8 @@
 use std::cmp::Reverse;
 
 use super::analysis::{DeviceFigures, source_name};
-use super::summary::Summary;
+use super::findings::Findings;
+use super::summary::{Growth, Summary};
 use crate::format::Source;
 use crate::text::{Table, bytes, count, counted, duration, percent};
 
@@ -53,7 +54,8 @@ pub fn subtitle(traces: &[Summary]) -> String {
     )
 }
 
-pub fn headlines(traces: &[Summary]) -> Vec<Headline> {
+pub fn headlines(findings: &Findings) -> Vec<Headline> {
+    let traces = findings.traces;
     let highest = |name, figure: fn(&DeviceFigures) -> u64| {
         let top = devices(traces).min_by_key(|(_, device)| Reverse(figure(device)));
         let top = top.filter(|(_, device)| figure(device) > 0);
@@ -67,7 +69,8 @@ pub fn headlines(traces: &[Summary]) -> Vec<Headline> {
     };
     vec![
         highest("Peak in use", |device| device.peak_in_use_bytes),
-        leaked(traces),
+        growing(findings),
+        left_at_exit(traces),
         highest("Peak rounding waste", |device| {
             device.peak_rounding_waste_bytes
         }),
@@ -76,7 +79,31 @@ pub fn headlines(traces: &[Summary]) -> Vec<Headline> {
     ]
 }
 
-fn leaked(traces: &[Summary]) -> Headline {
+fn growing(findings: &Findings) -> Headline {
+    let grown = findings
+        .libraries
+        .iter()
+        .map(|group| group.total.growing_bytes);
+    let lines = findings
+        .lines
+        .iter()
+        .filter(|line| line.total.growing_bytes > 0);
+    let (value, detail) = match findings.growth {
+        Growth::Found => (
+            bytes(total(grown)),
+            format!("at {}", counted(lines.count() as u64, "line")),
+        ),
+        Growth::None => ("none".into(), "no line keeps growing".into()),
+        Growth::Unknown => ("unknown".into(), "the traces cannot rule it out".into()),
+    };
+    Headline {
+        name: "Growing",
+        value,
+        detail,
+    }
+}
+
+fn left_at_exit(traces: &[Summary]) -> Headline {
     let exited = || devices(traces).filter(|(trace, _)| trace.leaked_bytes.is_some());
     let unfinished = traces
         .iter()
@@ -88,7 +115,10 @@ fn leaked(traces: &[Summary]) -> Headline {
     );
     let size = bytes(total(exited().map(|(_, device)| device.unfreed_bytes)));
     let (value, detail) = match unfinished {
-        0 => (size, format!("{blocks} not freed by exit")),
+        _ if traces.iter().any(|trace| !trace.incomplete.is_empty()) => {
+            ("unknown".into(), format!("{size} in what the traces show"))
+        }
+        0 => (size, format!("{blocks}, growing or not")),
         all if all == traces.len() => ("unknown".into(), "no trace reaches its exit".into()),
         some => (
             size,
@@ -99,7 +129,7 @@ fn leaked(traces: &[Summary]) -> Headline {
         ),
     };
     Headline {
-        name: "Leaked",
+        name: "Left at exit",
         value,
         detail,
     }
@@ -180,7 +210,7 @@ fn processes(traces: &[Summary]) -> Table {
             "Duration",
             "Time saved",
         ],
-        first_figure: 3,
+        figures: 3..6,
         rows: traces.iter().map(row).collect(),
     }
 }
@@ -208,7 +238,7 @@ fn memory(traces: &[Summary]) -> Table {
             "Unfreed",
             "Blocks",
         ],
-        first_figure: 1,
+        figures: 1..7,
         rows: devices(traces).map(row).collect(),
     }
 }
@@ -246,7 +276,7 @@ fn allocations(traces: &[Summary]) -> Table {
             "Allocated",
             "Waste",
         ],
-        first_figure: 2,
+        figures: 2..7,
         rows,
     }
 }
@@ -267,7 +297,7 @@ fn sharing(traces: &[Summary]) -> Table {
     Table {
         title: "Sharing between processes",
         header: &["Process", "Exports", "Maps", "Hit rate", "Unmaps"],
-        first_figure: 1,
+        figures: 1..5,
         rows: traces.iter().filter_map(row).collect(),
     }
 }
@@ -283,7 +313,7 @@ fn unfreed(traces: &[Summary]) -> Table {
                 .map(|block| (trace, block)),
         );
     }
-    // Leaks first: a killed rank's working memory would crowd them out.
+    // A killed rank's working memory would crowd out what the others left at exit.
     blocks.sort_by_key(|(trace, block)| (trace.leaked_bytes.is_none(), Reverse(block.bytes)));
     let rows = blocks.iter().take(LISTED_BLOCKS).map(|(trace, block)| {
         vec![
@@ -305,7 +335,7 @@ fn unfreed(traces: &[Summary]) -> Table {
             "Size",
             "Allocated at",
         ],
-        first_figure: 3,
+        figures: 3..6,
         rows: rows.collect(),
     }
 }

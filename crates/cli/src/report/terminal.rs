@@ -4,36 +4,107 @@ use std::io::{self, Write};
 
 use anstyle::{AnsiColor, Style};
 
-use super::summary::Summary;
+use super::findings::Findings;
+use super::lead::describe_failure;
+use super::stacks::CallStack;
 use super::tables;
-use crate::text::{printable, wrap};
+use crate::text::{Table, counted, printable, wrap};
 
 const BOLD: Style = Style::new().bold();
 const DIM: Style = Style::new().dimmed();
 const NOTE: Style = AnsiColor::Yellow.on_default();
+const ALERT: Style = AnsiColor::Red.on_default().bold();
 
-pub fn write(out: &mut impl Write, traces: &[Summary]) -> io::Result<()> {
+const WIDTH: usize = 92;
+const LISTED_LINES: usize = 12;
+const LISTED_FAILURES: usize = 4;
+const LISTED_STACKS: usize = 3;
+const LISTED_FRAMES: usize = 6;
+
+pub fn write(out: &mut impl Write, findings: &Findings) -> io::Result<()> {
+    let traces = findings.traces;
+    for sentence in &findings.incomplete {
+        write_paragraph(out, ALERT, "Incomplete:", sentence)?;
+    }
+    for note in &findings.notes {
+        write_paragraph(out, NOTE, "Note:", note)?;
+    }
+    for (trace, failure) in findings.failures().take(LISTED_FAILURES) {
+        let [what, state] = describe_failure(trace, failure);
+        writeln!(out, "{ALERT}Out of memory:{ALERT:#} {}", printable(&what))?;
+        writeln!(out, "  {}\n", wrap(&state, WIDTH).join("\n  "))?;
+    }
+    if let more @ 1.. = findings.failures().skip(LISTED_FAILURES).count() {
+        writeln!(
+            out,
+            "Memory also ran out in {}.\n",
+            counted(more as u64, "other trace")
+        )?;
+    }
+    if findings.has_stacks() {
+        write_holders(out, findings)?;
+    }
     writeln!(out, "{BOLD}{}{BOLD:#}", tables::subtitle(traces))?;
-    for headline in tables::headlines(traces) {
+    for headline in tables::headlines(findings) {
         let (name, value, detail) = (headline.name, headline.value, printable(&headline.detail));
         writeln!(
             out,
             "  {name:<20}{BOLD}{value:>9}{BOLD:#}  {DIM}{detail}{DIM:#}"
         )?;
     }
-    for note in traces.iter().flat_map(Summary::notes) {
+    for table in tables::tables(traces) {
+        writeln!(out)?;
+        write_table(out, &table)?;
+    }
+    Ok(())
+}
+
+fn write_paragraph(out: &mut impl Write, style: Style, label: &str, text: &str) -> io::Result<()> {
+    let lines = wrap(text, WIDTH - label.len());
+    writeln!(out, "{style}{label}{style:#} {}\n", lines.join("\n  "))
+}
+
+fn write_holders(out: &mut impl Write, findings: &Findings) -> io::Result<()> {
+    for table in [findings.line_table(LISTED_LINES), findings.library_table()] {
+        write_table(out, &table)?;
+        writeln!(out)?;
+    }
+    let growing = findings
+        .lines
+        .iter()
+        .filter(|line| line.total.growing_bytes > 0);
+    for line in growing.take(LISTED_STACKS) {
         writeln!(
             out,
-            "\n{NOTE}Note:{NOTE:#} {}",
-            wrap(&note, 74).join("\n      ")
+            "{ALERT}Growing:{ALERT:#} {}",
+            printable(&line.key.place())
         )?;
-    }
-    for table in tables::tables(traces) {
-        writeln!(out, "\n{BOLD}{}{BOLD:#}", table.title)?;
-        for (index, line) in table.lines().iter().enumerate() {
-            let style = if index == 0 { DIM } else { Style::new() };
-            writeln!(out, "  {style}{line}{style:#}")?;
+        if let Some(stack) = line.stack {
+            write_stack(out, stack)?;
         }
+        writeln!(out)?;
+    }
+    Ok(())
+}
+
+/// Where there are Python frames, the native ones beneath them are a framework's.
+fn write_stack(out: &mut impl Write, stack: &CallStack) -> io::Result<()> {
+    let has_python = stack.frames.iter().any(|frame| frame.is_python());
+    let shown = stack
+        .frames
+        .iter()
+        .filter(|frame| frame.is_python() == has_python);
+    for frame in shown.take(LISTED_FRAMES) {
+        writeln!(out, "  {}", printable(&frame.in_full()))?;
+    }
+    Ok(())
+}
+
+fn write_table(out: &mut impl Write, table: &Table) -> io::Result<()> {
+    writeln!(out, "{BOLD}{}{BOLD:#}", table.title)?;
+    for (index, line) in table.lines().iter().enumerate() {
+        let style = if index == 0 { DIM } else { Style::new() };
+        writeln!(out, "  {style}{line}{style:#}")?;
     }
     Ok(())
 }

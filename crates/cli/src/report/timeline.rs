@@ -1,5 +1,7 @@
 //! Memory over time in a fixed number of steps, which widen as the trace goes on and keep every peak.
 
+use super::stacks::SiteIndex;
+
 const MAX_STEPS: u64 = 512;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -18,12 +20,20 @@ impl Level {
     }
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Allocation {
+    pub bytes: u64,
+    pub site: SiteIndex,
+}
+
 #[derive(Debug, Default)]
 pub struct Timeline {
     /// A step lasts two to the power of this many nanoseconds.
     shift: u32,
     /// The highest level during each step.
     pub steps: Vec<Level>,
+    /// The largest allocation during each step.
+    pub largest: Vec<Option<Allocation>>,
     last: Level,
 }
 
@@ -40,6 +50,13 @@ impl Timeline {
         self.last = level;
     }
 
+    pub fn allocated(&mut self, time: u64, allocation: Allocation) {
+        self.extend_to(time);
+        if let Some(largest) = self.largest.last_mut() {
+            *largest = Some(allocation).max(*largest);
+        }
+    }
+
     /// `time` never falls.
     pub fn extend_to(&mut self, time: u64) {
         while time >> self.shift >= MAX_STEPS {
@@ -48,9 +65,14 @@ impl Timeline {
             self.steps = pairs
                 .map(|pair| pair[0].max(pair[pair.len() - 1]))
                 .collect();
+            let pairs = self.largest.chunks(2);
+            self.largest = pairs
+                .map(|pair| pair[0].max(pair[pair.len() - 1]))
+                .collect();
         }
         self.steps
             .resize((time >> self.shift) as usize + 1, self.last);
+        self.largest.resize(self.steps.len(), None);
     }
 }
 

@@ -7,9 +7,12 @@ use std::process::Command;
 use gpumem_cli::format::{Event, Operation, Process, Record, Source, encode_preamble};
 use gpumem_cli::report::reader::Reader;
 use gpumem_cli::report::summary::Summary;
+use gpumem_cli::report::symbols::Symbols;
 
 /// Never regenerated: it stands for the traces that users have stored.
 pub const FIXTURE: &[u8] = include_bytes!("../fixtures/version-1.trace");
+/// The library of commit 7ff6009 wrote this one, for `tests/package/command/traced.c 2 10`.
+pub const RELEASED: &[u8] = include_bytes!("../fixtures/written-by-0.1.0.trace");
 pub const MIB: usize = 1 << 20;
 
 pub fn start(process: Process) -> Vec<u8> {
@@ -28,6 +31,7 @@ pub fn event(operation: Operation, address: usize, size: usize) -> Event {
         size,
         requested: size,
         nanoseconds: 0,
+        stack: 0,
     }
 }
 
@@ -50,7 +54,13 @@ pub fn trace(events: impl IntoIterator<Item = Event>) -> Vec<u8> {
 }
 
 pub fn summarize(bytes: &[u8]) -> Summary {
-    Summary::read("test".into(), Reader::new(bytes).unwrap(), None).unwrap()
+    Summary::read(
+        "test".into(),
+        Reader::new(bytes).unwrap(),
+        &mut Symbols::default(),
+        None,
+    )
+    .unwrap()
 }
 
 /// Standard output on success, and standard error on failure.

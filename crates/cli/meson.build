@@ -1,1 +1,0 @@
-rust_programs += [{'name': 'gpumem', 'package': 'gpumem-cli'}]

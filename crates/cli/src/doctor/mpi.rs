@@ -1,0 +1,145 @@
+//! The MPI libraries on the path, what `gpumem run` will do for each, and what Slurm may spoil.
+
+use std::collections::BTreeMap;
+use std::env;
+use std::process::{Command, Stdio};
+
+use super::findings::{Check, Verdict};
+
+pub const NAME: &str = "MPI";
+pub const FIND_THE_SLOW_TOOL: &str =
+    "See which of mpichversion, ompi_info and ucx_info is slow, or raise --timeout.";
+const HANDLE_CACHE: &str = "CH4_IPC_GPU_HANDLE_CACHE";
+
+fn output_of(program: &str, arguments: &[&str]) -> Option<String> {
+    let mut command = Command::new(program);
+    let output = command.args(arguments).stdin(Stdio::null()).output().ok()?;
+    (output.status.success()).then(|| String::from_utf8_lossy(&output.stdout).into_owned())
+}
+
+/// Gives the rest of the first line that has `label`.
+fn value_after<'a>(text: &'a str, label: &str) -> Option<&'a str> {
+    text.lines()
+        .find_map(|line| Some(line.split_once(label)?.1.trim()))
+}
+
+pub fn checks(settings: &BTreeMap<String, String>) -> Vec<Check> {
+    let mut checks: Vec<Check> = [mpich(), open_mpi(), ucx()].into_iter().flatten().collect();
+    let is_off = |name: &&str| settings.get(*name).is_some_and(|value| value == "off");
+    if checks.is_empty() {
+        let detail = "no mpichversion, ompi_info or ucx_info is on the path";
+        checks.push(Check::new(Verdict::Note, NAME, detail));
+    } else if let Some(name) = ["GPUMEM_SHARE", "GPUMEM_INTERCEPT"]
+        .into_iter()
+        .find(is_off)
+    {
+        let detail = format!("{name} is off, so none of that applies, and MPI runs as stock");
+        checks.push(Check::warning(NAME, detail, format!("Unset {name}.")));
+    }
+    checks.extend(slurm());
+    checks
+}
+
+fn without_cuda(name: &str, version: &str) -> Check {
+    let detail = format!("{version} was built without CUDA, so it cannot send device memory");
+    Check::warning(name, detail, format!("Use a build of {name} with CUDA."))
+}
+
+fn mpich() -> Option<Check> {
+    let (name, text) = ("MPICH", output_of("mpichversion", &[])?);
+    let version = value_after(&text, "Version:")?;
+    let mut numbers = version.split(|c: char| !c.is_ascii_digit());
+    let mut number = || numbers.next()?.parse::<u32>().ok();
+    let series = (number()?, number()?);
+    // configure also finds CUDA by itself, so only an explicit "no" is certain.
+    if text.contains("--without-cuda") || text.contains("--with-cuda=no") {
+        return Some(without_cuda(name, version));
+    }
+    if !((3, 4)..=(5, 0)).contains(&series) {
+        let detail = format!("{version} is not a version that gpumem knows; it may run as stock");
+        return Some(Check::new(Verdict::Note, name, detail));
+    }
+    let off = if series < (4, 2) { "0" } else { "disabled" };
+    let variables = ["MPIR_CVAR", "MPIR_PARAM", "MPICH"].map(|it| format!("{it}_{HANDLE_CACHE}"));
+    let set = (variables.iter()).find_map(|variable| Some((variable, env::var(variable).ok()?)));
+    Some(match set.filter(|(_, value)| value.trim() != off) {
+        Some((variable, _)) => Check::warning(
+            name,
+            format!(
+                "{version} has its handle cache forced on: it can deliver old data, and VMM memory is refused"
+            ),
+            format!("Unset {variable}."),
+        ),
+        None => Check::ok(
+            name,
+            format!(
+                "{version}: `gpumem run` turns its handle cache off, so no old data arrives, and lets it send VMM memory"
+            ),
+        ),
+    })
+}
+
+fn open_mpi() -> Option<Check> {
+    let (name, text) = (
+        "Open MPI",
+        output_of("ompi_info", &["--parsable", "--all"])?,
+    );
+    let version = value_after(&text, "ompi:version:full:")?;
+    let is_false = |parameter| value_after(&text, &format!(":{parameter}:value:")) == Some("false");
+    Some(if is_false("mpi_built_with_cuda_support") {
+        without_cuda(name, version)
+    } else if is_false("opal_cuda_support") {
+        let detail = format!("{version} has CUDA support, but it is turned off");
+        Check::warning(name, detail, "Set OMPI_MCA_opal_cuda_support=true.")
+    } else {
+        Check::ok(name, format!("{version}: {SHARES}, over UCX and smcuda"))
+    })
+}
+
+const SHARES: &str =
+    "`gpumem run` shares its VMM memory as cudaMalloc memory, and gives freed memory back";
+
+fn ucx() -> Option<Check> {
+    let (name, text) = ("UCX", output_of("ucx_info", &["-v"])?);
+    let version = value_after(&text, "Library version:").or_else(|| value_after(&text, "version="));
+    let version = version?.split_whitespace().next()?;
+    let mut numbers = version.split('.').map(|number| number.parse().unwrap_or(0));
+    let is_older = (numbers.next()?, numbers.next()?) < (1, 18);
+    Some(match text.contains("--without-cuda") {
+        true => without_cuda(name, version),
+        false if is_older => Check::warning(
+            name,
+            format!(
+                "{version} does not follow VMM memory: `gpumem run` gives freed cudaMalloc memory back, and leaves VMM memory as it is"
+            ),
+            "Use UCX 1.18 or later. Until then, set UCX_MEMTYPE_CACHE=n in a job that sends ncclMemAlloc or other VMM memory.",
+        ),
+        false => Check::ok(name, format!("{version}: {SHARES}")),
+    })
+}
+
+fn slurm() -> Option<Check> {
+    let value = |name: &str| env::var(name).unwrap_or_default();
+    let binds = |name: &str| !value(name).is_empty() && !value(name).contains("none");
+    let isolates = |name: &&'static str| match *name {
+        "SLURM_TRES_PER_TASK" | "SLURM_TRES_BIND" => binds(name) && value(name).contains("gpu"),
+        _ => binds(name),
+    };
+    let variables = [
+        "SLURM_GPUS_PER_TASK",
+        "SLURM_GPU_BIND",
+        "SLURM_TRES_PER_TASK",
+        "SLURM_TRES_BIND",
+    ];
+    let cause = variables.into_iter().find(isolates)?;
+    // This overrides the binding that a number of GPUs for each task implies.
+    let is_unbound =
+        value("SLURM_GPU_BIND").contains("none") || value("SLURM_TRES_BIND").contains("gpu:none");
+    (!is_unbound && !value("SLURM_GRES_FLAGS").contains("allow-task-sharing")).then(|| {
+        Check::warning(
+            "Slurm",
+            format!("{cause} is set: Slurm may hide each rank's GPU from the others, which breaks IPC with or without gpumem"),
+            "Add --gres-flags=allow-task-sharing, or ask for GPUs by node with --gpus-per-node.",
+        )
+    })
+}

@@ -1,0 +1,183 @@
+//! What each site holds on each device: now, at the device's peak, and whether it keeps growing.
+
+use std::cmp::Reverse;
+use std::rc::Rc;
+
+use rustc_hash::FxHashMap;
+
+use super::growth::{Highs, Moment, Progress, Trend};
+use super::site::Site;
+use super::stacks::{CallStack, SiteIndex, Stacks};
+
+/// Pairs of a stack and a device. Further ones are counted with their site alone.
+const MAX_STACK_ACCOUNTS: usize = 1 << 17;
+/// Of one trace's sites, this many keep a stack to show.
+const SHOWN_STACKS: usize = 200;
+
+/// Counts a device's new peaks. An account learns of one when it next changes.
+pub type PeakCount = u64;
+
+#[derive(Clone, Copy)]
+pub struct AccountIndex(u32);
+
+impl AccountIndex {
+    /// A cached block may never have been anybody's.
+    pub const NONE: AccountIndex = AccountIndex(u32::MAX);
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Holder {
+    Site(SiteIndex),
+    Stack(u32),
+}
+
+struct Account {
+    holder: Holder,
+    device: i32,
+    /// A stack's account is part of its site's.
+    site: Option<AccountIndex>,
+    bytes: u64,
+    blocks: u64,
+    at_peak: u64,
+    peaks: PeakCount,
+    highs: Highs,
+}
+
+/// Sizes are those asked for.
+#[derive(Debug)]
+pub struct Holding {
+    pub site: Rc<Site>,
+    pub device: i32,
+    pub at_peak: u64,
+    pub at_end: u64,
+    pub blocks: u64,
+    /// 0 unless it keeps growing.
+    pub grown: u64,
+    pub is_undecided: bool,
+    /// The site's stack that grew, or else that held the most.
+    pub stack: CallStack,
+}
+
+#[derive(Default)]
+pub struct Holders {
+    accounts: Vec<Account>,
+    indexes: FxHashMap<(Holder, i32), AccountIndex>,
+}
+
+impl Account {
+    fn catch_up(&mut self, peaks: PeakCount) {
+        if self.peaks != peaks {
+            (self.at_peak, self.peaks) = (self.bytes, peaks);
+        }
+    }
+}
+
+impl Holders {
+    pub fn account(&mut self, stack: u32, site: SiteIndex, device: i32) -> AccountIndex {
+        if let Some(&index) = self.indexes.get(&(Holder::Stack(stack), device)) {
+            return index;
+        }
+        let has_room = self.accounts.len() < MAX_STACK_ACCOUNTS;
+        let is_known = self.indexes.contains_key(&(Holder::Site(site), device));
+        let site = if has_room || is_known { site } else { 0 };
+        let of_site = self.open(Holder::Site(site), device, None);
+        match has_room && site != 0 {
+            true => self.open(Holder::Stack(stack), device, Some(of_site)),
+            false => of_site,
+        }
+    }
+
+    fn open(&mut self, holder: Holder, device: i32, site: Option<AccountIndex>) -> AccountIndex {
+        *self.indexes.entry((holder, device)).or_insert_with(|| {
+            self.accounts.push(Account {
+                holder,
+                device,
+                site,
+                bytes: 0,
+                blocks: 0,
+                at_peak: 0,
+                peaks: 0,
+                highs: Highs::default(),
+            });
+            AccountIndex(self.accounts.len() as u32 - 1)
+        })
+    }
+
+    fn change(&mut self, index: AccountIndex, peaks: PeakCount, change: impl Fn(&mut Account)) {
+        let mut next = Some(index);
+        while let Some(AccountIndex(index)) = next {
+            let account = &mut self.accounts[index as usize];
+            account.catch_up(peaks);
+            change(account);
+            next = account.site;
+        }
+    }
+
+    pub fn add(&mut self, index: AccountIndex, bytes: u64, peaks: PeakCount, now: Moment) {
+        self.change(index, peaks, |account| {
+            account.bytes += bytes;
+            account.blocks += 1;
+            account.highs.note(account.bytes, now);
+        });
+    }
+
+    pub fn subtract(&mut self, index: AccountIndex, bytes: u64, peaks: PeakCount, end: Moment) {
+        self.change(index, peaks, |account| {
+            account.highs.note_free(account.bytes, account.blocks, end);
+            account.bytes -= bytes;
+            account.blocks -= 1;
+        });
+    }
+
+    /// Gives the growing first, and then the largest.
+    pub fn finish(
+        mut self,
+        peaks: impl Fn(i32) -> PeakCount,
+        progress: &Progress,
+        stacks: &Stacks,
+    ) -> Vec<Holding> {
+        // For each site's account: its stacks' trend, and the weight and id of the heaviest.
+        let mut of_stacks = vec![(Trend::default(), ((0, 0), 0)); self.accounts.len()];
+        for account in &mut self.accounts {
+            account.catch_up(peaks(account.device));
+            if let (Holder::Stack(stack), Some(AccountIndex(site))) = (account.holder, account.site)
+            {
+                let trend = account.highs.trend(account.bytes, progress);
+                let (sum, heaviest) = &mut of_stacks[site as usize];
+                sum.grown = sum.grown.saturating_add(trend.grown);
+                sum.is_undecided |= trend.is_undecided;
+                let weight = (trend.grown, account.at_peak.max(account.bytes));
+                *heaviest = (weight, stack).max(*heaviest);
+            }
+        }
+        let mut holdings = Vec::new();
+        for (account, (by_stack, (_, stack))) in self.accounts.iter().zip(of_stacks) {
+            if let Holder::Site(site) = account.holder {
+                // Allocations with no stack come from any number of lines.
+                let whole = match site {
+                    0 => Trend::default(),
+                    _ => account.highs.trend(account.bytes, progress),
+                };
+                let grown = whole.grown.max(by_stack.grown);
+                let holding = Holding {
+                    site: stacks.sites[site as usize].clone(),
+                    device: account.device,
+                    at_peak: account.at_peak,
+                    at_end: account.bytes,
+                    blocks: account.blocks,
+                    grown,
+                    is_undecided: grown == 0 && (whole.is_undecided || by_stack.is_undecided),
+                    stack: CallStack::default(),
+                };
+                holdings.push((holding, stack));
+            }
+        }
+        holdings.sort_by_key(|(holding, _)| {
+            Reverse((holding.grown, holding.at_peak.max(holding.at_end)))
+        });
+        for (holding, stack) in holdings.iter_mut().take(SHOWN_STACKS) {
+            holding.stack = stacks.call_stack(*stack);
+        }
+        holdings.into_iter().map(|(holding, _)| holding).collect()
+    }
+}

@@ -1,0 +1,68 @@
+//! What part each binary plays in an allocation, judged by its name.
+
+use super::frame::file_name;
+use crate::format::Binary;
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Role {
+    /// It only passes calls on, and never holds memory for itself.
+    Intermediary,
+    /// A library that users call and do not write, by the name that they know it by.
+    Known(&'static str),
+    /// Any other library, which may be the user's own.
+    Other,
+    #[default]
+    Program,
+}
+
+/// A name that starts with a slash is a folder on the path, and any other starts a file name.
+#[rustfmt::skip]
+const INTERMEDIARIES: &[&str] = &[
+    "libgpumem", "libcuda.so", "libcudart", "libcupti", "libucm", "libc.so", "libc-", "libpthread",
+    "ld-linux", "libstdc++", "libgomp", "libasan", "libffi", "_cffi_backend", "libpython", "/lib-dynload/",
+];
+
+#[rustfmt::skip]
+const KNOWN: &[(&str, &[&str])] = &[
+    ("NCCL", &["libnccl"]),
+    ("cuBLAS", &["libcublas"]),
+    ("cuDNN", &["libcudnn"]),
+    ("cuFFT", &["libcufft"]),
+    ("cuRAND", &["libcurand"]),
+    ("cuSOLVER", &["libcusolver"]),
+    ("cuSPARSE", &["libcusparse"]),
+    ("NVSHMEM", &["libnvshmem"]),
+    ("MPI", &[
+        "libmpi.", "libmpi_", "libmpich", "libmpifort", "libmpicxx", "libopen-pal", "libmca_", "mca_",
+        "libucp.", "libuct", "libucs", "libucc", "libfabric", "/mpi4py/",
+    ]),
+    ("PyTorch", &["libtorch", "libc10"]),
+    ("JAX", &["xla_cuda_plugin", "/jaxlib/"]),
+    ("TensorFlow", &["libtensorflow", "_pywrap_tensorflow"]),
+    ("CuPy", &["/cupy/", "/cupy_backends/"]),
+];
+
+pub fn role(binary: &Binary) -> Role {
+    let name = file_name(&binary.path);
+    let matches = |pattern: &&str| match pattern.starts_with('/') {
+        true => binary.path.contains(pattern),
+        false => name.starts_with(pattern),
+    };
+    if binary.is_program {
+        let version = name.strip_prefix("python");
+        let is_python = version
+            .is_some_and(|version| !version.starts_with(|next: char| !next.is_ascii_digit()));
+        return if is_python {
+            Role::Intermediary
+        } else {
+            Role::Program
+        };
+    }
+    if INTERMEDIARIES.iter().any(matches) {
+        return Role::Intermediary;
+    }
+    let known = KNOWN
+        .iter()
+        .find(|(_, patterns)| patterns.iter().any(matches));
+    known.map_or(Role::Other, |(name, _)| Role::Known(name))
+}

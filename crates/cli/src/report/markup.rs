@@ -1,0 +1,52 @@
+//! Text and tables as HTML.
+
+use std::io::{self, Write};
+
+use crate::text::{Table, printable};
+
+pub fn escape(text: &str) -> String {
+    let text = printable(text).replace('&', "&amp;");
+    text.replace('<', "&lt;")
+        .replace('>', "&gt;")
+        .replace('"', "&quot;")
+}
+
+/// Links `text` to the line with this index among the findings' lines, if it has one.
+pub fn link_to_line(line: Option<usize>, text: &str) -> String {
+    match line {
+        Some(index) => format!(r##"<a href="#line-{index}">{}</a>"##, escape(text)),
+        None => escape(text),
+    }
+}
+
+/// `line_of` gives the line, if any, to which a row's first cell links.
+pub fn write_table(
+    out: &mut impl Write,
+    table: &Table,
+    line_of: fn(usize) -> Option<usize>,
+) -> io::Result<()> {
+    let class = |column| {
+        if !table.figures.contains(&column) {
+            ""
+        } else {
+            r#" class="figure""#
+        }
+    };
+    write!(
+        out,
+        r#"<h2>{}</h2><div class="scroll"><table><thead><tr>"#,
+        table.title
+    )?;
+    for (column, name) in table.header.iter().enumerate() {
+        write!(out, "<th{}>{name}", class(column))?;
+    }
+    write!(out, "<tbody>")?;
+    for (index, row) in table.rows.iter().enumerate() {
+        write!(out, "\n<tr>")?;
+        for (column, cell) in row.iter().enumerate() {
+            let line = line_of(index).filter(|_| column == 0);
+            write!(out, "<td{}>{}", class(column), link_to_line(line, cell))?;
+        }
+    }
+    writeln!(out, "</table></div>")
+}

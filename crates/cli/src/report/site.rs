@@ -1,0 +1,157 @@
+//! Chooses from a stack the library that allocated, and the user's line that led to it.
+
+use std::rc::Rc;
+
+use serde::Serialize;
+
+use super::frame::Frame;
+use super::libraries::Role;
+
+/// A static runtime has these functions inside the program.
+const ALLOCATORS: &[&str] = &[
+    "cudaMalloc",
+    "cuMemAlloc",
+    "cuMemMap",
+    "cuMemCreate",
+    "ncclMemAlloc",
+    "gsanMalloc",
+    "gpumem::",
+];
+/// Code from these folders is compiled into the program, or imported by it, but is not the user's.
+const INSTALLED: &[&str] = &[
+    "/usr/include/",
+    "/include/c++/",
+    "/thrust/",
+    "/cub/",
+    "/rmm/",
+    "/rustc/",
+    "/site-packages/",
+    "/dist-packages/",
+    "/lib/python3",
+    "/lib64/python3",
+    "<frozen ",
+    "<eval_with_key>",
+    "/torchinductor_",
+];
+const FRAMEWORKS: &[&str] = &["/torch/", "/jax/", "/tensorflow/", "/cupy/"];
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+pub struct Site {
+    pub library: String,
+    /// None if the allocation has no stack.
+    pub at: Option<Rc<Frame>>,
+    /// The Python line too, where `at` is a line of native code.
+    pub python: Option<Rc<Frame>>,
+}
+
+impl Default for Site {
+    fn default() -> Site {
+        Site {
+            library: "unknown".into(),
+            at: None,
+            python: None,
+        }
+    }
+}
+
+fn is_allocator(frame: &Frame) -> bool {
+    let name = frame.function.as_deref().unwrap_or_default();
+    !frame.is_python() && ALLOCATORS.iter().any(|start| name.starts_with(start))
+}
+
+fn is_in(frame: &Frame, folders: &[&str]) -> bool {
+    let file = frame.file.as_deref().unwrap_or_default();
+    folders.iter().any(|folder| file.contains(folder))
+}
+
+fn is_users(frame: &Frame) -> bool {
+    let is_launcher =
+        |file: &String| frame.is_python() && file.contains("/bin/") && !file.ends_with(".py");
+    matches!(frame.role, Role::Program | Role::Other)
+        && frame.file.as_ref().is_some_and(|file| !is_launcher(file))
+        && !is_in(frame, INSTALLED)
+}
+
+/// The frames that tell a user something: neither an intermediary's nor inside the allocator.
+pub fn callers<'a>(stack: impl Iterator<Item = &'a Rc<Frame>>) -> Vec<Rc<Frame>> {
+    let mut frames: Vec<_> = stack
+        .filter(|frame| {
+            frame.role != Role::Intermediary && frame.function.as_deref() != Some("_start")
+        })
+        .cloned()
+        .collect();
+    let innermost = frames
+        .iter()
+        .take_while(|frame| frame.binary == frames[0].binary);
+    let allocator = innermost
+        .enumerate()
+        .filter(|(_, frame)| is_allocator(frame))
+        .last();
+    // A library's own allocator stays, so that the memory is still that library's.
+    if let Some((index, frame)) = allocator {
+        frames.drain(..index + usize::from(!matches!(frame.role, Role::Known(_))));
+    }
+    frames
+}
+
+impl Site {
+    pub fn of(callers: &[Rc<Frame>]) -> Site {
+        let Some(innermost) = callers.first() else {
+            return Site::default();
+        };
+        let native = || callers.iter().filter(|frame| !frame.is_python());
+        let python = || callers.iter().filter(|frame| frame.is_python());
+        let python = python()
+            .find(|frame| is_users(frame))
+            .or_else(|| python().find(|frame| !is_in(frame, FRAMEWORKS)))
+            .or_else(|| python().next());
+        // Native code further out than the library that allocated may be what runs the Python code.
+        let line = native().find(|frame| {
+            is_users(frame) && (python.is_none() || frame.binary == innermost.binary)
+        });
+        let at = line
+            .or(python)
+            .or_else(|| native().find(|frame| frame.role == Role::Program))
+            .or_else(|| native().find(|frame| is_backward_step(frame)))
+            .unwrap_or(innermost);
+        Site {
+            library: match (innermost.role, &innermost.binary) {
+                (Role::Known(name), _) => name.into(),
+                (Role::Other, Some(binary)) => binary.clone(),
+                _ => "the program".into(),
+            },
+            at: Some(at.clone()),
+            python: line.and(python).cloned(),
+        }
+    }
+
+    /// "solver.c:42", or "extension.cpp:7 from train.py:90".
+    pub fn place(&self) -> String {
+        let places: Vec<_> = self
+            .at
+            .iter()
+            .chain(&self.python)
+            .map(|frame| frame.place())
+            .collect();
+        if places.is_empty() {
+            "no call stack".into()
+        } else {
+            places.join(" from ")
+        }
+    }
+
+    pub fn function(&self) -> &str {
+        self.at
+            .as_ref()
+            .and_then(|frame| frame.function.as_deref())
+            .unwrap_or_default()
+    }
+}
+
+/// PyTorch's backward pass runs on threads that have no Python frames.
+fn is_backward_step(frame: &Frame) -> bool {
+    frame.function.as_ref().is_some_and(|name| {
+        name.starts_with("torch::autograd::generated::") && name.ends_with("::apply")
+            || name == "torch::autograd::Engine::evaluate_function"
+    })
+}

@@ -1,0 +1,99 @@
+//! One trace's binaries, frames and stacks, by their ids.
+
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use rustc_hash::FxHashMap;
+
+use super::frame::Frame;
+use super::site::{Site, callers};
+use super::symbols::{BinaryIndex, Frames, Symbols};
+use crate::format::{MAX_BINARIES, MAX_DEPTH, MAX_FRAMES, MAX_STACKS, Record, Stack};
+
+/// Indexes [`Stacks::sites`]. The first site stands for every allocation that has no stack.
+pub type SiteIndex = u32;
+
+pub struct Stacks {
+    binaries: FxHashMap<u32, BinaryIndex>,
+    frames: FxHashMap<u32, Frames>,
+    stacks: FxHashMap<u32, (Stack, SiteIndex)>,
+    pub sites: Vec<Rc<Site>>,
+    site_indexes: HashMap<Rc<Site>, SiteIndex>,
+}
+
+#[derive(Debug, Clone, Default, serde::Serialize)]
+pub struct CallStack {
+    pub frames: Vec<Rc<Frame>>,
+    /// Its outermost frames were beyond the limit on depth.
+    pub is_cut: bool,
+}
+
+impl Default for Stacks {
+    fn default() -> Stacks {
+        let unknown = Rc::<Site>::default();
+        Stacks {
+            binaries: FxHashMap::default(),
+            frames: FxHashMap::default(),
+            stacks: FxHashMap::default(),
+            sites: vec![unknown.clone()],
+            site_indexes: [(unknown, 0)].into(),
+        }
+    }
+}
+
+fn is_new<T>(known: &FxHashMap<u32, T>, id: u32, limit: u32) -> bool {
+    (1..=limit).contains(&id) && !known.contains_key(&id)
+}
+
+impl Stacks {
+    /// Ignores a record whose id is taken or beyond its limit, or that names an unknown id.
+    pub fn define(&mut self, record: Record, symbols: &mut Symbols) {
+        match record {
+            Record::Binary(id, binary) if is_new(&self.binaries, id, MAX_BINARIES) => {
+                self.binaries.insert(id, symbols.open(binary));
+            }
+            Record::NativeFrame(id, frame) if is_new(&self.frames, id, MAX_FRAMES) => {
+                if let Some(&binary) = self.binaries.get(&frame.binary) {
+                    self.frames
+                        .insert(id, symbols.resolve(binary, frame.offset));
+                }
+            }
+            Record::PythonFrame(id, frame) if is_new(&self.frames, id, MAX_FRAMES) => {
+                self.frames.insert(id, [Rc::new(frame.into())].into());
+            }
+            Record::Stack(id, stack)
+                if is_new(&self.stacks, id, MAX_STACKS)
+                    && stack.frames.len() <= 2 * MAX_DEPTH
+                    && stack
+                        .frames
+                        .iter()
+                        .all(|frame| self.frames.contains_key(frame)) =>
+            {
+                let site = Rc::new(Site::of(&self.callers(&stack)));
+                let index = *self.site_indexes.entry(site).or_insert_with_key(|site| {
+                    self.sites.push(site.clone());
+                    self.sites.len() as SiteIndex - 1
+                });
+                self.stacks.insert(id, (stack, index));
+            }
+            _ => {}
+        }
+    }
+
+    fn callers(&self, stack: &Stack) -> Vec<Rc<Frame>> {
+        callers(stack.frames.iter().flat_map(|id| &*self.frames[id]))
+    }
+
+    pub fn site_of(&self, stack: u32) -> SiteIndex {
+        self.stacks.get(&stack).map_or(0, |&(_, site)| site)
+    }
+
+    pub fn call_stack(&self, stack: u32) -> CallStack {
+        self.stacks
+            .get(&stack)
+            .map_or_else(CallStack::default, |(stack, _)| CallStack {
+                frames: self.callers(stack),
+                is_cut: stack.is_cut,
+            })
+    }
+}

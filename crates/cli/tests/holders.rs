@@ -1,0 +1,353 @@
+//! Who holds the memory and what grows, for made-up programs, and any mix of the records about them.
+
+mod support;
+
+use gpumem_cli::format::Operation::*;
+use gpumem_cli::format::*;
+use gpumem_cli::report::findings::Findings;
+use gpumem_cli::report::perfetto::Export;
+use gpumem_cli::report::reader::Reader;
+use gpumem_cli::report::summary::{Growth, Summary};
+use gpumem_cli::report::symbols::Symbols;
+use gpumem_cli::report::{html, terminal};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use support::*;
+
+const SECOND: u64 = 1_000_000_000;
+const LINES: u32 = 4;
+
+/// Its stack N is line N of one file. Each call takes a microsecond.
+struct Program {
+    bytes: Vec<u8>,
+    time: u64,
+    launches: u64,
+    blocks: usize,
+}
+
+impl Program {
+    fn new() -> Program {
+        let mut bytes = start(Process {
+            records_gaps: true,
+            ..Process::default()
+        });
+        for line in 1..=LINES {
+            let frame = PythonFrame {
+                line,
+                file: "job.py".into(),
+                function: "main".into(),
+            };
+            Record::PythonFrame(line, frame).encode(&mut bytes);
+            Record::Stack(
+                line,
+                Stack {
+                    is_cut: false,
+                    frames: vec![line],
+                },
+            )
+            .encode(&mut bytes);
+        }
+        Program {
+            bytes,
+            time: 0,
+            launches: 0,
+            blocks: 0,
+        }
+    }
+
+    fn tick(&mut self) -> u64 {
+        self.time += 1000;
+        self.time
+    }
+
+    fn allocate(&mut self, stack: u32, requested: usize) -> usize {
+        self.blocks += 1;
+        let (time, rounded) = (
+            self.tick(),
+            event(AllocateMiss, self.blocks, requested.next_multiple_of(MIB)),
+        );
+        append(
+            &mut self.bytes,
+            time,
+            Event {
+                stack,
+                requested,
+                ..rounded
+            },
+        );
+        self.blocks
+    }
+
+    fn free(&mut self, block: usize) {
+        let time = self.tick();
+        append(&mut self.bytes, time, event(Free, block, 0));
+    }
+
+    fn launch(&mut self, count: u64) {
+        self.launches += count;
+        let (time, count) = (self.tick(), self.launches);
+        Record::Launches { time, count }.encode(&mut self.bytes);
+    }
+
+    /// Each step allocates at line 1, keeps the block and launches kernels.
+    fn steps(&mut self, steps: usize, launches: u64) -> Vec<usize> {
+        let step = |_| (self.allocate(1, MIB), self.launch(launches)).0;
+        (0..steps).map(step).collect()
+    }
+
+    fn run_out(&mut self) {
+        let (time, failure) = (self.tick(), OutOfMemory::default());
+        Record::OutOfMemory { time, failure }.encode(&mut self.bytes);
+    }
+
+    fn exit(mut self) -> Summary {
+        Record::Exit { time: self.tick() }.encode(&mut self.bytes);
+        summarize(&self.bytes)
+    }
+}
+
+type Named = (&'static str, fn(&mut Program));
+
+fn growth_of(run: impl FnOnce(&mut Program)) -> Growth {
+    let mut program = Program::new();
+    run(&mut program);
+    program.exit().growth
+}
+
+#[test]
+fn leaks_grow() {
+    let leaks: [Named; 10] = [
+        ("at each step", |job| drop(job.steps(1000, 300))),
+        ("at four steps", |job| drop(job.steps(4, 300))),
+        ("with no other call", |job| drop(job.steps(10, 0))),
+        ("from half way", |job| {
+            job.launch(10_000);
+            job.steps(100, 100);
+        }),
+        ("before a short last phase", |job| {
+            job.steps(100, 100);
+            job.launch(3000);
+        }),
+        ("after a library has allocated much more often", |job| {
+            (0..500).for_each(|_| _ = job.allocate(2, MIB));
+            job.steps(20, 1);
+        }),
+        ("before a slow exit", |job| {
+            job.steps(100, 1);
+            job.time += 10 * SECOND;
+        }),
+        ("in a list that is freed at the very end", |job| {
+            let blocks = job.steps(100, 100);
+            blocks.into_iter().for_each(|block| job.free(block));
+        }),
+        ("in a buffer that is replaced by a larger one", |job| {
+            for size in 1..50 {
+                let block = job.allocate(1, size * MIB);
+                job.launch(10);
+                job.free(block);
+            }
+            job.allocate(1, 50 * MIB);
+        }),
+        (
+            "at the very end, until memory runs out and all is freed",
+            |job| {
+                job.launch(1_000_000);
+                let blocks = job.steps(20, 0);
+                job.run_out();
+                blocks.into_iter().for_each(|block| job.free(block));
+                job.time += 5 * SECOND;
+            },
+        ),
+    ];
+    for (name, leak) in leaks {
+        assert_eq!(growth_of(leak), Growth::Found, "{name}");
+    }
+}
+
+#[test]
+fn healthy_programs_do_not() {
+    let programs: [Named; 11] = [
+        ("warms up, and needs one more block late", |job| {
+            job.steps(200, 3);
+            job.launch(50_000);
+            job.steps(1, 100);
+        }),
+        ("sets up in a loop, and launches once", |job| {
+            job.steps(100, 0);
+            job.launch(1);
+        }),
+        ("starts a library, and launches a few kernels", |job| {
+            job.steps(100, 0);
+            job.launch(2);
+            job.steps(100, 0);
+            job.launch(10);
+        }),
+        ("sets up, and then works unseen", |job| {
+            job.steps(100, 0);
+            job.time += 2 * SECOND;
+        }),
+        ("sets up with kernels, and then works unseen", |job| {
+            job.steps(100, 1);
+            job.time += 100 * SECOND;
+        }),
+        ("frees all that it gathered, and goes on", |job| {
+            let blocks = job.steps(100, 100);
+            blocks.into_iter().for_each(|block| job.free(block));
+            job.launch(1);
+        }),
+        ("fills a few arrays, and frees them", |job| {
+            let blocks = job.steps(8, 1);
+            blocks.into_iter().for_each(|block| job.free(block));
+        }),
+        ("allocates many at once, and frees them", |job| {
+            let blocks = job.steps(100, 0);
+            blocks.into_iter().for_each(|block| job.free(block));
+        }),
+        ("tries one size after another", |job| {
+            for size in 1..50 {
+                let block = job.allocate(1, size * MIB);
+                job.launch(10);
+                job.free(block);
+            }
+        }),
+        ("keeps the last ten results", |job| {
+            for step in 0..1000 {
+                let block = job.steps(1, 10)[0];
+                if step >= 10 {
+                    job.free(block - 10);
+                }
+            }
+        }),
+        ("recovers from a failure as it warms up", |job| {
+            job.steps(50, 5);
+            job.run_out();
+            job.steps(1, 20_000);
+        }),
+    ];
+    for (name, program) in programs {
+        assert_eq!(growth_of(program), Growth::None, "{name}");
+    }
+}
+
+#[test]
+fn a_rise_at_the_very_end_gets_a_note_and_no_all_clear() {
+    let mut program = Program::new();
+    program.launch(50_000);
+    program.steps(30, 10);
+    let summary = program.exit();
+    assert_eq!(summary.growth, Growth::Unknown);
+    assert!(summary.notes()[0].contains("the memory of job.py:1 rises"));
+}
+
+#[test]
+fn a_process_that_did_not_exit_gets_no_all_clear() {
+    let mut program = Program::new();
+    program.steps(2, 1000);
+    assert_eq!(summarize(&program.bytes).growth, Growth::Unknown);
+}
+
+fn any_record() -> impl Strategy<Value = Record> {
+    let id = || prop_oneof![8 => 0..8u32, 1 => any::<u32>()];
+    let number = || prop_oneof![0..5000u64, any::<u64>(), Just(u64::MAX)];
+    let text = || {
+        prop::sample::select(vec![
+            "",
+            "/",
+            "/dev/zero",
+            "/proc/self/mem",
+            "libnccl.so",
+            "</script><img>\x1b[2J\"é",
+        ])
+        .prop_map(String::from)
+    };
+    let operation =
+        prop::sample::select(vec![AllocateMiss, AllocateHit, Free, FreeToCache, Release]);
+    prop_oneof![
+        6 => (operation, 0..6usize, number(), -1..2, id(), number()).prop_map(|(operation, address, size, device, stack, time)| {
+            let event = Event { device, stack, ..event(operation, address, size as usize) };
+            Record::Event { time, thread: 1, event }
+        }),
+        1 => (id(), text(), any::<bool>(), any::<Vec<u8>>()).prop_map(|(id, path, is_program, build_id)| {
+            Record::Binary(id, Binary { is_program, build_id, path, ..Binary::default() })
+        }),
+        2 => (id(), id(), number()).prop_map(|(id, binary, offset)| Record::NativeFrame(id, NativeFrame { binary, offset })),
+        1 => (id(), id(), text(), text()).prop_map(|(id, line, file, function)| Record::PythonFrame(id, PythonFrame { line, file, function })),
+        2 => (id(), any::<bool>(), prop::collection::vec(id(), 0..4)).prop_map(|(id, is_cut, frames)| Record::Stack(id, Stack { is_cut, frames })),
+        1 => (number(), -1..3, id(), number(), number()).prop_map(|(time, device, stack, capacity, free)| {
+            let failure = OutOfMemory { device, stack, capacity, free, requested: free, cached: free, held_by_peers: free };
+            Record::OutOfMemory { time, failure }
+        }),
+        1 => (number(), text()).prop_map(|(time, why)| Record::Gap { time, gap: Gap { cause: Cause::Late, why } }),
+        1 => (number(), number()).prop_map(|(time, count)| Record::Launches { time, count }),
+    ]
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 500,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn each_line_holds_what_a_plain_replay_gives(calls in prop::collection::vec((0..=LINES, 1..3 * MIB), 1..60)) {
+        let (mut program, mut live) = (Program::new(), Vec::<(usize, u32, usize)>::new());
+        let (mut peak, mut at_peak) = (0, Vec::new());
+        for (line, number) in calls {
+            match line {
+                0 if live.is_empty() => {}
+                0 => program.free(live.swap_remove(number % live.len()).0),
+                _ => live.push((program.allocate(line, number), line, number)),
+            }
+            let level = live.iter().map(|block| block.2.next_multiple_of(MIB)).sum();
+            if level > peak {
+                (peak, at_peak) = (level, live.clone());
+            }
+        }
+        let traces = [program.exit()];
+        let lines = Findings::new(&traces, Vec::new()).lines;
+        for line in 1..=LINES {
+            let sum = |blocks: &[(usize, u32, usize)]| blocks.iter().filter(|block| block.1 == line).map(|block| block.2 as u64).sum();
+            let found = lines.iter().find(|found| found.key.place() == format!("job.py:{line}"));
+            let found = found.map_or((0, 0), |found| (found.total.at_peak_bytes, found.total.at_end_bytes));
+            prop_assert_eq!(found, (sum(&at_peak), sum(&live)));
+        }
+    }
+
+    #[test]
+    fn a_record_reads_back_as_it_was_written(record in any_record()) {
+        let mut bytes = Vec::new();
+        record.encode(&mut bytes);
+        prop_assert_eq!(Record::decode(bytes[2].into(), &bytes[PREFIX_BYTES..]), Ok(Some(record)));
+    }
+
+    #[test]
+    fn any_records_with_any_damage_give_every_output(
+        records in prop::collection::vec(any_record(), 0..60),
+        edits in prop::collection::vec(any::<(prop::sample::Index, u8)>(), 0..2),
+    ) {
+        let mut bytes = Program::new().bytes;
+        let header = start(Process::default()).len();
+        records.iter().for_each(|record| record.encode(&mut bytes));
+        for (at, byte) in edits {
+            *at.get_mut(&mut bytes[header..]) = byte;
+        }
+        let (reader, mut symbols) = (Reader::new(&bytes[..]).unwrap(), Symbols::default());
+        let mut export = Export::new(Box::new(std::io::sink()), 0, 1);
+        let track = export.track(&reader.process);
+        let traces = [Summary::read("test".into(), reader, &mut symbols, Some(track)).unwrap()];
+        let findings = Findings::new(&traces, symbols.notes());
+        let held: u64 = findings.libraries.iter().map(|group| group.total.at_end_bytes).sum();
+        prop_assert!(held <= traces[0].figures.devices.iter().map(|device| device.unfreed_bytes).sum());
+        prop_assert!(findings.incomplete.is_empty() || findings.growth != Growth::None);
+        let has_reason = !(findings.incomplete.is_empty() && findings.notes.is_empty());
+        prop_assert!(has_reason || findings.growth != Growth::Unknown);
+        let (mut text, mut page) = (Vec::new(), Vec::new());
+        terminal::write(&mut text, &findings).unwrap();
+        html::write(&mut page, &findings).unwrap();
+        serde_json::to_string(&findings).unwrap();
+        prop_assert!(!String::from_utf8(text).unwrap().contains("\x1b[2J"));
+        prop_assert!(!String::from_utf8(page).unwrap().contains("<img"));
+    }
+}

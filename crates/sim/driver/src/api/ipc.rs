@@ -1,0 +1,44 @@
+//! CUDA's own IPC, for plain memory.
+
+use super::memory::free_when_idle;
+use super::prelude::*;
+use crate::model::ticket::{Purpose, Ticket};
+
+entry_points!(
+    #[export(cuIpcGetMemHandle = 4010)]
+    fn get(gpu: &mut Gpu, out: Out<Ticket>, address: usize) -> Status {
+        gpu.current()?;
+        let (base, region) = gpu.memory.find(address).ok_or(INVALID_VALUE)?;
+        ensure(region.kind == Kind::Plain, INVALID_VALUE)?;
+        let mut ticket = Ticket::for_region(base, region, gpu.driver.process)?;
+        // A handle names a place in a block, so a small buffer's successor there has the same one.
+        ticket.buffer_id = 0;
+        out.set(ticket.sealed(Purpose::Ipc))
+    }
+
+    #[export(cuIpcOpenMemHandle = 4010, cuIpcOpenMemHandle_v2 = 11000)]
+    fn open(gpu: &mut Gpu, out: Out<usize>, ticket: Ticket, flags: u32) -> Status {
+        let (context, device) = gpu.current()?;
+        ensure(flags <= 1, INVALID_VALUE)?;
+        ensure(
+            ticket.checked(Purpose::Ipc)?.origin != gpu.driver.process,
+            INVALID_CONTEXT,
+        )?;
+        out.set_with(|| gpu.import_region(&ticket, Kind::Opened, context, device))
+    }
+
+    #[export(cuIpcCloseMemHandle = 4010)]
+    fn close(gpu: &mut Gpu, address: usize) -> Status {
+        gpu.current()?;
+        gpu.memory.starting_at(address, &[Kind::Opened])?;
+        let key = *gpu.memory.opened_at.get(&address).ok_or(INVALID_VALUE)?;
+        if let Some(opened) = gpu.memory.opened.get_mut(&key).filter(|it| it.count > 1) {
+            opened.count -= 1;
+            return Ok(());
+        }
+        // An open during the wait gets a mapping of its own.
+        gpu.memory.opened.remove(&key);
+        gpu.memory.opened_at.remove(&address);
+        free_when_idle(gpu, address, &[Kind::Opened])
+    }
+);

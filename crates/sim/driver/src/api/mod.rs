@@ -1,0 +1,71 @@
+//! The driver's entry points, by subject. `CUdeviceptr` and every handle are `usize` here.
+
+mod capture;
+mod context;
+mod copy;
+mod device;
+mod endpoint;
+mod event;
+mod graph;
+mod host;
+mod ipc;
+mod kernel;
+mod memory;
+mod module;
+mod pointer;
+mod pool;
+mod process;
+mod stream;
+mod vmm;
+
+use crate::entry::Entry;
+
+mod prelude {
+    pub use crate::model::memory::{Kind, Region, Rights};
+    pub use crate::model::work::Op;
+    pub use crate::model::{Gpu, Handle};
+    pub use gpumem_sim_common::args::{In, Out, Text};
+    pub use gpumem_sim_common::settings::PAGE;
+    pub use gpumem_sim_common::status::*;
+    pub use std::ffi::c_char;
+}
+
+pub fn entries() -> impl Iterator<Item = &'static Entry> {
+    let subjects = [
+        capture::ENTRIES,
+        context::ENTRIES,
+        copy::ENTRIES,
+        device::ENTRIES,
+        endpoint::ENTRIES,
+        event::ENTRIES,
+        graph::ENTRIES,
+        host::ENTRIES,
+        ipc::ENTRIES,
+        kernel::ENTRIES,
+        memory::ENTRIES,
+        module::ENTRIES,
+        pointer::ENTRIES,
+        pool::ENTRIES,
+        process::ENTRIES,
+        stream::ENTRIES,
+        vmm::ENTRIES,
+    ];
+    subjects.into_iter().flatten().copied()
+}
+
+pub fn entry_named(name: &str) -> Option<&'static Entry> {
+    entries().find(|entry| entry.name == name)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_export_list_names_every_entry_point() {
+        let mut names: Vec<_> = super::entries().map(|entry| entry.name).collect();
+        names.sort_unstable();
+        let listed = include_str!("../../exports.txt")
+            .lines()
+            .filter(|name| name.starts_with("cu"));
+        assert_eq!(listed.collect::<Vec<_>>(), names);
+    }
+}

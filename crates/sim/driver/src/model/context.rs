@@ -1,0 +1,140 @@
+//! Contexts, and what ends with them.
+
+use super::work::TaskId;
+use super::{Gpu, Handle};
+use gpumem_sim_common::status::*;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+pub struct Context {
+    pub device: usize,
+    /// Unlike the handle, this changes when a primary context is made again.
+    pub id: u64,
+    pub flags: u32,
+    /// The contexts whose memory this one's kernels may use.
+    pub peers: Vec<Handle>,
+    /// An error of queued work, which stays until the context ends.
+    pub fault: Status,
+    /// The legacy stream under 0, and each thread's stream under its id.
+    pub default_streams: std::collections::HashMap<usize, Handle>,
+    /// The streams that synchronise with the legacy one.
+    pub blocking_streams: Vec<Handle>,
+    /// The last work of such streams that have been destroyed.
+    pub orphans: Vec<TaskId>,
+    /// What all new work comes after, by `cuCtxWaitEvent`.
+    pub awaited: Vec<TaskId>,
+    /// How many threads wait in a free. Meanwhile others cannot launch or allocate.
+    pub waiting_frees: usize,
+}
+
+impl Context {
+    pub fn new(device: usize, flags: u32) -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+        Self {
+            device,
+            id: NEXT_ID.fetch_add(1, Relaxed),
+            flags,
+            peers: Vec::new(),
+            fault: Ok(()),
+            default_streams: Default::default(),
+            blocking_streams: Vec::new(),
+            orphans: Vec::new(),
+            awaited: Vec::new(),
+            waiting_frees: 0,
+        }
+    }
+}
+
+impl Gpu {
+    /// `handle`, or the thread's current context for NULL, whether or not it is still alive.
+    pub fn named_or_current(&mut self, handle: Handle) -> Status<Handle> {
+        match handle {
+            0 => self
+                .thread()
+                .contexts
+                .last()
+                .copied()
+                .ok_or(INVALID_CONTEXT),
+            _ => Ok(handle),
+        }
+    }
+
+    /// A live context; NULL means the current one.
+    pub fn context(&mut self, handle: Handle) -> Status<(Handle, &mut Context)> {
+        let found = self.named_or_current(handle)?;
+        let was_one = handle == 0 || self.primary_device(handle).is_some();
+        let missing = if was_one {
+            CONTEXT_IS_DESTROYED
+        } else {
+            INVALID_CONTEXT
+        };
+        Ok((found, self.contexts.get(found).map_err(|_| missing)?))
+    }
+
+    /// The current context and its device.
+    pub fn current(&mut self) -> Status<(Handle, usize)> {
+        self.context(0)
+            .map(|(handle, context)| (handle, context.device))
+    }
+
+    pub fn primary_device(&self, handle: Handle) -> Option<usize> {
+        self.devices
+            .iter()
+            .position(|device| device.primary == handle)
+    }
+
+    pub fn fault(&mut self, context: Handle) -> Status {
+        self.context(context)?.1.fault
+    }
+
+    pub fn wait_for_context(&mut self, context: Handle) {
+        let tasks = self.work.of_context(context);
+        self.wait_for(&tasks);
+        self.memory.remove_spent(None);
+    }
+
+    /// Waits as a free does: other threads cannot queue work on the context until it is over.
+    pub fn wait_blocking_launches(&mut self, handle: Handle) {
+        let Ok(context) = self.contexts.get(handle) else {
+            return;
+        };
+        context.waiting_frees += 1;
+        let id = context.id;
+        self.wait_for_context(handle);
+        if let Some(context) = self.contexts.0.get_mut(&handle).filter(|it| it.id == id) {
+            context.waiting_frees -= 1;
+        }
+        self.driver.progress.notify_all();
+    }
+
+    /// Begins a call that a waiting free blocks. NULL means the current context.
+    pub fn wait_for_frees(&mut self, handle: Handle) -> Status {
+        let (handle, _) = self.context(handle)?;
+        self.wait_until(|state| {
+            let context = state.contexts.0.get(&handle);
+            context.is_none_or(|it| it.waiting_frees == 0)
+        });
+        Ok(())
+    }
+
+    /// VMM and pool memory belong to no context, and survive.
+    pub fn destroy_context(&mut self, handle: Handle) {
+        self.wait_for_context(handle);
+        self.contexts.0.remove(&handle);
+        self.contexts
+            .0
+            .values_mut()
+            .for_each(|other| other.peers.retain(|&peer| peer != handle));
+        self.captures
+            .open
+            .retain(|_, capture| capture.context != handle);
+        self.streams.0.retain(|_, stream| stream.context != handle);
+        self.events.0.retain(|_, event| event.context != handle);
+        self.modules
+            .0
+            .retain(|_, module| module.context != Some(handle));
+        for library in self.modules.0.values_mut() {
+            library.globals.retain(|&(context, _), _| context != handle);
+        }
+        self.memory.remove_owned_by(handle);
+    }
+}

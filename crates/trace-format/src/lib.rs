@@ -1,0 +1,315 @@
+//! The bytes of a trace, as `docs/trace-format.md` describes them.
+
+#[macro_use]
+mod fields;
+
+use fields::Field;
+
+pub const MAGIC: [u8; 8] = *b"GPUMEMTR";
+/// Rises only for a change that an older reader would misread. New kinds of record, new codes and
+/// new fields at the end of a record keep it.
+pub const VERSION: u32 = 1;
+pub const PREAMBLE_BYTES: usize = 12;
+/// A record starts with its whole length and its kind, 16 bits each.
+pub const PREFIX_BYTES: usize = 4;
+pub const MAX_TEXT_BYTES: usize = 1024;
+/// A stack keeps this many of its innermost native frames, and as many Python frames.
+pub const MAX_DEPTH: usize = 128;
+/// Ids count from 1 up to these limits, and 0 means none.
+pub const MAX_STACKS: u32 = 1 << 16;
+pub const MAX_FRAMES: u32 = 1 << 17;
+pub const MAX_BINARIES: u32 = 1 << 12;
+
+const PROCESS: u16 = 1;
+const EVENT: u16 = 2;
+const EXIT: u16 = 3;
+const BINARY: u16 = 4;
+const NATIVE_FRAME: u16 = 5;
+const PYTHON_FRAME: u16 = 6;
+const STACK: u16 = 7;
+const OUT_OF_MEMORY: u16 = 8;
+const GAP: u16 = 9;
+const LAUNCHES: u16 = 10;
+
+macro_rules! codes {
+    ($name:ident { $($(#[$doc:meta])* $variant:ident = $code:literal,)* }) => {
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub enum $name { $($(#[$doc])* $variant = $code,)* }
+
+        impl $name {
+            fn from_code(code: u8) -> Option<Self> {
+                match code {
+                    $($code => Some(Self::$variant),)*
+                    _ => None,
+                }
+            }
+        }
+    };
+}
+
+codes!(Operation {
+    AllocateMiss = 1,
+    AllocateHit = 2,
+    /// The program's free; the memory goes.
+    Free = 3,
+    /// The program's free; a cache keeps the memory.
+    FreeToCache = 4,
+    /// A cache gives memory back to the driver.
+    Release = 5,
+    Export = 6,
+    MapMiss = 7,
+    MapHit = 8,
+    Unmap = 9,
+});
+
+codes!(Source {
+    Nccl = 1,
+    Malloc = 2,
+    Managed = 3,
+    Pool = 4,
+    Vmm = 5,
+    Gsan = 6,
+    Ipc = 7,
+});
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Event {
+    pub operation: Operation,
+    pub source: Source,
+    pub device: i32,
+    pub address: usize,
+    /// As held, after rounding.
+    pub size: usize,
+    pub requested: usize,
+    /// The call's time on the host; 0 if it was not timed.
+    pub nanoseconds: u64,
+    /// Where an allocation was made; 0 if that is not known.
+    pub stack: u32,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Process {
+    /// Nanoseconds since 1970 at the trace's time 0.
+    pub started: u64,
+    pub pid: u32,
+    pub rank: Option<u32>,
+    pub host: String,
+    pub program: String,
+    pub visible_devices: String,
+    pub version: String,
+    /// The first release recorded no stacks, gaps, launches or failures.
+    pub records_gaps: bool,
+}
+
+codes!(Cause {
+    Off = 1,
+    Late = 2,
+    Lost = 3,
+});
+
+stored! {
+    /// A program or a shared library, with what tells it from another build.
+    Binary {
+        is_program: bool,
+        file_bytes: u64,
+        /// Seconds since 1970.
+        modified: u64,
+        build_id: Vec<u8>,
+        path: String,
+    }
+
+    NativeFrame {
+        binary: u32,
+        /// The return address, less the binary's load bias.
+        offset: u64,
+    }
+
+    PythonFrame {
+        line: u32,
+        file: String,
+        function: String,
+    }
+
+    Stack {
+        /// It had more than [`MAX_DEPTH`] frames of one sort.
+        is_cut: bool,
+        /// The native frames and then Python's, each from the innermost outwards.
+        frames: Vec<u32>,
+    }
+
+    /// A request that failed although the caches had given way.
+    OutOfMemory {
+        device: i32,
+        stack: u32,
+        /// 0 if the call names no size.
+        requested: u64,
+        capacity: u64,
+        free: u64,
+        /// What the caches held when the request first failed.
+        cached: u64,
+        /// What this process had freed and its peers still mapped.
+        held_by_peers: u64,
+    }
+}
+
+impl OutOfMemory {
+    /// Stands for the free memory where there is no context to ask in.
+    pub const UNKNOWN: u64 = u64::MAX;
+    /// Stands for the device of a call that has no context, such as the one that makes the first.
+    pub const NO_DEVICE: i32 = -1;
+}
+
+/// Why a trace lacks some of the process's calls.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Gap {
+    pub cause: Cause,
+    pub why: String,
+}
+
+/// Times are nanoseconds since the trace began, and never fall.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Record {
+    Process(Process),
+    Event {
+        time: u64,
+        thread: u32,
+        event: Event,
+    },
+    Exit {
+        time: u64,
+    },
+    Binary(u32, Binary),
+    NativeFrame(u32, NativeFrame),
+    PythonFrame(u32, PythonFrame),
+    Stack(u32, Stack),
+    OutOfMemory {
+        time: u64,
+        failure: OutOfMemory,
+    },
+    Gap {
+        time: u64,
+        gap: Gap,
+    },
+    /// How many kernels and graphs the process has launched so far.
+    Launches {
+        time: u64,
+        count: u64,
+    },
+}
+
+/// A record of a known kind that ends before its fields do.
+#[derive(Debug, PartialEq, Eq)]
+pub struct TooShort;
+
+pub fn encode_preamble(out: &mut Vec<u8>) {
+    out.extend(MAGIC);
+    out.extend(VERSION.to_le_bytes());
+}
+
+macro_rules! put {
+    ($out:ident: $($field:expr),*) => {{ $($field.put($out);)* }};
+}
+
+impl Record {
+    pub fn encode(&self, out: &mut Vec<u8>) {
+        let start = out.len();
+        out.extend([0; 2]);
+        match self {
+            Record::Process(process) => {
+                put!(out: PROCESS, process.pid, process.started, process.rank.unwrap_or(u32::MAX));
+                put!(out: process.host, process.program, process.visible_devices, process.version);
+                put!(out: process.records_gaps);
+            }
+            Record::Event {
+                time,
+                thread,
+                event,
+            } => {
+                put!(out: EVENT, event.operation as u8, event.source as u8, 0u16, event.device);
+                put!(out: thread, time, event.address as u64, event.size as u64);
+                put!(out: event.requested as u64, event.nanoseconds);
+                if event.stack != 0 {
+                    put!(out: event.stack);
+                }
+            }
+            Record::Exit { time } => put!(out: EXIT, time),
+            Record::Binary(id, binary) => put!(out: BINARY, id, binary),
+            Record::NativeFrame(id, frame) => put!(out: NATIVE_FRAME, id, frame),
+            Record::PythonFrame(id, frame) => put!(out: PYTHON_FRAME, id, frame),
+            Record::Stack(id, stack) => put!(out: STACK, id, stack),
+            Record::OutOfMemory { time, failure } => put!(out: OUT_OF_MEMORY, time, failure),
+            Record::Gap { time, gap } => put!(out: GAP, time, gap.cause as u8, gap.why),
+            Record::Launches { time, count } => put!(out: LAUNCHES, time, count),
+        }
+        let length = (out.len() - start) as u16;
+        out[start..start + 2].copy_from_slice(&length.to_le_bytes());
+    }
+
+    /// `body` is what follows the prefix. `None` for a kind or a code from a later release.
+    pub fn decode(kind: u16, mut body: &[u8]) -> Result<Option<Record>, TooShort> {
+        let rest = &mut body;
+        Ok(Some(match kind {
+            PROCESS => Record::Process(Process {
+                pid: take(rest)?,
+                started: take(rest)?,
+                rank: Some(take(rest)?).filter(|&rank| rank != u32::MAX),
+                host: take(rest)?,
+                program: take(rest)?,
+                visible_devices: take(rest)?,
+                version: take(rest)?,
+                records_gaps: take(rest).unwrap_or(false),
+            }),
+            EVENT => return decode_event(rest),
+            EXIT => Record::Exit { time: take(rest)? },
+            BINARY => Record::Binary(take(rest)?, take(rest)?),
+            NATIVE_FRAME => Record::NativeFrame(take(rest)?, take(rest)?),
+            PYTHON_FRAME => Record::PythonFrame(take(rest)?, take(rest)?),
+            STACK => Record::Stack(take(rest)?, take(rest)?),
+            OUT_OF_MEMORY => Record::OutOfMemory {
+                time: take(rest)?,
+                failure: take(rest)?,
+            },
+            GAP => Record::Gap {
+                time: take(rest)?,
+                gap: Gap {
+                    // A gap must never be skipped, whatever a later release gives as its cause.
+                    cause: Cause::from_code(take(rest)?).unwrap_or(Cause::Lost),
+                    why: take(rest)?,
+                },
+            },
+            LAUNCHES => Record::Launches {
+                time: take(rest)?,
+                count: take(rest)?,
+            },
+            _ => return Ok(None),
+        }))
+    }
+}
+
+fn take<T: Field>(rest: &mut &[u8]) -> Result<T, TooShort> {
+    T::take(rest)
+}
+
+fn decode_event(rest: &mut &[u8]) -> Result<Option<Record>, TooShort> {
+    let [operation, source, _, _] = u32::take(rest)?.to_le_bytes();
+    let (Some(operation), Some(source)) =
+        (Operation::from_code(operation), Source::from_code(source))
+    else {
+        return Ok(None);
+    };
+    let device = take(rest)?;
+    Ok(Some(Record::Event {
+        thread: take(rest)?,
+        time: take(rest)?,
+        event: Event {
+            operation,
+            source,
+            device,
+            address: u64::take(rest)? as usize,
+            size: u64::take(rest)? as usize,
+            requested: u64::take(rest)? as usize,
+            nanoseconds: take(rest)?,
+            stack: take(rest).unwrap_or(0),
+        },
+    }))
+}

@@ -1,0 +1,119 @@
+#include "answers.h"
+
+#include <dlfcn.h>
+
+void *symbol_of(enum caller caller, const char *name)
+{
+    static const char *const files[] = {
+        [OPEN_MPI] = "libmpi-open.so", [UCX] = "libuct-mock.so",
+        [MPICH_4_0] = "libmpi-4.0.so", [MPICH_5_0] = "libmpi-5.0.so",
+        [NCCL_LIBRARY] = "libnccl-mock.so", [HOLDS_NCCL] = "libframework.so",
+        [OLDER_UCX] = "libuct-older.so",
+    };
+    void *library = dlopen(fixture(files[caller]), RTLD_NOW);
+    CHECK(library != NULL);
+    return dlsym(library, name);
+}
+
+const char *setting_read_by(enum caller caller)
+{
+    const char *(*read_variable)(const char *) = symbol_of(caller, "read_variable");
+    const char *value = read_variable("MPIR_CVAR_CH4_IPC_GPU_HANDLE_CACHE");
+    return value ? value : "unset";
+}
+
+void call_as(enum caller caller, step_fn *step, void *state)
+{
+    use_device(0);
+    if (caller == PROGRAM) {
+        return step(state);
+    }
+    if (caller == MPICH_4_0 || caller == MPICH_5_0) {
+        setting_read_by(caller);
+    }
+    ((void (*)(step_fn *, void *))symbol_of(caller, "call_from_here"))(step, state);
+}
+
+static void ask(void *state)
+{
+    struct message *it = state;
+    CUdeviceptr address = DEVICE_ADDRESS(it->ptr);
+    CHECK_OK(cuMemGetAddressRange((CUdeviceptr *)&it->base, &it->length, address));
+    CHECK_OK(cuPointerGetAttribute(&it->id, CU_POINTER_ATTRIBUTE_BUFFER_ID, address));
+    CHECK_OK(cuPointerGetAttribute(&it->is_capable, CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
+                                   address));
+    bool names_base = it->caller == MPICH_4_0 || it->caller == MPICH_5_0;
+    it->code = cuIpcGetMemHandle(&it->handle, names_base ? DEVICE_ADDRESS(it->base) : address);
+}
+
+struct message describe(enum caller caller, char *ptr)
+{
+    struct message message = {.caller = caller, .ptr = ptr};
+    call_as(caller, ask, &message);
+    return message;
+}
+
+struct message message_new(enum caller caller, char *ptr, size_t size, uint32_t seed)
+{
+    write_pattern(ptr, size, seed);
+    struct message message = describe(caller, ptr);
+    CHECK_OK(message.code);
+    message.size = size;
+    message.seed = seed;
+    return message;
+}
+
+bool same_handle(const struct message *one, const struct message *other)
+{
+    return memcmp(&one->handle, &other->handle, sizeof one->handle) == 0;
+}
+
+static void open_handle(void *state)
+{
+    struct message *it = state;
+    it->code = cuIpcOpenMemHandle((CUdeviceptr *)&it->opened, it->handle,
+                                  CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
+}
+
+static void close_handle(void *state)
+{
+    struct message *it = state;
+    it->code = cuIpcCloseMemHandle(DEVICE_ADDRESS(it->opened));
+}
+
+void try_open(void *state)
+{
+    call_as(((struct message *)state)->caller, open_handle, state);
+}
+
+void read_again(void *state)
+{
+    struct message *it = state;
+    CHECK_PATTERN(it->opened + (it->ptr - it->base), it->size, it->seed);
+}
+
+void open_and_read(void *state)
+{
+    try_open(state);
+    CHECK_OK(((struct message *)state)->code);
+    read_again(state);
+}
+
+void try_close(void *state)
+{
+    call_as(((struct message *)state)->caller, close_handle, state);
+}
+
+void close_it(void *state)
+{
+    try_close(state);
+    CHECK_OK(((struct message *)state)->code);
+}
+
+void wait_until_unmapped(void *state)
+{
+    struct message *it = state;
+    gpumem_pointer_info_t info;
+    char *ptr = it->opened + (it->ptr - it->base);
+    WAIT_UNTIL(gpumem_pointer_query(ptr, &info) == 0 && info.device < 0);
+}

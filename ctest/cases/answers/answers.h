@@ -1,0 +1,45 @@
+/* CUDA's own IPC calls under the preload library, made on behalf of each kind of caller. */
+#ifndef SUITE_ANSWERS_H
+#define SUITE_ANSWERS_H
+
+#include "support.h"
+
+#define CASE(id, ...) TEST(id, .modes = INTERCEPT_ON, ##__VA_ARGS__)
+#define SHAREABLE CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+
+enum caller { PROGRAM, OPEN_MPI, UCX, MPICH_4_0, MPICH_5_0, NCCL_LIBRARY, HOLDS_NCCL, OLDER_UCX };
+
+struct message {
+    enum caller caller;
+    char *ptr; /* what is sent, in the exporter */
+    size_t size;
+    uint32_t seed;
+    CUresult code; /* of the last call that may fail */
+    CUipcMemHandle handle;
+    char *base;
+    size_t length;
+    uint64_t id;
+    unsigned is_capable;
+    char *opened; /* in the importer */
+};
+
+void *symbol_of(enum caller caller, const char *name);
+/* What `caller` finds in the variable for MPICH's handle cache, or "unset". */
+const char *setting_read_by(enum caller caller);
+void call_as(enum caller caller, step_fn *step, void *state);
+
+/* Asks for the range, the attributes and the handle, as `caller` does. */
+struct message describe(enum caller caller, char *ptr);
+/* Also writes the pattern, and must get a handle. */
+struct message message_new(enum caller caller, char *ptr, size_t size, uint32_t seed);
+bool same_handle(const struct message *one, const struct message *other);
+
+/* The importer's steps. Each takes a struct message. */
+step_fn try_open;
+step_fn open_and_read;
+step_fn read_again;
+step_fn try_close;
+step_fn close_it;
+step_fn wait_until_unmapped;
+
+#endif

@@ -1,0 +1,176 @@
+/* Giving memory back waits for no work of the program's, and other processes can ask for it. */
+#include "preload.h"
+
+#include <pthread.h>
+
+#define CACHED (256 * MIB)
+
+static void fill_both_caches(void)
+{
+    use_device(0);
+    CHECK_OK(ncclMemFree(nccl_alloc(CACHED)));
+    cached_block(CACHED);
+    wait_until_clean();
+    CHECK_EQ(stats().cached_bytes + stats().malloc_cached_bytes, 2 * CACHED);
+}
+
+CASE(nothing_that_gives_memory_back_waits_for_unfinished_work, .exclusive = true)
+{
+    struct gate gate;
+    void *ptr;
+    fill_both_caches();
+    char *pending = nccl_alloc(PAGE);
+    gate_close(&gate);
+    CHECK_OK(ncclMemFree(pending));
+    size_t reported = free_device_bytes();
+    CHECK_EQ(cudaMalloc(&ptr, reported + GIB), cudaErrorMemoryAllocation);
+    CHECK_EQ(stats().cached_bytes + stats().malloc_cached_bytes, 0);
+    gate_open(&gate);
+
+    doing("an allocation that needs the cached memory");
+    fill_both_caches();
+    gate_close(&gate);
+    ptr = cuda_alloc(free_device_bytes() - CACHED / 2);
+    gate_open(&gate);
+    CHECK_OK(cudaFree(ptr));
+
+    doing("a trim");
+    fill_both_caches();
+    gate_close(&gate);
+    CHECK_OK(gpumem_trim());
+    CHECK_EQ(stats().cached_bytes + stats().malloc_cached_bytes, 0);
+    gate_open(&gate);
+}
+
+CASE(a_block_whose_fence_does_not_pass_is_released)
+{
+    struct gate gate;
+    char *block = nccl_alloc(PAGE);
+    gate_close(&gate);
+    CHECK_OK(ncclMemFree(block));
+    WAIT_UNTIL(stats().cached_bytes == 0);
+    gate_open(&gate);
+}
+
+static void work_for_a_while(void *unused)
+{
+    (void)unused;
+    sleep_ms(200);
+}
+
+/* Stock would have waited in the free, and then have had the memory. */
+CASE(a_full_device_waits_for_the_work_that_a_free_did_not, .exclusive = true,
+     .env = {"GPUMEM_MALLOC_WAIT=off"})
+{
+    char *ptr = cuda_alloc(CACHED);
+    size_t wanted = free_device_bytes() + CACHED / 2;
+    CHECK_OK(cudaLaunchHostFunc(new_stream(), work_for_a_while, NULL));
+    CHECK_OK(cudaFree(ptr));
+    cuda_alloc(wanted);
+}
+
+struct frees {
+    char *plain;
+    char *block;
+    int codes[2];
+};
+
+static void free_in_host_function(void *state)
+{
+    struct frees *frees = state;
+    frees->codes[0] = (int)cuMemFree(DEVICE_ADDRESS(frees->plain));
+    frees->codes[1] = (int)ncclMemFree(frees->block);
+    gpumem_trim();
+}
+
+IN_BOTH_WAIT_MODES(calls_that_the_driver_refuses_lose_no_memory)
+{
+    struct frees frees = {cuda_alloc(PAGE), nccl_alloc(PAGE), {0}};
+    char *cached = cached_block(4 * MIB);
+    cudaStream_t stream = new_stream();
+    CHECK_OK(cudaLaunchHostFunc(stream, free_in_host_function, &frees));
+    CHECK_OK(cudaStreamSynchronize(stream));
+    CHECK_EQ(frees.codes[0], CUDA_ERROR_NOT_PERMITTED);
+    CHECK_OK(frees.codes[1]);
+    CHECK_OK(cudaDeviceSynchronize());
+    CHECK(cached_block(4 * MIB) == cached);
+    CHECK_OK(cudaFree(frees.plain));
+    CHECK_OK(cudaDeviceSynchronize());
+    CHECK_OK(gpumem_trim());
+    CHECK(!driver_holds(cached) && !driver_holds(frees.plain) && !driver_holds(frees.block));
+}
+
+static void *abandon_a_capture(void *unused)
+{
+    use_device(0);
+    CHECK_OK(cudaStreamBeginCapture(cudaStreamPerThread, cudaStreamCaptureModeRelaxed));
+    return unused;
+}
+
+CASE(a_capture_that_ends_with_its_thread_does_not_stop_the_cache, .needs = GPU)
+{
+    pthread_t thread;
+    cached_block(4 * MIB);
+    CHECK_OK(pthread_create(&thread, NULL, abandon_a_capture, NULL));
+    CHECK_OK(pthread_join(thread, NULL));
+    cuda_alloc(4 * MIB);
+    CHECK_EQ(stats().malloc_hits, 1);
+}
+
+CASE(a_capture_that_ends_in_errors_does_not_stop_the_cache, .needs = SIMULATOR)
+{
+    cudaGraph_t graph;
+    cudaStream_t stream = new_stream();
+    cached_block(4 * MIB);
+    CHECK_OK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+    CHECK_NE(cudaDeviceSynchronize(), cudaSuccess);
+    CHECK_OK(SIM(fail)("cuStreamIsCapturing", 1, CUDA_ERROR_UNKNOWN));
+    CHECK_EQ(cudaStreamEndCapture(stream, &graph), cudaErrorStreamCaptureInvalidated);
+    cuda_alloc(4 * MIB);
+    CHECK_EQ(stats().malloc_hits, 1);
+}
+
+static void step_fill_both_caches(void *unused)
+{
+    (void)unused;
+    fill_both_caches();
+}
+
+static void step_begin_endless_work(void *unused)
+{
+    static struct gate gate;
+    (void)unused;
+    gate_close(&gate);
+}
+
+/* Gives the memory that is free once the peer's caches are empty. */
+static size_t start_busy_peer(struct peer *peer)
+{
+    use_device(0);
+    *peer = peer_start(NULL);
+    ON_PEER(*peer, step_fill_both_caches, &(int){0});
+    ON_PEER(*peer, step_begin_endless_work, &(int){0});
+    return free_device_bytes() + 2 * CACHED;
+}
+
+CASE(another_process_gives_way_when_it_is_asked, .exclusive = true,
+     .env = {"GPUMEM_CACHE_IDLE=1h"})
+{
+    struct peer peer;
+    void *ptr;
+    size_t wanted = start_busy_peer(&peer) - CACHED / 2;
+    /* A starved peer may miss its 100 ms. It would not give way unasked within this wait. */
+    WAIT_UNTIL(cudaMalloc(&ptr, wanted) == cudaSuccess);
+    CHECK_EQ(peer_stats(peer).malloc_cached_bytes, 0);
+    peer_kill(peer);
+}
+
+CASE(a_stopped_process_is_not_waited_for, .exclusive = true)
+{
+    struct peer peer;
+    void *ptr;
+    size_t wanted = start_busy_peer(&peer) - CACHED / 2;
+    peer_stop(peer);
+    CHECK_EQ(cudaMalloc(&ptr, wanted), cudaErrorMemoryAllocation);
+    peer_kill(peer);
+}

@@ -1,0 +1,152 @@
+//! How much device memory the cached blocks stand for. The driver takes memory in pages, packs
+//! small allocations into them, and gives a page back only when all of it is free.
+
+use slab::Slab;
+
+use crate::base::sync::{Map, new_map};
+use crate::driver::PAGE;
+
+/// A larger allocation has its pages to itself.
+pub const LARGEST_SMALL: usize = PAGE / 2;
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Footprint {
+    /// The pages that hold a cached block.
+    pub pinned: usize,
+    /// Those of them that hold no live one.
+    pub releasable: usize,
+}
+
+/// Where a block lies.
+#[derive(Debug, Clone, Copy)]
+pub enum Place {
+    OwnPages { bytes: usize },
+    SharedPage { index: usize },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Use {
+    Absent,
+    Live,
+    Cached,
+}
+
+struct Page {
+    number: usize,
+    live: u32,
+    cached: u32,
+}
+
+impl Page {
+    #[inline(always)]
+    fn footprint(&self) -> Footprint {
+        let pinned = usize::from(self.cached > 0) * PAGE;
+        let releasable = usize::from(self.live == 0) * pinned;
+        Footprint { pinned, releasable }
+    }
+}
+
+/// The pages that small blocks share.
+pub struct Pages {
+    all: Slab<Page>,
+    by_number: Map<usize, usize>,
+}
+
+impl Pages {
+    pub const fn new() -> Pages {
+        Pages {
+            all: Slab::new(),
+            by_number: new_map(),
+        }
+    }
+
+    /// The block is [`Use::Absent`] until its first [`Self::change`].
+    pub fn place(&mut self, base: usize, size: usize) -> Place {
+        if size > LARGEST_SMALL {
+            return Place::OwnPages {
+                bytes: size.next_multiple_of(PAGE),
+            };
+        }
+        let (number, live, cached) = (base / PAGE, 0, 0);
+        let new = || {
+            self.all.insert(Page {
+                number,
+                live,
+                cached,
+            })
+        };
+        Place::SharedPage {
+            index: *self.by_number.entry(number).or_insert_with(new),
+        }
+    }
+
+    /// The bytes that caching a block here would pin beyond those pinned already.
+    #[inline(always)]
+    pub fn cost(&self, place: Place) -> usize {
+        match place {
+            Place::OwnPages { bytes } => bytes,
+            Place::SharedPage { index } => PAGE - self.all[index].footprint().pinned,
+        }
+    }
+
+    #[inline(always)]
+    pub fn change(&mut self, place: Place, from: Use, to: Use, total: &mut Footprint) {
+        let (before, after) = match place {
+            Place::OwnPages { bytes } => {
+                let footprint = |state| {
+                    let pinned = usize::from(state == Use::Cached) * bytes;
+                    Footprint {
+                        pinned,
+                        releasable: pinned,
+                    }
+                };
+                (footprint(from), footprint(to))
+            }
+            Place::SharedPage { index } => {
+                let page = &mut self.all[index];
+                let before = page.footprint();
+                page.live = page.live + u32::from(to == Use::Live) - u32::from(from == Use::Live);
+                page.cached =
+                    page.cached + u32::from(to == Use::Cached) - u32::from(from == Use::Cached);
+                let after = page.footprint();
+                if page.live + page.cached == 0 {
+                    self.by_number.remove(&self.all.remove(index).number);
+                }
+                (before, after)
+            }
+        };
+        total.pinned = total.pinned + after.pinned - before.pinned;
+        total.releasable = total.releasable + after.releasable - before.releasable;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Use::*, *};
+
+    #[test]
+    fn a_page_counts_once_and_is_releasable_only_with_nothing_live_in_it() {
+        let (mut pages, mut total) = (Pages::new(), Footprint::default());
+        let places =
+            [(0, 512), (512, 512), (PAGE, PAGE + 1)].map(|(base, size)| pages.place(base, size));
+        places
+            .iter()
+            .for_each(|&place| pages.change(place, Absent, Live, &mut total));
+        let steps = [
+            (0, Live, Cached, 1, 0),
+            (2, Live, Cached, 3, 2),
+            (1, Live, Cached, 3, 3),
+            (0, Cached, Live, 3, 2),
+            (0, Live, Absent, 3, 3),
+            (1, Cached, Absent, 2, 2),
+        ];
+        for (block, from, to, pinned, releasable) in steps {
+            pages.change(places[block], from, to, &mut total);
+            assert_eq!(
+                (total.pinned, total.releasable),
+                (pinned * PAGE, releasable * PAGE)
+            );
+        }
+        assert!(pages.all.is_empty() && pages.by_number.is_empty());
+    }
+}

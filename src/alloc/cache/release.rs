@@ -1,0 +1,157 @@
+//! Gives a cache's blocks back to the driver, or replaces them.
+
+use std::time::{Duration, Instant};
+
+use super::table::Table;
+use super::{Block, Cache, Taken};
+use crate::base::clock::{Time, coarse_time};
+use crate::base::config::settings;
+use crate::base::error::Result;
+use crate::base::worker::Next;
+use crate::driver::{Context, Device};
+use crate::lifecycle::budget;
+use crate::lifecycle::free::{self, How};
+use crate::order::contexts::{self, KeepAlive};
+use crate::order::fence;
+use crate::registry::events::Operation;
+use crate::registry::{self, Buffer, State};
+
+impl Cache {
+    /// Releases each block that `next` takes off the lists.
+    pub fn release_each(&self, next: impl FnMut(&mut Table) -> Option<usize>) {
+        self.release_each_after(next, |_| ());
+    }
+
+    fn release_each_after(
+        &self,
+        mut next: impl FnMut(&mut Table) -> Option<usize>,
+        mut before: impl FnMut(usize),
+    ) {
+        // The driver refuses every release inside a stream's host function.
+        let alive = Context::current()
+            .ok()
+            .and_then(|_| contexts::keep_alive_soon());
+        let Some(alive) = alive else {
+            return;
+        };
+        let _releasing = self.releasing.lock();
+        let mut failed = Vec::new();
+        while let Some(slot) = { next(&mut self.table()) } {
+            before(slot);
+            if !self.release(&alive, slot) {
+                failed.push(slot);
+            }
+        }
+        for slot in failed {
+            let mut table = self.table();
+            let mut slot = table.slot(slot);
+            // Its importers have been told to let go, and an MPI would not know that.
+            slot.mark_spent();
+            slot.put_back(fence::now(), coarse_time());
+            drop(table);
+            self.backend.worker.request();
+        }
+    }
+
+    /// Releases the oldest spent block, and caches a new one from `create` in its place. The new one
+    /// comes first, so that an allocation that lacks its memory finds the cache busy, and waits.
+    pub fn replace_spent(&self, device: Device, create: impl Fn(&Block) -> Result<Block>) {
+        let (mut is_first, mut created) = (true, None);
+        let oldest = |table: &mut Table| {
+            std::mem::take(&mut is_first).then(|| table.pop_spent_since(device, Time::MAX))?
+        };
+        self.release_each_after(oldest, |slot| {
+            let spent = self.table().block(slot);
+            let has_room = budget::of(device).is_some_and(|it| it.can_spare(spent.size));
+            if let Some(Ok(block)) = has_room.then(|| create(&spent)) {
+                created = Some(block.size);
+                self.add_clean(slot, block);
+            }
+        });
+        created.inspect(|&size| budget::note_allocation(device, size));
+    }
+
+    fn add_clean(&self, like: usize, block: Block) {
+        let (slot, base) = (self.table().add_like(like, block), block.base);
+        let mut record = self.record(Taken { slot, base }, block.size, block.device, None);
+        record.entry.state = State::Cached;
+        // With no record it passes for the program's memory until it is handed out.
+        let _ = registry::insert(&record);
+        let mut table = self.table();
+        let mut slot = table.slot(slot);
+        slot.put(None, coarse_time());
+        self.publish(block.device, slot.pinned());
+    }
+
+    /// Says whether the block has gone.
+    fn release(&self, alive: &KeepAlive, slot: usize) -> bool {
+        let block = self.table().block(slot);
+        let taken = Taken {
+            slot,
+            base: block.base,
+        };
+        let mut record = self.record(taken, block.size, block.device, block.context);
+        if (self.backend.exists)(&block) {
+            let release = || (self.backend.release)(alive, &block);
+            let claim = registry::claim_range(Buffer {
+                ownership: None,
+                ..record.clone()
+            });
+            if let Err(error) = free::run([claim], How::Evict, release) {
+                log::info!("a cached block stays for now: {error}");
+                record.entry.state = State::Cached;
+                let _ = registry::insert(&record);
+                return false;
+            }
+        }
+        self.log
+            .get()
+            .inspect(|log| log(&block, Operation::Release));
+        let mut table = self.table();
+        table.remove(slot);
+        self.publish(block.device, table.totals(block.device).footprint.pinned);
+        budget::of(block.device).inspect(|budget| budget.note_release());
+        true
+    }
+
+    /// Releases the oldest clean blocks until at most `bytes` are pinned.
+    pub fn shrink(&self, device: Device, bytes: usize) {
+        let is_over = |table: &Table| table.totals(device).footprint.pinned > bytes;
+        // Blocks that another thread is releasing still count, so this waits for them too.
+        if is_over(&self.table()) {
+            self.release_each(|table| {
+                is_over(table).then(|| table.pop_clean_since(device, Time::MAX))?
+            });
+        }
+    }
+
+    /// Releases what has been idle for long enough, and says when to look again.
+    pub fn release_idle(&self) -> Next {
+        let idle = settings().cache_idle;
+        let time_left = |table: &Table, device| {
+            Some(idle.saturating_sub(coarse_time().since(table.oldest_clean_free(device)?)))
+        };
+        let devices = self.table().devices();
+        for device in devices {
+            if time_left(&self.table(), device) == Some(Duration::ZERO) {
+                let freed_by = coarse_time().back_by(idle);
+                self.release_each(|table| table.pop_clean_since(device, freed_by));
+            }
+        }
+        let mut table = self.table();
+        let next_on = |device| match time_left(&table, device) {
+            _ if table.totals(device).pending_bytes > 0 => Next::Poll,
+            Some(Duration::ZERO) => Next::Poll,
+            left => left
+                .and_then(|left| Instant::now().checked_add(left))
+                .map_or(Next::WhenRequested, Next::At),
+        };
+        let next = table
+            .devices()
+            .map(next_on)
+            .min()
+            .unwrap_or(Next::WhenRequested);
+        table.is_scheduled = next != Next::WhenRequested;
+        next
+    }
+}

@@ -1,0 +1,89 @@
+//! The table's own tests.
+
+use super::*;
+use crate::order::fence;
+
+const DEVICE: Device = Device(1);
+const KEY: Key = Key {
+    device: DEVICE,
+    context: Some(Context(8)),
+    size_class: 4096,
+};
+
+fn cached(table: &mut Table, size: usize, epoch: Option<Epoch>, freed_at: u64) -> usize {
+    let base = 4096 * table.entries.len();
+    let (requested, device, context) = (size, DEVICE, KEY.context);
+    let slot = table.add(
+        KEY,
+        Block {
+            base,
+            size,
+            requested,
+            device,
+            context,
+            driver_id: 0,
+            handle: 0,
+        },
+    );
+    table.slot(slot).put(epoch, Time(freed_at));
+    slot
+}
+
+fn take(table: &mut Table, requested: usize) -> Option<usize> {
+    table.take(KEY, 4096, requested).map(|slot| slot.index)
+}
+
+#[test]
+fn the_newest_block_that_fits_is_reused_and_the_oldest_goes_first() {
+    let mut table = Table::new();
+    let slots =
+        [(4096, 1), (4096, 2), (3584, 3)].map(|(size, time)| cached(&mut table, size, None, time));
+    assert_eq!(take(&mut table, 4000), Some(slots[1]));
+    assert_eq!(table.pop_clean_since(DEVICE, Time(0)), None);
+    assert_eq!(table.pop_clean_since(DEVICE, Time::MAX), Some(slots[0]));
+    table.remove(slots[0]);
+    let usage = table.usage();
+    assert_eq!(
+        (
+            usage.cached_bytes,
+            usage.live_bytes,
+            usage.rounding_waste_bytes
+        ),
+        (3584, 4096, 96)
+    );
+}
+
+#[test]
+fn a_block_waits_until_the_fence_is_past_the_latest_epoch_before_it() {
+    let (mut table, earlier, later) = (Table::new(), fence::now(), fence::tick());
+    let first = cached(&mut table, 4096, Some(later), 1);
+    cached(&mut table, 4096, Some(earlier), 1);
+    assert_eq!(table.newest_epoch(DEVICE), Some(later));
+    assert_eq!(
+        (table.pop_ready(DEVICE, later), take(&mut table, 4096)),
+        (None, None)
+    );
+    assert_eq!(table.pop_ready(DEVICE, fence::tick()), Some(first));
+    table.slot(first).push_clean();
+    assert_eq!(take(&mut table, 4096), Some(first));
+}
+
+#[test]
+fn one_prefetch_covers_each_part_of_a_warm_call() {
+    let sizes = [
+        size_of::<Entry>(),
+        size_of::<Bin>(),
+        size_of::<DeviceLists>(),
+    ];
+    assert_eq!(sizes, [128; 3]);
+}
+
+#[test]
+fn a_contexts_end_leaves_nothing_pinned() {
+    let mut table = Table::new();
+    cached(&mut table, 4096, None, 1);
+    cached(&mut table, 4096, Some(fence::now()), 1);
+    assert_eq!(table.remove_cached_in(Context(8)).len(), 2);
+    assert_eq!(table.totals(DEVICE).footprint, Footprint::default());
+    assert!(table.bins.is_empty() && table.newest_epoch(DEVICE).is_none());
+}

@@ -1,0 +1,239 @@
+//! The VMM blocks behind `ncclMemAlloc`, and their cache.
+
+use std::sync::OnceLock;
+
+use super::cleaner::{Cleaner, Progress};
+use super::recipe::{self, Recipe};
+use crate::alloc::cache::{Backend, Block, Cache, Key, Taken, Terms, Usage};
+use crate::base::config::settings;
+use crate::base::error::Result;
+use crate::base::sync::{PrefetchHints, get_or_try_init};
+use crate::base::worker::{Idle, Next, Worker};
+use crate::driver::stream::RelaxedCapture;
+use crate::driver::{Context, Device, devices};
+use crate::lifecycle::free::{self, How};
+use crate::lifecycle::owner::{Freed, KeepOutcome, Owner, Registration};
+use crate::lifecycle::pressure::{self, Request};
+use crate::order::fence;
+use crate::patch::{self, Trust};
+use crate::registry::events::{Operation, Timer};
+use crate::registry::{self, Buffer, Claim, Claimed, Full, Kind, Ownership};
+
+struct PerDevice {
+    recipe: Recipe,
+    cleaner: Cleaner,
+    /// After a pause, the background thread was the last to write most of what a warm call uses.
+    hints: PrefetchHints<4>,
+}
+
+static DEVICES: OnceLock<Vec<OnceLock<PerDevice>>> = OnceLock::new();
+static OWNER: Registration = Registration::new(&NcclOwner);
+static WORKER: Worker = Worker::new("gpumem-blocks", run_once, Idle::Polls);
+static CACHE: Cache = Cache::new(Backend {
+    kind: Kind::Nccl,
+    owner: &OWNER,
+    worker: &WORKER,
+    exists: |_| true,
+    release: |_, block| recipe::release(block),
+});
+
+fn each_device() -> impl Iterator<Item = &'static PerDevice> {
+    DEVICES
+        .get()
+        .into_iter()
+        .flatten()
+        .filter_map(OnceLock::get)
+}
+
+#[inline]
+fn existing(device: Device) -> Option<&'static PerDevice> {
+    DEVICES.get()?.get(device.0 as usize)?.get()
+}
+
+#[cold]
+fn set_up(device: Device) -> Result<&'static PerDevice> {
+    let (index, count) = (devices::check(device.0)?.0 as usize, devices::count()?);
+    let places = DEVICES.get_or_init(|| (0..count).map(|_| OnceLock::new()).collect());
+    get_or_try_init(&places[index], || {
+        let recipe = Recipe::for_device(device)?;
+        let cleaner = Cleaner::new(&CACHE, device, recipe.accessors);
+        Ok(PerDevice {
+            recipe,
+            cleaner,
+            hints: PrefetchHints::default(),
+        })
+    })
+}
+
+fn run_once() -> Next {
+    let mut has_more = false;
+    for state in each_device() {
+        has_more |= state.cleaner.step_in_background() == Progress::MoreIsReady;
+        let device = state.recipe.device;
+        if CACHE.table().has_spent(device) {
+            let before = CACHE.table().totals(device).pending_bytes;
+            CACHE.replace_spent(device, |spent| {
+                let _relaxed = RelaxedCapture::enter()?;
+                state.recipe.create(spent.size, spent.requested)
+            });
+            let table = CACHE.table();
+            has_more |= table.has_spent(device) && table.totals(device).pending_bytes < before;
+        }
+    }
+    let next = CACHE.release_idle();
+    if has_more { Next::Now } else { next }
+}
+
+#[inline(always)]
+pub fn allocate(device: Device, requested: usize) -> Result<usize> {
+    let timer = Timer::start_allocation();
+    let state = existing(device).map_or_else(|| set_up(device), Ok)?;
+    CACHE.prefetch();
+    state.hints.prefetch();
+    fence::prefetch();
+    let size = state.recipe.round(requested)?;
+    let mut table = CACHE.table();
+    let Some(slot) = CACHE.take(&mut table, key_of(device, size), size, requested) else {
+        drop(table);
+        return allocate_slowly(state, device, size, requested, timer);
+    };
+    state.hints.remember(slot.addresses());
+    let taken = slot.into();
+    drop(table);
+    hand_out(key_of(device, size), taken, Operation::AllocateHit, timer)
+}
+
+#[inline(always)]
+fn key_of(device: Device, size: usize) -> Key {
+    Key {
+        device,
+        context: None,
+        size_class: size,
+    }
+}
+
+#[inline(always)]
+fn hand_out(key: Key, taken: Taken, operation: Operation, timer: Timer) -> Result<usize> {
+    if let Err(block) = CACHE.hand_out(key, taken, key.size_class, operation, timer) {
+        let _ = recipe::release(&block);
+        return Err(Full.into());
+    }
+    Ok(taken.base)
+}
+
+#[inline(never)]
+fn allocate_slowly(
+    state: &PerDevice,
+    device: Device,
+    size: usize,
+    requested: usize,
+    timer: Timer,
+) -> Result<usize> {
+    let key = key_of(device, size);
+    if CACHE.table().counts(key).pending > 0 {
+        state.cleaner.step_for_caller();
+    }
+    let taken = CACHE
+        .take(&mut CACHE.table(), key, size, requested)
+        .map(Taken::from);
+    if let Some(taken) = taken {
+        return hand_out(key, taken, Operation::AllocateHit, timer);
+    }
+    if settings().cache && fence::is_supported() {
+        CACHE.prepare(device)?;
+        CACHE.note_miss(key);
+        state.cleaner.prepare();
+    }
+    let block = pressure::make_room(Request::of(size, device), || {
+        state.recipe.create(size, requested)
+    })?;
+    // A block that is still recorded at this address was freed unseen.
+    match registry::claim_recorded(block.base, 0) {
+        Claimed::Won(claim) if claim.buffer.entry.kind == Kind::Nccl => free::forget(&claim),
+        Claimed::Won(claim) => claim.cancel(),
+        Claimed::Refused | Claimed::Unknown => {}
+    }
+    hand_out(key, CACHE.add(key, block), Operation::AllocateMiss, timer)
+}
+
+fn block_of(ownership: Option<Ownership>) -> Option<Block> {
+    Some(CACHE.table().block(ownership?.slot as usize))
+}
+
+pub fn driver_id(buffer: &Buffer) -> Option<u64> {
+    block_of(buffer.ownership).map(|block| block.driver_id)
+}
+
+#[inline(always)]
+pub fn free(claim: &mut Claim) -> Result<()> {
+    let ownership = claim.buffer.ownership;
+    free::run(std::slice::from_mut(claim), How::Free, || {
+        block_of(ownership).as_ref().map_or(Ok(()), recipe::release)
+    })
+}
+
+#[inline(always)]
+fn keep(freed: Freed, is_spent: bool) -> KeepOutcome {
+    if !(settings().cache
+        && patch::trusts(Trust::REUSE)
+        && fence::is_possible()
+        && WORKER.is_running())
+    {
+        return KeepOutcome::Declined;
+    }
+    let terms = Terms {
+        epoch: Some(fence::now()),
+        own_cap: None,
+        keep: settings().cache_keep,
+        is_spent,
+    };
+    let outcome = CACHE.keep(freed, terms);
+    if outcome == KeepOutcome::Kept {
+        WORKER.request();
+    }
+    outcome
+}
+
+struct NcclOwner;
+
+impl Owner for NcclOwner {
+    fn keep(&self, freed: Freed) -> KeepOutcome {
+        keep(freed, false)
+    }
+
+    fn replace(&self, freed: Freed) -> KeepOutcome {
+        keep(freed, true)
+    }
+
+    fn forget(&self, slot: u32) {
+        CACHE.forget(slot);
+    }
+
+    fn shrink(&self, device: Device, bytes: usize) {
+        CACHE.shrink(device, bytes);
+        if CACHE.releasable_bytes(device) > bytes
+            && let Some(state) = existing(device)
+        {
+            state.cleaner.release_pending();
+            CACHE.shrink(device, bytes);
+        }
+    }
+
+    fn cached_bytes(&self, device: Device) -> usize {
+        CACHE.releasable_bytes(device)
+    }
+
+    fn context_ended(&self, context: Context) {
+        each_device().for_each(|device| device.cleaner.context_ended(context));
+    }
+}
+
+pub fn fabric_fallbacks() -> usize {
+    each_device()
+        .filter(|device| device.recipe.refused_fabric())
+        .count()
+}
+
+pub fn usage() -> Usage {
+    CACHE.table().usage()
+}

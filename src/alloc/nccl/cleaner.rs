@@ -1,0 +1,227 @@
+//! Takes one device's freed blocks from pending to clean: past the fence, and then through zeroing.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use super::zeroer::{Finished, Zeroer};
+use crate::alloc::cache::Cache;
+use crate::base::clock::{Time, coarse_time};
+use crate::base::config::settings;
+use crate::base::error::{Error, Result};
+use crate::base::sync::{CachePadded, Mutex, Rank};
+use crate::driver::stream::RelaxedCapture;
+use crate::driver::{Context, Device};
+use crate::order::contexts::{self, KeepAlive};
+use crate::order::{captures, fence};
+
+/// The first block of a batch is clean only when the last is.
+const BATCH_BLOCKS: usize = 16;
+const BATCH_BYTES: usize = 256 << 20;
+/// A block whose fence has not passed by then is released, as stock would have done at its free.
+const FENCE_TIMEOUT: Duration = Duration::from_secs(1);
+/// Our own zeroing takes microseconds, unless a kernel fills the device.
+const ZEROING_TIMEOUT: Duration = Duration::from_millis(50);
+
+pub struct Cleaner {
+    cache: &'static Cache,
+    device: Device,
+    accessors: &'static [Device],
+    /// It is held across driver calls, and while blocks are off the cache's lists.
+    zeroer: CachePadded<Mutex<Option<Zeroer>>>,
+    is_prepared: AtomicBool,
+    /// A context's first memset can wait for its kernels, so only the background thread makes it.
+    has_zeroed: AtomicBool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Progress {
+    AsFarAsPossible,
+    MoreIsReady,
+}
+
+impl Cleaner {
+    pub fn new(cache: &'static Cache, device: Device, accessors: &'static [Device]) -> Cleaner {
+        Cleaner {
+            cache,
+            device,
+            accessors,
+            zeroer: CachePadded(Mutex::new(Rank::Zeroer, None)),
+            is_prepared: AtomicBool::new(false),
+            has_zeroed: AtomicBool::new(false),
+        }
+    }
+
+    /// Creates the stream before the first free: creating one while kernels run can hang NCCL.
+    pub fn prepare(&self) {
+        let has_history = captures::is_history_unasked();
+        if (has_history || !self.is_prepared.load(Relaxed))
+            && let Some(alive) = contexts::keep_alive()
+            && let Some(mut place) = self.zeroer.try_lock()
+            && let Ok(zeroer) = self.zeroer_in(&mut place, &alive)
+        {
+            self.is_prepared.store(true, Relaxed);
+            if has_history && let Ok(_entered) = zeroer.context.enter() {
+                // After a failure the history stays unknown, and the next miss asks again.
+                let _ = captures::count_missed(&zeroer.stream);
+            }
+        }
+    }
+
+    fn zeroer_in<'a>(
+        &self,
+        place: &'a mut Option<Zeroer>,
+        _: &KeepAlive,
+    ) -> Result<&'a mut Zeroer> {
+        if let Some(zeroer) = place {
+            return Ok(zeroer);
+        }
+        let known = contexts::first(|known| known.device == self.device && known.is_primary)
+            .or_else(|| contexts::first(|known| known.device == self.device))
+            .ok_or_else(|| Error::Unsupported(format!("{} has no context", self.device)))?;
+        Ok(place.insert(Zeroer::new(known.context)?))
+    }
+
+    /// One step that waits for nothing is far cheaper than a new block, and may yield one.
+    pub fn step_for_caller(&self) {
+        if self.has_zeroed.load(Relaxed) || !settings().zero {
+            self.step();
+        }
+    }
+
+    pub fn step_in_background(&self) -> Progress {
+        if self.cache.table().totals(self.device).pending_bytes == 0 {
+            return Progress::AsFarAsPossible;
+        }
+        let progress = self.step();
+        let timeout = FENCE_TIMEOUT.min(settings().cache_idle);
+        self.release_waiting_since(coarse_time().back_by(timeout));
+        progress
+    }
+
+    fn release_waiting_since(&self, time: Time) {
+        if self.cache.table().has_waited_since(self.device, time) {
+            self.cache
+                .release_each(|table| table.pop_waiting_since(self.device, time));
+        }
+    }
+
+    fn step(&self) -> Progress {
+        let mut unusable = Vec::new();
+        let outcome = self.try_step(&mut unusable);
+        self.release(unusable);
+        outcome.unwrap_or_else(|error| {
+            log::info!("releasing freed blocks, which cannot be made clean: {error}");
+            self.release_waiting_since(Time::MAX);
+            Progress::AsFarAsPossible
+        })
+    }
+
+    /// The blocks wait again first, so that none is lost if it cannot be released now.
+    fn release(&self, slots: Vec<usize>) {
+        if !slots.is_empty() {
+            self.wait_again(slots);
+            self.release_waiting_since(Time::MAX);
+        }
+    }
+
+    fn wait_again(&self, slots: Vec<usize>) {
+        let (mut table, now) = (self.cache.table(), coarse_time());
+        slots
+            .into_iter()
+            .for_each(|slot| table.slot(slot).put_back(fence::now(), now));
+    }
+
+    fn try_step(&self, unusable: &mut Vec<usize>) -> Result<Progress> {
+        let (Some(alive), Some(mut zeroer)) = (contexts::keep_alive(), self.zeroer.try_lock())
+        else {
+            return Ok(Progress::AsFarAsPossible);
+        };
+        let _relaxed = RelaxedCapture::enter()?;
+        self.collect_zeroed(&mut zeroer, unusable);
+        let Some(wanted) = self.cache.table().newest_epoch(self.device) else {
+            return Ok(Progress::AsFarAsPossible);
+        };
+        let passed = fence::advance(
+            &alive,
+            |known| self.accessors.contains(&known.device),
+            wanted,
+        )?;
+        let (mut table, mut batch, mut bytes) = (self.cache.table(), Vec::new(), 0);
+        while batch.len() < BATCH_BLOCKS
+            && bytes < BATCH_BYTES
+            && let Some(slot) = table.pop_ready(self.device, passed)
+        {
+            if settings().zero {
+                bytes += table.block(slot).size;
+                batch.push((slot, table.block(slot)));
+            } else {
+                table.slot(slot).push_clean();
+            }
+        }
+        drop(table);
+        if !batch.is_empty() {
+            let submitted = self
+                .zeroer_in(&mut zeroer, &alive)
+                .and_then(|zeroer| zeroer.submit(&batch));
+            submitted.inspect_err(|_| unusable.extend(batch.iter().map(|&(slot, _)| slot)))?;
+            if !self.has_zeroed.load(Relaxed) {
+                self.has_zeroed.store(true, Relaxed);
+            }
+        }
+        Ok(match batch.len() == BATCH_BLOCKS || bytes >= BATCH_BYTES {
+            true => Progress::MoreIsReady,
+            false => Progress::AsFarAsPossible,
+        })
+    }
+
+    fn collect_zeroed(&self, zeroer: &mut Option<Zeroer>, unusable: &mut Vec<usize>) {
+        while let Some(finished) = zeroer.as_mut().and_then(Zeroer::next_finished) {
+            match finished {
+                Finished::Zero(slots) => {
+                    let mut table = self.cache.table();
+                    slots
+                        .into_iter()
+                        .for_each(|slot| table.slot(slot).push_clean());
+                }
+                Finished::Failed(slots) => unusable.extend(slots),
+            }
+        }
+    }
+
+    /// Releases every pending block, as stock would have done at its free. Those that are being
+    /// zeroed become clean instead, if that ends soon.
+    pub fn release_pending(&self) {
+        let deadline = Instant::now() + ZEROING_TIMEOUT;
+        while self.cache.table().totals(self.device).pending_bytes > 0 {
+            self.release_waiting_since(Time::MAX);
+            let mut unusable = Vec::new();
+            // The zeroer is let go between tries, since a thread that destroys a context needs it.
+            let is_idle = contexts::keep_alive().is_some_and(|_alive| {
+                let (Some(mut zeroer), Ok(_relaxed)) =
+                    (self.zeroer.try_lock(), RelaxedCapture::enter())
+                else {
+                    return false;
+                };
+                self.collect_zeroed(&mut zeroer, &mut unusable);
+                !zeroer.as_ref().is_some_and(Zeroer::is_busy)
+            });
+            self.release(unusable);
+            if is_idle || Instant::now() >= deadline {
+                return;
+            }
+            std::thread::sleep(Duration::from_micros(50));
+        }
+    }
+
+    pub fn context_ended(&self, context: Context) {
+        if let Some(zeroer) = self
+            .zeroer
+            .lock()
+            .take_if(|zeroer| zeroer.context == context)
+        {
+            self.is_prepared.store(false, Relaxed);
+            self.has_zeroed.store(false, Relaxed);
+            self.wait_again(zeroer.forget());
+        }
+    }
+}

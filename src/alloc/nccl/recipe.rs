@@ -1,0 +1,121 @@
+//! Builds `ncclMemAlloc` buffers as NCCL builds them.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use crate::alloc::cache::Block;
+use crate::base::error::{Error, Result};
+use crate::driver::sys::{self, CUmemAllocationProp};
+use crate::driver::vmm::{self, Physical, WholeAllocation};
+use crate::driver::{Device, devices, pointer};
+
+const DESCRIPTOR: u32 = sys::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+const DESCRIPTOR_AND_FABRIC: u32 = DESCRIPTOR | sys::CU_MEM_HANDLE_TYPE_FABRIC;
+
+/// How blocks are made on one device.
+pub struct Recipe {
+    pub device: Device,
+    rdma: bool,
+    advertises_fabric: bool,
+    refused_fabric: AtomicBool,
+    granularity: usize,
+    total_memory: usize,
+    pub accessors: &'static [Device],
+}
+
+impl Recipe {
+    pub fn for_device(device: Device) -> Result<Recipe> {
+        let advertises_fabric =
+            match device.attribute(sys::CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED) {
+                // A driver from before CUDA 12.3 does not know the attribute.
+                Err(error) if error.driver_code() == Some(sys::CUDA_ERROR_INVALID_VALUE) => false,
+                answer => answer? != 0,
+            };
+        let mut recipe = Recipe {
+            device,
+            rdma: device
+                .attribute(sys::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED)?
+                != 0,
+            advertises_fabric,
+            refused_fabric: AtomicBool::new(false),
+            granularity: 1,
+            total_memory: devices::get(device)?.total_memory,
+            accessors: devices::accessors(device)?,
+        };
+        let properties = recipe.properties(advertises_fabric);
+        recipe.granularity =
+            vmm::granularity(&properties, sys::CU_MEM_ALLOC_GRANULARITY_RECOMMENDED)?;
+        Ok(recipe)
+    }
+
+    pub fn refused_fabric(&self) -> bool {
+        self.refused_fabric.load(Relaxed)
+    }
+
+    fn properties(&self, fabric: bool) -> CUmemAllocationProp {
+        vmm::properties(
+            self.device,
+            if fabric {
+                DESCRIPTOR_AND_FABRIC
+            } else {
+                DESCRIPTOR
+            },
+            self.rdma,
+        )
+    }
+
+    /// Refuses at once what no flush of the caches could make room for.
+    #[inline]
+    pub fn round(&self, requested: usize) -> Result<usize> {
+        let size = requested.checked_next_multiple_of(self.granularity);
+        size.filter(|&size| size <= self.total_memory)
+            .ok_or_else(|| {
+                let (device, total) = (self.device, self.total_memory);
+                Error::OutOfMemory(format!(
+                    "out of memory: {requested} bytes are more than the {total} of {device}"
+                ))
+            })
+    }
+
+    fn create_physical(&self, size: usize) -> Result<Physical> {
+        if self.advertises_fabric && !self.refused_fabric() {
+            match Physical::create(size, &self.properties(true)) {
+                Err(error)
+                    if matches!(
+                        error.driver_code(),
+                        Some(sys::CUDA_ERROR_NOT_PERMITTED | sys::CUDA_ERROR_NOT_SUPPORTED)
+                    ) =>
+                {
+                    log::info!(
+                        "{} refuses fabric handles ({error}); using descriptors",
+                        self.device
+                    );
+                    self.refused_fabric.store(true, Relaxed);
+                }
+                outcome => return outcome,
+            }
+        }
+        Physical::create(size, &self.properties(false))
+    }
+
+    pub fn create(&self, size: usize, requested: usize) -> Result<Block> {
+        let physical = self.create_physical(size)?;
+        let memory = WholeAllocation::map(physical, size, self.granularity, self.accessors)?;
+        let base = memory.range().start;
+        let driver_id = pointer::buffer_id(base)?.unwrap_or(0);
+        let (device, handle) = (self.device, memory.into_handle());
+        Ok(Block {
+            base,
+            size,
+            requested,
+            device,
+            context: None,
+            driver_id,
+            handle,
+        })
+    }
+}
+
+/// It waits for no kernel. After a failure the block is intact.
+pub fn release(block: &Block) -> Result<()> {
+    WholeAllocation::release(block.base..block.base + block.size, block.handle)
+}

@@ -1,0 +1,84 @@
+//! A pool's peer access. Chunks have none of their own, so the peers' contexts are given access to
+//! the owner's, and the program's own calls about that access are answered as if they had not been.
+
+use super::state::{is_in_use, state};
+use crate::base::error::{Error, Result};
+use crate::base::sync::{Mutex, Rank};
+use crate::driver::stream::RelaxedCapture;
+use crate::driver::{Context, Device, api, sys};
+use crate::order::contexts;
+
+struct Link {
+    accessor: Context,
+    owner: Context,
+    /// The program has turned it on too.
+    is_programs: bool,
+}
+
+static LINKS: Mutex<Vec<Link>> = Mutex::new(Rank::PoolPeers, Vec::new());
+
+/// Gives the contexts that exist the access that the pools promise. It creates no context.
+pub fn link() -> Result<()> {
+    if !is_in_use() {
+        return Ok(());
+    }
+    let pairs: Vec<(Device, Device)> = {
+        let state = state();
+        let pools = state.pools.iter().map(|(_, pool)| pool);
+        let pairs = pools.flat_map(|pool| pool.peers.iter().map(|&peer| (peer, pool.device)));
+        pairs.collect()
+    };
+    if pairs.is_empty() {
+        return Ok(());
+    }
+    let ending = || Error::Unsupported("a context is being destroyed".into());
+    let _alive = contexts::keep_alive_soon().ok_or_else(ending)?;
+    let (_relaxed, mut links) = (RelaxedCapture::enter()?, LINKS.lock());
+    for (peer, device) in pairs {
+        let Some(owner) = contexts::first(|it| it.device == device && it.is_primary) else {
+            continue;
+        };
+        let (owner, mut accessors) = (owner.context, Vec::new());
+        contexts::collect(|known| known.device == peer, &mut accessors);
+        for accessor in accessors {
+            if !links
+                .iter()
+                .any(|it| (it.accessor, it.owner) == (accessor, owner))
+            {
+                links.push(enable(accessor, owner)?);
+            }
+        }
+    }
+    Ok(())
+}
+
+fn enable(accessor: Context, owner: Context) -> Result<Link> {
+    let _entered = accessor.enter()?;
+    let is_programs = match api::cuCtxEnablePeerAccess(owner, 0) {
+        Err(error) if error.driver_code() == Some(sys::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED) => {
+            true
+        }
+        outcome => outcome.map(|()| false)?,
+    };
+    contexts::note_peer_access(accessor, owner);
+    Ok(Link {
+        accessor,
+        owner,
+        is_programs,
+    })
+}
+
+/// Notes the program's wish about the current context's access to `owner`, and gives its last one.
+/// Gives `None` if no pool needs that access, so that the driver decides.
+pub fn switch_for_program(owner: Context, is_on: bool) -> Option<bool> {
+    let accessor = is_in_use().then(Context::current)?.ok()??;
+    let mut links = LINKS.lock();
+    let is_named = |link: &&mut Link| (link.accessor, link.owner) == (accessor, owner);
+    let link = links.iter_mut().find(is_named)?;
+    Some(std::mem::replace(&mut link.is_programs, is_on))
+}
+
+pub fn context_ended(context: Context) {
+    let mut links = LINKS.lock();
+    links.retain(|link| link.accessor != context && link.owner != context);
+}

@@ -1,0 +1,357 @@
+//! The pools, their chunks and blocks, and the streams, under one lock. It calls no driver.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::*};
+
+use slab::Slab;
+
+use super::lane::{Facts, Lane};
+use super::pieces::{ChunkId, Group, LaneId, Pending, PieceId, Pieces};
+use super::spares::{Memory, Spares};
+use crate::base::sync::{CachePadded, Map, Rank, SpinGuard, SpinMutex, new_map};
+use crate::driver::{Device, Pool};
+use crate::order::fence::{self, Epoch};
+
+/// Requests up to each of these sizes, and larger ones, have chunks of their own. So a small block
+/// that lives long cannot keep a large chunk from going back.
+const TIERS: [usize; 2] = [1 << 20, 1 << 30];
+
+pub type PoolId = usize;
+
+pub struct ServedPool {
+    pub device: Device,
+    pub groups: [Group; TIERS.len() + 1],
+    /// The most that it may hand out.
+    pub limit: usize,
+    pub threshold: usize,
+    pub peers: Vec<Device>,
+    pub is_destroyed: bool,
+    pub used: Counter,
+    pub reserved: Counter,
+    /// Its chunks that have no live block.
+    pub vacant: usize,
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Counter {
+    pub now: usize,
+    pub high: usize,
+}
+
+impl Counter {
+    #[inline]
+    fn add(&mut self, bytes: usize) {
+        self.now += bytes;
+        self.high = self.high.max(self.now);
+    }
+}
+
+impl ServedPool {
+    #[inline]
+    pub fn group_for(&self, size: usize) -> Group {
+        self.groups[TIERS.iter().filter(|&&most| size > most).count()]
+    }
+
+    pub fn has_excess(&self) -> bool {
+        self.vacant > 0 && self.reserved.now > self.threshold
+    }
+}
+
+pub struct Chunk {
+    pub memory: Memory,
+    pub pool: PoolId,
+    pub first: PieceId,
+    pub live: usize,
+}
+
+/// A live allocation of the program's.
+#[derive(Clone, Copy)]
+struct Block {
+    piece: PieceId,
+    requested: usize,
+}
+
+/// A block whose free has begun. Its piece is still taken.
+pub struct Claimed {
+    pub piece: PieceId,
+    pub range: Range<usize>,
+    pub requested: usize,
+    pub device: Device,
+    /// Its chunk's range, if that has no other live block.
+    pub vacated: Option<Range<usize>>,
+    pub pool_is_destroyed: bool,
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Counts {
+    pub hits: u64,
+    pub misses: u64,
+}
+
+pub struct State {
+    pub pools: Slab<ServedPool>,
+    pub by_handle: Map<Pool, PoolId>,
+    pub chunks: Slab<Chunk>,
+    /// All memory that has not gone back to the driver, by its start.
+    pub held: BTreeMap<usize, Memory>,
+    pub pieces: Pieces,
+    blocks: Map<usize, Block>,
+    pub lanes: Map<LaneId, Lane>,
+    /// With this many lanes, it is time to forget those that hold nothing.
+    pub most_lanes: usize,
+    pub spares: Spares,
+    /// The background thread will look at the spares again by itself.
+    pub is_scheduled: bool,
+    pub counts: Counts,
+    last_group: Group,
+}
+
+/// It is never held across a driver call.
+static STATE: CachePadded<SpinMutex<State>> = CachePadded(SpinMutex::new(
+    Rank::CacheTable,
+    State {
+        pools: Slab::new(),
+        by_handle: new_map(),
+        chunks: Slab::new(),
+        held: BTreeMap::new(),
+        pieces: Pieces::new(),
+        blocks: new_map(),
+        lanes: new_map(),
+        most_lanes: 0,
+        spares: Spares::new(),
+        is_scheduled: false,
+        counts: Counts { hits: 0, misses: 0 },
+        last_group: 0,
+    },
+));
+static IS_IN_USE: AtomicBool = AtomicBool::new(false);
+
+#[inline(always)]
+pub fn state() -> SpinGuard<'static, State> {
+    STATE.lock()
+}
+
+/// Whether there has ever been a chunk.
+#[inline(always)]
+pub fn is_in_use() -> bool {
+    IS_IN_USE.load(Acquire)
+}
+
+impl State {
+    pub fn add_pool(&mut self, handle: Pool, device: Device, limit: usize) -> PoolId {
+        let groups = self.new_groups();
+        let id = self.pools.insert(ServedPool {
+            device,
+            groups,
+            limit,
+            threshold: 0,
+            peers: Vec::new(),
+            is_destroyed: false,
+            used: Counter::default(),
+            reserved: Counter::default(),
+            vacant: 0,
+        });
+        self.by_handle.insert(handle, id);
+        id
+    }
+
+    pub fn new_groups(&mut self) -> [Group; TIERS.len() + 1] {
+        std::array::from_fn(|_| {
+            self.last_group = self.last_group.wrapping_add(1);
+            self.last_group
+        })
+    }
+
+    /// Its blocks stay until they are freed.
+    pub fn destroy_pool(&mut self, id: PoolId) {
+        if self.pools.contains(id) {
+            self.by_handle.retain(|_, other| *other != id);
+            (self.pools[id].is_destroyed, self.pools[id].threshold) = (true, 0);
+            self.drop_if_ended(id);
+        }
+    }
+
+    fn drop_if_ended(&mut self, id: PoolId) {
+        if self.pools[id].is_destroyed && self.pools[id].reserved.now == 0 {
+            self.pools.remove(id);
+        }
+    }
+
+    pub fn pool(&mut self, handle: Pool) -> Option<&mut ServedPool> {
+        Some(&mut self.pools[*self.by_handle.get(&handle)?])
+    }
+
+    pub fn hold(&mut self, memory: &Memory) {
+        IS_IN_USE.store(true, Release);
+        self.held.insert(memory.range.start, memory.clone());
+    }
+
+    /// False once its context has ended.
+    pub fn holds(&self, memory: &Memory) -> bool {
+        self.held.get(&memory.range.start) == Some(memory)
+    }
+
+    pub fn holds_address(&self, address: usize) -> bool {
+        let below = self.held.range(..=address).next_back();
+        below.is_some_and(|(_, memory)| address < memory.range.end)
+    }
+
+    /// Takes the first `size` bytes of a new chunk.
+    pub fn add_chunk(&mut self, pool: PoolId, memory: Memory, size: usize) -> PieceId {
+        let (served, place) = (&mut self.pools[pool], self.chunks.vacant_entry());
+        let (group, range) = (served.group_for(size), memory.range.clone());
+        served.reserved.add(range.len());
+        served.vacant += 1;
+        let first = self.pieces.add_chunk(place.key(), group, range);
+        place.insert(Chunk {
+            memory,
+            pool,
+            first,
+            live: 0,
+        });
+        self.pieces.take_front(first, size);
+        first
+    }
+
+    /// Any blocks in it are forgotten. The memory is still held.
+    pub fn remove_chunk(&mut self, id: ChunkId) -> Memory {
+        let chunk = self.chunks.remove(id);
+        let pool = &mut self.pools[chunk.pool];
+        for start in self.pieces.remove_chunk(chunk.first) {
+            pool.used.now -= self
+                .blocks
+                .remove(&start)
+                .map_or(0, |block| block.requested);
+        }
+        pool.reserved.now -= chunk.memory.range.len();
+        pool.vacant -= usize::from(chunk.live == 0);
+        self.drop_if_ended(chunk.pool);
+        chunk.memory
+    }
+
+    /// Removes the chunks that no work uses, for as long as they are `wanted`.
+    pub fn remove_idle(
+        &mut self,
+        mut is_wanted: impl FnMut(&State, &Chunk) -> bool,
+    ) -> Vec<Memory> {
+        let is_idle = |chunk: &Chunk| chunk.live == 0 && self.pieces.is_idle(chunk.first);
+        let idle = self.chunks.iter().filter(|(_, chunk)| is_idle(chunk));
+        let idle: Vec<ChunkId> = idle.map(|(id, _)| id).collect();
+        let remove = |id| is_wanted(self, &self.chunks[id]).then(|| self.remove_chunk(id));
+        idle.into_iter().filter_map(remove).collect()
+    }
+
+    /// Makes a taken piece the program's.
+    #[inline]
+    pub fn hand_out(&mut self, piece: PieceId, requested: usize) -> usize {
+        let taken = &self.pieces[piece];
+        let chunk = &mut self.chunks[taken.chunk];
+        let pool = &mut self.pools[chunk.pool];
+        pool.vacant -= usize::from(chunk.live == 0);
+        chunk.live += 1;
+        pool.used.add(requested);
+        if let Some(pending) = taken.pending
+            && let Some(lane) = self.lanes.get_mut(&pending.lane)
+            && pending.epoch >= lane.sealed
+        {
+            lane.unmarked_bytes = lane.unmarked_bytes.saturating_sub(taken.range.len());
+        }
+        let start = taken.range.start;
+        self.blocks.insert(start, Block { piece, requested });
+        start
+    }
+
+    #[inline]
+    pub fn block_size(&self, address: usize) -> Option<usize> {
+        self.blocks.get(&address).map(|block| block.requested)
+    }
+
+    /// Of two threads that free one block, one wins.
+    #[inline]
+    pub fn claim(&mut self, address: usize) -> Option<Claimed> {
+        let Block { piece, requested } = self.blocks.remove(&address)?;
+        let chunk = &mut self.chunks[self.pieces[piece].chunk];
+        let pool = &mut self.pools[chunk.pool];
+        chunk.live -= 1;
+        pool.vacant += usize::from(chunk.live == 0);
+        pool.used.now -= requested;
+        Some(Claimed {
+            piece,
+            range: self.pieces[piece].range.clone(),
+            requested,
+            device: pool.device,
+            vacated: (chunk.live == 0).then(|| chunk.memory.range.clone()),
+            pool_is_destroyed: pool.is_destroyed,
+        })
+    }
+
+    /// False if its chunk has gone since the claim.
+    pub fn is_claimed(&self, claimed: &Claimed) -> bool {
+        self.pieces.is_taken(claimed.piece, &claimed.range)
+            && !self.blocks.contains_key(&claimed.range.start)
+    }
+
+    #[inline]
+    pub fn lane(&mut self, facts: Facts) -> &mut Lane {
+        let lane = self.lanes.entry(facts.id);
+        lane.or_insert_with(|| Lane::new(facts))
+    }
+
+    /// Frees a piece in a stream's order. Gives the epoch of the mark that should follow, if any.
+    #[inline]
+    pub fn give_to_lane(&mut self, piece: PieceId, facts: Facts) -> Option<Epoch> {
+        let lane = self.lanes.entry(facts.id);
+        let (lane, epoch) = (lane.or_insert_with(|| Lane::new(facts)), fence::now());
+        lane.last_free = Some(epoch);
+        lane.unmarked_bytes += self.pieces[piece].range.len();
+        let pending = Pending {
+            lane: facts.id,
+            epoch,
+        };
+        self.pieces.give(piece, Some(pending), lane.sealed);
+        lane.needs_mark().then(|| lane.begin_mark())?
+    }
+
+    /// Frees a piece that the program has finished with. An earlier owner's work may not have ended.
+    pub fn give_unordered(&mut self, piece: PieceId) {
+        let is_unreached = |pending: &Pending| {
+            let lane = self.lanes.get(&pending.lane);
+            lane.is_some_and(|lane| lane.last_free.is_some() && pending.epoch >= lane.passed)
+        };
+        let pending = self.pieces[piece].pending.filter(is_unreached);
+        match pending {
+            Some(Pending { lane, .. }) => {
+                let facts = self.lanes[&lane].facts;
+                // No stream is at hand for a mark, so the lane's next free makes it.
+                self.lane(facts).is_wanted = self.give_to_lane(piece, facts).is_some();
+            }
+            None => self.pieces.give(piece, None, fence::now()),
+        }
+    }
+
+    /// The stream has reached all of its frees from before `epoch`.
+    pub fn pass(&mut self, id: LaneId, epoch: Epoch) {
+        if let Some(lane) = self.lanes.get_mut(&id)
+            && let Some(last) = lane.last_free
+            && lane.passed < epoch
+        {
+            lane.passed = epoch;
+            if last < epoch {
+                (lane.last_free, lane.unmarked_bytes) = (None, 0);
+            }
+            self.pieces.pass_on(id, epoch, None);
+        }
+    }
+
+    pub fn pass_where(&mut self, is_chosen: impl Fn(&Facts) -> bool, epoch: Epoch) {
+        let chosen = self.busy_lanes().filter(|lane| is_chosen(&lane.facts));
+        let chosen: Vec<LaneId> = chosen.map(|lane| lane.facts.id).collect();
+        chosen.into_iter().for_each(|id| self.pass(id, epoch));
+    }
+
+    /// Those with a free that they may not have reached.
+    pub fn busy_lanes(&self) -> impl Iterator<Item = &Lane> {
+        self.lanes.values().filter(|lane| lane.last_free.is_some())
+    }
+}

@@ -1,0 +1,110 @@
+//! NCCL's own `NCCL_CUMEM_ENABLE`, read from where NCCL reads it.
+
+use std::ffi::{CStr, CString, OsStr};
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+const NAME: &str = "NCCL_CUMEM_ENABLE";
+const AUTOMATIC: i64 = -2;
+const MAX_FILE_BYTES: u64 = 1 << 20;
+const CONF_FILE_SINCE: i32 = 22300;
+const HOME_VARIABLE_SINCE: i32 = 23000;
+
+/// Whether NCCL is told to use VMM; `None` leaves it to what the device can do. With no
+/// NCCL loaded, the files are those of the newest.
+pub fn cumem_enable(nccl_version: Option<i32>) -> Option<bool> {
+    let is_since = |release| nccl_version.is_none_or(|version| version >= release);
+    let named = std::env::var_os("NCCL_CONF_FILE").filter(|path| !path.is_empty());
+    let user_file = named
+        .filter(|_| is_since(CONF_FILE_SINCE))
+        .map(PathBuf::from)
+        .or_else(|| {
+            let home = if is_since(HOME_VARIABLE_SINCE) {
+                std::env::home_dir()
+            } else {
+                home_in_password_file()
+            };
+            Some(home?.join(".nccl.conf"))
+        });
+    let text = std::env::var(NAME)
+        .ok()
+        .or_else(|| read_file(&user_file?))
+        .or_else(|| read_file(Path::new("/etc/nccl.conf")))
+        .filter(|text| !text.is_empty())?;
+    let Some(value) = leading_integer(&text) else {
+        // Any other reading would make gpumem and NCCL disagree about the same buffer.
+        log::warn!("{NAME}={text:?} is not an integer; reading it as 0, as NCCL does");
+        return Some(false);
+    };
+    (value != AUTOMATIC).then_some(value > 0)
+}
+
+fn home_in_password_file() -> Option<PathBuf> {
+    let (mut text, mut found) = (vec![0; 1 << 16], std::ptr::null_mut());
+    // SAFETY: all-zero is a valid entry, and its strings are in `text`, which has the stated length.
+    unsafe {
+        let mut entry: libc::passwd = std::mem::zeroed();
+        libc::getpwuid_r(
+            libc::getuid(),
+            &mut entry,
+            text.as_mut_ptr(),
+            text.len(),
+            &mut found,
+        );
+        let home = (!found.is_null()).then(|| CStr::from_ptr(entry.pw_dir))?;
+        Some(OsStr::from_bytes(home.to_bytes()).into())
+    }
+}
+
+fn read_file(path: &Path) -> Option<String> {
+    let mut bytes = Vec::new();
+    let file = File::open(path).ok()?;
+    file.take(MAX_FILE_BYTES).read_to_end(&mut bytes).ok()?;
+    find_setting(&String::from_utf8_lossy(&bytes)).map(str::to_owned)
+}
+
+/// NCCL takes the first line that has exactly this name.
+fn find_setting(file: &str) -> Option<&str> {
+    file.lines()
+        .find_map(|line| line.strip_prefix(NAME)?.strip_prefix('='))
+}
+
+/// What NCCL makes of the text; `None` if it has no digits.
+fn leading_integer(text: &str) -> Option<i64> {
+    let text = CString::new(text.split('\0').next()?).ok()?;
+    let mut end = std::ptr::null_mut();
+    // SAFETY: the text is a C string, and `errno` is this thread's.
+    let (value, overflowed) = unsafe {
+        *libc::__errno_location() = 0;
+        let value = libc::strtoll(text.as_ptr(), &mut end, 0);
+        (value, *libc::__errno_location() != 0)
+    };
+    // NCCL takes its default after an overflow, and otherwise keeps the low 32 bits.
+    let value = if overflowed {
+        AUTOMATIC
+    } else {
+        i64::from(value as i32)
+    };
+    (end.cast_const() != text.as_ptr()).then_some(value)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn first_exact_line_wins() {
+        let file = "#NCCL_CUMEM_ENABLE=1\r\nNCCL_CUMEM_ENABLE_X=1\r\nNCCL_CUMEM_ENABLE=0\r\nNCCL_CUMEM_ENABLE=1";
+        assert_eq!(find_setting(file), Some("0"));
+    }
+
+    #[test]
+    fn integers_read_as_in_c() {
+        assert_eq!(leading_integer(" -2 # automatic"), Some(-2));
+        assert_eq!(leading_integer("0x10"), Some(16));
+        assert_eq!(leading_integer("0"), Some(0));
+        assert_eq!(leading_integer("off"), None);
+    }
+}

@@ -1,0 +1,216 @@
+//! Living inside somebody else's process: `fork`, exit and background threads.
+
+use std::ffi::{CString, c_void};
+use std::os::fd::{BorrowedFd, IntoRawFd, OwnedFd, RawFd};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ptr::{null, null_mut};
+use std::sync::Once;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::*};
+use std::time::{Duration, Instant};
+
+use rustix::fs::{self, AtFlags, StatxFlags};
+use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
+
+use crate::base::error::{Error, Result};
+use crate::base::sync::CachePadded;
+
+/// How long exit waits for a background thread to come out of the driver.
+const EXIT_PATIENCE: Duration = Duration::from_secs(2);
+
+static FORKED: AtomicBool = AtomicBool::new(false);
+static EXITING: AtomicBool = AtomicBool::new(false);
+static THREADS_IN_DRIVER: CachePadded<AtomicUsize> = CachePadded(AtomicUsize::new(0));
+/// This has the identity of each descriptor that a forked child closes, and 0 for the others.
+static PRIVATE_FDS: [AtomicU64; 1 << 20] = [const { AtomicU64::new(0) }; 1 << 20];
+static HIGHEST_PRIVATE_FD: AtomicUsize = AtomicUsize::new(0);
+
+/// Call before the first use of CUDA. A child forked from then on cannot use CUDA, has none of our
+/// threads and may have inherited a held lock, so it must stay out of all our state.
+pub fn watch_forks() {
+    static WATCHING: AtomicBool = AtomicBool::new(false);
+    if !WATCHING.swap(true, AcqRel) {
+        // SAFETY: the handler is async-signal-safe, and the library is never unloaded.
+        unsafe { libc::pthread_atfork(None, None, Some(enter_child)) };
+    }
+}
+
+extern "C" fn enter_child() {
+    FORKED.store(true, Relaxed);
+    let count = HIGHEST_PRIVATE_FD.load(Relaxed) + 1;
+    for (number, entry) in PRIVATE_FDS.iter().take(count).enumerate() {
+        let (number, identity) = (number as RawFd, entry.load(Relaxed));
+        if identity != 0 && identity == identity_of(number) {
+            // SAFETY: the descriptor is ours, and its owner checks before it uses the number again.
+            unsafe { libc::close(number) };
+        }
+    }
+}
+
+#[inline]
+pub fn is_forked_child() -> bool {
+    FORKED.load(Relaxed)
+}
+
+#[inline]
+pub fn refuse_in_forked_child() -> Result<()> {
+    match is_forked_child() {
+        true => Err(forked()),
+        false => Ok(()),
+    }
+}
+
+#[cold]
+fn forked() -> Error {
+    Error::NoDevice("CUDA cannot be used in a child forked after its first use".into())
+}
+
+/// A descriptor of gpumem's own. A forked child does not keep it, because its copy would hide this
+/// process's death from peers, or hold on to device memory. A program may close it and get the number
+/// again for a file of its own, so every use first checks which file it is.
+#[derive(Debug)]
+pub struct PrivateFd {
+    number: RawFd,
+    identity: u64,
+}
+
+/// Tells open files apart by device and inode. It gives 0 if the number is not open.
+fn identity_of(number: RawFd) -> u64 {
+    // SAFETY: asking about a number harms no file, whoever has it.
+    let fd = unsafe { BorrowedFd::borrow_raw(number) };
+    // `fstat` asks for the times too, which makes the next write slow, and NFS flush the file.
+    let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
+    let found = match fs::statx(fd, c"", flags, StatxFlags::INO) {
+        Err(Errno::NOSYS) => fs::fstat(fd).map(|stat| (stat.st_dev, stat.st_ino)),
+        found => found.map(|stat| {
+            (
+                fs::makedev(stat.stx_dev_major, stat.stx_dev_minor),
+                stat.stx_ino,
+            )
+        }),
+    };
+    found.map_or(0, |(device, inode)| {
+        (device.rotate_right(20) ^ inode).max(1)
+    })
+}
+
+impl PrivateFd {
+    pub fn new(fd: OwnedFd) -> PrivateFd {
+        let number = fd.into_raw_fd();
+        let identity = identity_of(number);
+        if let Some(entry) = PRIVATE_FDS.get(number as usize) {
+            HIGHEST_PRIVATE_FD.fetch_max(number as usize, SeqCst);
+            entry.store(identity, SeqCst);
+        }
+        PrivateFd { number, identity }
+    }
+
+    /// It fails with `BADF` if the program has closed the descriptor.
+    pub fn get(&self) -> rustix::io::Result<BorrowedFd<'_>> {
+        match identity_of(self.number) == self.identity {
+            true => Ok(self.to_poll()),
+            false => Err(Errno::BADF),
+        }
+    }
+
+    /// This skips the check, since polling somebody else's file does it no harm.
+    pub fn to_poll(&self) -> BorrowedFd<'_> {
+        // SAFETY: gpumem closes the descriptor only when `self` is dropped.
+        unsafe { BorrowedFd::borrow_raw(self.number) }
+    }
+}
+
+impl Drop for PrivateFd {
+    fn drop(&mut self) {
+        if let Some(entry) = PRIVATE_FDS.get(self.number as usize) {
+            let _ = entry.compare_exchange(self.identity, 0, SeqCst, SeqCst);
+        }
+        if self.get().is_ok() {
+            // SAFETY: the descriptor is still ours, and nothing uses it after this.
+            unsafe { libc::close(self.number) };
+        }
+    }
+}
+
+/// Starts a background thread that receives none of the program's signals.
+///
+/// `std::thread` would call `dlsym`, and so wait for any library constructor that is running. That
+/// constructor may in turn be waiting for a lock that our caller holds.
+pub fn spawn<F: FnOnce() + Send + 'static>(name: &'static str, body: F) -> Result<()> {
+    extern "C" fn run<F: FnOnce()>(argument: *mut c_void) -> *mut c_void {
+        // SAFETY: `spawn` gave this box away to the new thread.
+        let (name, body) = *unsafe { Box::from_raw(argument.cast::<(&str, F)>()) };
+        let _ = rustix::thread::set_name(&CString::new(name).unwrap_or_default());
+        if catch_unwind(AssertUnwindSafe(body)).is_err() {
+            log::error!("the {name} thread has stopped after an internal error");
+        }
+        null_mut()
+    }
+
+    static EXIT_HANDLER: Once = Once::new();
+    // It is registered after the driver's own handlers, so it runs before them.
+    EXIT_HANDLER.call_once(|| at_exit(wait_for_threads_to_leave_driver));
+
+    let argument = Box::into_raw(Box::new((name, body)));
+    // SAFETY: all-zero is a valid signal set; the box goes to the thread, or is dropped if there is none.
+    let code = unsafe {
+        let (mut all, mut previous, mut thread) = (std::mem::zeroed(), std::mem::zeroed(), 0);
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut previous);
+        let code = libc::pthread_create(&mut thread, null(), run::<F>, argument.cast());
+        libc::pthread_sigmask(libc::SIG_SETMASK, &previous, null_mut());
+        match code {
+            0 => _ = libc::pthread_detach(thread),
+            _ => drop(Box::from_raw(argument)),
+        }
+        code
+    };
+    let cause = std::io::Error::from_raw_os_error(code);
+    match code {
+        0 => Ok(()),
+        _ => Err(Error::Limit(format!(
+            "cannot start the {name} thread: {cause}"
+        ))),
+    }
+}
+
+/// This is what `ulimit -f` allows. Growing any file beyond it, even one in memory, ends the
+/// process with `SIGXFSZ`.
+pub fn max_file_bytes() -> u64 {
+    getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX)
+}
+
+pub fn at_exit(handler: extern "C" fn()) {
+    // SAFETY: the library is never unloaded, so the handler stays callable.
+    unsafe { libc::atexit(handler) };
+}
+
+/// Runs a background thread's driver calls, unless the process is exiting and the driver with it.
+pub fn unless_exiting<T>(work: impl FnOnce() -> T) -> Option<T> {
+    THREADS_IN_DRIVER.fetch_add(1, SeqCst);
+    let _leave = OnDrop(|| {
+        THREADS_IN_DRIVER.fetch_sub(1, SeqCst);
+    });
+    (!EXITING.load(SeqCst)).then(work)
+}
+
+extern "C" fn wait_for_threads_to_leave_driver() {
+    EXITING.store(true, SeqCst);
+    let started = Instant::now();
+    while !is_forked_child()
+        && THREADS_IN_DRIVER.load(SeqCst) > 0
+        && started.elapsed() < EXIT_PATIENCE
+    {
+        std::thread::sleep(Duration::from_micros(100));
+    }
+}
+
+/// Runs its closure when it goes out of scope.
+pub struct OnDrop<F: FnMut()>(pub F);
+
+impl<F: FnMut()> Drop for OnDrop<F> {
+    #[inline]
+    fn drop(&mut self) {
+        (self.0)();
+    }
+}

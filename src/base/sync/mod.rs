@@ -1,0 +1,49 @@
+//! Locks, atomics and maps. In a model check, loom schedules the locks and atomics named here.
+
+#[cfg(all(test, loom))]
+pub mod model;
+#[cfg_attr(all(test, loom), allow(dead_code))]
+mod mutex;
+mod prefetch;
+mod rank;
+#[cfg(not(all(test, loom)))]
+mod spin;
+
+#[cfg(not(all(test, loom)))]
+pub use {
+    mutex::Mutex,
+    spin::{SpinGuard, SpinMutex},
+    std::sync::atomic,
+};
+
+#[cfg(all(test, loom))]
+pub use model::{Mutex, Mutex as SpinMutex, MutexGuard as SpinGuard, atomic};
+
+pub use mutex::{ReadGuard, RwLock, WriteGuard};
+pub use prefetch::{CachePadded, PrefetchHints, address_of, prefetch, prefetch_pair};
+pub use rank::{Rank, assert_no_lock_is_held};
+
+/// A hash map that can be built in a `static`, with a hash that suits addresses and ids.
+pub type Map<K, V> = std::collections::HashMap<K, V, rustc_hash::FxBuildHasher>;
+
+pub const fn new_map<K, V>() -> Map<K, V> {
+    Map::with_hasher(rustc_hash::FxBuildHasher)
+}
+
+/// Keeps only a success, so that a passing fault does not last for the life of the process.
+#[inline(always)]
+pub fn get_or_try_init<T, E>(
+    cell: &std::sync::OnceLock<T>,
+    make: impl FnOnce() -> Result<T, E>,
+) -> Result<&T, E> {
+    match cell.get() {
+        Some(value) => Ok(value),
+        None => rarely(|| make().map(|value| cell.get_or_init(|| value))),
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn rarely<T>(work: impl FnOnce() -> T) -> T {
+    work()
+}

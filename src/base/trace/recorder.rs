@@ -1,0 +1,149 @@
+//! Puts one process's records in order.
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use gpumem_trace_format::{Event, Gap, Operation, OutOfMemory, Record};
+
+use super::python::Interpreter;
+use super::stacks::Stacks;
+use super::writer::Writer;
+use crate::base::libraries::Loaded;
+
+pub struct Recorder {
+    writer: Writer,
+    started: Instant,
+    pid: u32,
+    stacks: Stacks,
+    /// The frees that the driver is making, each with its thread.
+    freeing: Vec<(u32, Event)>,
+    gaps: Vec<Gap>,
+    launches: u64,
+    has_exited: bool,
+}
+
+fn this_thread() -> u32 {
+    thread_local! {
+        static THREAD: u32 = rustix::thread::gettid().as_raw_nonzero().get() as u32;
+    }
+    THREAD.try_with(|&thread| thread).unwrap_or(0)
+}
+
+impl Recorder {
+    pub fn create(requested: &Path, started: Instant) -> Result<Recorder, String> {
+        Ok(Recorder {
+            writer: Writer::create(requested, started)?,
+            started,
+            pid: std::process::id(),
+            stacks: Stacks::default(),
+            freeing: Vec::new(),
+            gaps: Vec::new(),
+            launches: 0,
+            has_exited: false,
+        })
+    }
+
+    pub fn is_inherited(&self) -> bool {
+        self.pid != std::process::id()
+    }
+
+    pub fn into_gaps(self) -> Vec<Gap> {
+        self.gaps
+    }
+
+    pub fn flush(&mut self) -> Result<(), String> {
+        self.writer.flush()
+    }
+
+    fn now(&self) -> u64 {
+        self.started.elapsed().as_nanos() as u64
+    }
+
+    #[inline(always)]
+    pub fn capture_stack(&mut self, loaded: Option<Loaded>, python: Option<&Interpreter>) -> u32 {
+        self.stacks.capture(loaded, python, &mut self.writer)
+    }
+
+    pub fn event(&mut self, event: Event, launches: u64) {
+        if matches!(
+            event.operation,
+            Operation::AllocateMiss | Operation::AllocateHit
+        ) {
+            let may_be_reused = |(_, free): &mut (u32, Event)| {
+                let end = |event: &Event| event.address + event.size;
+                free.device == event.device
+                    || free.address < end(&event) && event.address < end(free)
+            };
+            for (thread, free) in Vec::from_iter(self.freeing.extract_if(.., may_be_reused)) {
+                self.push_event(thread, free);
+            }
+        }
+        self.launches(launches);
+        self.push_event(this_thread(), event);
+    }
+
+    fn push_event(&mut self, thread: u32, event: Event) {
+        let time = self.now();
+        self.writer.push(&Record::Event {
+            time,
+            thread,
+            event,
+        });
+    }
+
+    pub fn begin_free(&mut self, event: Event) {
+        self.freeing.push((this_thread(), event));
+    }
+
+    /// The buffers that one call has freed share its time.
+    pub fn end_frees(&mut self, duration: Option<Duration>, launches: u64) {
+        let thread = this_thread();
+        let ended = Vec::from_iter(self.freeing.extract_if(.., |free| free.0 == thread));
+        let Some(duration) = duration else {
+            return;
+        };
+        self.launches(launches);
+        for &(_, event) in &ended {
+            let nanoseconds = duration.as_nanos() as u64 / ended.len() as u64;
+            self.push_event(
+                thread,
+                Event {
+                    nanoseconds,
+                    ..event
+                },
+            );
+        }
+    }
+
+    pub fn out_of_memory(&mut self, failure: OutOfMemory, launches: u64) {
+        self.launches(launches);
+        let time = self.now();
+        self.writer.push(&Record::OutOfMemory { time, failure });
+    }
+
+    /// Only the first gap of each cause is recorded.
+    pub fn gap(&mut self, gap: Gap) {
+        if self.gaps.iter().all(|known| known.cause != gap.cause) {
+            self.gaps.push(gap.clone());
+            let time = self.now();
+            self.writer.push(&Record::Gap { time, gap });
+        }
+    }
+
+    pub fn launches(&mut self, count: u64) {
+        if count > self.launches {
+            self.launches = count;
+            let time = self.now();
+            self.writer.push(&Record::Launches { time, count });
+        }
+    }
+
+    /// A child that has left its parent's trace has the exit handler twice.
+    pub fn exit(&mut self, launches: u64) {
+        if !std::mem::replace(&mut self.has_exited, true) {
+            self.launches(launches);
+            let time = self.now();
+            self.writer.push(&Record::Exit { time });
+        }
+    }
+}

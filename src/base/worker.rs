@@ -1,0 +1,126 @@
+//! A background thread that maintains a cache, and sleeps without a timer when there is no work.
+
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::*};
+use std::time::{Duration, Instant};
+
+use rustix::thread::futex::{self, Flags};
+
+use super::process;
+use super::sync::CachePadded;
+
+/// Waking a thread costs the caller several times a warm free. So for a while after the last
+/// request (first column) a polling worker looks by itself, at this interval (second column).
+const POLL_AFTER_REQUEST: [(Duration, Duration); 2] = [
+    (Duration::from_millis(20), Duration::from_micros(50)),
+    (Duration::from_millis(200), Duration::from_millis(1)),
+];
+/// The interval between looks at work that waits for the GPU grows from the first to the second.
+const FASTEST_POLL: Duration = Duration::from_millis(1);
+const SLOWEST_POLL: Duration = Duration::from_millis(50);
+
+/// When a run wants the next one.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Next {
+    Now,
+    /// The work waits for the GPU.
+    Poll,
+    At(Instant),
+    WhenRequested,
+}
+
+/// What a worker does between requests.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Idle {
+    /// It polls for a while, because its requests are frequent and need a run soon.
+    Polls,
+    Parks,
+}
+
+pub struct Worker {
+    name: &'static str,
+    run_once: fn() -> Next,
+    idle: Idle,
+    has_thread: OnceLock<bool>,
+    /// This is only a hint for a thread that is awake: before it parks, it runs once in any case.
+    requested: CachePadded<AtomicBool>,
+    /// A futex, which is 1 while the thread will not look again soon unless it is woken.
+    parked: AtomicU32,
+}
+
+impl Worker {
+    pub const fn new(name: &'static str, run_once: fn() -> Next, idle: Idle) -> Worker {
+        Worker {
+            name,
+            run_once,
+            idle,
+            has_thread: OnceLock::new(),
+            requested: CachePadded(AtomicBool::new(false)),
+            parked: AtomicU32::new(0),
+        }
+    }
+
+    /// The first call starts the thread.
+    #[inline]
+    pub fn is_running(&'static self) -> bool {
+        *self.has_thread.get_or_init(|| {
+            let started = process::spawn(self.name, || self.run());
+            started
+                .inspect_err(|error| log::warn!("{error}; not caching"))
+                .is_ok()
+        })
+    }
+
+    /// Call this after queueing work under a lock that the run takes too.
+    #[inline]
+    pub fn request(&self) {
+        // A plain store does not make the caller wait for the line to come from the other core.
+        self.requested.store(true, Release);
+        if self.parked.load(SeqCst) == 1 && self.parked.swap(0, SeqCst) == 1 {
+            let _ = futex::wake(&self.parked, Flags::PRIVATE, 1);
+        }
+    }
+
+    fn run(&self) {
+        let mut last_request = Instant::now();
+        let mut next = Next::WhenRequested;
+        loop {
+            // A needless run or write would pull the callers' cache lines over to this core.
+            if self.requested.load(Relaxed) && self.requested.swap(false, Acquire) {
+                last_request = Instant::now();
+                next = Next::Now;
+            }
+            let quiet = last_request.elapsed();
+            let polling = POLL_AFTER_REQUEST
+                .iter()
+                .find(|(period, _)| quiet < *period && self.idle == Idle::Polls);
+            // The run takes the callers' lock: either it sees their work, or they see this flag.
+            if polling.is_none() {
+                self.parked.store(1, SeqCst);
+            }
+            if polling.is_none() || next <= Next::At(Instant::now()) {
+                let Some(wanted) = process::unless_exiting(self.run_once) else {
+                    return;
+                };
+                next = wanted;
+            }
+            match polling {
+                Some(_) if next == Next::Now => {}
+                Some(&(_, interval)) => std::thread::sleep(interval),
+                None => self.park(next, quiet),
+            }
+        }
+    }
+
+    fn park(&self, next: Next, quiet: Duration) {
+        let timeout = match next {
+            Next::Now => Some(Duration::ZERO),
+            Next::Poll => Some((quiet / 8).clamp(FASTEST_POLL, SLOWEST_POLL)),
+            Next::At(time) => Some(time - Instant::now()),
+            Next::WhenRequested => None,
+        };
+        let timeout = timeout.and_then(|timeout| timeout.try_into().ok());
+        let _ = futex::wait(&self.parked, Flags::PRIVATE, 1, timeout.as_ref());
+        self.parked.store(0, SeqCst);
+    }
+}

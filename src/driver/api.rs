@@ -1,0 +1,239 @@
+//! The entry points that gpumem intercepts. One declaration serves both directions.
+//!
+//! Each name is a function that calls the driver unseen by the interception, a function of the same
+//! name in [`observed`] that the interception sees as the program's own call, and a type: the tuple
+//! of arguments that a handler receives. Opaque handles, and structs that gpumem only passes on, are
+//! `usize`.
+#![allow(non_camel_case_types)]
+
+use std::ffi::{c_char, c_void};
+
+use super::handles::{Context, Device, Pool, StreamRef};
+use super::sys::{
+    CUipcMemHandle, CUmemAccessDesc, CUmemAllocationProp, CUmemPoolProps, CUmemPoolPtrExportData,
+};
+
+/// A place that the driver writes to. The program may pass NULL, or an unaligned address.
+#[repr(transparent)]
+pub struct Out<T>(*mut T);
+
+impl<T> Clone for Out<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Out<T> {}
+
+impl<T> Out<T> {
+    #[inline(always)]
+    pub fn is_null(self) -> bool {
+        self.0.is_null()
+    }
+
+    /// Gives `None` for NULL.
+    ///
+    /// # Safety
+    /// The driver has written there during the call that is still being handled.
+    #[inline(always)]
+    pub unsafe fn read(self) -> Option<T> {
+        // SAFETY: the caller's promise.
+        (!self.is_null()).then(|| unsafe { self.0.read_unaligned() })
+    }
+
+    /// Does nothing for NULL.
+    ///
+    /// # Safety
+    /// The call that passed it is still being handled.
+    #[inline(always)]
+    pub unsafe fn write(self, value: T) {
+        if !self.is_null() {
+            // SAFETY: the program gave this place for a result of this type.
+            unsafe { self.0.write_unaligned(value) };
+        }
+    }
+}
+
+/// What a caller may pass for a parameter of type `T`.
+pub trait Argument<T> {
+    /// # Safety
+    /// The result is not used once `self`'s borrow would have ended.
+    unsafe fn into_parameter(self) -> T;
+}
+
+impl<T> Argument<T> for T {
+    #[inline(always)]
+    unsafe fn into_parameter(self) -> T {
+        self
+    }
+}
+
+impl<T> Argument<Out<T>> for &mut T {
+    #[inline(always)]
+    unsafe fn into_parameter(self) -> Out<T> {
+        Out(self)
+    }
+}
+
+/// Names that are joined by `|` share a signature. `safe` asserts that no argument can break
+/// the host's memory safety. `handled` makes only the type, for a function that gpumem never calls.
+macro_rules! intercepted {
+    ($($word:ident $($name:ident)|+: $parameters:tt;)*) => {
+        $($(intercepted!(@type $name $parameters);)+)*
+        $($(intercepted!(@function unobserved $word $name $parameters);)+)*
+
+        pub mod observed {
+            use super::*;
+            $($(intercepted!(@function observed $word $name $parameters);)+)*
+        }
+    };
+    (@type $name:ident ($($parameter:ident: $type:ty),* $(,)?)) => {
+        pub type $name = ($($type,)*);
+    };
+    (@function $mode:ident handled $name:ident $parameters:tt) => {};
+    (@function $mode:ident safe $name:ident $parameters:tt) => {
+        intercepted!(@wrapper $mode [] $name $parameters);
+    };
+    (@function $mode:ident unsafe $name:ident $parameters:tt) => {
+        intercepted!(@wrapper $mode [unsafe] $name $parameters);
+    };
+    (@wrapper $mode:ident [$($unsafe:tt)?] $name:ident ($($parameter:ident: $type:ty),* $(,)?)) => {
+        #[allow(non_snake_case, dead_code)]
+        #[inline]
+        pub $($unsafe)? fn $name($($parameter: impl Argument<$type>),*) -> crate::base::error::Result<()> {
+            crate::driver::loader::entry_points! { $mode; unsafe fn $name($($parameter: $type),*); }
+            // SAFETY: the borrows outlast the call, and the declaration vouches for the rest.
+            unsafe { $name($($parameter.into_parameter()),*) }
+        }
+    };
+}
+
+intercepted! {
+    safe cuInit: (flags: u32);
+
+    safe cuMemAlloc_v2: (address: Out<usize>, size: usize);
+    handled cuMemAllocPitch_v2: (address: Out<usize>, pitch: Out<usize>, width: usize, height: usize, element: u32);
+    handled cuMemAllocManaged: (address: Out<usize>, size: usize, flags: u32);
+    handled cuMemAllocAsync | cuMemAllocAsync_ptsz: (address: Out<usize>, size: usize, stream: StreamRef);
+    safe cuMemAllocFromPoolAsync | cuMemAllocFromPoolAsync_ptsz: (address: Out<usize>, size: usize, pool: Pool, stream: StreamRef);
+    safe cuMemFree_v2: (address: usize);
+    safe cuMemFreeAsync | cuMemFreeAsync_ptsz: (address: usize, stream: StreamRef);
+    safe cuMemGetInfo_v2: (free: Out<usize>, total: Out<usize>);
+
+    safe cuMemHostAlloc: (address: Out<usize>, size: usize, flags: u32);
+    handled cuMemAllocHost_v2: (address: Out<usize>, size: usize);
+    safe cuMemHostRegister | cuMemHostRegister_v2: (address: usize, size: usize, flags: u32);
+    safe cuMemFreeHost | cuMemHostUnregister: (address: usize);
+
+    safe cuIpcGetMemHandle: (handle: Out<CUipcMemHandle>, address: usize);
+    safe cuIpcOpenMemHandle | cuIpcOpenMemHandle_v2: (address: Out<usize>, handle: CUipcMemHandle, flags: u32);
+    safe cuIpcCloseMemHandle: (address: usize);
+    handled cuMemGetAddressRange_v2: (base: Out<usize>, size: Out<usize>, address: usize);
+    unsafe cuPointerGetAttribute: (value: *mut c_void, name: i32, address: usize);
+    unsafe cuPointerGetAttributes: (count: u32, names: *const i32, values: *const *mut c_void, address: usize);
+    handled cuPointerSetAttribute: (value: *const c_void, name: i32, address: usize);
+    handled cuExternalMemoryGetMappedBuffer: (address: Out<usize>, memory: usize, description: usize);
+    safe cuMemPoolImportPointer: (address: Out<usize>, pool: Pool, data: Out<CUmemPoolPtrExportData>);
+    unsafe cuMemPoolCreate: (pool: Out<Pool>, properties: *const CUmemPoolProps);
+    safe cuMemPoolDestroy: (pool: Pool);
+    handled cuMemPoolTrimTo: (pool: Pool, keep: usize);
+    unsafe cuMemPoolSetAttribute: (pool: Pool, attribute: i32, value: *const c_void);
+    safe cuMemPoolGetAttribute: (pool: Pool, attribute: i32, value: Out<u64>);
+    unsafe cuMemPoolSetAccess: (pool: Pool, access: *const CUmemAccessDesc, count: usize);
+
+    unsafe cuMemCreate: (handle: Out<u64>, size: usize, properties: *const CUmemAllocationProp, flags: u64);
+    unsafe cuMemImportFromShareableHandle: (handle: Out<u64>, shared: usize, kind: u32);
+    safe cuMemRetainAllocationHandle: (handle: Out<u64>, address: usize);
+    safe cuMemRelease: (handle: u64);
+    safe cuMemMap: (base: usize, size: usize, offset: usize, handle: u64, flags: u64);
+    safe cuMemUnmap: (base: usize, size: usize);
+    unsafe cuMemSetAccess: (base: usize, size: usize, access: *const CUmemAccessDesc, count: usize);
+    unsafe cuMemExportToShareableHandle: (shared: *mut c_void, handle: u64, kind: u32, flags: u64);
+    handled cuMemMapArrayAsync | cuMemMapArrayAsync_ptsz: (mappings: usize, count: u32, stream: StreamRef);
+    handled cuMulticastBindMem: (group: u64, offset: usize, handle: u64, handle_offset: usize, size: usize, flags: u64);
+    handled cuMulticastBindMem_v2: (group: u64, device: Device, offset: usize, handle: u64, handle_offset: usize, size: usize, flags: u64);
+    handled cuLogicalEndpointBindMem: (endpoint: u32, device: Device, offset: usize, handle: u64, handle_offset: usize, size: usize, flags: u64);
+    handled cuMulticastBindAddr: (group: u64, offset: usize, address: usize, size: usize, flags: u64);
+    handled cuMulticastBindAddr_v2: (group: u64, device: Device, offset: usize, address: usize, size: usize, flags: u64);
+    handled cuLogicalEndpointBindAddr: (endpoint: u32, device: Device, offset: usize, address: usize, size: usize, flags: u64);
+
+    handled cuModuleLoad | cuModuleLoadFatBinary: (module: Out<usize>, source: usize);
+    unsafe cuModuleLoadData: (module: Out<usize>, image: usize);
+    handled cuModuleLoadDataEx: (module: Out<usize>, image: usize, count: u32, options: usize, values: usize);
+    safe cuModuleUnload: (module: usize);
+    unsafe cuModuleGetFunction: (function: Out<usize>, module: usize, name: *const c_char);
+    handled cuModuleGetGlobal_v2 | cuLibraryGetGlobal | cuLibraryGetManaged: (
+        address: Out<usize>, size: Out<usize>, module: usize, name: *const c_char,
+    );
+    handled cuLibraryGetKernel: (kernel: Out<usize>, library: usize, name: *const c_char);
+    handled cuLibraryGetModule | cuKernelGetFunction: (found: Out<usize>, of: usize);
+    handled cuLibraryLoadData | cuLibraryLoadFromFile: (
+        library: Out<usize>, source: usize, jit_options: usize, jit_values: usize, jit_count: u32,
+        options: usize, values: usize, count: u32,
+    );
+    handled cuKernelGetAttribute: (value: Out<i32>, attribute: i32, kernel: usize, device: Device);
+    handled cuOccupancyMaxActiveBlocksPerMultiprocessor: (count: Out<i32>, function: usize, threads: i32, shared: usize);
+    handled cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags: (
+        count: Out<i32>, function: usize, threads: i32, shared: usize, flags: u32,
+    );
+    handled cuLibraryUnload: (library: usize);
+    handled cuGraphicsResourceGetMappedPointer_v2: (address: Out<usize>, size: Out<usize>, resource: usize);
+    handled cuGraphicsUnmapResources | cuGraphicsUnmapResources_ptsz: (count: u32, resources: usize, stream: StreamRef);
+
+    handled cuGraphAddMemAllocNode | cuGraphAddNode: (node: Out<usize>, graph: usize, after: usize, count: usize, parameters: usize);
+    handled cuGraphAddNode_v2 | cuGraphAddNode_v3: (
+        node: Out<usize>, graph: usize, after: usize, edges: usize, count: usize, parameters: usize,
+    );
+    handled cuGraphInstantiateWithFlags: (executable: Out<usize>, graph: usize, flags: u64);
+    handled cuGraphInstantiateWithParams | cuGraphInstantiateWithParams_ptsz: (executable: Out<usize>, graph: usize, parameters: usize);
+    handled cuGraphUpload | cuGraphUpload_ptsz | cuGraphLaunch | cuGraphLaunch_ptsz: (executable: usize, stream: StreamRef);
+
+    handled cuStreamBeginCapture | cuStreamBeginCapture_ptsz: (stream: StreamRef);
+    safe cuStreamBeginCapture_v2 | cuStreamBeginCapture_v2_ptsz: (stream: StreamRef, mode: i32);
+    handled cuStreamBeginCaptureToGraph | cuStreamBeginCaptureToGraph_ptsz: (
+        stream: StreamRef, graph: usize, after: usize, edges: usize, count: usize, mode: i32,
+    );
+    handled cuStreamBeginRecaptureToGraph | cuStreamBeginRecaptureToGraph_ptsz: (
+        stream: StreamRef, mode: i32, graph: usize, callback: usize, user: usize,
+    );
+    handled cuStreamBeginCaptureToCig | cuStreamBeginCaptureToCig_ptsz: (stream: StreamRef, parameters: usize);
+    safe cuStreamEndCapture | cuStreamEndCapture_ptsz: (stream: StreamRef, graph: Out<usize>);
+    handled cuStreamEndCaptureToCig | cuStreamEndCaptureToCig_ptsz: (stream: StreamRef);
+    safe cuStreamCreate: (stream: Out<usize>, flags: u32);
+    handled cuStreamCreateWithPriority: (stream: Out<usize>, flags: u32, priority: i32);
+    safe cuStreamSynchronize | cuStreamSynchronize_ptsz: (stream: StreamRef);
+    safe cuEventSynchronize: (event: usize);
+    safe cuStreamDestroy | cuStreamDestroy_v2: (stream: StreamRef);
+
+    handled cuCtxCreate | cuCtxCreate_v2: (context: Out<Context>, flags: u32, device: Device);
+    handled cuCtxCreate_v3: (context: Out<Context>, affinities: usize, count: i32, flags: u32, device: Device);
+    handled cuCtxCreate_v4: (context: Out<Context>, parameters: usize, flags: u32, device: Device);
+    handled cuCtxDestroy | cuCtxDestroy_v2 | cuCtxDetach: (context: Context);
+    safe cuCtxSetCurrent | cuCtxPushCurrent | cuCtxPushCurrent_v2: (context: Context);
+    safe cuCtxSynchronize: ();
+    handled cuCtxSynchronize_v2: (context: Context);
+    safe cuCtxSetFlags: (flags: u32);
+    safe cuCtxEnablePeerAccess: (owner: Context, flags: u32);
+    handled cuCtxDisablePeerAccess: (owner: Context);
+    safe cuCtxSetLimit: (limit: i32, value: usize);
+    handled cuGreenCtxCreate: (green: Out<usize>, resources: usize, device: Device, flags: u32);
+    handled cuGreenCtxDestroy: (green: usize);
+    safe cuDevicePrimaryCtxRetain: (context: Out<Context>, device: Device);
+    safe cuDevicePrimaryCtxRelease | cuDevicePrimaryCtxRelease_v2: (device: Device);
+    handled cuDevicePrimaryCtxReset | cuDevicePrimaryCtxReset_v2: (device: Device);
+    handled cuCheckpointProcessCheckpoint | cuCheckpointProcessRestore: (process: i32, options: usize);
+    handled cuCheckpointOperationComplete: (operation: usize);
+
+    handled cuLaunchKernel | cuLaunchKernel_ptsz: (
+        function: usize, grid_x: u32, grid_y: u32, grid_z: u32, block_x: u32, block_y: u32, block_z: u32,
+        shared: u32, stream: StreamRef, parameters: usize, extra: usize,
+    );
+    handled cuLaunchCooperativeKernel | cuLaunchCooperativeKernel_ptsz: (
+        function: usize, grid_x: u32, grid_y: u32, grid_z: u32, block_x: u32, block_y: u32, block_z: u32,
+        shared: u32, stream: StreamRef, parameters: usize,
+    );
+    handled cuLaunchKernelEx | cuLaunchKernelEx_ptsz: (configuration: usize, function: usize, parameters: usize, extra: usize);
+
+    handled cuArrayCreate_v2 | cuArray3DCreate_v2: (array: Out<usize>, description: usize);
+    handled cuMipmappedArrayCreate: (array: Out<usize>, description: usize, levels: u32);
+}

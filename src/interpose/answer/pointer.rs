@@ -1,0 +1,159 @@
+//! Pointer attributes: remembered where they cannot change, and those of VMM memory as its handle's.
+
+use std::ffi::c_void;
+
+use super::extent::Extent;
+use super::remembered::{self, Form, Question};
+use super::sync_memops;
+use crate::base::config;
+use crate::driver::api::*;
+use crate::driver::devices;
+use crate::driver::sys::*;
+use crate::interpose::call::Call;
+use crate::ipc::import::opens;
+use crate::ops::query;
+use crate::order::barrier;
+use crate::patch::{self, Trust};
+use crate::registry;
+
+const OF_THE_EXTENT: [i32; 5] = [
+    CU_POINTER_ATTRIBUTE_SYNC_MEMOPS,
+    CU_POINTER_ATTRIBUTE_BUFFER_ID,
+    CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
+    CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+    CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+];
+
+/// Answers `cuPointerGetAttribute` with no call to the driver's entry point, if it can.
+///
+/// # Safety
+/// `place` is NULL or has room for the attribute.
+#[inline(always)]
+pub unsafe fn recall_one(place: *mut c_void, name: i32, address: usize) -> Option<i32> {
+    let question = Question {
+        form: Form::One,
+        names: &[name],
+        places: &[place],
+        address,
+    };
+    let may_answer = patch::trusts(Trust::ANSWERS) && config::is_sharing();
+    // SAFETY: the caller's promise.
+    may_answer.then(|| unsafe { remembered::recall(question) })?
+}
+
+#[inline(always)]
+pub fn get_one(call: &Call<cuPointerGetAttribute>) -> i32 {
+    let (place, name, address) = call.arguments;
+    if !config::is_sharing() {
+        return call.forward();
+    }
+    let question = Question {
+        form: Form::One,
+        names: &[name],
+        places: &[place],
+        address,
+    };
+    answer(question, |places| {
+        call.forward_with((places[0], name, address))
+    })
+}
+
+#[inline(always)]
+pub fn get_several(call: &Call<cuPointerGetAttributes>) -> i32 {
+    let (count, names, places, address) = call.arguments;
+    let are_arrays =
+        !names.is_null() && !places.is_null() && names.is_aligned() && places.is_aligned();
+    if !config::is_sharing() || !are_arrays {
+        return call.forward();
+    }
+    // SAFETY: the program gave two arrays of this length, which the driver would read.
+    let question = unsafe {
+        Question {
+            form: Form::Several,
+            names: std::slice::from_raw_parts(names, count as usize),
+            places: std::slice::from_raw_parts(places, count as usize),
+            address,
+        }
+    };
+    answer(question, |places| {
+        call.forward_with((count, names, places.as_ptr(), address))
+    })
+}
+
+#[inline(always)]
+fn answer(question: Question, forward: impl Fn(&[*mut c_void]) -> i32) -> i32 {
+    // SAFETY: the program gave each place for its attribute.
+    unsafe { remembered::recall(question) }.unwrap_or_else(|| ask_driver(question, &forward))
+}
+
+#[inline(never)]
+fn ask_driver(question: Question, forward: &dyn Fn(&[*mut c_void]) -> i32) -> i32 {
+    // SAFETY: the program gave each place for its attribute.
+    if let Some(code) = unsafe { remembered::learn(question, forward) } {
+        return code;
+    }
+    let code = forward(question.places);
+    if is_unknown_to_driver(question, code) {
+        // The registry learns a host page here, and a VMM run only when its extent is wanted.
+        if registry::find(question.address).is_none() && devices::count().is_ok() {
+            let _ = query::locate(question.address);
+        }
+    } else if code == CUDA_SUCCESS && (question.names.iter()).any(|it| OF_THE_EXTENT.contains(it)) {
+        describe_extent(question);
+    }
+    code
+}
+
+fn answers(question: Question<'_>) -> impl Iterator<Item = (i32, *mut c_void)> {
+    let all = question.names.iter().zip(question.places);
+    all.filter_map(|(&name, &place)| (!place.is_null()).then_some((name, place)))
+}
+
+fn is_unknown_to_driver(question: Question, code: i32) -> bool {
+    // SAFETY: the driver has just written the type there.
+    let has_no_type = |(name, place): (i32, *mut c_void)| unsafe {
+        name == CU_POINTER_ATTRIBUTE_MEMORY_TYPE && place.cast::<u32>().read_unaligned() == 0
+    };
+    match question.form {
+        Form::One => code == CUDA_ERROR_INVALID_VALUE,
+        Form::Several => code == CUDA_SUCCESS && answers(question).any(has_no_type),
+    }
+}
+
+/// Replaces what the driver has just written.
+fn describe_extent(question: Question) {
+    let extent = Extent::at(question.address);
+    let range = extent.as_ref().map(|extent| extent.range.clone());
+    let range = range.or_else(|| opens::range_at(question.address));
+    for (name, place) in answers(question) {
+        // SAFETY: these attributes have 8 bytes.
+        let number = |value: u64| unsafe { place.cast::<u64>().write_unaligned(value) };
+        // SAFETY: the driver has written 0 or 1 there, and the first byte is the lowest.
+        let flag = |value: bool| unsafe { place.cast::<u8>().write(value.into()) };
+        match (name, &range, &extent) {
+            (CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, Some(range), _) => number(range.start as u64),
+            (CU_POINTER_ATTRIBUTE_RANGE_SIZE, Some(range), _) => number(range.len() as u64),
+            (CU_POINTER_ATTRIBUTE_BUFFER_ID, _, Some(extent)) => number(extent.id),
+            (CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE, _, Some(_)) => flag(true),
+            (CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, _, Some(extent)) => {
+                flag(sync_memops::is_set(extent))
+            }
+            _ => {}
+        }
+    }
+}
+
+pub fn set(call: &Call<cuPointerSetAttribute>) -> i32 {
+    // CUDA wants this call before a card or a drive is given a buffer.
+    barrier::wait_before_sharing();
+    let (code, (value, name, address)) = (call.forward(), call.arguments);
+    if code == CUDA_SUCCESS || name != CU_POINTER_ATTRIBUTE_SYNC_MEMOPS || value.is_null() {
+        return code;
+    }
+    // SAFETY: the program gave a boolean there, whose first byte is the lowest.
+    let is_on = unsafe { value.cast::<u8>().read() } != 0;
+    match Extent::at(address).is_some_and(|extent| sync_memops::set(&extent, is_on)) {
+        true => CUDA_SUCCESS,
+        false => code,
+    }
+}

@@ -1,0 +1,242 @@
+//! Repeats the driver's answers to pointer queries, for as long as the registry stands still.
+//!
+//! The registry says which buffer an address is in, or that it is ordinary host memory. Each thread
+//! keeps what the driver last said of that, byte for byte, so no driver's habits are written here.
+
+use std::cell::RefCell;
+use std::ffi::c_void;
+
+use crate::driver::Context;
+use crate::driver::sys::*;
+use crate::ops::query;
+use crate::patch::{self, Trust};
+use crate::registry::{self, Kind};
+
+/// These are the same all over a buffer, and no call changes them.
+const NAMES: [i32; 8] = [
+    CU_POINTER_ATTRIBUTE_CONTEXT,
+    CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+    CU_POINTER_ATTRIBUTE_DEVICE_POINTER,
+    CU_POINTER_ATTRIBUTE_HOST_POINTER,
+    CU_POINTER_ATTRIBUTE_BUFFER_ID,
+    CU_POINTER_ATTRIBUTE_IS_MANAGED,
+    CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+    CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE,
+];
+/// The place of each attribute in [`NAMES`], or one beyond them.
+const PLACES: [u8; 32] = {
+    let (mut places, mut index) = ([u8::MAX; 32], 0);
+    while index < NAMES.len() {
+        places[NAMES[index] as usize] = index as u8;
+        index += 1;
+    }
+    places
+};
+const RECORDS: usize = 8;
+/// No answer ends in such bytes, so they show how many the driver wrote.
+const UNWRITTEN: u64 = 0xa5a5_a5a5_a5a5_a5a5;
+
+/// The two calls answer differently where there is no answer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Form {
+    One,
+    Several,
+}
+
+/// One call's arguments.
+#[derive(Clone, Copy)]
+pub struct Question<'a> {
+    pub form: Form,
+    pub names: &'a [i32],
+    pub places: &'a [*mut c_void],
+    pub address: usize,
+}
+
+#[derive(Clone, Copy)]
+struct Reply {
+    value: u64,
+    width: u8,
+    /// The value counts from the address that was asked about.
+    is_offset: bool,
+    code: i32,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Key {
+    version: u64,
+    context: usize,
+    /// All ordinary host memory has 0.
+    base: usize,
+}
+
+#[derive(Clone, Copy)]
+struct Record {
+    key: Key,
+    is_steady: bool,
+    replies: [[Option<Reply>; NAMES.len()]; 2],
+}
+
+impl Record {
+    /// No version is odd while it can be read.
+    const NONE: Record = Record {
+        key: Key {
+            version: 1,
+            context: 0,
+            base: 0,
+        },
+        is_steady: false,
+        replies: [[None; NAMES.len()]; 2],
+    };
+}
+
+thread_local! {
+    static KEPT: RefCell<[Record; RECORDS]> = const { RefCell::new([Record::NONE; RECORDS]) };
+}
+
+impl Key {
+    #[inline(always)]
+    fn of(address: usize) -> Option<(Key, Kind)> {
+        let version = registry::version();
+        let entry = query::peek(address)?;
+        let base = match entry.kind {
+            Kind::Pageable if patch::trusts(Trust::HOST_ADDRESSES) => 0,
+            Kind::Pinned | Kind::Malloc | Kind::Managed => entry.range.start,
+            _ => return None,
+        };
+        // This fails wherever the query would: in a stream's host function, and at exit.
+        let context = Context::current().ok()?.map_or(0, |context| context.0);
+        let key = Key {
+            version,
+            context,
+            base,
+        };
+        Some((key, entry.kind))
+    }
+
+    #[inline(always)]
+    fn place(self) -> usize {
+        match self.base {
+            0 => 0,
+            base => 1 + (base.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 48) % (RECORDS - 1),
+        }
+    }
+
+    /// What another context can reach changes with peer access, and VMM memory with its grants.
+    fn is_steady(self, kind: Kind) -> bool {
+        let owner = || registry::buffer_at(self.base)?.context;
+        match kind {
+            Kind::Pageable => true,
+            Kind::Pinned => owner().is_some(),
+            _ => owner() == Some(Context(self.context)),
+        }
+    }
+}
+
+#[inline(always)]
+fn index_of(name: i32) -> Option<usize> {
+    let index = usize::from(*PLACES.get(name as usize)?);
+    (index < NAMES.len()).then_some(index)
+}
+
+impl Reply {
+    fn new(name: i32, written: u64, code: i32, address: usize) -> Reply {
+        let width = match written ^ UNWRITTEN {
+            0 => 0,
+            1..=0xff => 1,
+            0x100..=0xffff_ffff => 4,
+            _ => 8,
+        };
+        let pointers = [
+            CU_POINTER_ATTRIBUTE_DEVICE_POINTER,
+            CU_POINTER_ATTRIBUTE_HOST_POINTER,
+        ];
+        let is_offset = pointers.contains(&name) && width == 8 && written != 0;
+        Reply {
+            value: written.wrapping_sub(if is_offset { address as u64 } else { 0 }),
+            width,
+            is_offset,
+            code,
+        }
+    }
+
+    /// # Safety
+    /// `place` has room for this attribute.
+    #[inline(always)]
+    unsafe fn write(self, place: *mut c_void, address: usize) {
+        let value = (self.value).wrapping_add(if self.is_offset { address as u64 } else { 0 });
+        // SAFETY: the caller's promise; the driver wrote as many bytes.
+        unsafe {
+            match self.width {
+                8 => place.cast::<u64>().write_unaligned(value),
+                4 => place.cast::<u32>().write_unaligned(value as u32),
+                1 => place.cast::<u8>().write(value as u8),
+                _ => {}
+            }
+        }
+    }
+}
+
+/// Gives the call's code, if all of its answers are known.
+///
+/// # Safety
+/// Each place is NULL or has room for its attribute.
+#[inline(always)]
+pub unsafe fn recall(question: Question) -> Option<i32> {
+    let (key, _) = Key::of(question.address)?;
+    KEPT.with(|kept| {
+        let kept = kept.try_borrow().ok()?;
+        let record = Some(&kept[key.place()]).filter(|record| record.key == key)?;
+        let mut code = None;
+        for (&name, &place) in question.names.iter().zip(question.places) {
+            let reply = record.replies[question.form as usize][index_of(name)?];
+            let reply = reply.filter(|_| !place.is_null())?;
+            // SAFETY: the caller's promise. If a later answer is unknown, the driver writes this again.
+            unsafe { reply.write(place, question.address) };
+            code = Some(reply.code);
+        }
+        code
+    })
+}
+
+/// Has `ask` put the question to the driver with other places, and keeps the answers. Gives `None`
+/// if they cannot be kept, and the call must then go to the driver as it is.
+///
+/// # Safety
+/// As [`recall`].
+#[inline(never)]
+pub unsafe fn learn(question: Question, ask: impl FnOnce(&[*mut c_void]) -> i32) -> Option<i32> {
+    let Question {
+        form,
+        names,
+        places,
+        address,
+    } = question;
+    let is_plain = (1..=NAMES.len()).contains(&names.len())
+        && names.iter().all(|&name| index_of(name).is_some())
+        && !places.iter().any(|place| place.is_null());
+    let (key, kind) = is_plain.then(|| Key::of(address))??;
+    KEPT.with(|kept| {
+        let mut kept = kept.try_borrow_mut().ok()?;
+        let record = &mut kept[key.place()];
+        if record.key != key {
+            *record = Record {
+                key,
+                is_steady: key.is_steady(kind),
+                ..Record::NONE
+            };
+        }
+        let mut values = record.is_steady.then_some([UNWRITTEN; NAMES.len()])?;
+        let first = values.as_mut_ptr();
+        let own: [_; NAMES.len()] = std::array::from_fn(|index| first.wrapping_add(index).cast());
+        let code = ask(&own);
+        let is_lasting =
+            code == CUDA_SUCCESS || (form == Form::One && code == CUDA_ERROR_INVALID_VALUE);
+        for ((&name, &place), written) in names.iter().zip(places).zip(values) {
+            let reply = Reply::new(name, written, code, address);
+            record.replies[form as usize][index_of(name)?] = is_lasting.then_some(reply);
+            // SAFETY: the caller's promise.
+            unsafe { reply.write(place, address) };
+        }
+        Some(code)
+    })
+}

@@ -1,0 +1,69 @@
+//! Keeps stock MPICH's handle cache off. It is keyed by address and misses frees, so it delivers old
+//! data; without it each message carries its handle, and gpumem's mapping cache does the work.
+
+use std::ffi::CStr;
+use std::sync::Once;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use super::attach::PATCHED;
+use crate::base::config::{self, settings};
+use crate::base::objects::{self, Library};
+use crate::base::program;
+
+static IS_OFF: AtomicBool = AtomicBool::new(false);
+
+/// Of MPICH's three names for the switch, the first that is set here is the one that counts.
+fn users_value() -> Option<(String, String)> {
+    ["MPIR_CVAR", "MPIR_PARAM", "MPICH"]
+        .iter()
+        .find_map(|prefix| {
+            let name = format!("{prefix}_CH4_IPC_GPU_HANDLE_CACHE");
+            let value = std::env::var_os(&name)?.to_string_lossy().into_owned();
+            Some((name, value))
+        })
+}
+
+/// Gives the value that the code at `reader` should find in the environment, if not the user's.
+///
+/// # Safety
+/// `reader` is a return address on this thread's stack.
+pub unsafe fn value_for(reader: usize) -> Option<&'static CStr> {
+    // SAFETY: the caller's promise.
+    let Library::Mpich(off) = unsafe { objects::containing(reader) }?.library else {
+        return None;
+    };
+    let can_answer = settings().intercept && !matches!(PATCHED.get(), Some(Err(_)));
+    if !config::is_sharing() || !can_answer || program::has_relinked_mpich() {
+        return None;
+    }
+    program::note_mpi();
+    if users_value().is_some() {
+        is_off(off);
+        return None;
+    }
+    IS_OFF.store(true, Relaxed);
+    Some(off)
+}
+
+/// `off` is this MPICH's word for it. The first "no" is logged.
+pub fn is_off(off: &CStr) -> bool {
+    static WARNING: Once = Once::new();
+    if IS_OFF.load(Relaxed) {
+        return true;
+    }
+    let (off, set) = (off.to_string_lossy(), users_value());
+    if set.as_ref().is_some_and(|(_, value)| value.trim() == off) {
+        IS_OFF.store(true, Relaxed);
+        return true;
+    }
+    WARNING.call_once(|| {
+        let remedy = match set {
+            Some((name, _)) => format!("unset {name}"),
+            None => format!("set MPIR_CVAR_CH4_IPC_GPU_HANDLE_CACHE={off}"),
+        };
+        log::warn!(
+            "MPICH's handle cache is on, so a reallocated buffer can deliver old data, and VMM memory is refused: {remedy}"
+        );
+    });
+    false
+}

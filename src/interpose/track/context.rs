@@ -1,0 +1,118 @@
+//! The beginning and end of contexts.
+
+use crate::base::error::retry_once;
+use crate::base::trace;
+use crate::driver::api::*;
+use crate::driver::sys::CUDA_SUCCESS;
+use crate::driver::{Context, Device};
+use crate::interpose::call::{Arguments, Call, code_of, making_room};
+use crate::lifecycle::context::{destroy_context, may_destroy_contexts};
+use crate::lifecycle::pressure::Request;
+use crate::order::{barrier, contexts, launches};
+use crate::patch::{self, Trust};
+
+/// The new context is also made current, whichever version of the call creates it.
+pub fn create(call: &Call<impl Arguments>) -> i32 {
+    let code = call.forward_making_room();
+    if code == CUDA_SUCCESS {
+        match (Context::current(), Context::current_device()) {
+            (Ok(Some(context)), Ok(device)) => add(context, device, false),
+            _ => lose_track_of("a new context"),
+        }
+    }
+    code
+}
+
+fn add(context: Context, device: Device, is_primary: bool) {
+    if contexts::add(context, device, is_primary) {
+        barrier::wait_before_sharing();
+    }
+}
+
+fn lose_track_of(what: &str) {
+    let why = format!("{what} cannot be followed");
+    patch::distrust(Trust::ALL, log::Level::Warn, &why);
+}
+
+pub fn retain_primary(call: &Call<cuDevicePrimaryCtxRetain>) -> i32 {
+    let (place, device) = call.arguments;
+    call.creating(place, |context| add(context, device, true))
+}
+
+pub fn make_current(call: &Call<cuCtxSetCurrent>) -> i32 {
+    let code = call.forward();
+    contexts::notice_current();
+    code
+}
+
+/// A launch shows an older context, and may need memory for a module or a stack.
+pub fn launch(call: &Call<impl Arguments>) -> i32 {
+    contexts::notice_current();
+    trace::count_launch();
+    making_room(Request::default(), || launches::admit(|| call.forward()))
+}
+
+pub fn enable_peer_access(call: &Call<cuCtxEnablePeerAccess>) -> i32 {
+    let (code, (owner, _)) = (call.forward_making_room(), call.arguments);
+    if code == CUDA_SUCCESS
+        && let Ok(Some(accessor)) = Context::current()
+    {
+        contexts::note_peer_access(accessor, owner);
+    }
+    code
+}
+
+pub fn destroy(call: &Call<cuCtxDestroy_v2>) -> i32 {
+    let (context,) = call.arguments;
+    // The driver refuses to destroy a primary context this way.
+    match contexts::find(context) {
+        Some(known) if known.is_primary => call.forward(),
+        _ => code_of(destroy_context(context, || call.try_forward())),
+    }
+}
+
+/// A green context retains the primary one unseen. The primary's fence covers its work.
+pub fn create_green(call: &Call<cuGreenCtxCreate>) -> i32 {
+    let (place, _, device, _) = call.arguments;
+    call.creating(place, |_| match Context::active_primary(device) {
+        Ok(Some(primary)) => add(primary, device, true),
+        _ => lose_track_of("a green context"),
+    })
+}
+
+/// A green context may take the last reference to a primary context with it.
+pub fn destroy_green(call: &Call<cuGreenCtxDestroy>) -> i32 {
+    let (green,) = call.arguments;
+    let green = Context::of_green(green).ok().and_then(contexts::find);
+    code_of(may_destroy_contexts(|| {
+        call.try_forward()?;
+        let mut ended: Vec<Context> = green.iter().map(|known| known.context).collect();
+        contexts::collect(is_ended_primary, &mut ended);
+        Ok(ended)
+    }))
+}
+
+fn is_ended_primary(known: &contexts::Known) -> bool {
+    // A wrong "no" would run the free hooks for live memory, so a passing fault gets a second try.
+    known.is_primary && retry_once(|| Context::is_primary_active(known.device)) != Ok(true)
+}
+
+fn primary_of(device: Device) -> Option<contexts::Known> {
+    contexts::first(|known| known.device == device && known.is_primary)
+}
+
+pub fn reset_primary(call: &Call<cuDevicePrimaryCtxReset>) -> i32 {
+    match primary_of(call.arguments.0) {
+        Some(known) => code_of(destroy_context(known.context, || call.try_forward())),
+        None => call.forward(),
+    }
+}
+
+/// Only afterwards is it known whether that was the last reference.
+pub fn release_primary(call: &Call<cuDevicePrimaryCtxRelease>) -> i32 {
+    code_of(may_destroy_contexts(|| {
+        call.try_forward()?;
+        let ended = primary_of(call.arguments.0).filter(is_ended_primary);
+        Ok(ended.iter().map(|known| known.context).collect())
+    }))
+}

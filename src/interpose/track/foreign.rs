@@ -1,0 +1,61 @@
+//! Memory that others share or own: exports, imports, and the variables of modules.
+
+use crate::driver::api::*;
+use crate::driver::pointer::{self, Location};
+use crate::driver::sys::CUDA_ERROR_INVALID_VALUE;
+use crate::interpose::call::{Arguments, Call};
+use crate::order::barrier;
+use crate::registry::{self, Buffer, Kind, State, imported};
+
+/// A buffer that a peer may open by CUDA's own handle is never reused.
+pub fn export(call: &Call<cuIpcGetMemHandle>) -> i32 {
+    let (_, address) = call.arguments;
+    if let Some(entry) = registry::find(address).filter(|entry| entry.kind == Kind::Malloc) {
+        if entry.state == State::Cached {
+            return CUDA_ERROR_INVALID_VALUE;
+        }
+        registry::mark_exposed(entry.range);
+        barrier::wait_before_sharing();
+    }
+    call.forward()
+}
+
+/// Records what the driver says of a new import, which replaces anything older at those addresses.
+fn record_import(base: usize) {
+    let Ok(Some(found)) = pointer::attributes(base) else {
+        return registry::forget_pageable();
+    };
+    if found.pool.is_some() {
+        imported::mark(found.range.clone());
+    }
+    let buffer = Buffer::new(found.range, found.location, Kind::Foreign);
+    let _ = registry::insert(&buffer.in_context(found.context));
+}
+
+pub fn open(call: &Call<cuIpcOpenMemHandle_v2>) -> i32 {
+    call.creating(call.arguments.0, record_import)
+}
+
+pub fn map_external(call: &Call<cuExternalMemoryGetMappedBuffer>) -> i32 {
+    call.creating(call.arguments.0, record_import)
+}
+
+pub fn import_pooled(call: &Call<cuMemPoolImportPointer>) -> i32 {
+    call.creating(call.arguments.0, record_import)
+}
+
+/// Device memory may appear, at an address that was host memory when we last asked.
+pub fn may_appear(call: &Call<impl Arguments>) -> i32 {
+    let code = call.forward_making_room();
+    registry::forget_pageable();
+    code
+}
+
+/// A module's variables, a graphics buffer or an imported pool's allocations may go.
+pub fn may_go(call: &Call<impl Arguments>) -> i32 {
+    registry::forget_foreign();
+    let code = call.forward();
+    registry::forget_foreign();
+    imported::keep_only(|start| pointer::locate(start) != Ok(Location::UNREGISTERED));
+    code
+}

@@ -1,0 +1,67 @@
+//! Frees that are not VMM.
+
+use crate::driver::api::*;
+use crate::driver::sys::CUDA_SUCCESS;
+use crate::interpose::call::{Arguments, Call, code_of};
+use crate::lifecycle::free::{self, How};
+use crate::order::captures;
+use crate::registry::{self, Kind};
+
+#[inline(always)]
+pub fn device(call: &Call<cuMemFree_v2>) -> i32 {
+    let (address,) = call.arguments;
+    let Some(claim) = &mut free::claim(address, Kind::is_freed_by_mem_free) else {
+        return forward_unclaimed(address, |address| call.forward_with((address,)));
+    };
+    let how = match captures::forbids_unsafe_calls() {
+        true => How::LikelyRefused,
+        false => How::Free,
+    };
+    code_of(free::run(std::slice::from_mut(claim), how, || {
+        call.try_forward()
+    }))
+}
+
+pub fn in_stream_order(call: &Call<cuMemFreeAsync>) -> i32 {
+    let (address, stream) = call.arguments;
+    let may_be_captured = captures::any_open() || captures::may_have_missed_one();
+    if may_be_captured && call.resolve(stream).is_capturing() == Ok(true) {
+        return call.forward();
+    }
+    match free::claim(address, Kind::is_freed_by_mem_free) {
+        Some(claim) => code_of(free::run([claim], How::InStreamOrder, || {
+            call.try_forward()
+        })),
+        None => forward_unclaimed(address, |address| call.forward_with((address, stream))),
+    }
+}
+
+#[cold]
+fn forward_unclaimed(address: usize, forward: impl FnOnce(usize) -> i32) -> i32 {
+    // The driver would carry out a second free of a buffer that a cache has. An interior pointer
+    // earns the error that stock gives, and has the same effect on a capture.
+    if registry::buffer_at(address).is_some_and(|buffer| buffer.ownership.is_some()) {
+        return forward(address | 1);
+    }
+    let code = forward(address);
+    // The driver may free what we did not expect it to, such as a host pool's memory.
+    if code == CUDA_SUCCESS && address != 0 {
+        registry::forget(address..address.saturating_add(1));
+    }
+    code
+}
+
+fn end(call: &Call<impl Arguments>, address: usize, accepts: fn(Kind) -> bool) -> i32 {
+    match free::claim(address, accepts) {
+        Some(claim) => code_of(free::run([claim], How::Free, || call.try_forward())),
+        None => forward_unclaimed(address, |_| call.forward()),
+    }
+}
+
+pub fn host(call: &Call<cuMemFreeHost>) -> i32 {
+    end(call, call.arguments.0, |kind| kind == Kind::Pinned)
+}
+
+pub fn close_import(call: &Call<cuIpcCloseMemHandle>) -> i32 {
+    end(call, call.arguments.0, |kind| kind == Kind::Foreign)
+}

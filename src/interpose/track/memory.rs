@@ -1,0 +1,122 @@
+//! Allocations that are not VMM.
+
+use std::ops::Range;
+
+use crate::base::trace::{self, Cause};
+use crate::driver::Context;
+use crate::driver::api::*;
+use crate::driver::pointer::{self, Location, MemoryType};
+use crate::driver::sys::CUDA_SUCCESS;
+use crate::interpose::call::{Arguments, Call};
+use crate::lifecycle::budget;
+use crate::lifecycle::pressure::Request;
+use crate::order::context_devices;
+use crate::patch;
+use crate::registry::events::{Operation, Timer};
+use crate::registry::{self, Buffer, Kind};
+
+/// Records memory that has just appeared.
+#[inline(always)]
+fn record(timer: Timer, base: usize, size: usize, kind: Kind) {
+    let range = base..base.saturating_add(size);
+    let context = match kind {
+        Kind::Pooled => Ok(None),
+        _ => Context::current(),
+    };
+    let Ok(context) = context else {
+        return lose_track_of(range);
+    };
+    let location = match (kind, context) {
+        (Kind::Malloc, Some(context)) => context_devices::of(context).map(Location::on),
+        _ => pointer::locate(base),
+    };
+    let Ok(location) = location else {
+        return lose_track_of(range);
+    };
+    // A graph's allocation, which exists only once the graph is launched.
+    if kind == Kind::Pooled && location == Location::UNREGISTERED {
+        return registry::forget(range);
+    }
+    let kind = match location.memory {
+        MemoryType::Host => Kind::Pinned,
+        _ => kind,
+    };
+    if let Some(source) = kind.trace_source() {
+        let operation = Operation::AllocateMiss;
+        timer.record(operation, source, location.device, &range, size);
+    }
+    let buffer = Buffer::new(range.clone(), location, kind).in_context(context);
+    if registry::insert(&buffer).is_err() {
+        lose_track_of(range);
+    }
+    if location.memory == MemoryType::Device {
+        budget::note_allocation(location.device, size);
+    }
+}
+
+/// From now on there is memory that the registry does not know, as after a late start.
+#[cold]
+fn lose_track_of(range: Range<usize>) {
+    if !range.is_empty() {
+        patch::note_missed_calls();
+        trace::record_gap(Cause::Lost, "a buffer could not be recorded");
+        registry::forget(range);
+    }
+}
+
+#[inline(always)]
+fn allocate_as(call: &Call<impl Arguments>, place: Out<usize>, size: usize, kind: Kind) -> i32 {
+    let timer = Timer::start_allocation();
+    call.allocating(Request { size, device: None }, place, |base| {
+        record(timer, base, size, kind)
+    })
+}
+
+#[inline(never)]
+pub fn allocate(call: &Call<cuMemAlloc_v2>) -> i32 {
+    let (place, size) = call.arguments;
+    allocate_as(call, place, size, Kind::Malloc)
+}
+
+pub fn allocate_pitched(call: &Call<cuMemAllocPitch_v2>) -> i32 {
+    let (timer, (place, pitch, width, height, _)) = (Timer::start_allocation(), call.arguments);
+    let size = width.saturating_mul(height);
+    call.allocating(Request { size, device: None }, place, |base| {
+        // SAFETY: the driver has just written the pitch there.
+        let pitch = unsafe { pitch.read() }.unwrap_or(0);
+        record(timer, base, pitch.saturating_mul(height), Kind::Malloc);
+    })
+}
+
+pub fn allocate_managed(call: &Call<cuMemAllocManaged>) -> i32 {
+    let (place, size, _) = call.arguments;
+    allocate_as(call, place, size, Kind::Managed)
+}
+
+pub fn allocate_in_stream_order(call: &Call<cuMemAllocAsync>) -> i32 {
+    let (place, size, _) = call.arguments;
+    allocate_as(call, place, size, Kind::Pooled)
+}
+
+pub fn allocate_from_pool(call: &Call<cuMemAllocFromPoolAsync>) -> i32 {
+    let (place, size, ..) = call.arguments;
+    allocate_as(call, place, size, Kind::Pooled)
+}
+
+pub fn allocate_host(call: &Call<cuMemAllocHost_v2>) -> i32 {
+    let (place, size) = call.arguments;
+    allocate_as(call, place, size, Kind::Pinned)
+}
+
+pub fn allocate_host_with_flags(call: &Call<cuMemHostAlloc>) -> i32 {
+    let (place, size, _) = call.arguments;
+    allocate_as(call, place, size, Kind::Pinned)
+}
+
+pub fn register_host(call: &Call<cuMemHostRegister_v2>) -> i32 {
+    let (code, (address, size, _)) = (call.forward(), call.arguments);
+    if code == CUDA_SUCCESS {
+        record(Timer::UNTIMED, address, size, Kind::Pinned);
+    }
+    code
+}

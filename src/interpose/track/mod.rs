@@ -1,0 +1,9 @@
+//! Handlers that follow what the program does, and leave the work to the driver.
+
+pub mod capture;
+pub mod checkpoint;
+pub mod context;
+pub mod foreign;
+pub mod free;
+pub mod memory;
+pub mod vmm;

@@ -1,0 +1,107 @@
+//! The exports whose handles went out through `cuIpcGetMemHandle`, and all those of VMM ranges.
+
+use std::collections::{HashSet, VecDeque};
+use std::hash::{BuildHasher, RandomState};
+use std::ops::Range;
+
+use crate::base::sync::Map;
+use crate::ipc::protocol::description::{Description, Transport};
+use crate::ipc::protocol::handle::IpcHandle;
+use crate::registry::overlap;
+
+/// Beyond this many, the oldest remnant is refused as stale.
+const MAX_REMNANTS: usize = 1 << 16;
+/// At least this many ended handles of the driver's are remembered, and at most twice as many.
+const MIN_ENDED: usize = 1 << 17;
+
+type Named = (IpcHandle, Description);
+
+#[derive(Default)]
+pub struct Given {
+    /// By slot. The driver's own handle names `cudaMalloc` memory, and gpumem's a run.
+    malloc: Map<u32, [u8; 64]>,
+    runs: Map<u32, Named>,
+    by_driver_handle: Map<[u8; 64], IpcHandle>,
+    /// These runs have lost a segment but not all, and a message may be on its way from the rest.
+    remnants: VecDeque<Named>,
+    /// The hashes of the driver's handles whose mappings were taken from a peer: newer, and older.
+    ended: [HashSet<u64>; 2],
+    hasher: RandomState,
+}
+
+impl Given {
+    pub fn add(&mut self, handle: &IpcHandle, description: Description) {
+        match description.transport() {
+            Some(Transport::Malloc(driver_handle))
+                if !self.malloc.contains_key(&handle.id.slot) =>
+            {
+                // The driver repeats a handle in a block that outlived its buffer. An MPI would
+                // take it for the one that it has open, so it gets gpumem's handle instead.
+                let hash = self.hasher.hash_one(driver_handle);
+                let mut bytes = driver_handle;
+                if self.ended.iter().any(|set| set.contains(&hash)) {
+                    self.note_ended(driver_handle);
+                    bytes = handle.lasting().to_bytes();
+                }
+                self.malloc.insert(handle.id.slot, bytes);
+                self.by_driver_handle.insert(bytes, handle.lasting());
+            }
+            Some(Transport::Vmm(Some(_))) => {
+                _ = self.runs.insert(handle.id.slot, (*handle, description))
+            }
+            _ => {}
+        }
+    }
+
+    pub fn end(&mut self, slot: u32, was_mapped: bool) {
+        if let Some(bytes) = self.malloc.remove(&slot) {
+            self.by_driver_handle.remove(&bytes);
+            if was_mapped && !IpcHandle::is_gpumems(&bytes) {
+                self.note_ended(bytes);
+            }
+        }
+        self.remnants.extend(self.runs.remove(&slot));
+        if self.remnants.len() > MAX_REMNANTS {
+            self.remnants.pop_front();
+        }
+    }
+
+    fn note_ended(&mut self, driver_handle: [u8; 64]) {
+        let [newer, older] = &mut self.ended;
+        if newer.len() >= MIN_ENDED {
+            *older = std::mem::take(newer);
+        }
+        newer.insert(self.hasher.hash_one(driver_handle));
+    }
+
+    pub fn drop_remnants(&mut self, is_gone: impl Fn(&Range<usize>) -> bool) {
+        self.remnants.retain(|(_, run)| !is_gone(&run.range()));
+    }
+
+    pub fn driver_handle(&self, slot: u32) -> Option<[u8; 64]> {
+        self.malloc.get(&slot).copied()
+    }
+
+    pub fn with_driver_handle(&self, driver_handle: &[u8; 64]) -> Option<IpcHandle> {
+        self.by_driver_handle.get(driver_handle).copied()
+    }
+
+    /// Gives the run that `handle` names, whole or not.
+    pub fn run(&self, handle: &IpcHandle) -> Option<Description> {
+        let whole = self.runs.get(&handle.id.slot).into_iter();
+        let mut all = whole.chain(self.remnants.iter().rev());
+        let found = all.find(|(other, _)| other.names_same_memory(handle));
+        found.map(|&(_, description)| description)
+    }
+
+    /// Whether a run other than the whole one at `range` still has memory there.
+    pub fn overlaps_another(&self, range: &Range<usize>) -> bool {
+        let ranges = |(_, run): &Named| run.range();
+        let others = self
+            .runs
+            .values()
+            .map(ranges)
+            .filter(|other| other != range);
+        (others.chain(self.remnants.iter().map(ranges))).any(|other| overlap(&other, range))
+    }
+}

@@ -1,0 +1,167 @@
+//! Closing the mappings that have ended, without waiting for the program's kernels.
+//!
+//! VMM and pool mappings close at once. Closing a `cudaMalloc` mapping waits for the context's work
+//! and blocks launches meanwhile, so it is done only while the context is idle (see [`launches`]).
+
+use std::sync::atomic::{AtomicBool, Ordering::*};
+use std::time::{Duration, Instant};
+
+use super::cache::CACHE;
+use super::close_queue::Ended;
+use super::memory::ImportedMemory;
+use super::mirror;
+use crate::base::process::PrivateFd;
+use crate::base::sync::{Mutex, Rank, WriteGuard};
+use crate::base::worker::{Idle, Next, Worker};
+use crate::driver::Context;
+use crate::order::{contexts, fence, launches};
+
+/// An ended `cudaMalloc` mapping waits this long, so that one idle check serves several, and this is
+/// also the time between checks.
+const MALLOC_DELAY: Duration = Duration::from_millis(5);
+/// Launches are held back for at most this many closes at a time.
+const MALLOC_BATCH: usize = 16;
+/// When memory is short, launches are held back this long for the context's work to run out.
+pub const DRAIN_TIME: Duration = Duration::from_millis(30);
+/// The table of an exporter that can send no notices is read this often.
+const POLL_WITHOUT_NOTICES: Duration = Duration::from_millis(100);
+
+/// Small buffers share a page, which the driver can refuse as already mapped when two threads open
+/// or close buffers in it at once. The background thread only ever tries this lock.
+pub static MALLOC_IMPORTS: Mutex<()> = Mutex::new(Rank::ImportMalloc, ());
+/// A thread that has had this lock knows that no VMM or pool mapping is half closed.
+static CLOSING_OTHERS: Mutex<()> = Mutex::new(Rank::ImportClose, ());
+static DESCRIPTOR_TO_CLOSE: Mutex<Option<PrivateFd>> = Mutex::new(Rank::Leaf, None);
+static IS_URGENT: AtomicBool = AtomicBool::new(false);
+static WORKER: Worker = Worker::new("gpumem-import", run_once, Idle::Parks);
+
+/// Has the background thread close what has ended.
+pub fn request() {
+    if WORKER.is_running() {
+        WORKER.request();
+    }
+}
+
+/// As [`request`], for an exporter that is out of memory.
+pub fn request_urgently() {
+    IS_URGENT.store(true, Relaxed);
+    request();
+}
+
+/// The background thread takes one descriptor at a time, so that they do not pile up.
+pub fn close_descriptor_later(fd: PrivateFd) {
+    if WORKER.is_running() {
+        let earlier = DESCRIPTOR_TO_CLOSE.lock().replace(fd);
+        WORKER.request();
+        drop(earlier);
+    }
+}
+
+fn run_once() -> Next {
+    let due = || {
+        let oldest = CACHE.lock().to_close.malloc().first()?.since;
+        fence::is_possible().then(|| oldest + MALLOC_DELAY)
+    };
+    CACHE.lock().catch_up_with_all();
+    close_others();
+    if IS_URGENT.swap(false, Relaxed) {
+        close_malloc_when_idle(DRAIN_TIME);
+    } else if due().is_some_and(|due| due <= Instant::now()) {
+        close_malloc_when_idle(Duration::ZERO);
+    }
+    // While this thread comes back soon anyway, exporters can spare their frees the cost of a notice.
+    let waiting = due();
+    CACHE.lock().set_polling(waiting.is_some());
+    close_others();
+    let now = Instant::now();
+    match waiting.or_else(due) {
+        Some(due) if due > now => Next::At(due),
+        Some(_) => Next::At(now + MALLOC_DELAY),
+        None if CACHE.lock().has_lost_subscription() => Next::At(now + POLL_WITHOUT_NOTICES),
+        None => Next::WhenRequested,
+    }
+}
+
+fn close(ended: Ended) {
+    // A device reset may have gone unseen, or the program may have closed the mapping itself.
+    if ended.memory.has_vanished() == Ok(true) {
+        return ended.memory.forget();
+    }
+    if let Some(view) = ended
+        .memory
+        .view()
+        .filter(|view| view.is_run && ended.was_held)
+    {
+        view.hold_segments();
+    }
+}
+
+/// Closes the ended VMM and pool mappings, and the descriptor that may be waiting.
+pub fn close_others() {
+    let descriptor = DESCRIPTOR_TO_CLOSE.lock().take();
+    drop(descriptor);
+    close_ended_others();
+}
+
+/// As [`close_others`], but it leaves the descriptor, which is slow to close.
+pub fn close_ended_others() {
+    let alive = contexts::keep_alive();
+    let _closing = CLOSING_OTHERS.lock();
+    let may_close = |memory: &ImportedMemory| alive.is_some() || memory.context().is_none();
+    let ended = CACHE.lock().to_close.take_others(may_close);
+    ended.into_iter().for_each(close);
+    mirror::unmap_released_segments();
+}
+
+/// Closes the chosen `cudaMalloc` mappings on a thread of the program, whatever the GPU is doing.
+pub fn close_malloc_waiting(chosen: impl Fn(&ImportedMemory) -> bool) {
+    let _alone = MALLOC_IMPORTS.lock();
+    let ended = CACHE.lock().to_close.take_malloc(usize::MAX, chosen);
+    ended.into_iter().for_each(close);
+}
+
+enum Attempt {
+    Finished,
+    ClosedSome,
+    Busy,
+}
+
+/// Closes the ended `cudaMalloc` mappings of each context that is idle, or becomes so within
+/// `patience`. Without the fence nobody can tell, and it closes none.
+pub fn close_malloc_when_idle(patience: Duration) {
+    let (mut deadline, mut held_back) = (Instant::now() + patience, None);
+    while fence::is_possible() {
+        match try_closing_malloc(&mut held_back) {
+            Attempt::Finished => return,
+            Attempt::ClosedSome => (deadline, held_back) = (Instant::now() + patience, None),
+            Attempt::Busy if Instant::now() >= deadline => return,
+            Attempt::Busy => std::thread::sleep(Duration::from_micros(100)),
+        }
+    }
+}
+
+fn try_closing_malloc(held_back: &mut Option<WriteGuard<'static, ()>>) -> Attempt {
+    let (Some(alive), Some(_alone)) = (contexts::keep_alive(), MALLOC_IMPORTS.try_lock()) else {
+        return Attempt::Busy;
+    };
+    let mut idle: Vec<Context> = Vec::new();
+    for ended in CACHE.lock().to_close.malloc() {
+        idle.extend(ended.memory.context().filter(|one| !idle.contains(one)));
+    }
+    if idle.is_empty() {
+        return Attempt::Finished;
+    }
+    *held_back = held_back.take().or_else(launches::hold_back);
+    idle.retain(|&context| {
+        let now = fence::now();
+        let passed = || fence::advance(&alive, |known| known.context == context, now);
+        held_back.is_some() && passed().is_ok_and(|passed| now < passed)
+    });
+    if idle.is_empty() {
+        return Attempt::Busy;
+    }
+    let is_idle = |memory: &ImportedMemory| memory.context().is_some_and(|one| idle.contains(&one));
+    let ended = CACHE.lock().to_close.take_malloc(MALLOC_BATCH, is_idle);
+    ended.into_iter().for_each(close);
+    Attempt::ClosedSome
+}

@@ -1,0 +1,223 @@
+//! Mapping memory that is not in the cache.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::cache::{Amount, CACHE};
+use super::closing;
+use super::exporter::{Client, Exporter};
+use super::mapping::Use;
+use super::memory::ImportedMemory;
+use super::mirror::Import;
+use crate::base::config::settings;
+use crate::base::error::{Error, Result};
+use crate::base::process::PrivateFd;
+use crate::driver::PAGE;
+use crate::driver::device::format_uuid;
+use crate::driver::stream::{RelaxedCapture, Stream};
+use crate::driver::sys::CUDA_ERROR_ALREADY_MAPPED;
+use crate::driver::{Device, devices};
+use crate::ipc::protocol::description::{Description, Transport};
+use crate::ipc::protocol::handle::IpcHandle;
+use crate::ipc::protocol::messages::{Notice, Operation, malformed_reply};
+use crate::ipc::service::{self, Connection};
+use crate::order::{captures, contexts, fence};
+
+/// Another thread gets this long to end its use of a freed buffer that is in the way.
+const OVERLAP_PATIENCE: Duration = Duration::from_secs(2);
+
+/// How much of a run must still be there.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Part {
+    Whole,
+    Remnant,
+}
+
+pub fn open(handle: &IpcHandle, device: Device, how: Use, part: Part) -> Result<ImportedMemory> {
+    let exporter = subscribe(handle, device)?;
+    let mut client = Client::new(handle, Some(&exporter));
+    let (description, fetch) = match part {
+        Part::Whole => (describe(&exporter, &mut client, handle)?, Operation::Fetch),
+        Part::Remnant => (
+            client.ask(Operation::DescribeRemnant, 0)?.0,
+            Operation::FetchRemnant,
+        ),
+    };
+    let owner = devices::with_uuid(&handle.device)?;
+    let accessors = || -> Result<Vec<Device>> {
+        let mut all = owner.map_or(Ok(&[][..]), devices::accessors)?.to_vec();
+        all.extend((!all.contains(&device)).then_some(device));
+        Ok(all)
+    };
+    let _relaxed = RelaxedCapture::enter()?;
+    let opened = match description.transport().ok_or_else(malformed_reply)? {
+        Transport::Malloc(driver_handle) => open_malloc(&exporter, &description, device, || {
+            ImportedMemory::open_malloc(&exporter, handle, &description, driver_handle, device)
+        }),
+        Transport::Pool => ImportedMemory::open_pool(&exporter, &mut client, device, &accessors()?),
+        Transport::Vmm(within) => {
+            CACHE.lock().catch_up(exporter.id);
+            if within.is_some() {
+                // Segments that the exporter has replaced would be in the way.
+                closing::close_ended_others();
+            }
+            // A late unmap at this base could not be told from the unmap of a counted use.
+            let is_wanted_base =
+                |base| how != Use::Counted || !CACHE.lock().expects_late_unmap(base);
+            let import = Import {
+                exporter: &exporter,
+                client: &mut client,
+                buffer: description.range(),
+                within,
+                fetch,
+                device,
+                accessors: &accessors()?,
+                is_wanted_base: &is_wanted_base,
+                close: closing::close_descriptor_later,
+            };
+            import.open().map(ImportedMemory::of_view)
+        }
+    };
+    opened.map_err(|error| match part {
+        Part::Whole => explain(error, &exporter, handle, owner, device),
+        Part::Remnant => error,
+    })
+}
+
+pub fn size_of(handle: &IpcHandle, device: Device) -> Result<usize> {
+    let exporter = subscribe(handle, device)?;
+    let mut client = Client::new(handle, Some(&exporter));
+    Ok(describe(&exporter, &mut client, handle)?.range().len())
+}
+
+/// The table spares the round trip. If it does not vouch for the handle, the exporter says why.
+fn describe(exporter: &Exporter, client: &mut Client, handle: &IpcHandle) -> Result<Description> {
+    let table = &exporter.table;
+    let is_vouched_for =
+        table.is_exporter_alive() && !table.misses_frees() && table.is_current(handle);
+    match is_vouched_for.then(|| table.description(handle)).flatten() {
+        Some(description) => Ok(description),
+        None => Ok(client.ask(Operation::Describe, 0)?.0),
+    }
+}
+
+/// The driver may refuse a buffer while a freed one that overlaps it is open here. Only then are
+/// mappings closed first, because that waits for the GPU.
+fn open_malloc(
+    exporter: &Exporter,
+    description: &Description,
+    device: Device,
+    open: impl Fn() -> Result<ImportedMemory>,
+) -> Result<ImportedMemory> {
+    // A context that is older than the interception has no fence until its captures are counted.
+    if captures::is_history_unasked() {
+        let _entered = contexts::primary(device)?.enter()?;
+        let _ = Stream::new().and_then(|stream| captures::count_missed(&stream));
+    }
+    if !fence::is_possible() {
+        close_backlog();
+    }
+    let mut deadline = None;
+    loop {
+        let alone = closing::MALLOC_IMPORTS.lock();
+        let error = match open() {
+            Err(error) if error.driver_code() == Some(CUDA_ERROR_ALREADY_MAPPED) => error,
+            outcome => return outcome,
+        };
+        drop(alone);
+        let now = Instant::now();
+        match deadline {
+            None => deadline = Some(now + settings().ipc_timeout.min(OVERLAP_PATIENCE)),
+            Some(deadline) if now < deadline => std::thread::sleep(Duration::from_micros(200)),
+            Some(_) => {
+                return Err(Error::Unsupported(format!(
+                    "a buffer that the exporter has freed overlaps this one and is still mapped here; unmap it first ({error})"
+                )));
+            }
+        }
+        let buffer = description.range();
+        let pages = buffer.start / PAGE * PAGE..buffer.end.next_multiple_of(PAGE);
+        CACHE.lock().catch_up(exporter.id);
+        closing::close_malloc_waiting(|memory| memory.was_malloc_at(exporter.id, &pages));
+    }
+}
+
+/// Without the fence the background thread closes no `cudaMalloc` mapping, so the program's threads
+/// must, or the exporter's memory would never come back.
+fn close_backlog() {
+    CACHE.lock().catch_up_with_all();
+    closing::close_malloc_waiting(|_| true);
+}
+
+fn explain(
+    error: Error,
+    exporter: &Exporter,
+    handle: &IpcHandle,
+    owner: Option<Device>,
+    device: Device,
+) -> Error {
+    match owner {
+        // A free or a death can overtake the import, which the driver then refuses in its own words.
+        _ if !exporter.table.is_exporter_alive() => super::exporter::exited(handle),
+        _ if !exporter.table.is_current(handle) => Error::StaleHandle,
+        _ if error.driver_code().is_none() || error.is_out_of_memory() => error,
+        None => Error::Unsupported(format!(
+            "the exporter's device {} is not visible to this process (see CUDA_VISIBLE_DEVICES): {error}",
+            format_uuid(&handle.device)
+        )),
+        Some(owner) if owner != device && device.can_access(owner) == Ok(false) => {
+            Error::Unsupported(format!(
+                "{device} has no peer access to the exporter's {owner}: {error}"
+            ))
+        }
+        Some(_) if handle.pid == std::process::id() => Error::Unsupported(format!(
+            "the exporter has this process's id, {}, in another PID namespace, and the driver takes \
+             them for one process; give the ranks one PID namespace, or share ncclMemAlloc memory: {error}",
+            handle.pid
+        )),
+        Some(_) => error,
+    }
+}
+
+/// Threads that come at once each subscribe, and the first to finish keeps its subscription.
+fn subscribe(handle: &IpcHandle, device: Device) -> Result<Arc<Exporter>> {
+    if let Some(exporter) = CACHE.lock().exporter(handle.exporter) {
+        return Ok(exporter);
+    }
+    let limit = Amount {
+        count: settings().ipc_cache_max,
+        bytes: (settings().ipc_cache_bytes).unwrap_or(devices::get(device)?.total_memory / 8),
+    };
+    let service = service::start()?;
+    let (exporter, notices) = Exporter::subscribe(handle)?;
+    let exporter = Arc::new(exporter);
+    let mut cache = CACHE.lock();
+    if let Some(first) = cache.exporter(handle.exporter) {
+        return Ok(first);
+    }
+    let sender = exporter.clone();
+    service.watch(
+        notices,
+        Box::new(move |socket| read_notices(&sender, socket)),
+    )?;
+    cache.idle_limit = limit;
+    cache.add_exporter(exporter.clone());
+    Ok(exporter)
+}
+
+fn read_notices(exporter: &Exporter, socket: &PrivateFd) -> Connection {
+    let mut is_urgent = false;
+    let connection = service::drain(socket, |notice: Notice| {
+        is_urgent |= notice == Notice::OUT_OF_MEMORY;
+    });
+    // A closed connection alone does not show a death: catching up asks the table.
+    if connection == Connection::Closed {
+        exporter.end_subscription();
+    }
+    CACHE.lock().catch_up(exporter.id);
+    match is_urgent {
+        true => closing::request_urgently(),
+        false => closing::request(),
+    }
+    connection
+}

@@ -1,0 +1,175 @@
+//! A peer's memory, mapped into this process. Dropping it closes the mapping.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::exporter::{Client, Exporter, ImportRecord};
+use super::mirror::View;
+use super::pool;
+use crate::base::error::Result;
+use crate::driver::loader::release_with_retry;
+use crate::driver::sharing::{self, Pool};
+use crate::driver::stream::RelaxedCapture;
+use crate::driver::{Context, Device, pointer};
+use crate::ipc::protocol::description::Description;
+use crate::ipc::protocol::handle::IpcHandle;
+use crate::ipc::protocol::messages::{Fetched, Operation, malformed_reply};
+use crate::order::contexts;
+use crate::registry::{self, imported};
+
+pub struct ImportedMemory {
+    pub range: Range<usize>,
+    /// The driver's id shows whether the end of a context has taken the mapping away.
+    buffer_id: Option<u64>,
+    kind: Kind,
+    _record: Option<ImportRecord>,
+}
+
+enum Kind {
+    /// Closing this waits for the context's work. The range is where the exporter has the buffer.
+    Malloc(Context, u64, Range<usize>),
+    Pool(Context, Pool),
+    Vmm(View),
+    /// The mapping has gone with its context.
+    Forgotten,
+}
+
+impl ImportedMemory {
+    fn new(range: Range<usize>, kind: Kind, record: ImportRecord) -> Result<ImportedMemory> {
+        registry::forget(range.clone());
+        let mut memory = ImportedMemory {
+            range,
+            buffer_id: None,
+            kind,
+            _record: Some(record),
+        };
+        memory.buffer_id = pointer::buffer_id(memory.range.start)?;
+        Ok(memory)
+    }
+
+    pub fn open_malloc(
+        exporter: &Arc<Exporter>,
+        handle: &IpcHandle,
+        description: &Description,
+        driver_handle: [u8; 64],
+        device: Device,
+    ) -> Result<ImportedMemory> {
+        let record = exporter.record_import(handle.id);
+        let context = contexts::primary(device)?;
+        let _entered = context.enter()?;
+        let base = sharing::open_ipc_handle(driver_handle)?;
+        let kind = Kind::Malloc(context, exporter.id, description.range());
+        let range = base..base.saturating_add(description.range().len());
+        ImportedMemory::new(range, kind, record)
+    }
+
+    pub fn open_pool(
+        exporter: &Arc<Exporter>,
+        client: &mut Client,
+        device: Device,
+        accessors: &[Device],
+    ) -> Result<ImportedMemory> {
+        let (fetched, fd) = client.ask::<Fetched>(Operation::Fetch, 0)?;
+        let fd = fd.as_ref().and_then(|fd| fd.get().ok());
+        let fd = fd.ok_or_else(malformed_reply)?;
+        let record = exporter.record_import(fetched.id);
+        let context = contexts::primary(device)?;
+        let _entered = context.enter()?;
+        let (pool, base) = pool::import(fd, fetched.driver_handle, accessors)?;
+        let range = base..base.saturating_add(fetched.size as usize);
+        imported::mark(range.clone());
+        ImportedMemory::new(range, Kind::Pool(context, pool), record)
+    }
+
+    pub fn of_view(view: View) -> ImportedMemory {
+        ImportedMemory {
+            range: view.range.clone(),
+            buffer_id: None,
+            kind: Kind::Vmm(view),
+            _record: None,
+        }
+    }
+
+    /// No memory is behind it.
+    #[cfg(all(test, loom))]
+    pub fn empty(range: Range<usize>, record: ImportRecord) -> ImportedMemory {
+        ImportedMemory {
+            range,
+            buffer_id: None,
+            kind: Kind::Forgotten,
+            _record: Some(record),
+        }
+    }
+
+    /// Asks the driver whether the mapping went with its context.
+    pub fn has_vanished(&self) -> Result<bool> {
+        Ok(self.buffer_id.is_some() && pointer::buffer_id(self.range.start)? != self.buffer_id)
+    }
+
+    /// CUDA wants an importer to let go of pool memory before the exporter frees it.
+    #[inline]
+    pub fn may_stay_idle(&self) -> bool {
+        !matches!(self.kind, Kind::Pool(..))
+    }
+
+    /// Closing such a mapping waits for the context's kernels, and blocks launches meanwhile.
+    #[inline]
+    pub fn is_malloc(&self) -> bool {
+        matches!(self.kind, Kind::Malloc(..))
+    }
+
+    /// Says whether this is `cudaMalloc` memory that `exporter` had somewhere in `range`.
+    pub fn was_malloc_at(&self, exporter: u64, range: &Range<usize>) -> bool {
+        matches!(&self.kind, Kind::Malloc(_, id, at) if *id == exporter && registry::overlap(at, range))
+    }
+
+    pub fn view(&self) -> Option<&View> {
+        match &self.kind {
+            Kind::Vmm(view) => Some(view),
+            _ => None,
+        }
+    }
+
+    /// Gives the context whose end takes the mapping with it.
+    pub fn context(&self) -> Option<Context> {
+        match self.kind {
+            Kind::Malloc(context, ..) | Kind::Pool(context, _) => Some(context),
+            Kind::Vmm(_) | Kind::Forgotten => None,
+        }
+    }
+
+    /// Drops our record without closing, because the mapping has gone with its context.
+    pub fn forget(mut self) {
+        // A pool's memory has no context of its own, and may have survived.
+        if !self.is_malloc() && self.has_vanished() == Ok(false) {
+            return;
+        }
+        if let Kind::Pool(_, pool) = std::mem::replace(&mut self.kind, Kind::Forgotten) {
+            pool::forget(pool, self.range.start);
+        }
+    }
+}
+
+impl Drop for ImportedMemory {
+    fn drop(&mut self) {
+        let (kind, base) = (
+            std::mem::replace(&mut self.kind, Kind::Forgotten),
+            self.range.start,
+        );
+        let _relaxed = (!matches!(kind, Kind::Forgotten)).then(RelaxedCapture::enter);
+        match kind {
+            Kind::Malloc(context, ..) => registry::departing(self.range.clone(), || {
+                release_with_retry(|| {
+                    let _entered = context.enter()?;
+                    sharing::close_ipc_handle(base)
+                })
+            }),
+            Kind::Pool(context, pool) => registry::departing(self.range.clone(), || {
+                let _entered = context.enter();
+                pool::close(pool, base);
+            }),
+            Kind::Vmm(view) => drop(view),
+            Kind::Forgotten => {}
+        }
+    }
+}

@@ -1,0 +1,316 @@
+//! Imported VMM memory. A mirror is our copy of one address reservation of an exporter, so that the
+//! handles of a range that keeps growing share their segments and their addresses.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use slab::Slab;
+
+use super::exporter::{Client, Exporter, ImportRecord};
+use crate::base::error::Result;
+use crate::base::process::PrivateFd;
+use crate::base::sync::{Map, Mutex, Rank, new_map};
+use crate::driver::Device;
+use crate::driver::stream::RelaxedCapture;
+use crate::driver::vmm::{self, Mapping, Physical, Reservation};
+use crate::ipc::protocol::description::ReservationId;
+use crate::ipc::protocol::messages::{Fetched, Operation, malformed_reply};
+use crate::registry::{self, imported, overlap};
+
+/// After this many unwanted addresses, any address is taken.
+const MAX_ADDRESSES_TO_TRY: usize = 64;
+
+type MirrorKey = (u64, ReservationId, Device);
+
+struct Segment {
+    // The fields drop in this order, so the exporter hears only once the memory is free.
+    mapping: Mapping,
+    record: ImportRecord,
+    /// A held mapping has ended around it, and its holder may use it until the exporter unmaps it.
+    is_held: bool,
+}
+
+struct Mirror {
+    key: Option<MirrorKey>,
+    segments: BTreeMap<usize, Segment>,
+    views: Slab<Range<usize>>,
+    has_held_segments: bool,
+    reservation: Reservation,
+}
+
+struct Mirrors {
+    all: Slab<Mirror>,
+    /// An older mirror stays only while a mapping in use shows a segment that has been replaced.
+    newest: Map<MirrorKey, usize>,
+}
+
+/// The lock is held across driver calls, but never while waiting for an exporter or for the GPU.
+static MIRRORS: Mutex<Mirrors> = Mutex::new(
+    Rank::ImportMirrors,
+    Mirrors {
+        all: Slab::new(),
+        newest: new_map(),
+    },
+);
+
+/// A view is the part of a mirror that one handle covers. It keeps those segments mapped.
+pub struct View {
+    mirror: usize,
+    index: usize,
+    pub range: Range<usize>,
+    /// The exporter's program made the segments, and may unmap them one by one.
+    pub is_run: bool,
+    /// It starts this far into the exporter's reservation.
+    pub offset: usize,
+}
+
+/// What to import, and for whom.
+pub struct Import<'a, 'b> {
+    pub exporter: &'a Arc<Exporter>,
+    pub client: &'a mut Client<'b>,
+    /// These are the exporter's addresses.
+    pub buffer: Range<usize>,
+    pub within: Option<ReservationId>,
+    /// This is how a segment is asked for.
+    pub fetch: Operation,
+    pub device: Device,
+    pub accessors: &'a [Device],
+    pub is_wanted_base: &'a dyn Fn(usize) -> bool,
+    /// The last close of a descriptor takes as long as all the rest, so the caller decides who does it.
+    pub close: fn(PrivateFd),
+}
+
+enum Filled {
+    Completely,
+    /// A segment that the exporter has replaced is in the way.
+    Blocked,
+}
+
+impl Import<'_, '_> {
+    pub fn open(mut self) -> Result<View> {
+        if let Some(view) = self.view_in_newest_mirror()
+            && let Filled::Completely = self.fill(&view)?
+        {
+            return Ok(view);
+        }
+        let (view, key) = self.view_in_new_mirror()?;
+        let Filled::Completely = self.fill(&view)? else {
+            return Err(malformed_reply());
+        };
+        if let Some(key) = key {
+            let mut mirrors = MIRRORS.lock();
+            mirrors.all[view.mirror].key = Some(key);
+            mirrors.newest.insert(key, view.mirror);
+        }
+        Ok(view)
+    }
+
+    fn key(&self) -> Option<MirrorKey> {
+        Some((self.exporter.id, self.within?, self.device))
+    }
+
+    fn offset(&self) -> usize {
+        self.within
+            .map_or(0, |within| self.buffer.start - within.start as usize)
+    }
+
+    fn view_in_newest_mirror(&self) -> Option<View> {
+        let key = self.key()?;
+        let mut mirrors = MIRRORS.lock();
+        let mirror = *mirrors.newest.get(&key)?;
+        let base = mirrors.all[mirror].reservation.range().start + self.offset();
+        (self.is_wanted_base)(base).then(|| mirrors.add_view(mirror, base, self))
+    }
+
+    /// Gives the key too, if the mirror has room for all of the exporter's reservation.
+    fn view_in_new_mirror(&self) -> Result<(View, Option<MirrorKey>)> {
+        let whole = self.within.map(|within| within.size as usize);
+        let whole = whole.and_then(|size| self.reserve(size, self.offset()).ok());
+        let (reservation, offset, key) = match whole {
+            Some(reservation) => (reservation, self.offset(), self.key()),
+            None => (self.reserve(self.buffer.len(), 0)?, 0, None),
+        };
+        let base = reservation.range().start + offset;
+        imported::mark(reservation.range());
+        let mut mirrors = MIRRORS.lock();
+        let mirror = mirrors.all.insert(Mirror {
+            key: None,
+            segments: BTreeMap::new(),
+            views: Slab::new(),
+            has_held_segments: false,
+            reservation,
+        });
+        Ok((mirrors.add_view(mirror, base, self), key))
+    }
+
+    fn reserve(&self, size: usize, offset: usize) -> Result<Reservation> {
+        let mut unwanted = Vec::new();
+        loop {
+            let reservation = Reservation::new(size, 0)?;
+            let base = reservation.range().start + offset;
+            if (self.is_wanted_base)(base) || unwanted.len() == MAX_ADDRESSES_TO_TRY {
+                return Ok(reservation);
+            }
+            unwanted.push(reservation);
+        }
+    }
+
+    /// It fetches one segment at a time, so that descriptors do not pile up.
+    fn fill(&mut self, view: &View) -> Result<Filled> {
+        let mut next = view.range.start;
+        loop {
+            next = MIRRORS.lock().all[view.mirror].end_of_current_segments(next, view.range.end);
+            if next >= view.range.end {
+                return Ok(Filled::Completely);
+            }
+            let offset = next - view.range.start;
+            let (fetched, fd) = self.client.ask::<Fetched>(self.fetch, offset)?;
+            let end = next.checked_add(fetched.size as usize);
+            let end = end.filter(|&end| next < end && end <= view.range.end);
+            let range = next..end.ok_or_else(malformed_reply)?;
+            if fetched.is_hole() && self.fetch == Operation::FetchRemnant {
+                next = range.end;
+                continue;
+            }
+            let record = self.exporter.record_import(fetched.id);
+            let physical = match &fd {
+                Some(fd) => Physical::import_descriptor(fd.get().map_err(|_| malformed_reply())?),
+                None => Physical::import_fabric(&fetched.driver_handle),
+            }?;
+            let mut mirrors = MIRRORS.lock();
+            let mirror = &mut mirrors.all[view.mirror];
+            if mirror.end_of_current_segments(next, range.end) == next {
+                if mirror.segments_in(&range).next().is_some() {
+                    return Ok(Filled::Blocked);
+                }
+                mirror.map(range.clone(), &physical, record, self.accessors)?;
+            }
+            drop((mirrors, physical));
+            fd.into_iter().for_each(self.close);
+            next = range.end;
+        }
+    }
+}
+
+impl Mirrors {
+    fn add_view(&mut self, mirror: usize, base: usize, import: &Import) -> View {
+        let range = base..base + import.buffer.len();
+        View {
+            mirror,
+            index: self.all[mirror].views.insert(range.clone()),
+            range,
+            is_run: import.within.is_some(),
+            offset: import.offset(),
+        }
+    }
+
+    /// Unmaps the segments in `range` that nobody needs, and drops the mirror if that empties it.
+    fn unmap_unneeded(&mut self, index: usize, range: Range<usize>) {
+        let mirror = &mut self.all[index];
+        let mut views: Vec<Range<usize>> = mirror.views.iter().map(|(_, v)| v.clone()).collect();
+        views.sort_unstable_by_key(|view| view.start);
+        views.push(range.end..range.end);
+        let mut next = range.start;
+        for view in views {
+            let gap = next..view.start.min(range.end);
+            if !gap.is_empty() {
+                mirror.unmap_unless_held(gap);
+            }
+            next = next.max(view.end);
+        }
+        if mirror.views.is_empty() && mirror.segments.is_empty() {
+            imported::unmark(mirror.reservation.range());
+            if let Some(key) = mirror
+                .key
+                .filter(|key| self.newest.get(key) == Some(&index))
+            {
+                self.newest.remove(&key);
+            }
+            self.all.remove(index);
+        }
+    }
+}
+
+impl Mirror {
+    fn segments_in(&self, range: &Range<usize>) -> impl Iterator<Item = &Segment> {
+        let below_end = self.segments.range(..range.end).rev();
+        below_end
+            .map(|(_, segment)| segment)
+            .take_while(|segment| overlap(&segment.mapping.range(), range))
+    }
+
+    /// Steps from `next` over the segments that the exporter still has.
+    fn end_of_current_segments(&self, mut next: usize, end: usize) -> usize {
+        for (&start, segment) in self.segments.range(next..end) {
+            if start != next || segment.record.is_released() {
+                break;
+            }
+            next = segment.mapping.range().end;
+        }
+        next
+    }
+
+    fn map(
+        &mut self,
+        range: Range<usize>,
+        physical: &Physical,
+        record: ImportRecord,
+        accessors: &[Device],
+    ) -> Result<()> {
+        let segment = Segment {
+            mapping: Mapping::new(range.clone(), physical)?,
+            record,
+            is_held: false,
+        };
+        vmm::grant_access(range.clone(), accessors)?;
+        self.segments.insert(range.start, segment);
+        registry::forget_with_adjacent_runs(range);
+        Ok(())
+    }
+
+    fn unmap_unless_held(&mut self, range: Range<usize>) {
+        let all = self.segments.range(range);
+        let unneeded = all.filter(|(_, segment)| !segment.is_held || segment.record.is_released());
+        let ranges: Vec<_> = unneeded.map(|(_, one)| one.mapping.range()).collect();
+        for range in ranges {
+            let segment = self.segments.remove(&range.start);
+            registry::departing(range.clone(), || drop(segment));
+            registry::forget_with_adjacent_runs(range);
+        }
+    }
+}
+
+impl View {
+    /// Keeps each segment mapped beyond this view, for as long as the exporter has it.
+    pub fn hold_segments(&self) {
+        let mut mirrors = MIRRORS.lock();
+        let mirror = &mut mirrors.all[self.mirror];
+        mirror.has_held_segments = true;
+        for (_, segment) in mirror.segments.range_mut(self.range.clone()) {
+            segment.is_held = true;
+        }
+    }
+}
+
+impl Drop for View {
+    fn drop(&mut self) {
+        let mut mirrors = MIRRORS.lock();
+        mirrors.all[self.mirror].views.remove(self.index);
+        mirrors.unmap_unneeded(self.mirror, self.range.clone());
+    }
+}
+
+/// Unmaps the held segments that their exporters have released.
+pub fn unmap_released_segments() {
+    let mut mirrors = MIRRORS.lock();
+    let all = mirrors.all.iter();
+    let held = all.filter(|(_, mirror)| mirror.has_held_segments);
+    let held: Vec<_> = held
+        .map(|(index, mirror)| (index, mirror.reservation.range()))
+        .collect();
+    for (index, range) in held {
+        let _relaxed = RelaxedCapture::enter();
+        mirrors.unmap_unneeded(index, range);
+    }
+}

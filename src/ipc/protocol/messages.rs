@@ -1,0 +1,160 @@
+//! The sockets' messages. Each has a fixed size, and each request gets one reply.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::description::Description;
+use super::handle::{self, ExportId, IpcHandle};
+use crate::base::error::{Error, Result};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Operation {
+    /// The reply brings the shared table and the importer's number in it. The connection then stays
+    /// open for [`Notice`]s.
+    Subscribe = 1,
+    /// The reply brings the VMM segment at the request's offset, or the pool.
+    Fetch = 2,
+    /// The reply brings the [`Description`], and vouches that the handle is current.
+    Describe = 3,
+    /// A neighbour is short of memory. Its handle names only itself and the device.
+    ReleaseCaches = 4,
+    /// The request has CUDA's own handle in place of gpumem's, which the reply brings.
+    Identify = 5,
+    /// As [`Self::Describe`], for a run that may have lost segments.
+    DescribeRemnant = 6,
+    /// As [`Self::Fetch`], for such a run. The reply may be a hole.
+    FetchRemnant = 7,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Request {
+    operation: u64,
+    pub offset: u64,
+    pub handle: IpcHandle,
+}
+
+impl Request {
+    pub fn new(operation: Operation, handle: &IpcHandle, offset: usize) -> Request {
+        Request {
+            operation: operation as u64,
+            offset: offset as u64,
+            handle: *handle,
+        }
+    }
+
+    pub fn operation(&self) -> Option<Operation> {
+        use Operation::*;
+        let all = [
+            Subscribe,
+            Fetch,
+            Describe,
+            ReleaseCaches,
+            Identify,
+            DescribeRemnant,
+            FetchRemnant,
+        ];
+        all.into_iter().find(|&one| one as u64 == self.operation)
+    }
+}
+
+const GRANTED: u64 = 1;
+const STALE: u64 = 2;
+const NOT_ISSUED: u64 = 3;
+/// The payload is text that says why.
+const FAILED: u64 = 4;
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Reply {
+    outcome: u64,
+    payload: [u8; 144],
+}
+
+/// This answers [`Operation::Fetch`].
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Fetched {
+    pub id: ExportId,
+    pub size: u64,
+    /// This is a pool's name for the allocation or, where no descriptor comes, a fabric handle.
+    pub driver_handle: [u8; 64],
+}
+
+impl Fetched {
+    const HOLE: ExportId = ExportId {
+        slot: u32::MAX,
+        generation: 0,
+    };
+
+    pub fn hole(size: usize) -> Fetched {
+        Fetched {
+            id: Fetched::HOLE,
+            size: size as u64,
+            ..Fetched::zeroed()
+        }
+    }
+
+    pub fn is_hole(&self) -> bool {
+        self.id == Fetched::HOLE
+    }
+}
+
+const _: () = assert!(size_of::<Description>() <= 144 && size_of::<Fetched>() <= 144);
+
+impl Reply {
+    fn new(outcome: u64, payload: &[u8]) -> Reply {
+        let mut reply = Reply {
+            outcome,
+            ..Reply::zeroed()
+        };
+        let length = payload.len().min(reply.payload.len());
+        reply.payload[..length].copy_from_slice(&payload[..length]);
+        reply
+    }
+
+    pub fn granted(answer: &impl Pod) -> Reply {
+        Reply::new(GRANTED, bytemuck::bytes_of(answer))
+    }
+
+    pub fn refused(error: &Error) -> Reply {
+        match error {
+            Error::StaleHandle => Reply::new(STALE, &[]),
+            Error::InvalidArgument(_) => Reply::new(NOT_ISSUED, &[]),
+            other => Reply::new(FAILED, other.to_string().as_bytes()),
+        }
+    }
+
+    pub fn answer<T: Pod>(&self) -> Result<T> {
+        match self.outcome {
+            GRANTED => Ok(bytemuck::pod_read_unaligned(
+                &self.payload[..size_of::<T>()],
+            )),
+            STALE => Err(Error::StaleHandle),
+            NOT_ISSUED => Err(handle::not_issued()),
+            FAILED => {
+                let why = String::from_utf8_lossy(&self.payload);
+                let why = why.trim_end_matches('\0');
+                Err(Error::Peer(format!(
+                    "the exporter could not share the buffer: {why}"
+                )))
+            }
+            _ => Err(malformed_reply()),
+        }
+    }
+}
+
+/// A notice tells an importer to read the table's log. A full socket drops it, which is harmless
+/// because the importer then has one to read already.
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
+pub struct Notice(u32);
+
+impl Notice {
+    pub const RELEASED: Notice = Notice(1);
+    /// An allocation is waiting for the released memory.
+    pub const OUT_OF_MEMORY: Notice = Notice(2);
+}
+
+pub fn malformed_reply() -> Error {
+    Error::Peer("the exporter's reply is malformed".into())
+}

@@ -1,0 +1,69 @@
+//! The end of a context, and of the memory that goes with it.
+
+use super::free::{self, How};
+use super::{owner, pressure, release};
+use crate::driver::{Context, Device, pointer};
+use crate::ipc::import;
+use crate::order::{barrier, captures, contexts, fence};
+use crate::patch::{self, Trust};
+use crate::registry::{self, Buffer, Claim, Kind};
+
+/// `destroy` ends `context` if it succeeds, so the free hooks run before it.
+pub fn destroy_context<E>(
+    context: Context,
+    destroy: impl FnOnce() -> Result<(), E>,
+) -> Result<(), E> {
+    let claims = registry::claim_where(|buffer| buffer.context == Some(context));
+    free::run(claims, How::Destroy, || {
+        may_destroy_contexts(|| destroy().map(|()| vec![context]))
+    })
+}
+
+/// Runs `destroy` with our threads kept out of every context. It lists those that it did destroy,
+/// so here the free hooks run after the memory has gone.
+pub fn may_destroy_contexts<E>(destroy: impl FnOnce() -> Result<Vec<Context>, E>) -> Result<(), E> {
+    let destroying = contexts::lock_for_destroy();
+    let ended = destroy()?;
+    if ended.is_empty() {
+        return Ok(());
+    }
+    let known = ended.iter().filter_map(|&context| contexts::find(context));
+    let devices: Vec<Device> = known.map(|known| known.device).collect();
+    ended.iter().copied().for_each(forget_objects_of);
+    let was_in_ended = |buffer: &Buffer| buffer.context.is_some_and(|own| ended.contains(&own));
+    // A pool's memory has no context, and may or may not survive a reset.
+    registry::forget_where(|buffer| {
+        let is_unsure = matches!(buffer.entry.kind, Kind::Pooled | Kind::Foreign);
+        is_unsure && buffer.ownership.is_none()
+    });
+    // What was allocated under a green context belongs to the primary one, and may still be there.
+    let survives = |claim: &Claim| {
+        matches!(
+            pointer::buffer_id(claim.buffer.entry.range.start),
+            Ok(Some(_))
+        )
+    };
+    let claims = registry::claim_where(was_in_ended).into_iter();
+    let (surviving, gone): (Vec<_>, Vec<_>) = claims.partition(survives);
+    registry::forget_where(was_in_ended);
+    drop(destroying);
+
+    surviving.iter().for_each(free::disown);
+    free::run(gone, How::Destroy, || Ok(()))?;
+    if let Err(error) = free::notice_missed(&(0..usize::MAX)) {
+        let why = format!("a context's end could not be followed: {error}");
+        patch::distrust(Trust::ALL, log::Level::Warn, &why);
+    }
+    devices.into_iter().for_each(pressure::release_caches_on);
+    Ok(())
+}
+
+fn forget_objects_of(context: Context) {
+    contexts::remove(context);
+    captures::context_ended(context);
+    fence::context_ended(context);
+    barrier::context_ended(context);
+    release::context_ended(context);
+    owner::all().for_each(|owner| owner.context_ended(context));
+    import::context_ended(context);
+}

@@ -1,0 +1,150 @@
+//! Puts off the driver's free of a `cudaMalloc` buffer while a peer maps it.
+//!
+//! The driver would give a small buffer's bytes to the next allocation, under the peer's mapping. It
+//! returns none of the memory before the peer lets go, so waiting for that costs nothing.
+
+use std::time::{Duration, Instant};
+
+use super::owner::{self, Freed, KeepOutcome, Owner, Registration};
+use super::release;
+use crate::base::sync::{Mutex, Rank};
+use crate::base::worker::{Idle, Next, Worker};
+use crate::driver::PAGE;
+use crate::driver::loader::log_failed_release;
+use crate::driver::stream::RelaxedCapture;
+use crate::driver::{Context, Device};
+use crate::ipc::export::{self, PeerMappings};
+use crate::order::fence::{self, Epoch};
+use crate::order::{captures, contexts};
+use crate::registry::{self, Buffer, Kind, State};
+
+/// A peer whose GPU is not busy closes an idle mapping well within this time.
+const CLOSE_TIME: Duration = Duration::from_millis(100);
+
+struct DeferredFree {
+    buffer: Buffer,
+    context: Context,
+    /// The program's own work from before this moment may still use the buffer.
+    freed_at: Option<Epoch>,
+    /// Until then it is worth waiting for the peers.
+    expected_by: Option<Instant>,
+}
+
+static DEFERRED: Mutex<Vec<DeferredFree>> = Mutex::new(Rank::DeferredFrees, Vec::new());
+static WORKER: Worker = Worker::new("gpumem-deferred", free_unmapped, Idle::Parks);
+static OWNER: Registration = Registration::new(&DeferredFrees);
+
+/// Whether the program's call waits for the GPU, as `cudaFree` does.
+#[derive(PartialEq, Eq)]
+pub enum Call {
+    Waits,
+    Returns,
+}
+
+/// Takes over a buffer whose export has just ended under a peer's mapping, if the peer needs that.
+#[cold]
+pub fn keep(buffer: &Buffer, peers: PeerMappings, call: Call) -> KeepOutcome {
+    // In a shared page even an idle mapping makes the peer's driver refuse the next buffer there.
+    let is_needed = peers == PeerMappings::InUse || !buffer.range().len().is_multiple_of(PAGE);
+    let is_possible = buffer.entry.kind == Kind::Malloc && is_needed && WORKER.is_running();
+    let Some(context) = buffer.context.filter(|_| is_possible) else {
+        return KeepOutcome::Declined;
+    };
+    let prepare = |alive| {
+        let (_relaxed, _entered) = (RelaxedCapture::enter()?, context.enter()?);
+        let stream = release::prepare(&alive, context)?;
+        match captures::is_history_unasked() {
+            true => captures::count_missed(&stream),
+            false => Ok(()),
+        }
+    };
+    if !matches!(contexts::keep_alive().map(prepare), Some(Ok(()))) {
+        return KeepOutcome::Declined;
+    }
+    let wait = || {
+        let _entered = context.enter()?;
+        Context::synchronize_current()
+    };
+    let freed_at = match (call == Call::Waits).then(|| captures::while_none(wait)) {
+        Some(Some(Ok(()))) => None,
+        Some(None) | None if fence::is_possible() => Some(fence::now()),
+        _ => return KeepOutcome::Declined,
+    };
+    let mut buffer = buffer.clone();
+    let earlier = buffer.ownership.replace(OWNER.ownership(0));
+    buffer.entry.state = State::Cached;
+    // Only the record makes a second free fail.
+    if registry::insert(&buffer).is_err() {
+        return KeepOutcome::Declined;
+    }
+    if let Some(earlier) = earlier
+        && let Some(owner) = owner::get(earlier.owner)
+    {
+        owner.forget(earlier.slot);
+    }
+    DEFERRED.lock().push(DeferredFree {
+        buffer,
+        context,
+        freed_at,
+        expected_by: (peers == PeerMappings::Idle).then(|| Instant::now() + CLOSE_TIME),
+    });
+    WORKER.request();
+    KeepOutcome::Kept
+}
+
+fn free_unmapped() -> Next {
+    let Some(alive) = contexts::keep_alive() else {
+        return Next::Poll;
+    };
+    let mut deferred = DEFERRED.lock();
+    let still_mapped = export::still_mapped();
+    let is_unused = |free: &mut DeferredFree| {
+        let has_passed = |freed_at| {
+            let passed = fence::advance(&alive, |known| known.context == free.context, freed_at);
+            passed.is_ok_and(|passed| freed_at < passed)
+        };
+        !still_mapped.contains(&free.buffer.entry.range.start)
+            && free.freed_at.is_none_or(has_passed)
+    };
+    for free in deferred.extract_if(.., is_unused) {
+        let (base, claim) = (
+            free.buffer.range().start,
+            registry::claim_range(free.buffer),
+        );
+        log_failed_release(release::free_without_waiting(&alive, free.context, base));
+        claim.complete();
+    }
+    match deferred.is_empty() {
+        true => Next::WhenRequested,
+        false => Next::Poll,
+    }
+}
+
+struct DeferredFrees;
+
+/// Its buffers are never live, and it can promise none of their bytes.
+impl Owner for DeferredFrees {
+    fn keep(&self, _: Freed) -> KeepOutcome {
+        KeepOutcome::Declined
+    }
+
+    fn forget(&self, _: u32) {}
+
+    fn shrink(&self, _: Device, target: usize) {
+        let is_expected = |free: &DeferredFree| free.expected_by > Some(Instant::now());
+        while free_unmapped() != Next::WhenRequested {
+            if target > 0 || !DEFERRED.lock().iter().any(is_expected) {
+                return WORKER.request();
+            }
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+
+    fn cached_bytes(&self, _: Device) -> usize {
+        0
+    }
+
+    fn context_ended(&self, context: Context) {
+        DEFERRED.lock().retain(|free| free.context != context);
+    }
+}

@@ -1,0 +1,143 @@
+//! The chain of free hooks. No lock is held while one runs, so a hook may call anything.
+
+use std::cell::Cell;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::*;
+
+use crate::base::error::{Error, Result, invalid};
+use crate::base::process::OnDrop;
+use crate::base::sync::atomic::{AtomicBool, AtomicUsize};
+use crate::base::sync::{Mutex, Rank, assert_no_lock_is_held};
+
+pub const MAX_HOOKS: usize = 1024;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Owner {
+    Native,
+    /// Removed by `MPL_gpu_finalize`.
+    Mpl,
+}
+
+pub type Callback = Box<dyn Fn(Range<usize>) + Send + Sync>;
+
+struct Hook {
+    id: u64,
+    owner: Owner,
+    exported_only: bool,
+    callback: Callback,
+    removed: AtomicBool,
+}
+
+/// Oldest first. A change makes a new list, so a free goes on with the one it started with.
+struct Chain {
+    hooks: Option<Arc<[Arc<Hook>]>>,
+    last_id: u64,
+}
+
+static CHAIN: Mutex<Chain> = Mutex::new(
+    Rank::Leaf,
+    Chain {
+        hooks: None,
+        last_id: 0,
+    },
+);
+static COUNT: AtomicUsize = AtomicUsize::new(0);
+
+thread_local! {
+    static ANNOUNCED: Cell<(usize, usize)> = const { Cell::new((0, 0)) };
+}
+
+impl Chain {
+    fn iter(&self) -> impl Iterator<Item = &Arc<Hook>> {
+        self.hooks.iter().flat_map(|hooks| hooks.iter())
+    }
+
+    fn replace(&mut self, hooks: Arc<[Arc<Hook>]>) {
+        COUNT.store(hooks.len(), Release);
+        self.hooks = Some(hooks);
+    }
+}
+
+pub fn add(owner: Owner, exported_only: bool, callback: Callback) -> Result<u64> {
+    let mut chain = CHAIN.lock();
+    if chain.iter().count() >= MAX_HOOKS {
+        return Err(Error::Limit(format!(
+            "{MAX_HOOKS} free hooks are registered already"
+        )));
+    }
+    chain.last_id += 1;
+    let hook = Arc::new(Hook {
+        id: chain.last_id,
+        owner,
+        exported_only,
+        callback,
+        removed: AtomicBool::new(false),
+    });
+    let hooks = chain.iter().cloned().chain([hook]).collect();
+    chain.replace(hooks);
+    Ok(chain.last_id)
+}
+
+pub fn remove(id: u64) -> Result<()> {
+    match remove_where(|hook| hook.id == id && hook.owner == Owner::Native) {
+        0 => Err(invalid!("no free hook has the id {id}")),
+        _ => Ok(()),
+    }
+}
+
+pub fn remove_owned_by(owner: Owner) {
+    remove_where(|hook| hook.owner == owner);
+}
+
+fn remove_where(doomed: impl Fn(&Hook) -> bool) -> usize {
+    let mut chain = CHAIN.lock();
+    let (removed, kept): (Vec<_>, Vec<_>) = chain.iter().cloned().partition(|hook| doomed(hook));
+    removed
+        .iter()
+        .for_each(|hook| hook.removed.store(true, Release));
+    chain.replace(kept.into());
+    removed.len()
+}
+
+#[inline]
+pub fn any() -> bool {
+    COUNT.load(Acquire) > 0
+}
+
+/// Runs the chain for `buffer`, newest first.
+pub fn fire(buffer: Range<usize>, exported: bool) {
+    fire_chosen(buffer, |hook| exported || !hook.exported_only);
+}
+
+/// Runs the hooks that keep IPC handles, for exported memory that is no buffer of the program's.
+pub fn fire_for_handles(memory: Range<usize>) {
+    fire_chosen(memory, |hook| {
+        hook.exported_only || hook.owner == Owner::Mpl
+    });
+}
+
+fn fire_chosen(buffer: Range<usize>, is_chosen: impl Fn(&Hook) -> bool) {
+    let Some(hooks) = CHAIN.lock().hooks.clone() else {
+        return;
+    };
+    assert_no_lock_is_held("a free hook");
+    let outer = ANNOUNCED.replace((buffer.start, buffer.end));
+    let _restore = OnDrop(|| ANNOUNCED.set(outer));
+    for hook in hooks.iter().rev() {
+        if is_chosen(hook) && !hook.removed.load(Acquire) {
+            (hook.callback)(buffer.clone());
+        }
+    }
+}
+
+/// The buffer that this thread's hooks are being told of, if it holds `address`. A hook asks for
+/// its bounds, and must get them even if the free was noticed late.
+#[inline]
+pub fn announced(address: usize) -> Option<Range<usize>> {
+    let (start, end) = ANNOUNCED.get();
+    Some(start..end).filter(|buffer| buffer.contains(&address))
+}
+
+#[cfg(all(test, loom))]
+mod model;

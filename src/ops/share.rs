@@ -1,0 +1,120 @@
+//! Exporting, mapping and unmapping buffers, with their trace events.
+
+use std::ops::Range;
+
+use super::query;
+use crate::base::error::{Error, Result};
+use crate::base::{process, trace};
+use crate::driver::{Device, devices};
+use crate::ipc::import::{self, Use};
+use crate::ipc::{self, IpcHandle, export};
+use crate::order::barrier;
+use crate::registry::events::{Operation, Source, Timer};
+use crate::registry::{self, Entry, Kind};
+
+pub fn exportable(address: usize) -> Result<Entry> {
+    query::buffer(address)?.ok_or_else(|| {
+        Error::InvalidArgument(format!(
+            "{address:#x} cannot be exported: it is host memory, or has been freed"
+        ))
+    })
+}
+
+pub fn export(address: usize) -> Result<[u8; 64]> {
+    let buffer = exportable(address)?;
+    let handle = export_buffer(&buffer)?;
+    if buffer.kind == Kind::Vmm {
+        export::give(&handle)?;
+    }
+    Ok(handle.to_bytes())
+}
+
+pub fn export_buffer(buffer: &Entry) -> Result<IpcHandle> {
+    let timer = Timer::start();
+    barrier::wait_before_sharing();
+    let is_first = trace::is_on() && !export::is_exported(&buffer.range);
+    let handle = export::export(buffer)?;
+    if is_first {
+        timer.record(
+            Operation::Export,
+            Source::Ipc,
+            buffer.location.device,
+            &buffer.range,
+            buffer.range.len(),
+        );
+    }
+    Ok(handle)
+}
+
+/// The raw fabric handle, with which a peer's use of the memory cannot be followed.
+pub fn export_fabric(address: usize) -> Result<[u8; 64]> {
+    let buffer = exportable(address)?;
+    let handle = ipc::export_fabric(&buffer)?;
+    registry::mark_exposed(buffer.range);
+    Ok(handle)
+}
+
+/// Maps from the cache alone, and needs no start. Where this gives nothing, [`map`] maps or says why not.
+#[inline(always)]
+pub fn map_warm(handle: &[u8; 64], device: i32, how: Use) -> Option<Range<usize>> {
+    if trace::is_on() || process::is_forked_child() {
+        return None;
+    }
+    import::map_warm(&IpcHandle::unchecked(handle), Device(device), how)
+}
+
+pub fn map(handle: &IpcHandle, device: i32, how: Use) -> Result<Range<usize>> {
+    let timer = Timer::start();
+    let device = devices::check(device)?;
+    let mapped = import::map(handle, device, how)?;
+    let operation = if mapped.was_cached {
+        Operation::MapHit
+    } else {
+        Operation::MapMiss
+    };
+    timer.record(
+        operation,
+        Source::Ipc,
+        device,
+        &mapped.range,
+        mapped.range.len(),
+    );
+    Ok(mapped.range)
+}
+
+/// A holder's message may be on its way from one part of a run while the exporter unmaps another.
+pub fn map_or_hold_rest(handle: &IpcHandle, device: i32, how: Use) -> Result<Range<usize>> {
+    match map(handle, device, how) {
+        Err(Error::StaleHandle) if how != Use::Counted && !export::is_ours(handle) => {
+            import::map_remnant(handle, Device(device), how).map_err(|_| Error::StaleHandle)
+        }
+        outcome => outcome,
+    }
+}
+
+#[inline(always)]
+pub fn unmap(base: usize) -> Result<()> {
+    match trace::is_on() {
+        true => unmap_traced(base),
+        false => import::unmap(base),
+    }
+}
+
+#[inline(never)]
+fn unmap_traced(base: usize) -> Result<()> {
+    let traced = query::buffer(base).ok().flatten();
+    import::unmap(base)?;
+    if let Some(Entry {
+        range, location, ..
+    }) = traced
+    {
+        Timer::UNTIMED.record(
+            Operation::Unmap,
+            Source::Ipc,
+            location.device,
+            &range,
+            range.len(),
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,231 @@
+//! Which stream captures are open. Recording or waiting for a whole context would invalidate them.
+
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::*};
+
+use crate::base::error::Result;
+use crate::base::process::{self, OnDrop};
+use crate::base::sync::{CachePadded, Mutex, Rank, RwLock};
+use crate::driver::stream::{self, Stream};
+use crate::driver::{Context, StreamRef, sys};
+use crate::patch;
+
+struct Capture {
+    stream: StreamRef,
+    thread: libc::pthread_t,
+    context: Option<Context>,
+    mode: i32,
+    /// It counts the captures that have begun, this one included.
+    number: u64,
+}
+
+impl Capture {
+    fn is_on(&self, stream: StreamRef) -> bool {
+        self.stream == stream
+            && (stream.0 != sys::CU_STREAM_PER_THREAD || self.thread == this_thread())
+    }
+}
+
+/// Captures from before the interception.
+enum History {
+    NotAsked,
+    /// At most this many may still be open.
+    AtMost(u64),
+}
+
+struct State {
+    open: Vec<Capture>,
+    beginning: usize,
+    begun: u64,
+    history: History,
+    /// Contexts older than the interception, in which such a capture could be open.
+    maybe_capturing: Vec<Context>,
+}
+
+static STATE: Mutex<State> = Mutex::new(
+    Rank::Captures,
+    State {
+        open: Vec::new(),
+        beginning: 0,
+        begun: 0,
+        history: History::NotAsked,
+        maybe_capturing: Vec::new(),
+    },
+);
+/// Read across a call that a capture must not overlap; written to begin one.
+static GATE: CachePadded<RwLock<()>> = CachePadded(RwLock::new(Rank::CaptureBegin, ()));
+/// Written during [`count_missed`].
+static PROBE: RwLock<()> = RwLock::new(Rank::CaptureProbe, ());
+static OPEN: AtomicUsize = AtomicUsize::new(0);
+static MAY_HAVE_MISSED_ONE: AtomicBool = AtomicBool::new(false);
+
+fn this_thread() -> libc::pthread_t {
+    // SAFETY: `pthread_self` has no preconditions.
+    unsafe { libc::pthread_self() }
+}
+
+fn update<T>(change: impl FnOnce(&mut State) -> T) -> T {
+    let mut state = STATE.lock();
+    let outcome = change(&mut state);
+    if matches!(state.history, History::AtMost(0)) {
+        state.maybe_capturing.clear();
+    }
+    OPEN.store(state.open.len() + state.beginning, SeqCst);
+    MAY_HAVE_MISSED_ONE.store(!state.maybe_capturing.is_empty(), SeqCst);
+    outcome
+}
+
+#[inline]
+pub fn any_open() -> bool {
+    OPEN.load(SeqCst) > 0
+}
+
+/// Whether a capture that began before the interception could still be open.
+#[inline]
+pub fn may_have_missed_one() -> bool {
+    MAY_HAVE_MISSED_ONE.load(SeqCst)
+}
+
+/// Runs `call` if no capture is open, and keeps any from beginning meanwhile. Never waits.
+#[inline(always)]
+pub fn while_none<T>(call: impl FnOnce() -> T) -> Option<T> {
+    let _gate = GATE.try_read()?;
+    (!any_open() && !may_have_missed_one()).then(call)
+}
+
+/// Follows the program's `call`, which begins a capture if it succeeds.
+pub fn begin<E>(
+    stream: StreamRef,
+    mode: i32,
+    call: impl FnOnce() -> Result<(), E>,
+) -> Result<(), E> {
+    let context = stream.context().ok().or_else(|| Context::current().ok()?);
+    if stream.0 == sys::CU_STREAM_PER_THREAD {
+        thread_local!(static AT_THREAD_EXIT: OnDrop<fn()> = const { OnDrop(end_with_thread) });
+        let _ = AT_THREAD_EXIT.try_with(|_| ());
+    }
+    update(|state| state.beginning += 1);
+    drop(GATE.write());
+    let began = call();
+    update(|state| {
+        state.beginning -= 1;
+        if began.is_ok() {
+            state.begun += 1;
+            let thread = this_thread();
+            state.open.push(Capture {
+                stream,
+                thread,
+                context,
+                mode,
+                number: state.begun,
+            });
+        }
+    });
+    began
+}
+
+/// A thread's default stream ends with it, and so does any capture there.
+fn end_with_thread() {
+    let stream = StreamRef(sys::CU_STREAM_PER_THREAD);
+    if !process::is_forked_child() {
+        update(|state| state.open.retain(|capture| !capture.is_on(stream)));
+    }
+}
+
+/// Follows the program's synchronisation of a context. It cannot succeed during a capture, so its
+/// success ends those whose end went unseen.
+#[inline]
+pub fn synchronize<E>(
+    context: impl FnOnce() -> Option<Context>,
+    call: impl FnOnce() -> Result<(), E>,
+) -> Result<(), E> {
+    let begun = any_open().then(|| STATE.lock().begun);
+    // Our own capture would make the call fail.
+    let probe = patch::has_missed_calls().then(|| PROBE.read());
+    call()?;
+    drop(probe);
+    if (begun.is_some() || may_have_missed_one())
+        && let Some(context) = context()
+    {
+        forget_in(context, begun.unwrap_or(0));
+    }
+    Ok(())
+}
+
+/// `stream` had a capture, and has it no longer.
+pub fn ended(stream: StreamRef) {
+    update(
+        |state| match state.open.iter().position(|capture| capture.is_on(stream)) {
+            Some(index) => drop(state.open.remove(index)),
+            None => {
+                if let History::AtMost(count) = &mut state.history {
+                    *count = count.saturating_sub(1);
+                }
+            }
+        },
+    );
+}
+
+pub fn is_known_on(stream: StreamRef) -> bool {
+    any_open()
+        && STATE
+            .lock()
+            .open
+            .iter()
+            .any(|capture| capture.is_on(stream))
+}
+
+pub fn mark_maybe_capturing(context: Context) {
+    update(|state| state.maybe_capturing.push(context));
+}
+
+fn forget_in(context: Context, up_to_number: u64) {
+    update(|state| {
+        state.maybe_capturing.retain(|&other| other != context);
+        state
+            .open
+            .retain(|capture| capture.context != Some(context) || capture.number > up_to_number);
+    });
+}
+
+pub fn context_ended(context: Context) {
+    forget_in(context, u64::MAX);
+}
+
+/// Counts the captures from before the interception. The driver numbers captures and graphs from 1,
+/// so the id of an empty capture of ours shows how many we missed; it is usually none.
+pub fn count_missed(ours: &Stream) -> Result<()> {
+    let Some(_probing) = PROBE.try_write() else {
+        return Ok(());
+    };
+    update(|state| {
+        if matches!(state.history, History::NotAsked) && state.beginning == 0 {
+            let (first, second) = (ours.next_capture_id()?, ours.next_capture_id()?);
+            let missed = first
+                .checked_sub(state.begun + 1)
+                .filter(|_| second > first);
+            state.history = History::AtMost(missed.unwrap_or(u64::MAX));
+        }
+        Ok(())
+    })
+}
+
+pub fn is_history_unasked() -> bool {
+    may_have_missed_one() && matches!(STATE.lock().history, History::NotAsked)
+}
+
+/// Whether the driver will refuse this thread a call such as `cuMemFree` because of a capture.
+#[inline]
+pub fn forbids_unsafe_calls() -> bool {
+    let (global, relaxed) = (
+        sys::CU_STREAM_CAPTURE_MODE_GLOBAL,
+        sys::CU_STREAM_CAPTURE_MODE_RELAXED,
+    );
+    any_open()
+        && stream::thread_capture_mode().is_ok_and(|mode| {
+            let forbids = |capture: &Capture| match capture.thread == this_thread() {
+                true => mode != relaxed && capture.mode != relaxed,
+                false => mode == global && capture.mode == global,
+            };
+            STATE.lock().open.iter().any(forbids)
+        })
+}

@@ -1,0 +1,192 @@
+//! The contexts that exist, and keeping our threads out of one that is being destroyed.
+
+use std::cell::Cell;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::Duration;
+
+use super::{captures, context_devices};
+use crate::base::error::Result;
+use crate::base::sync::{CachePadded, Mutex, Rank, ReadGuard, RwLock, WriteGuard};
+use crate::driver::{Context, Device};
+use crate::patch;
+
+#[derive(Debug, Clone, Copy)]
+pub struct Known {
+    pub context: Context,
+    pub device: Device,
+    pub is_primary: bool,
+    /// gpumem holds a reference to it.
+    retained: bool,
+    /// One bit for each device to whose memory it has been given peer access.
+    peers: u128,
+}
+
+impl Known {
+    /// Whether its work can touch `cuMemAlloc` memory on `device`.
+    pub fn reaches(&self, device: Device) -> bool {
+        self.device == device || self.is_peer_of(device)
+    }
+
+    pub fn is_peer_of(&self, device: Device) -> bool {
+        self.peers & peer_bit(device) != 0
+    }
+}
+
+/// Devices that share a bit only make a free wait for more than it needs to.
+fn peer_bit(device: Device) -> u128 {
+    1u128.rotate_left(device.0 as u32)
+}
+
+static HAS_PEER_ACCESS: AtomicBool = AtomicBool::new(false);
+static KNOWN: CachePadded<Mutex<Vec<Known>>> = CachePadded(Mutex::new(Rank::Contexts, Vec::new()));
+static DESTROYING: CachePadded<RwLock<()>> = CachePadded(RwLock::new(Rank::ContextDestroy, ()));
+
+/// Finds the contexts that are older than the interception, as far as the driver can list them.
+pub fn discover() -> Result<()> {
+    for device in (0..Device::count()? as i32).map(Device) {
+        if let Some(context) = Context::active_primary(device)?
+            && add(context, device, true)
+        {
+            captures::mark_maybe_capturing(context);
+        }
+    }
+    notice_current();
+    Ok(())
+}
+
+/// An older context that is not a primary one shows itself only by being current.
+#[inline(always)]
+pub fn notice_current() {
+    if patch::has_missed_calls()
+        && let Ok(Some(context)) = Context::current()
+    {
+        notice(context);
+    }
+}
+
+/// `context` is this thread's current one.
+#[inline]
+pub fn notice(context: Context) {
+    thread_local!(static LAST_NOTICED: Cell<usize> = const { Cell::new(0) });
+    if LAST_NOTICED.replace(context.0) != context.0
+        && find(context).is_none()
+        && context.is_alive()
+        && let Ok(device) = Context::current_device()
+        && add(
+            context,
+            device,
+            Context::active_primary(device) == Ok(Some(context)),
+        )
+    {
+        captures::mark_maybe_capturing(context);
+    }
+}
+
+/// False if it was known already.
+pub fn add(context: Context, device: Device, is_primary: bool) -> bool {
+    let mut all = KNOWN.lock();
+    context_devices::remember(context, device);
+    if let Some(known) = all.iter_mut().find(|known| known.context == context) {
+        known.is_primary |= is_primary;
+        return false;
+    }
+    all.push(Known {
+        context,
+        device,
+        is_primary,
+        retained: false,
+        peers: 0,
+    });
+    true
+}
+
+pub fn remove(context: Context) {
+    let mut all = KNOWN.lock();
+    context_devices::forget(context);
+    all.retain(|known| known.context != context);
+}
+
+pub fn note_peer_access(accessor: Context, owner: Context) {
+    let mut all = KNOWN.lock();
+    let owner = all.iter().find(|known| known.context == owner).copied();
+    if let Some(owner) = owner
+        && let Some(accessor) = all.iter_mut().find(|known| known.context == accessor)
+    {
+        accessor.peers |= peer_bit(owner.device);
+        HAS_PEER_ACCESS.store(true, SeqCst);
+    }
+}
+
+/// Whether any context has been given access to another's memory.
+#[inline]
+pub fn any_peer_access() -> bool {
+    HAS_PEER_ACCESS.load(SeqCst)
+}
+
+pub fn find(context: Context) -> Option<Known> {
+    first(|known| known.context == context)
+}
+
+pub fn first(wanted: impl Fn(&Known) -> bool) -> Option<Known> {
+    KNOWN.lock().iter().copied().find(wanted)
+}
+
+/// Appends to `into`, which a caller on a hot path can reuse.
+pub fn collect(wanted: impl Fn(&Known) -> bool, into: &mut Vec<Context>) {
+    let all = KNOWN.lock();
+    into.extend(
+        all.iter()
+            .filter(|known| wanted(known))
+            .map(|known| known.context),
+    );
+}
+
+/// The device's primary context, created and kept as the CUDA runtime does.
+pub fn primary(device: Device) -> Result<Context> {
+    if let Some(known) = first(|known| known.device == device && known.retained)
+        && Context::is_primary_active(device)?
+    {
+        return Ok(known.context);
+    }
+    let context = Context::retain_primary(device)?;
+    add(context, device, true);
+    let mut all = KNOWN.lock();
+    all.iter_mut()
+        .for_each(|known| known.retained |= known.context == context);
+    Ok(context)
+}
+
+/// This thread's context, or the primary one that the CUDA runtime would use in its place.
+pub fn current_or_primary() -> Result<Context> {
+    match Context::current()? {
+        Some(context) if context.is_alive() => Ok(context),
+        _ => primary(crate::driver::devices::current()?),
+    }
+}
+
+/// While it lives, no known context is destroyed.
+pub struct KeepAlive {
+    _guard: ReadGuard<'static, ()>,
+}
+
+/// `None` while a context may be ending. Never waits.
+pub fn keep_alive() -> Option<KeepAlive> {
+    DESTROYING
+        .try_read()
+        .map(|guard| KeepAlive { _guard: guard })
+}
+
+/// As [`keep_alive`], but it waits a moment. Destroying a context can wait for its kernels, so that
+/// must not be waited out.
+pub fn keep_alive_soon() -> Option<KeepAlive> {
+    let pause = |_| {
+        std::thread::sleep(Duration::from_micros(100));
+        keep_alive()
+    };
+    keep_alive().or_else(|| (0..500).find_map(pause))
+}
+
+/// Hold it across a call that may destroy a context, and until all that lived there is forgotten.
+pub fn lock_for_destroy() -> WriteGuard<'static, ()> {
+    DESTROYING.write()
+}

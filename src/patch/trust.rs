@@ -1,0 +1,167 @@
+//! The one state that says what the interception may be trusted for.
+
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU8, Ordering::*};
+
+use crate::base::config;
+use crate::base::sync::{Mutex, Rank};
+use crate::base::trace::{self, Cause};
+
+/// A set of things that gpumem may rely on, each because it sees every call that could change it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Trust(u8);
+
+impl Trust {
+    /// Buffers and contexts come and go only in sight, so the registry is true. The others are
+    /// worth nothing without it.
+    pub const MEMORY: Trust = Trust(1);
+    /// No device memory appears unseen, so host addresses may be remembered.
+    pub const HOST_ADDRESSES: Trust = Trust(2);
+    /// No stream capture begins unseen, so a whole context may be fenced.
+    pub const CAPTURES: Trust = Trust(4);
+    /// No peer or device is given access to a buffer unseen, so its memory may be reused.
+    pub const ACCESS: Trust = Trust(8);
+    /// No call came before the interception, and the registry has had room for every buffer.
+    const HISTORY: Trust = Trust(16);
+
+    /// No pointer query goes past gpumem, so its answers may differ from the driver's.
+    pub const ANSWERS: Trust = Trust(32);
+
+    pub const NONE: Trust = Trust(0);
+    /// The fence needs these.
+    pub const FENCE: Trust = Trust(Self::MEMORY.0 | Self::CAPTURES.0);
+    /// The caches need these.
+    pub const REUSE: Trust = Trust(Self::FENCE.0 | Self::ACCESS.0);
+    /// Answering CUDA's own IPC calls needs these.
+    pub const SHARING: Trust = Trust(Self::MEMORY.0 | Self::ACCESS.0 | Self::ANSWERS.0);
+    pub const ALL: Trust =
+        Trust(Self::REUSE.0 | Self::HOST_ADDRESSES.0 | Self::HISTORY.0 | Self::ANSWERS.0);
+
+    #[inline(always)]
+    pub fn has(self, wanted: Trust) -> bool {
+        self.0 & wanted.0 == wanted.0
+    }
+
+    pub const fn and(self, other: Trust) -> Trust {
+        Trust(self.0 | other.0)
+    }
+
+    /// What users lose with it.
+    fn cost(self) -> &'static str {
+        if self.has(Trust::MEMORY) {
+            "checking each buffer with the driver instead, without caches"
+        } else if self.0 & Trust::REUSE.0 != 0 {
+            "the caches are off"
+        } else if !self.has(Trust::HOST_ADDRESSES) {
+            "the driver answers pointer queries itself"
+        } else {
+            "asking the driver about each host address"
+        }
+    }
+}
+
+struct Losses {
+    lost: u8,
+    why: String,
+}
+
+static STATE: AtomicU8 = AtomicU8::new(0);
+static ON_END_OF_REUSE: OnceLock<fn()> = OnceLock::new();
+static LOSSES: Mutex<Losses> = Mutex::new(
+    Rank::Trust,
+    Losses {
+        lost: 0,
+        why: String::new(),
+    },
+);
+
+/// The state as it was last judged.
+#[inline(always)]
+pub(super) fn current() -> Trust {
+    Trust(STATE.load(Acquire))
+}
+
+/// Trusts everything that has not been lost already.
+pub(super) fn grant() {
+    let losses = LOSSES.lock();
+    STATE.store(Trust::ALL.0 & !losses.lost, SeqCst);
+}
+
+/// Has `callback` run when any part of [`Trust::REUSE`] is lost. Its caller may hold any lock.
+pub fn on_end_of_reuse(callback: fn()) {
+    ON_END_OF_REUSE.get_or_init(|| callback);
+}
+
+/// The loss is for good: once a call may have been missed, what rests on it cannot be trusted again.
+pub fn distrust(what: Trust, level: log::Level, why: &str) {
+    let is_sharing = config::is_sharing();
+    let is_total = what.has(Trust::MEMORY);
+    let what = if is_total { Trust::ALL } else { what };
+    let mut losses = LOSSES.lock();
+    if Trust(losses.lost).has(what) {
+        return;
+    }
+    losses.lost |= what.0;
+    let before = Trust(STATE.fetch_and(!what.0, SeqCst));
+    if is_total {
+        let was_on = before.has(Trust::MEMORY);
+        trace::record_gap(if was_on { Cause::Lost } else { Cause::Off }, why);
+    }
+    // `gpumem doctor` tells a partial loss from a total one by these words.
+    let extent = if is_total { "" } else { "all of " };
+    let why = format!("not intercepting {extent}the driver: {why}");
+    let sharing = match what.0 & Trust::SHARING.0 != 0 && is_sharing {
+        true => "; GPUMEM_SHARE has no effect, so an MPI shares memory as stock does",
+        false => "",
+    };
+    log::log!(level, "{why}; {}{sharing}", what.cost());
+    if what.0 & Trust::REUSE.0 != 0 {
+        losses.why = why;
+        drop(losses);
+        ON_END_OF_REUSE.get().inspect(|callback| callback());
+    }
+}
+
+/// Why any of [`Trust::REUSE`] was lost, or nothing.
+pub fn why_distrusted() -> String {
+    LOSSES.lock().why.clone()
+}
+
+/// Whether the interception works, but there may be contexts, captures and memory that it never saw.
+#[inline]
+pub fn has_missed_calls() -> bool {
+    STATE.load(Relaxed) & (Trust::MEMORY.0 | Trust::HISTORY.0) == Trust::MEMORY.0
+}
+
+pub fn note_missed_calls() {
+    let mut losses = LOSSES.lock();
+    losses.lost |= Trust::HISTORY.0;
+    STATE.fetch_and(!Trust::HISTORY.0, SeqCst);
+}
+
+/// What some entry points cost together, and the one reason that is reported for them.
+#[derive(Debug, Clone)]
+pub(super) struct Loss {
+    pub what: Trust,
+    pub why: String,
+}
+
+impl Loss {
+    /// Gives the reason of the first that costs the most.
+    pub fn sum(losses: impl IntoIterator<Item = Loss>) -> Option<Loss> {
+        let costly = losses.into_iter().filter(|loss| loss.what != Trust::NONE);
+        costly.reduce(|sum, next| {
+            let is_worse = [Trust::MEMORY, Trust::REUSE]
+                .iter()
+                .any(|bits| sum.what.0 & bits.0 == 0 && next.what.0 & bits.0 != 0);
+            Loss {
+                what: sum.what.and(next.what),
+                why: if is_worse { next.why } else { sum.why },
+            }
+        })
+    }
+
+    pub fn report(&self) {
+        distrust(self.what, log::Level::Warn, &self.why);
+    }
+}

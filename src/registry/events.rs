@@ -1,0 +1,88 @@
+//! Writes what the allocators do to the trace. With tracing off, each call is one load.
+
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use crate::base::trace::{self, Event};
+pub use crate::base::trace::{Operation, Source};
+use crate::driver::Device;
+
+/// Times one operation, if it will be recorded.
+#[derive(Clone, Copy)]
+pub struct Timer(Option<Instant>);
+
+impl Timer {
+    pub const UNTIMED: Timer = Timer(None);
+
+    #[inline]
+    pub fn start() -> Timer {
+        Timer(trace::is_on().then(Instant::now))
+    }
+
+    /// Also takes the caller's stack, for the allocation that this thread records next.
+    #[inline]
+    pub fn start_allocation() -> Timer {
+        Timer(trace::is_on().then(|| {
+            trace::note_caller();
+            Instant::now()
+        }))
+    }
+
+    #[inline]
+    pub fn record(
+        self,
+        operation: Operation,
+        source: Source,
+        device: Device,
+        held: &Range<usize>,
+        requested: usize,
+    ) {
+        if trace::is_on() {
+            trace::record(Event {
+                requested,
+                nanoseconds: self.0.map_or(0, |start| start.elapsed().as_nanos() as u64),
+                ..event(operation, source, device, held)
+            });
+        }
+    }
+}
+
+fn event(operation: Operation, source: Source, device: Device, held: &Range<usize>) -> Event {
+    Event {
+        operation,
+        source,
+        device: device.0,
+        address: held.start,
+        size: held.len(),
+        requested: held.len(),
+        nanoseconds: 0,
+        stack: 0,
+    }
+}
+
+/// Announces memory that this thread's next [`time_frees`] gives back to the driver.
+#[inline]
+pub fn begin_free(operation: Operation, source: Source, device: Device, held: &Range<usize>) {
+    if trace::is_on() {
+        trace::begin_free(event(operation, source, device, held));
+    }
+}
+
+/// Records the frees that this thread has begun, where it does not call the driver.
+#[inline]
+pub fn end_frees_untimed() {
+    if trace::is_on() {
+        trace::end_frees(Some(Duration::ZERO));
+    }
+}
+
+/// Runs `release`, and records the frees that this thread has begun unless it fails.
+#[inline(always)]
+pub fn time_frees<E>(release: impl FnOnce() -> Result<(), E>) -> Result<(), E> {
+    let timer = Timer::start();
+    let outcome = release();
+    if let Some(start) = timer.0 {
+        trace::end_frees(outcome.is_ok().then(|| start.elapsed()));
+    }
+    outcome
+}

@@ -1,0 +1,64 @@
+//! Physical memory as another process receives it.
+
+use std::os::fd::{BorrowedFd, OwnedFd};
+
+use crate::base::error::{Error, Result, invalid};
+use crate::driver::Device;
+use crate::driver::sys::{self, CUmemAllocationProp, CUmemFabricHandle};
+use crate::driver::vmm::Physical;
+use crate::lifecycle::pressure::{self, Request};
+
+#[repr(u32)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum HandleType {
+    Descriptor = sys::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
+    Fabric = sys::CU_MEM_HANDLE_TYPE_FABRIC,
+}
+
+#[derive(Debug)]
+pub enum Handle<Fd> {
+    Descriptor(Fd),
+    Fabric(CUmemFabricHandle),
+}
+
+pub type Exported = Handle<OwnedFd>;
+pub type Received<'a> = Handle<BorrowedFd<'a>>;
+
+impl HandleType {
+    /// `self` is the type that `physical` was created for.
+    pub(super) fn export(self, physical: &Physical, wanted: HandleType) -> Result<Exported> {
+        match self {
+            _ if wanted != self => Err(invalid!(
+                "the memory was created for {self:?} handles, not {wanted:?} ones: configure \
+                 handle_type before the first allocation"
+            )),
+            HandleType::Descriptor => physical.export_descriptor().map(Handle::Descriptor),
+            HandleType::Fabric => physical.export_fabric().map(Handle::Fabric),
+        }
+    }
+}
+
+impl Received<'_> {
+    pub(super) fn import(&self) -> Result<Physical> {
+        match self {
+            Handle::Descriptor(fd) => Physical::import_descriptor(*fd),
+            Handle::Fabric(fabric) => Physical::import_fabric(fabric),
+        }
+    }
+}
+
+/// Fabric handles were asked for, so a refusal is an error and not a reason to fall back.
+pub(super) fn create(size: usize, properties: &CUmemAllocationProp) -> Result<Physical> {
+    let is_fabric = properties.requestedHandleTypes == HandleType::Fabric as u32;
+    let request = Request::of(size, Device(properties.location.id));
+    pressure::make_room(request, || Physical::create(size, properties)).map_err(|error| {
+        let cause = match error.driver_code() {
+            Some(sys::CUDA_ERROR_NOT_PERMITTED) if is_fabric => {
+                "operation not permitted; they need access to an IMEX channel"
+            }
+            Some(sys::CUDA_ERROR_NOT_SUPPORTED) if is_fabric => "operation not supported",
+            _ => return error,
+        };
+        Error::Unsupported(format!("cannot create memory for fabric handles: {cause}"))
+    })
+}

@@ -1,0 +1,135 @@
+//! One freed segment, left mapped for the next allocation at the same addresses. Mapping and
+//! unmapping its shadow would be half of the cost of a small GSan allocation.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::Instant;
+
+use super::segment::Segment;
+use crate::base::config::settings;
+use crate::base::sync::{Mutex, Rank};
+use crate::base::worker::{Idle, Next, Worker};
+use crate::driver::Device;
+use crate::lifecycle::budget::{self, Budget};
+use crate::lifecycle::owner::{Freed, KeepOutcome, Owner, Registration};
+use crate::lifecycle::pressure;
+use crate::patch::{self, Trust};
+use crate::registry::State;
+
+const MAX_BYTES: usize = 96 << 20;
+
+/// The spare's share of its device's budget.
+struct Counted(Option<&'static Budget>);
+
+impl Counted {
+    fn new(device: Device, size: usize) -> Counted {
+        Counted(budget::of(device).inspect(|budget| budget.set_pinned(OWNER.id(), size)))
+    }
+}
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        self.0.inspect(|budget| budget.set_pinned(OWNER.id(), 0));
+    }
+}
+
+struct Spare {
+    segment: Segment,
+    _counted: Counted,
+    device: Device,
+    since: Instant,
+}
+
+/// Held while a spare is unmapped, so that whoever wants its addresses waits for that.
+static SPARE: Mutex<Option<Spare>> = Mutex::new(Rank::SpareShadow, None);
+/// The background thread will look again by itself. Changes only while the spare is locked.
+static IS_SCHEDULED: AtomicBool = AtomicBool::new(false);
+static WORKER: Worker = Worker::new("gpumem-spare", release_if_idle, Idle::Parks);
+
+/// Keeps a segment on which all work has ended, or hands it back. Call it before its addresses
+/// can be given to anybody else.
+pub fn keep(segment: Segment, device: Device) -> Result<(), Segment> {
+    let size = segment.range().len();
+    let has_room = |budget: &Budget| {
+        let fits = || size <= budget.allowance(OWNER.id(), None);
+        if !fits() {
+            budget.make_room(OWNER.id(), size, None);
+        }
+        fits()
+    };
+    // Without the interception it could not give way to other allocations.
+    let is_wanted = size <= MAX_BYTES && settings().cache && patch::trusts(Trust::REUSE);
+    if !is_wanted
+        || budget::prepare().is_err()
+        || !budget::of(device).is_some_and(has_room)
+        || !WORKER.is_running()
+        || segment.record(State::Cached).is_err()
+    {
+        return Err(segment);
+    }
+    let since = Instant::now();
+    pressure::let_neighbours_ask(device);
+    let mut place = SPARE.lock();
+    *place = None;
+    *place = Some(Spare {
+        segment,
+        _counted: Counted::new(device, size),
+        device,
+        since,
+    });
+    if !IS_SCHEDULED.swap(true, SeqCst) {
+        WORKER.request();
+    }
+    Ok(())
+}
+
+/// The spare if it is just this one. Afterwards nothing else is mapped in `range`.
+pub fn take(range: &Range<usize>, device: Device) -> Option<Segment> {
+    let mut place = SPARE.lock();
+    let spare = place.take()?;
+    if spare.segment.range() != *range || spare.device != device || !patch::verify(Trust::REUSE) {
+        drop(spare);
+        return None;
+    }
+    spare.segment.record(State::Live).ok()?;
+    Some(spare.segment)
+}
+
+pub fn release() {
+    *SPARE.lock() = None;
+}
+
+pub static OWNER: Registration = Registration::new(&Segments);
+
+struct Segments;
+
+impl Owner for Segments {
+    /// A shadow is offered to [`keep`] only when its last user lets go of it.
+    fn keep(&self, _: Freed) -> KeepOutcome {
+        KeepOutcome::Declined
+    }
+
+    /// A segment has no slot, since it unmaps itself.
+    fn forget(&self, _: u32) {}
+
+    fn shrink(&self, device: Device, bytes: usize) {
+        let mut place = SPARE.lock();
+        drop(place.take_if(|spare| spare.device == device && spare.segment.range().len() > bytes));
+    }
+
+    fn cached_bytes(&self, device: Device) -> usize {
+        let place = SPARE.lock();
+        let spare = place.as_ref().filter(|spare| spare.device == device);
+        spare.map_or(0, |spare| spare.segment.range().len())
+    }
+}
+
+fn release_if_idle() -> Next {
+    let (mut place, idle) = (SPARE.lock(), settings().cache_idle);
+    drop(place.take_if(|spare| spare.since.elapsed() >= idle));
+    let due = place
+        .as_ref()
+        .and_then(|spare| spare.since.checked_add(idle));
+    IS_SCHEDULED.store(due.is_some(), SeqCst);
+    due.map_or(Next::WhenRequested, Next::At)
+}
