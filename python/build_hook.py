@@ -1,6 +1,7 @@
 """Puts an install of the libraries, the simulator and the command into the wheel.
 
-BUILDTYPE=debug in the environment makes a quick, unoptimised one.
+BUILDTYPE=debug in the environment makes a quick, unoptimised one. scripts/wheel.sh sets
+GPUMEM_BUILD_PLATFORM and GPUMEM_BUILD_MACHINE_FILE for a wheel that runs on other machines.
 """
 
 import os
@@ -47,7 +48,8 @@ class InstallHook(BuildHookInterface):  # type: ignore[type-arg]
         # The CMake package names the archive and the library's full version, which are gone.
         shutil.rmtree(prefix / "lib" / "cmake")
 
-        platform = sysconfig.get_platform().replace("-", "_")
+        platform = os.environ.get("GPUMEM_BUILD_PLATFORM") or sysconfig.get_platform()
+        platform = platform.replace("-", "_")
         build_data.update(pure_python=False, tag=f"py3-none-{platform}")
         build_data["force_include"][str(prefix)] = "gpumem/prefix"
 
@@ -56,7 +58,10 @@ class InstallHook(BuildHookInterface):  # type: ignore[type-arg]
             raise RuntimeError("building gpumem from source needs Rust, and cargo is not in PATH")
         folder = self.scratch / "build"
         buildtype = os.environ.get("BUILDTYPE", "release")
-        meson("setup", folder, self.root, "--prefix=/", "--libdir=lib", f"--buildtype={buildtype}")
+        options = ["--prefix=/", "--libdir=lib", f"--buildtype={buildtype}"]
+        if machine := os.environ.get("GPUMEM_BUILD_MACHINE_FILE"):
+            options.append(f"--cross-file={machine}")
+        meson("setup", folder, self.root, *options)
         meson("compile", "-C", folder)
         return folder
 

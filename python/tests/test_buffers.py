@@ -2,12 +2,13 @@ import copy
 import ctypes
 import os
 import pickle
+import re
 import sys
 from types import SimpleNamespace
 
 import gpumem
 import pytest
-from places import BUILD, DEMO, run
+from places import BUILD, DEMO, ROOT, run
 
 MIB = 1 << 20
 
@@ -59,6 +60,7 @@ def test_an_array_is_zero_and_describes_itself():
 
 
 def test_memory_goes_once_by_close_or_with_the_last_reference():
+    os.environ["GPUMEM_CACHE_KEEP"] = "always"
     with gpumem.allocate(3 * MIB) as closed:
         dropped = gpumem.allocate(1)
         assert gpumem.stats()[:2] == (2, 6 * MIB)
@@ -118,6 +120,19 @@ def test_copies_stay_inside_the_array():
         buffer.write(5)
     with pytest.raises(TypeError, match="export_buffer"):
         copy.copy(buffer)
+
+
+def test_the_stride_of_an_axis_of_one_does_not_matter():
+    buffer = gpumem.allocate(256)
+    buffer.write(bytes(range(256)))
+    row = view_of(buffer, shape=(1, 8), strides=(2, 2), typestr="<f2")
+    assert gpumem.import_buffer(gpumem.export_buffer(row)).read() == bytes(range(16))
+
+
+def test_the_statistics_have_every_field_of_the_header():
+    header = (ROOT / "include" / "gpumem" / "gpumem.h").read_text()
+    fields = header.partition("} gpumem_stats_t;")[0].rpartition("typedef struct")[2]
+    assert list(gpumem.stats()._fields) == re.findall(r"uint64_t (\w+);", fields)
 
 
 def test_a_peer_gets_the_same_view():

@@ -1,4 +1,6 @@
 import os
+import sys
+from types import SimpleNamespace
 
 import gpumem
 import pytest
@@ -6,6 +8,13 @@ from gpumem import gsan_allocator as gsan
 
 MIB, GIB, TIB = 1 << 20, 1 << 30, 1 << 40
 FD, FABRIC = 1, 8
+
+
+def test_a_chosen_layout_outranks_the_imported_tritons():
+    sys.modules["triton"] = SimpleNamespace(__version__="3.8.0")
+    sys.modules["triton.experimental.gsan"] = SimpleNamespace()
+    gsan.select_triton("3.9.0")
+    assert gsan.get_reserve_size() == 2 * TIB
 
 
 def test_the_default_layout():

@@ -59,6 +59,7 @@ def test_the_module_alone_follows_an_imported_gsan(tmp_path):
     [
         ("1", "gsan_allocator"),
         ("On", "gsan_allocator"),
+        ("'on'", "gsan_allocator"),
         ("0", "own"),
         ("", "own"),
         ("2", "on or off"),

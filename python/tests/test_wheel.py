@@ -2,16 +2,21 @@
 
 import json
 import os
+import platform
 import shutil
 import signal
 import subprocess
 import sys
+import zipfile
+from pathlib import Path
 
 import pytest
 from places import BUILD, DEMO, ROOT, run
 
 #: Nothing from the checkout, and no compiler.
 BARE = {"PATH": "/nonexistent"}
+TOOLS = Path(os.environ["TOOLS_DIR"])
+OPEN_MPI = BUILD.with_name(f"{BUILD.name}-openmpi")
 
 
 def install(folder, *arguments, **settings):
@@ -23,12 +28,36 @@ def install(folder, *arguments, **settings):
     return python
 
 
+def build_wheel(architecture, folder):
+    run("scripts/wheel.sh", architecture, folder, cwd=ROOT)
+    (wheel,) = folder.glob(f"gpumem-*-py3-none-manylinux_2_28_{architecture}.whl")
+    verdict = " ".join(run("auditwheel", "show", wheel).split())
+    assert f'consistent with the following platform tag: "manylinux_2_28_{architecture}"' in verdict
+    return wheel
+
+
+def glibc_root(architecture):
+    return TOOLS / f"glibc-{architecture}" / f"{architecture}-conda-linux-gnu" / "sysroot"
+
+
 @pytest.fixture(scope="module")
-def python(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("wheel")
-    run("hatchling", "build", "--target", "wheel", "--directory", folder, cwd=ROOT)
-    (wheel,) = folder.glob("gpumem-*-py3-none-linux_*.whl")
-    return install(folder, "--no-index", wheel)
+def wheel(tmp_path_factory):
+    if not shutil.which("micromamba"):
+        no_skip = os.environ.get("GPUMEM_TEST_NO_SKIP") == "1"
+        (pytest.fail if no_skip else pytest.skip)("needs micromamba")
+    return build_wheel(platform.machine(), tmp_path_factory.mktemp("wheel"))
+
+
+@pytest.fixture(scope="module")
+def python(wheel):
+    return install(wheel.parent, "--no-index", wheel)
+
+
+@pytest.fixture(scope="module")
+def python_from_git(tmp_path_factory):
+    if not (ROOT / ".git").exists():
+        pytest.skip("needs a git checkout")
+    return install(tmp_path_factory.mktemp("git"), f"git+file://{ROOT}", BUILDTYPE="debug")
 
 
 def show(python, expression, **settings):
@@ -49,9 +78,53 @@ def test_demo_from_the_wheel(python, tmp_path):
     assert "passed" in run(python, "demo.py", env=BARE | simulator, cwd=tmp_path)
 
 
-@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
-def test_demo_from_a_git_url(tmp_path):
-    check_demo(install(tmp_path, f"git+file://{ROOT}", BUILDTYPE="debug"), tmp_path)
+def test_demo_from_a_git_url(python_from_git, tmp_path):
+    check_demo(python_from_git, tmp_path)
+
+
+@pytest.mark.skipif(not OPEN_MPI.exists(), reason="needs `make test-openmpi` to have run")
+def test_mpiexec_runs_the_installed_command(python, python_from_git):
+    for installed in (python, python_from_git):
+        env = os.environ | {"PATH": f"{installed.parent}:{os.environ['PATH']}"}
+        env["LD_LIBRARY_PATH"] = show(installed, "gpumem.simulator_dir()")
+        del env["PYTHONPATH"]
+        runner = ROOT / "tests" / "mpi" / "run.py"
+        output = run(sys.executable, runner, "--openmpi", OPEN_MPI, "--sim", "pool", env=env)
+        assert output.count("gpumem run -- programs/stream-ordered") == 2
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86-64")
+def test_demo_on_glibc_2_28_and_python_3_9(wheel, tmp_path):
+    run("scripts/setup.sh", TOOLS, "old-python", cwd=ROOT)
+    zipfile.ZipFile(wheel).extractall(tmp_path)
+    command = tmp_path / "gpumem" / "prefix" / "bin" / "gpumem"
+    command.chmod(0o755)
+    old, glibc = TOOLS / "old-python" / "bin" / "python3", glibc_root("x86_64") / "lib64"
+    # Every program that starts after this mount has the old loader.
+    script = 'mount --bind "$0" /lib64 && LD_LIBRARY_PATH="$0:$1" exec "${@:2}"'
+    inside = ["unshare", "--map-root-user", "--mount", "bash", "-c", script]
+    inside += [glibc, TOOLS / "old-python" / "lib", command, "run", "--sim", "--cache", "--", old]
+    env = {"PATH": os.environ["PATH"], "PYTHONPATH": str(tmp_path), "GPUMEM_LOG": "info"}
+    version = "import os; print(os.confstr('CS_GNU_LIBC_VERSION'))"
+    assert run(*inside, "-c", version, env=env) == "glibc 2.28\n"
+    output = run(*inside, DEMO, env=env, cwd=tmp_path)
+    assert output.count("every byte is right") == 2
+    assert "intercepting the driver" in output and "warning" not in output
+
+
+@pytest.mark.skipif(not os.environ.get("WHEEL_FOR_AARCH64"), reason="`make test-wheel-aarch64`")
+def test_demo_from_the_aarch64_wheel_under_qemu(tmp_path):
+    zipfile.ZipFile(build_wheel("aarch64", tmp_path)).extractall(tmp_path)
+    prefix, demo = tmp_path / "gpumem" / "prefix", tmp_path / "demo"
+    compile_demo = [ROOT / "examples" / "demo" / "demo.c", f"-I{prefix}/include", f"-L{prefix}/lib"]
+    run(TOOLS / "glibc-aarch64" / "cc", *compile_demo, "-lgpumem", "-ldl", "-o", demo)
+    root = glibc_root("aarch64")
+    # The cross compiler's own libgcc_s needs a newer glibc.
+    older = tmp_path / "libgcc"
+    create = ["micromamba", "create", "--yes", "--channel=conda-forge", "--platform=linux-aarch64"]
+    run(*create, "--no-deps", "--prefix", older, "libgcc")
+    found = f"LD_LIBRARY_PATH={prefix}/lib:{prefix}/lib/gpumem/sim:{root}/lib64:{older}/lib"
+    assert "The demo passed" in run("qemu-aarch64", "-L", root, "-E", found, demo)
 
 
 def test_the_wheel_is_typed_licensed_and_versioned(python):
@@ -79,6 +152,12 @@ def test_the_setting_acts_as_python_starts(python):
 def test_the_command_does_not_pass_on_pythons_signal_settings(python):
     command = [python.with_name("gpumem"), "run", "--", "/bin/sh", "-c", "kill -PIPE $$"]
     assert subprocess.run(command, env=BARE).returncode in (-signal.SIGPIPE, 128 + signal.SIGPIPE)
+
+
+def test_the_command_does_not_pass_on_pythons_locale(python):
+    command = [python.with_name("gpumem"), "run", "--", "/usr/bin/env"]
+    seen = run(*command, env={"LANG": "C", "KEPT": "a=b"})
+    assert "KEPT=a=b" in seen and "LC_CTYPE" not in seen
 
 
 def test_c_builds_against_the_wheel(python, tmp_path):

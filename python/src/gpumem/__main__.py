@@ -3,8 +3,16 @@
 import os
 import signal
 import sys
+from pathlib import Path
 
 from ._native import PREFIX
+
+
+def given_environment() -> dict[bytes, bytes]:
+    """In a C locale Python has added LC_CTYPE, which the user's program must not inherit."""
+    entries = Path("/proc/self/environ").read_bytes().split(b"\0")
+    pairs = (entry.partition(b"=") for entry in entries)
+    return {name: value for name, _, value in pairs if name}
 
 
 def main() -> None:
@@ -13,7 +21,7 @@ def main() -> None:
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     try:
-        os.execv(command, ["gpumem", *sys.argv[1:]])
+        os.execve(command, ["gpumem", *sys.argv[1:]], given_environment())
     except OSError as error:
         sys.exit(f"gpumem: cannot run {command}: {error.strerror}")
 

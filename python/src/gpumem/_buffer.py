@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import operator
 import os
@@ -11,6 +12,7 @@ from collections.abc import Callable, Sequence
 from ctypes import byref, c_size_t, c_void_p
 from typing import Any, NoReturn, Protocol
 
+from . import _dlpack
 from ._native import ask_int, call, to_int, to_pointer, to_size
 from ._view import View
 
@@ -23,6 +25,10 @@ HEADER = struct.Struct(f"<8s{HANDLE_SIZE}sQ")
 class CudaArray(Protocol):
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]: ...
+
+
+class DLPackArray(Protocol):
+    def __dlpack_device__(self) -> tuple[int, int]: ...
 
 
 class PointerInfo(ctypes.Structure):
@@ -80,6 +86,9 @@ class Buffer:
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         view = self._view
+        if view.dlpack_type is not None:
+            # Frameworks then turn to `__dlpack__`, and do not take the elements for raw bytes.
+            raise AttributeError("__cuda_array_interface__ has no name for this element type")
         return {
             "version": 3,
             "data": (self.ptr, view.readonly),
@@ -88,6 +97,23 @@ class Buffer:
             "strides": view.strides,
             "stream": None,
         }
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _dlpack.CUDA, self.device
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        """A buffer has no work of its own for `stream` to wait for."""
+        if copy or dl_device not in (None, self.__dlpack_device__()):
+            raise BufferError("a Buffer is offered only where it is, and never as a copy")
+        is_versioned = max_version is not None and max_version[0] >= 1
+        return _dlpack.offer(self, self.ptr, self._view, self.device, is_versioned)
 
     def read(self, offset: int = 0, size: int | None = None) -> bytes:
         """Waits for the device, then copies `size` bytes to the host: by default all the rest."""
@@ -150,20 +176,36 @@ def check_inside(view: View, offset: int, size: int) -> None:
         raise ValueError(f"the array reaches outside its buffer of {size} bytes")
 
 
-def export_buffer(array: CudaArray) -> bytes:
+def describe(array: Any) -> tuple[int, View]:
+    """The address and layout. DLPack serves where the array interface is missing or has no type."""
+    if getattr(array, "requires_grad", False):
+        array = array.detach()
+    has_dlpack = hasattr(array, "__dlpack__")
+    try:
+        interface = getattr(array, "__cuda_array_interface__", None)
+    except KeyError:
+        # This is PyTorch's answer for float8.
+        interface = None
+    if has_dlpack and (interface is None or "V" in interface["typestr"]):
+        # Records and other raw items have no DLPack type, and travel as they are.
+        with contextlib.suppress(*() if interface is None else (BufferError, ValueError)):
+            return _dlpack.describe(array)
+    if interface is None:
+        raise TypeError(f"{type(array).__name__} has no __cuda_array_interface__ or __dlpack__")
+    if interface.get("mask") is not None:
+        raise ValueError("a masked array cannot be exported")
+    address, readonly = interface["data"]
+    strides = interface.get("strides")
+    return address, View.checked(interface["shape"], interface["typestr"], strides, readonly)
+
+
+def export_buffer(array: CudaArray | DLPackArray) -> bytes:
     """Bytes with which another process of this node can import `array`.
 
     Waits for the array's device, so that the importer sees all that was queued. Keep the array
     until every importer is done with it.
     """
-    interface = getattr(array, "__cuda_array_interface__", None)
-    if interface is None:
-        raise TypeError(f"{type(array).__name__} has no __cuda_array_interface__")
-    if interface.get("mask") is not None:
-        raise ValueError("a masked array cannot be exported")
-    address, readonly = interface["data"]
-    strides = interface.get("strides")
-    view = View.checked(interface["shape"], interface["typestr"], strides, readonly)
+    address, view = describe(array)
     if view.nbytes() == 0:
         return HEADER.pack(MAGIC, b"", 0) + view.to_bytes()
 

@@ -25,6 +25,19 @@ class Stats(NamedTuple):
     mappings_idle: int
     map_hits: int
     map_misses: int
+    malloc_live_blocks: int
+    malloc_live_bytes: int
+    malloc_rounding_waste_bytes: int
+    malloc_cached_blocks: int
+    malloc_cached_bytes: int
+    malloc_pending_bytes: int
+    malloc_hits: int
+    malloc_misses: int
+    pool_live_bytes: int
+    pool_reserved_bytes: int
+    pool_cached_bytes: int
+    pool_hits: int
+    pool_misses: int
 
 
 def stats() -> Stats:

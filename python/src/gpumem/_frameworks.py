@@ -17,7 +17,7 @@ CUDA_ERROR_MEMORY_ALLOCATION = 2
 
 @functools.cache
 def torch_allocator() -> Any:
-    """Kept for good, because a pool's blocks can outlive the pool."""
+    """For `change_current_allocator`. It is kept for good, since blocks can outlive a pool."""
     from torch.cuda.memory import CUDAPluggableAllocator
 
     return CUDAPluggableAllocator(str(library_path()), "gpumem_torch_alloc", "gpumem_torch_free")

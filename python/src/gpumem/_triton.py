@@ -79,7 +79,7 @@ class ReplacingLoader:
 
 def obey_setting() -> None:
     """Run by gpumem-triton.pth as Python starts, if the setting is not empty."""
-    value = os.environ.get(SETTING, "").strip().lower()
+    value = os.environ.get(SETTING, "").strip().strip("'\" ").lower()
     if any(isinstance(finder, ImportHook) for finder in sys.meta_path):
         return
     if value in ("1", "on", "true", "yes"):

@@ -19,6 +19,8 @@ class View(NamedTuple):
     #: In bytes; None when dense and row-major.
     strides: tuple[int, ...] | None = None
     readonly: bool = False
+    #: DLPack's code, bits and lanes, for an element that no typestr names, such as bfloat16.
+    dlpack_type: tuple[int, int, int] | None = None
 
     @classmethod
     def checked(
@@ -27,6 +29,7 @@ class View(NamedTuple):
         typestr: str,
         strides: Iterable[int] | None = None,
         readonly: bool = False,
+        dlpack_type: Iterable[int] | None = None,
     ) -> View:
         steps = None if strides is None else tuple(map(operator.index, strides))
         view = cls(tuple(map(operator.index, shape)), typestr, steps, bool(readonly))
@@ -34,8 +37,20 @@ class View(NamedTuple):
             raise ValueError(f"the shape has a negative extent: {view.shape}")
         if steps is not None and len(steps) != len(view.shape):
             raise ValueError(f"strides {steps} do not go with shape {view.shape}")
-        dense = view.dense_strides()
-        return view._replace(strides=None) if steps == dense else view
+        if dlpack_type is not None:
+            code, bits, lanes = map(operator.index, dlpack_type)
+            is_in_range = 0 <= code < 1 << 8 and 0 < bits < 1 << 8 and lanes < 1 << 16
+            if not is_in_range or bits * lanes != view.item_size() * 8:
+                raise ValueError(f"the DLPack type {code, bits, lanes} does not go with {typestr}")
+            view = view._replace(dlpack_type=(code, bits, lanes))
+        return view._replace(strides=None) if view.is_dense() else view
+
+    def is_dense(self) -> bool:
+        """A producer may give any stride where no step is ever taken."""
+        dense = self.dense_strides()
+        steps = self.strides or dense
+        stepped = (axis for axis, extent in enumerate(self.shape) if extent > 1)
+        return 0 in self.shape or all(steps[axis] == dense[axis] for axis in stepped)
 
     def item_size(self) -> int:
         match = TYPESTR.fullmatch(self.typestr)
@@ -59,7 +74,9 @@ class View(NamedTuple):
         return range(lowest, sum(reaches) - lowest + self.item_size())
 
     def to_bytes(self) -> bytes:
-        return json.dumps(self, separators=(",", ":")).encode()
+        # Without the last field, a peer on an earlier release can read it too.
+        fields = self if self.dlpack_type else self[:-1]
+        return json.dumps(fields, separators=(",", ":")).encode()
 
     @classmethod
     def from_bytes(cls, data: bytes) -> View:

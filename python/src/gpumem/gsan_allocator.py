@@ -49,6 +49,8 @@ __all__ = [
     "supports_fabric_handles",
 ]
 
+_is_selected = False
+
 
 def select_triton(version: str, /) -> None:
     """Uses that Triton's memory layout; RuntimeError if it is unknown.
@@ -56,11 +58,13 @@ def select_triton(version: str, /) -> None:
     Without this call the layout is that of the Triton whose GSan is imported, or else 3.8's.
     """
     call("gpumem_gsan_select_triton", version.replace("\0", "\\0").encode())
+    global _is_selected
+    _is_selected = True
 
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    if "triton.experimental.gsan" in sys.modules:
+    if not _is_selected and "triton.experimental.gsan" in sys.modules:
         select_triton(sys.modules["triton"].__version__)
     loaded = library()
     for allocate in (loaded.gsanMalloc, loaded.gsanMallocWriteOnce):
