@@ -3,8 +3,9 @@
 #
 #   run.sh [--out DIR] [--sim] [--list] [STAGE | checks | benchmarks]...
 #
-# The stages in checks/ run in parallel, then those in benchmarks/ one at a time. A stage exits with
-# 0, or 77 if it was skipped. DIR gets summary.txt, checks.log, benchmarks.log and bench.jsonl.
+# The stages in checks/ run in parallel, then those with a line "# alone" and those in benchmarks/
+# one at a time. A stage exits with 0, or 77 if it was skipped.
+# DIR gets summary.txt, checks.log, benchmarks.log and bench.jsonl.
 # --sim rehearses on the simulator. CUDA_DIR and NCCL_DIR, each with include/ and lib/, are looked
 # for if unset.
 set -u
@@ -66,7 +67,28 @@ needs_module() {
     python3 -c 'import importlib.util as u, sys; sys.exit(not u.find_spec(sys.argv[1]))' "$1" ||
         skip "needs the Python package $1"
 }
-export -f skip needs_gpu needs_module
+needs_open_mpi() {
+    [ -d "$BUNDLE/openmpi" ] || skip "the bundle has no Open MPI"
+    unshare --map-root-user --net true || skip "needs a network namespace"
+}
+needs_mpich() {
+    [ -d "$BUNDLE/mpich" ] || skip "the bundle has no MPICH: run make test-mpich before make bundle"
+}
+# run_mpi ARGUMENT...: tests/mpi/run.py on the bundle's MPIs. MPICH_VERSIONS chooses among them.
+run_mpi() {
+    local mpis=(--openmpi "$BUNDLE/openmpi") version driver
+    [ -d "$BUNDLE/openmpi" ] || mpis=()
+    for version in ${MPICH_VERSIONS-$(ls "$BUNDLE/mpich" 2>/dev/null)}; do
+        mpis+=(--mpich "$BUNDLE/mpich/$version")
+    done
+    # Stock MPICH opens the driver by a name that only a development package installs.
+    driver=$(ldd "$BUNDLE"/{openmpi,mpich/*}/programs/latency 2>/dev/null | awk '$1 == "libcuda.so.1" && !seen++ {print $3}') || :
+    ln -sf "$driver" libcuda.so
+    LD_LIBRARY_PATH=$LD_LIBRARY_PATH:$PWD:$BUNDLE/openmpi/stock/lib \
+        UCX_MODULE_DIR=$BUNDLE/openmpi/stock/lib/ucx PYTHONPATH=$BUNDLE/site${PYTHONPATH:+:$PYTHONPATH} \
+        python3 "$BUNDLE/mpi/run.py" "${mpis[@]}" ${SIMULATED:+--sim} "$@"
+}
+export -f skip needs_gpu needs_module needs_open_mpi needs_mpich run_mpi
 
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
@@ -94,12 +116,15 @@ run_stage() {
 rm -f "$RESULTS"/{checks,benchmarks}.log
 [ -n "$SIMULATED" ] || nvidia-smi --query-gpu=name,driver_version --format=csv,noheader |
     tee -a "$RESULTS/summary.txt"
+runs_alone() {
+    [[ $1 == "$BUNDLE"/benchmarks/* ]] || grep -qx '# alone' "$1"
+}
 for stage in "${selected[@]}"; do
-    [[ $stage != "$BUNDLE"/checks/* ]] || run_stage "$stage" &
+    runs_alone "$stage" || run_stage "$stage" &
 done
 wait
 for stage in "${selected[@]}"; do
-    [[ $stage != "$BUNDLE"/benchmarks/* ]] || run_stage "$stage"
+    ! runs_alone "$stage" || run_stage "$stage"
 done
 
 count() {

@@ -2,33 +2,43 @@
 #include "buffers.h"
 
 #include <cuda.h>
-#include <dlfcn.h>
+#include <gpumem/gpumem.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#define SEGMENT (2 * MIB)
-
 typedef int nccl_alloc_fn(void **ptr, size_t size);
 typedef int nccl_free_fn(void *ptr);
 
-const char *const kind_names[KINDS] = {"cudaMalloc",      "ncclMemAlloc", "stock-ncclMemAlloc",
-                                       "vmm",             "pool",         "cudaMallocAsync",
-                                       "managed",         "pinned",       "host"};
+const char *const kind_names[KINDS] = {
+    "cudaMalloc", "ncclMemAlloc",    "stock-ncclMemAlloc", "vmm",    "untyped-vmm",
+    "pool",       "cudaMallocAsync", "managed",            "pinned", "host",
+};
 int rank;
 static int device;
 
-void start(int *argc, char ***argv, int thread_level)
+static void start_cuda(void)
 {
-    int provided, devices;
-    MUST(MPI_Init_thread(argc, argv, thread_level, &provided));
-    MUST(MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN));
-    MUST(MPI_Comm_rank(MPI_COMM_WORLD, &rank));
+    int devices;
     MUST(cudaGetDeviceCount(&devices));
     device = rank % devices;
     MUST(cudaSetDevice(device));
+}
+
+void start(int *argc, char ***argv, int thread_level)
+{
+    int provided;
     setvbuf(stdout, NULL, _IOLBF, 0);
+    const char *early_rank = getenv("OMPI_COMM_WORLD_RANK");
+    if (early_rank != NULL && getenv("CUDA_BEFORE_MPI") != NULL) {
+        rank = atoi(early_rank);
+        start_cuda();
+    }
+    MUST(MPI_Init_thread(argc, argv, thread_level, &provided));
+    MUST(MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN));
+    MUST(MPI_Comm_rank(MPI_COMM_WORLD, &rank));
+    start_cuda();
 }
 
 void fail(const char *format, ...)
@@ -50,6 +60,19 @@ bool on_simulator(void)
 bool on_gpumem(void)
 {
     return dlsym(RTLD_DEFAULT, "gpumem_version") != NULL;
+}
+
+uint64_t cache_hits(enum kind kind)
+{
+    gpumem_stats_t stats;
+    if (!on_gpumem()) {
+        fail("gpumem is not loaded");
+    }
+    if (!LOOK_UP(gpumem_is_intercepting)()) {
+        fail("the interception is off: %s", LOOK_UP(gpumem_last_error)());
+    }
+    MUST(LOOK_UP(gpumem_get_stats)(&stats, sizeof stats));
+    return kind == NCCL ? stats.hits : stats.malloc_hits;
 }
 
 static struct nccl_allocator {
@@ -81,23 +104,28 @@ static size_t whole_segments(size_t size)
     return (size + SEGMENT - 1) / SEGMENT * SEGMENT;
 }
 
-static void *map_by_hand(size_t size)
+void map_segment(char *at, enum kind kind)
 {
     CUmemAllocationProp properties = {
         .type = CU_MEM_ALLOCATION_TYPE_PINNED,
-        .requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
+        .requestedHandleTypes = kind == UNTYPED ? 0 : CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
         .location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = device},
     };
     CUmemAccessDesc access = {properties.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    CUmemGenericAllocationHandle handle;
+    MUST(cuMemCreate(&handle, SEGMENT, &properties, 0));
+    MUST(cuMemMap((CUdeviceptr)at, SEGMENT, 0, handle, 0));
+    MUST(cuMemRelease(handle));
+    MUST(cuMemSetAccess((CUdeviceptr)at, SEGMENT, &access, 1));
+}
+
+static void *map_by_hand(size_t size, enum kind kind)
+{
     CUdeviceptr base;
     MUST(cuMemAddressReserve(&base, size, 0, 0, 0));
     for (size_t offset = 0; offset < size; offset += SEGMENT) {
-        CUmemGenericAllocationHandle handle;
-        MUST(cuMemCreate(&handle, SEGMENT, &properties, 0));
-        MUST(cuMemMap(base + offset, SEGMENT, 0, handle, 0));
-        MUST(cuMemRelease(handle));
+        map_segment((char *)base + offset, kind);
     }
-    MUST(cuMemSetAccess(base, size, &access, 1));
     return (void *)base;
 }
 
@@ -129,7 +157,8 @@ struct buffer buffer_new(enum kind kind, size_t size)
         MUST(nccl_allocator(kind)->alloc(&ptr, size));
         break;
     case VMM:
-        ptr = map_by_hand(whole_segments(size));
+    case UNTYPED:
+        ptr = map_by_hand(whole_segments(size), kind);
         break;
     case POOL:
         ptr = allocate_from_exportable_pool(size);
@@ -163,6 +192,7 @@ void buffer_free(struct buffer buffer)
         MUST(nccl_allocator(buffer.kind)->free(buffer.ptr));
         break;
     case VMM:
+    case UNTYPED:
         MUST(cuMemUnmap((CUdeviceptr)buffer.ptr, whole_segments(buffer.size)));
         MUST(cuMemAddressFree((CUdeviceptr)buffer.ptr, whole_segments(buffer.size)));
         break;
@@ -222,4 +252,16 @@ void receive_from(int peer, int tag, void *ptr, size_t size)
     if (MPI_Recv(ptr, (int)size, MPI_BYTE, peer, tag, MPI_COMM_WORLD, MPI_STATUS_IGNORE) != 0) {
         fail("receive fails");
     }
+}
+
+static int compare(const void *left, const void *right)
+{
+    double difference = *(const double *)left - *(const double *)right;
+    return (difference > 0) - (difference < 0);
+}
+
+double median(double *values, size_t count)
+{
+    qsort(values, count, sizeof *values, compare);
+    return values[count / 2];
 }

@@ -1,16 +1,19 @@
 #!/bin/bash
-# Builds Debian's MPICH 4.0.2 with CUDA into DIR/stock, and relinks it on gpumem into DIR/gpumem.
+# Builds MPICH with CUDA by `gpumem build-mpich` into DIR/gpumem, and without gpumem into DIR/stock.
 #
-#   build-mpich.sh DIR CUDA_DIR LIBCUDA
+#   build-mpich.sh DIR CUDA_DIR LIBCUDA [STEP]...
 #
-# pkg-config must find gpumem. LIBCUDA is any libcuda.so.1 to link against. MPICH_TARBALL names the
-# source where apt cannot fetch it, and CUDA_SM the GPU's architecture. Finished steps are skipped.
+# PATH must hold gpumem. LIBCUDA is any libcuda.so.1 to link against. Finished steps are skipped.
+# The source is that of DEBIAN_RELEASE (bookworm has 4.0.2, and trixie 4.2.1), or MPICH_TARBALL.
+# MPICH_UCX names a UCX to use in place of libfabric, and CUDA_SM the GPU's architecture.
+# MPICH_QUICK=1 builds in half the time, and makes host messages slower.
 set -euo pipefail
 
 mkdir -p "$1"
 cd "$1"
 top=$PWD cuda=$2 libcuda=$3
-source=$top/mpich-4.0.2
+source=$top/source
+shift 3
 export PATH=$cuda/bin:$PATH MAKEFLAGS=-j$(nproc)
 export LIBRARY_PATH=$top/link:$cuda/lib LD_LIBRARY_PATH=$top/link:$cuda/lib
 
@@ -25,13 +28,14 @@ done
 download() {
     local mirror
     # shellcheck disable=SC2016
-    mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Codename: bookworm' 'Origin: Debian' | sed -n 1p)
+    mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sed -n 1p)
     [ -n "$mirror" ] || {
-        echo "apt knows no Debian 12 mirror: set MPICH_TARBALL to mpich_4.0.2.orig.tar.xz"
+        echo "apt knows no Debian mirror: set MPICH_TARBALL to MPICH's source"
         return 1
     }
     mkdir -p apt/lists/partial apt/parts
-    echo "deb-src [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror bookworm main" >apt/sources.list
+    echo "deb-src [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror" \
+        "${DEBIAN_RELEASE:-bookworm} main" >apt/sources.list
     local options=(-oDir::Etc::SourceList="$top/apt/sources.list" -oDir::Etc::SourceParts="$top/apt/parts"
         -oDir::State::Lists="$top/apt/lists" -oDir::Cache="$top/apt")
     apt-get "${options[@]}" update
@@ -41,33 +45,45 @@ download() {
 # Neither edit touches MPL: they make yaksa, the datatype engine, build quickly and with CUDA 13.
 unpack() {
     [ -n "${MPICH_TARBALL:-}" ] || download
-    tar xf "${MPICH_TARBALL:-mpich_4.0.2.orig.tar.xz}"
-    cd "$source/modules/yaksa"
-    # Derived datatypes then take the generic path, which saves 270 runs of nvcc.
-    sed -i 's/^derived_types = .*/derived_types = []/' src/backend/gencomm.py
+    mkdir -p "$source"
+    tar xf "${MPICH_TARBALL:-$(echo mpich_*.orig.tar.*z)}" --strip-components=1 -C "$source"
+    cd "$(find "$source" -type d -name yaksa -print -quit)"
+    # Only plain vectors keep their kernels, which saves 250 runs of nvcc.
+    sed -i 's/^derived_types = .*/derived_types = ["hvector"]/' src/backend/gencomm.py
     sed -i -e 's/struct cudaDeviceProp prop;/int mode;/' -e 's/prop\.computeMode/mode/' \
         -e 's/cudaGetDeviceProperties(&prop, i)/cudaDeviceGetAttribute(\&mode, cudaDevAttrComputeMode, i)/' \
         src/backend/cuda/hooks/yaksuri_cuda_init_hooks.c
     for backend in seq cuda; do
-        python3 src/backend/$backend/genpup.py --pup-max-nesting=0
+        python3 src/backend/$backend/genpup.py --pup-max-nesting=2
     done
     autoreconf --force --install
 }
 
-build_stock() {
-    mkdir -p build link
+relink() {
+    mkdir -p link
     ln -sf "$libcuda" link/libcuda.so
     ln -sf "$libcuda" link/libcuda.so.1
-    cd build
     # The probe asks for the 32-bit form of this call, which the simulator lacks.
     export ac_cv_lib_cuda_cuMemGetAddressRange=yes
-    "$source/configure" --prefix="$top/install" --with-device=ch4:ofi:sockets --with-libfabric=embedded \
-        --with-cuda="$cuda" --with-cuda-sm="${CUDA_SM:-90}" --with-pm=hydra --without-{hip,ze,hwloc} \
-        --disable-{fortran,cxx,romio,static,dependency-tracking,maintainer-mode} --enable-fast=O2 \
-        --disable-{psm,psm2,psm3,verbs,efa,usnic,mrail,gni,bgq,udp,rxd,rstream,perf,hook_debug,shm,tcp,rxm}
-    # Without CUDA, MPL would quietly treat every pointer as the host's.
-    grep 'define MPL_HAVE_CUDA' src/mpl/include/mplconfig.h
-    make
+    local options=(--with-device=ch4:ofi:sockets --with-libfabric=embedded
+        --disable-{psm,psm2,psm3,opx,verbs,efa,usnic,mrail,gni,bgq,udp,rxd,rstream,perf,hook_debug,shm,tcp,rxm})
+    [ -z "${MPICH_UCX:-}" ] || options=(--with-device=ch4:ucx --with-ucx="$MPICH_UCX")
+    if [ -n "${MPICH_QUICK:-}" ]; then
+        options+=(--enable-fast=O1 --disable-ch4-{netmod,shm}-inline)
+    else
+        options+=(--enable-fast=O2)
+    fi
+    gpumem build-mpich "$source" --prefix install --build build --cuda "$cuda" -- "${options[@]}" \
+        --with-cuda-sm="${CUDA_SM:-90}" --with-pm=hydra --without-{hip,ze,hwloc} \
+        --disable-{fortran,cxx,static,dependency-tracking,maintainer-mode}
+    cp -aT install gpumem
+}
+
+# The way back of docs/mpich.md.
+build_stock() {
+    cd build
+    rm -f src/mpl/src/gpu/mpl_gpu_{cuda.c,common.c,cuda_kernels.cu}
+    make -C src/mpl clean
     make install
     cp -aT "$top/install" "$top/stock"
 }
@@ -90,18 +106,10 @@ build_tests() {
     grep -h '^[a-z]' "$source"/test/mpi/{coll,pt2pt,rma}/testlist.gpu >"$top/tests/list"
 }
 
-# The steps of docs/mpich.md.
-relink() {
-    cd build
-    touch src/mpl/src/gpu/{mpl_gpu_cuda.c,mpl_gpu_common.c,mpl_gpu_cuda_kernels.cu}
-    make install LIBS="$(pkg-config --libs gpumem-mpich-4.0) -Wl,-rpath,$(pkg-config --variable=libdir gpumem)"
-    cp -aT "$top/install" "$top/gpumem"
-}
-
 trap '[ $? -eq 0 ] || tail -n 20 "$top/$step.log" >&2' EXIT
-for step in unpack build_stock build_tests relink; do
+for step in unpack relink build_stock "$@"; do
     [ ! -e $step.done ] || continue
-    echo "MPICH 4.0.2: $step (see $top/$step.log)"
+    echo "MPICH: $step (see $top/$step.log)"
     ($step) >$step.log 2>&1
     touch $step.done
 done

@@ -5,16 +5,29 @@
  * Prints "ok NAME" or "skip NAME: why" for each, and stops at the first "FAIL". */
 #include "buffers.h"
 
+#include <cuda.h>
+#include <gpumem/gpumem.h>
+#include <gpumem/sim.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 /* Large enough for every MPICH to share the buffer, and not copy it through the host. */
 #define SHARED_SIZE (2 * MIB)
 
+#ifdef OPEN_MPI
+#define STAGES_UNEXPORTABLE 1
+#define HAS_STREAMS 0
+#define SHARES_POOLS 0
+#else
 /* From 4.3 MPICH can stage memory that cannot be exported. */
 #define STAGES_UNEXPORTABLE (MPICH_NUMVERSION >= 40300000)
+#define HAS_STREAMS (MPICH_NUMVERSION >= 40100000)
+/* 3.4.1 calls the core, which shares an exportable pool. The adapters do not. */
+#define SHARES_POOLS (MPICH_NUMVERSION < 40000000)
+#endif
 
 /* Every rank draws the same seeds, and none twice, so old data never passes for new. */
 static uint32_t next_seed(void)
@@ -84,6 +97,38 @@ static void several_receivers(enum kind kind)
     reallocate_for(2, kind);
 }
 
+/* gpumem's cache for this kind goes on serving between messages. */
+static void cached(enum kind kind)
+{
+    uint64_t before = cache_hits(kind), total;
+    for (int round = 0; round < 4; round++) {
+        several_receivers(kind);
+        /* These sizes share blocks, whose peers keep their mappings. */
+        for (int i = 0; i < 12; i++) {
+            size_t most = i < 4 ? KIB : i < 8 ? 256 * KIB : 4 * MIB;
+            struct buffer small = buffer_new(kind, most - (i + round) % 4 * (most / 64));
+            transfer(0, 1, small.ptr, small.size);
+            buffer_free(small);
+        }
+    }
+    /* The third rank sends nothing, so its hits prove nothing. */
+    uint64_t hits = rank < 2 ? cache_hits(kind) - before : 0;
+    MUST(MPI_Allreduce(&hits, &total, 1, MPI_UINT64_T, MPI_SUM, MPI_COMM_WORLD));
+    if (total == 0) {
+        fail("no hit in the cache");
+    }
+    if (rank == 0) {
+        printf("%lu hits for %s\n", total, kind_names[kind]);
+    }
+    if (kind == PLAIN && on_simulator()) {
+        uint64_t opens = LOOK_UP(gpumem_sim_calls)("cuIpcOpenMemHandle_v2");
+        MUST(MPI_Allreduce(&opens, &total, 1, MPI_UINT64_T, MPI_SUM, MPI_COMM_WORLD));
+        if (total == 0) {
+            fail("the MPI staged every message, so its sharing went untested");
+        }
+    }
+}
+
 /* The receiver matches a new buffer's second message before its first. */
 static void out_of_order(enum kind kind)
 {
@@ -131,6 +176,102 @@ static void windows(enum kind kind)
         buffer_free(exposed);
     }
     buffer_free(local);
+}
+
+/* Each rank gets rank 0's pattern, and then every rank's. */
+static void collectives(enum kind kind)
+{
+    for (int round = 0; round < 2; round++) {
+        struct buffer own = buffer_new(kind, SHARED_SIZE);
+        struct buffer all = buffer_new(kind, 3 * SHARED_SIZE);
+        uint32_t seeds[] = {next_seed(), next_seed(), next_seed()};
+        write_pattern(own.ptr, own.size, seeds[rank]);
+        MUST(MPI_Allgather(own.ptr, SHARED_SIZE, MPI_BYTE, all.ptr, SHARED_SIZE, MPI_BYTE,
+                           MPI_COMM_WORLD));
+        MUST(MPI_Bcast(own.ptr, SHARED_SIZE, MPI_BYTE, 0, MPI_COMM_WORLD));
+        check_pattern(own.ptr, own.size, seeds[0]);
+        for (int from = 0; from < 3; from++) {
+            check_pattern(all.ptr + from * SHARED_SIZE, SHARED_SIZE, seeds[from]);
+        }
+        buffer_free(own);
+        buffer_free(all);
+    }
+}
+
+/* The sender maps and unmaps segments beside two messages that are on their way, as PyTorch's
+ * expandable segments do. The receivers take them in either order. */
+static void changing_range(enum kind kind)
+{
+    enum { SEGMENTS = 8, SIZE = SEGMENT + 4 * KIB };
+    static const int changes[] = {2, 0, 7, 2, 6, 6, 1, 0, 7, 1, 2, 2};
+    struct buffer range = buffer_new(kind, SEGMENTS * SEGMENT);
+    char *first = range.ptr + 3 * SEGMENT + 512, *second = range.ptr + 5 * SEGMENT - 8 * KIB;
+    bool is_unmapped[SEGMENTS] = {false};
+    for (size_t round = 0; round < COUNT(changes); round++) {
+        int receiver = round < 6 ? 1 : 1 + round / 2 % 2, change = changes[round];
+        uint32_t seeds[] = {next_seed(), next_seed()};
+        char *messages[] = {first, second};
+        MPI_Request requests[2];
+        for (int i = 0; i < 2 && rank == 0; i++) {
+            write_pattern(messages[i], SIZE, seeds[i]);
+            MUST(MPI_Isend(messages[i], SIZE, MPI_BYTE, receiver, i, MPI_COMM_WORLD, &requests[i]));
+            if (i == 0 && (is_unmapped[change] ^= true)) {
+                MUST(cuMemUnmap((CUdeviceptr)range.ptr + change * SEGMENT, SEGMENT));
+            } else if (i == 0) {
+                map_segment(range.ptr + change * SEGMENT, kind);
+            }
+        }
+        MUST(MPI_Barrier(MPI_COMM_WORLD));
+        for (int turn = 0; turn < 2 && rank == receiver; turn++) {
+            int i = (turn + round) % 2;
+            MUST(MPI_Irecv(messages[i], SIZE, MPI_BYTE, 0, i, MPI_COMM_WORLD, &requests[i]));
+        }
+        if (rank == 0 || rank == receiver) {
+            MUST(MPI_Wait(&requests[0], MPI_STATUS_IGNORE));
+            MUST(MPI_Wait(&requests[1], MPI_STATUS_IGNORE));
+            check_pattern(first, SIZE, seeds[0]);
+            check_pattern(second, SIZE, seeds[1]);
+        }
+    }
+    buffer_free(range);
+}
+
+static uint64_t mappings_in_use(void)
+{
+    gpumem_stats_t stats;
+    MUST(LOOK_UP(gpumem_get_stats)(&stats, sizeof stats));
+    return stats.mappings_in_use;
+}
+
+/* The messages go through gpumem's mappings, which end at the free though the MPI never closes them. */
+static void given_back(enum kind kind)
+{
+    struct buffer buffers[4], first = buffer_new(kind, SHARED_SIZE);
+    /* smcuda copies the first messages, while it finds out whether it can share. */
+    transfer(0, 1, first.ptr, first.size);
+    transfer(1, 0, first.ptr, first.size);
+    buffer_free(first);
+    for (size_t i = 0; i < COUNT(buffers); i++) {
+        buffers[i] = buffer_new(kind, 4 * MIB);
+        transfer(0, 1, buffers[i].ptr, buffers[i].size);
+    }
+    uint64_t own = mappings_in_use(), all;
+    MUST(MPI_Allreduce(&own, &all, 1, MPI_UINT64_T, MPI_SUM, MPI_COMM_WORLD));
+    if (all < COUNT(buffers)) {
+        fail("only %lu buffers were mapped, so the MPI copied the rest through the host", all);
+    }
+    for (size_t i = 0; i < COUNT(buffers); i++) {
+        buffer_free(buffers[i]);
+    }
+    MUST(LOOK_UP(gpumem_trim)());
+    MUST(MPI_Barrier(MPI_COMM_WORLD));
+    for (int waited = 0; mappings_in_use() > 0; waited++) {
+        if (waited == 10000) {
+            fail("freed memory is still mapped");
+        }
+        usleep(1000);
+    }
+    MUST(MPI_Barrier(MPI_COMM_WORLD));
 }
 
 static void keep_larger(void *input, void *output, int *count, MPI_Datatype *type)
@@ -188,7 +329,7 @@ static void freeing_thread(enum kind kind)
     buffer_free(previous);
 }
 
-#if MPICH_NUMVERSION >= 40100000
+#if HAS_STREAMS
 /* With MPIR_CVAR_CH4_ENABLE_STREAM_WORKQ=1 this uses MPL's events, and otherwise host functions. */
 static void enqueued(enum kind kind)
 {
@@ -249,9 +390,8 @@ static void refused(enum kind kind)
 #define ONLY(kind) (1u << (kind))
 #define EXPORTABLE (ONLY(PLAIN) | ONLY(NCCL) | ONLY(STOCK_NCCL) | ONLY(VMM))
 #define IF_STAGED(kind) (STAGES_UNEXPORTABLE ? ONLY(kind) : 0)
-#define ON_DEVICE (EXPORTABLE | IF_STAGED(ASYNC))
-/* 3.4.1 calls the core, which shares an exportable pool. The adapters do not. */
-#define SENDABLE_POOL (MPICH_NUMVERSION < 40000000 ? ONLY(POOL) : IF_STAGED(POOL))
+#define ON_DEVICE (EXPORTABLE | ONLY(ASYNC))
+#define SENDABLE_POOL (SHARES_POOLS ? ONLY(POOL) : IF_STAGED(POOL))
 
 static const struct test {
     const char *name;
@@ -263,9 +403,15 @@ static const struct test {
     {"several-receivers", several_receivers, ON_DEVICE},
     {"out-of-order", out_of_order, ON_DEVICE},
     {"windows", windows, ON_DEVICE},
+    {"collectives", collectives, ON_DEVICE},
     {"user-reduction", user_reduction, ON_DEVICE},
     {"freeing-thread", freeing_thread, ONLY(PLAIN) | ONLY(NCCL) | ONLY(VMM)},
-#if MPICH_NUMVERSION >= 40100000
+    /* These run only as NAME/KIND, because they need `gpumem run`. */
+    {"changing-range", changing_range, 0},
+    {"given-back", given_back, 0},
+    /* Runs only as cached/KIND, because it needs `gpumem run --cache`. */
+    {"cached", cached, 0},
+#if HAS_STREAMS
     /* Runs only as enqueued/KIND, because it needs MPIR_CVAR_CH4_RESERVE_VCIS=1. */
     {"enqueued", enqueued, 0},
 #endif
@@ -273,6 +419,17 @@ static const struct test {
     {"refused", refused, (ONLY(ASYNC) | ONLY(POOL)) & ~SENDABLE_POOL},
 #endif
 };
+
+/* gpumem's pool needs the interception. Without it, only an MPI that stages can send such memory. */
+static unsigned kinds_of(const struct test *test)
+{
+    bool is_served = on_gpumem() && LOOK_UP(gpumem_is_intercepting)();
+    bool stages = STAGES_UNEXPORTABLE || getenv("MPI_STAGES_ANY_MEMORY");
+    if (strcmp(test->name, "refused") == 0) {
+        return stages ? 0 : is_served ? test->kinds & ~ONLY(ASYNC) : test->kinds;
+    }
+    return is_served || stages ? test->kinds : test->kinds & ~ONLY(ASYNC);
+}
 
 /* Runs what `choice` names, or everything for NULL, and returns how many that was. */
 static int run(const char *choice)
@@ -282,7 +439,7 @@ static int run(const char *choice)
         for (enum kind kind = 0; kind < KINDS; kind++) {
             char name[64];
             snprintf(name, sizeof name, "%s/%s", test->name, kind_names[kind]);
-            bool usual = (test->kinds & ONLY(kind)) && (!choice || !strcmp(choice, test->name));
+            bool usual = (kinds_of(test) & ONLY(kind)) && (!choice || !strcmp(choice, test->name));
             if (!usual && (!choice || strcmp(choice, name) != 0)) {
                 continue;
             }

@@ -1,11 +1,17 @@
 /* Ping-pong between two ranks. Prints "NAME<tab>MICROSECONDS": the median one-way time.
  *
- *   latency [host]     with "host", only the 8-byte host message */
+ *   latency [ROW...]
+ *
+ * A row is host, queries, or KIND after kept/ (16 MiB), small/ (2 MiB), new/ (2 MiB, reallocated),
+ * same/ (as new/, but kept) or held/ (in MiB, not a time). With none, it prints the table of the relinked MPICH. */
 #include "buffers.h"
 
+#include <cuda.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 enum { SAMPLES = 41, WARM_UP = 4, HOST_BATCH = 1000 };
 
@@ -14,18 +20,10 @@ struct samples {
     int count;
 };
 
-static int compare(const void *left, const void *right)
-{
-    double difference = *(const double *)left - *(const double *)right;
-    return (difference > 0) - (difference < 0);
-}
-
 static void report(const char *name, size_t size, struct samples *samples)
 {
-    double *measured = samples->seconds + WARM_UP;
-    qsort(measured, SAMPLES, sizeof *measured, compare);
     if (rank == 0) {
-        printf("%s %zu\t%.4f\n", name, size, measured[SAMPLES / 2] * 1e6);
+        printf("%s %zu\t%.4f\n", name, size, median(samples->seconds + WARM_UP, SAMPLES) * 1e6);
     }
 }
 
@@ -61,11 +59,11 @@ static void host_messages(void)
 }
 
 /* Writing and checking the data lie outside the timed part. */
-static void device_messages(size_t size)
+static void device_messages(enum kind kind, size_t size)
 {
     struct samples samples = {0};
-    struct buffer out = buffer_new(PLAIN, size);
-    struct buffer in = buffer_new(PLAIN, size);
+    struct buffer out = buffer_new(kind, size);
+    struct buffer in = buffer_new(kind, size);
     while (samples.count < WARM_UP + SAMPLES) {
         if (rank == 0) {
             write_pattern(out.ptr, size, samples.count + 1);
@@ -79,7 +77,7 @@ static void device_messages(size_t size)
         }
     }
     /* Stock MPICH would serve the next size from a stale mapping, so these are never freed. */
-    report("cudaMalloc", size, &samples);
+    report(kind_names[kind], size, &samples);
 }
 
 /* A new buffer has to be filled, so a copy into it is timed too, whether or not it is new. */
@@ -113,13 +111,120 @@ static void exchange(const char *name, enum kind kind, bool reallocates)
     report(name, size, &samples);
 }
 
+/* What a receiver that makes no call still holds, 100 ms after the sender has freed 4 GiB. */
+static void held(enum kind kind)
+{
+    const size_t size = (on_simulator() ? 16 : 512) * MIB;
+    struct buffer buffers[8], small = buffer_new(PLAIN, 16 * MIB);
+    size_t before, after, total;
+    round_trip(small.ptr, small.ptr, small.size);
+    MUST(cudaMemGetInfo(&before, &total));
+    for (size_t i = 0; i < COUNT(buffers); i++) {
+        if (rank == 0) {
+            buffers[i] = buffer_new(kind, size);
+            write_pattern(buffers[i].ptr, small.size, i + 1);
+            send_to(1, 0, buffers[i].ptr, small.size);
+        } else {
+            receive_from(0, 0, small.ptr, small.size);
+            check_pattern(small.ptr, small.size, i + 1);
+        }
+    }
+    MUST(MPI_Barrier(MPI_COMM_WORLD));
+    for (size_t i = 0; i < COUNT(buffers) && rank == 0; i++) {
+        buffer_free(buffers[i]);
+    }
+    usleep(rank == 0 ? 100000 : 200000);
+    MUST(cudaMemGetInfo(&after, &total));
+    if (rank == 0) {
+        printf("MiB of %s held\t%zu\n", kind_names[kind], before > after ? (before - after) / MIB : 0);
+    }
+    MUST(MPI_Barrier(MPI_COMM_WORLD));
+}
+
+static struct query_run {
+    __typeof__(cuPointerGetAttribute) *ask;
+    pthread_barrier_t together;
+} queries_run;
+
+static void *time_queries(void *seconds)
+{
+    unsigned type;
+    void *ptr = malloc(64);
+    long count = 0;
+    MUST(cudaFree(NULL));
+    pthread_barrier_wait(&queries_run.together);
+    double began = MPI_Wtime(), elapsed;
+    while ((elapsed = MPI_Wtime() - began) < 0.05) {
+        for (int i = 0; i < 500; i++, count++) {
+            if (!queries_run.ask(&type, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, (CUdeviceptr)ptr)) {
+                fail("the driver knows a heap address");
+            }
+        }
+    }
+    *(double *)seconds = elapsed / count;
+    free(ptr);
+    return NULL;
+}
+
+static void queries(const char *way, __typeof__(cuPointerGetAttribute) *ask, int count)
+{
+    pthread_t threads[8];
+    double seconds[8];
+    queries_run.ask = ask;
+    MUST(pthread_barrier_init(&queries_run.together, NULL, count));
+    for (int i = 0; i < count; i++) {
+        MUST(pthread_create(&threads[i], NULL, time_queries, &seconds[i]));
+    }
+    for (int i = 0; i < count; i++) {
+        MUST(pthread_join(threads[i], NULL));
+    }
+    printf("host pointer query, %s, threads: %d\t%.4f\n", way, count, median(seconds, count) * 1e6);
+}
+
+static void row(const char *name)
+{
+    const char *slash = strchr(name, '/');
+    enum kind kind = 0;
+    while (slash && kind < KINDS && strcmp(slash + 1, kind_names[kind]) != 0) {
+        kind++;
+    }
+    char title[64];
+    snprintf(title, sizeof title, "%s reallocated", slash ? slash + 1 : "");
+    if (kind < KINDS && !kind_is_available(kind)) {
+        return;
+    } else if (strcmp(name, "host") == 0) {
+        host_messages();
+    } else if (strcmp(name, "queries") == 0) {
+        void *entry = dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuPointerGetAttribute");
+        for (int threads = 1; threads <= 8 && rank == 0; threads *= 8) {
+            queries("linked", cuPointerGetAttribute, threads);
+            queries("looked up", entry, threads);
+        }
+    } else if (kind < KINDS && strncmp(name, "kept/", 5) == 0) {
+        device_messages(kind, 16 * MIB);
+    } else if (kind < KINDS && strncmp(name, "small/", 6) == 0) {
+        device_messages(kind, 2 * MIB);
+    } else if (kind < KINDS && strncmp(name, "new/", 4) == 0) {
+        exchange(title, kind, true);
+    } else if (kind < KINDS && strncmp(name, "same/", 5) == 0) {
+        exchange(name, kind, false);
+    } else if (kind < KINDS && strncmp(name, "held/", 5) == 0) {
+        held(kind);
+    } else {
+        fail("no row is named %s", name);
+    }
+}
+
 int main(int argc, char **argv)
 {
     start(&argc, &argv, MPI_THREAD_SINGLE);
-    host_messages();
-    if (argc == 1 || strcmp(argv[1], "host") != 0) {
+    for (int i = 1; i < argc; i++) {
+        row(argv[i]);
+    }
+    if (argc == 1) {
+        host_messages();
         for (size_t size = 8; size <= 16 * MIB; size *= 8) {
-            device_messages(size);
+            device_messages(PLAIN, size);
         }
         if (on_gpumem()) {
             exchange("ncclMemAlloc kept", NCCL, false);

@@ -1,9 +1,10 @@
-"""Start MPI jobs on one machine, with stock MPICH or the relinked one."""
+"""Start MPI jobs on one machine, with stock MPICH, the relinked one or Open MPI."""
 
 import itertools
 import os
 import re
 import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -13,7 +14,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
-ON_THIS_MACHINE = ["-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1"]
 TIMED_OUT = 124
 
 
@@ -28,10 +28,58 @@ class Mpich:
         header = (self.folder / "stock/include/mpi.h").read_text()
         return re.findall(r'#define MPICH_VERSION "(.*)"', header)[0]
 
+    @property
+    def is_on_ucx(self) -> bool:
+        """UCX then moves all data, and MPICH shares no memory by itself."""
+        return b"libucp.so" in (self.folder / "stock/lib/libmpi.so.12").read_bytes()
+
+    def launcher(self, prefix: Path) -> list[str]:
+        on_this_machine = ["-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1"]
+        return [str(prefix / "bin/mpiexec.hydra"), *on_this_machine]
+
+    def settings(self, prefix: Path) -> dict[str, str]:
+        return {
+            "FI_PROVIDER": "sockets",
+            "FI_SOCKETS_IFACE": "lo",
+            "UCX_TLS": "self,sm,cuda_copy,cuda_ipc",
+            "MPI4PY_LIBMPI": str(prefix / "lib/libmpi.so.12"),
+        }
+
+
+@dataclass(frozen=True)
+class OpenMpi:
+    """A folder with stock/, which pack-openmpi.sh fills, and programs/."""
+
+    folder: Path
+
+    @property
+    def version(self) -> str:
+        header = (self.folder / "stock/include/mpi.h").read_text()
+        return ".".join(re.findall(r"#define OMPI_(?:MAJOR|MINOR|RELEASE)_VERSION (\d+)", header))
+
+    def launcher(self, prefix: Path) -> list[str]:
+        # Its launcher listens on every interface, so the job gets a network that has only lo.
+        loopback = Path(__file__).resolve().with_name("loopback.py")
+        isolated = ["unshare", "--map-root-user", "--net", sys.executable, str(loopback)]
+        options = ["--allow-run-as-root", "--host", "127.0.0.1:8", "--oversubscribe"]
+        return [*isolated, str(prefix / "bin/mpiexec"), *options, "--bind-to", "none"]
+
+    def settings(self, prefix: Path) -> dict[str, str]:
+        return {
+            **dict.fromkeys(["OPAL_PREFIX", "PRTE_PREFIX", "PMIX_PREFIX"], str(prefix)),
+            "PMIX_MCA_pcompress_base_silence_warning": "1",
+            "UCX_MODULE_DIR": str(prefix / "lib/ucx"),
+            "UCX_TLS": "self,sm,cuda_copy,cuda_ipc",
+            "OMPI_MCA_opal_cuda_support": "true",
+            "OMPI_MCA_mpi_yield_when_idle": "true",
+            "OMPI_MCA_pml_ucx_tls": "any",
+            "OMPI_MCA_pml_ucx_devices": "any",
+        }
+
 
 @dataclass
 class Job:
-    mpich: Mpich
+    mpi: Mpich | OpenMpi
     build: str
     """`stock` or `gpumem`."""
     ranks: int
@@ -44,7 +92,7 @@ class Job:
 
     def __str__(self) -> str:
         settings = [f"{name}={value}" for name, value in self.env.items()]
-        return " ".join([self.mpich.version, self.build, *settings, *self.command])
+        return " ".join([self.mpi.version, self.build, *settings, *self.command])
 
     @property
     def verdict(self) -> str:
@@ -55,21 +103,20 @@ class Job:
         return "does not end" if self.status == TIMED_OUT else "crashes"
 
     def run(self) -> "Job":
-        prefix = self.mpich.folder / self.build
+        prefix = self.mpi.folder / self.build
         env = os.environ | {
-            "FI_PROVIDER": "sockets",
-            "FI_SOCKETS_IFACE": "lo",
+            **self.mpi.settings(prefix),
             "GPUMEM_SIM_NODE": uuid.uuid4().hex,
             "LD_LIBRARY_PATH": f"{prefix / 'lib'}:{os.environ.get('LD_LIBRARY_PATH', '')}",
             **self.env,
         }
         # The launcher ends its ranks on SIGTERM; a file, unlike a pipe, waits for no straggler.
-        launcher = ["timeout", "-k", "3", str(self.timeout), str(prefix / "bin/mpiexec.hydra")]
+        launcher = ["timeout", "-k", "3", str(self.timeout), *self.mpi.launcher(prefix)]
         began = time.monotonic()
         with tempfile.TemporaryFile("w+", errors="replace") as log:
             self.status = subprocess.run(
-                [*launcher, *ON_THIS_MACHINE, "-n", str(self.ranks), *self.command],
-                cwd=self.mpich.folder,
+                [*launcher, "-n", str(self.ranks), *self.command],
+                cwd=self.mpi.folder,
                 env=env,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -78,7 +125,8 @@ class Job:
             ).returncode
             self.seconds = time.monotonic() - began
             log.seek(0)
-            self.output = log.read()
+            # A NUL in the launcher's output would hide the start of the next line.
+            self.output = log.read().replace("\0", "")
         return self
 
 

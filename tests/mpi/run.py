@@ -1,17 +1,22 @@
-"""Run the MPI tests and the benchmark on stock MPICH and on gpumem.
+"""Run the MPI tests and the benchmark on MPICH, stock and relinked, and on Open MPI with UCX.
 
-LD_LIBRARY_PATH must hold gpumem, CUDA's runtime and NCCL, and with --sim the simulator.
+LD_LIBRARY_PATH must hold gpumem, CUDA's runtime and NCCL, and with --sim the simulator. PATH
+must hold the gpumem command.
 """
 
 import argparse
+import itertools
+import json
 import os
 import re
-import statistics
+import subprocess
 import sys
-from collections import defaultdict
+import tempfile
 from pathlib import Path
 
-from launch import Job, Mpich, run_all
+import timings
+from launch import Job, Mpich, OpenMpi, run_all
+from ways import CUDA_FIRST, OVER_SMCUDA, OVER_UCX, PRELOADED, WITH_CACHE, is_quiet, report, ways
 
 STOCK_CASES = [
     "messages/cudaMalloc",
@@ -27,17 +32,12 @@ PASSES = "passes"
 SHARED_GPU = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_RAS_ENABLE": "0"}
 
 
-def report(job: Job, passed: bool, note: str = "") -> bool:
-    print(f"{'ok  ' if passed else 'FAIL'} {job} {note} [{job.seconds:.0f} s]", flush=True)
-    if not passed:
-        print(*(f"     | {line}" for line in job.output.splitlines()[-20:]), sep="\n")
-    return passed
-
-
 def case_jobs(mpich: Mpich, simulated: bool) -> list[Job]:
     static = "static-sim" if simulated else "static"
     off = {"GPUMEM_INTERCEPT": "off"}
     runs = [(linking, env, []) for linking in ("shared", static) for env in ({}, off)]
+    if not mpich.is_on_ucx:
+        runs += [("shared", {}, ["changing-range/vmm"])]
     runs += [(linking, {}, ["several-receivers"]) for linking in ("gpumem-first", "gpumem-last")]
     # With MPICH's own cache forced on, 4.0 and 4.1 depend on the free hook.
     cached = ["reallocate", "several-receivers", "freeing-thread"]
@@ -49,9 +49,12 @@ def case_jobs(mpich: Mpich, simulated: bool) -> list[Job]:
     if mpich.version >= "4.1":
         streams = {"MPIR_CVAR_CH4_RESERVE_VCIS": "1"}
         events = streams | {"MPIR_CVAR_CH4_ENABLE_STREAM_WORKQ": "1"}
-        runs += [("shared", env, ["enqueued/ncclMemAlloc"]) for env in (streams, events)]
+        # UCX calls cuMemFree in its first send, which would wait for the stream that waits for MPI.
+        settings = [streams] if mpich.is_on_ucx else [streams, events]
+        runs += [("shared", env, ["enqueued/ncclMemAlloc"]) for env in settings]
     # 3.4.1 has no adapter to turn that cache off.
     usual = {"MPIR_CVAR_CH4_IPC_GPU_HANDLE_CACHE": "0"} if mpich.version < "4" else {}
+    usual |= {"MPI_STAGES_ANY_MEMORY": "1"} if mpich.is_on_ucx else {}
     return [
         Job(mpich, "gpumem", 3, [f"programs/cases-{linking}", *names], usual | env)
         for linking, env, names in runs
@@ -70,6 +73,158 @@ def cases(options: argparse.Namespace) -> bool:
         note = f"({done} passed, {skipped} skipped for want of NCCL)"
         passed &= report(job, job.status == 0 and done > 0 and explained, note)
     return passed
+
+
+def preload_cases(simulated: bool, *more: str) -> list[str]:
+    """Under `gpumem run --cache`. Each kind must first show that it is mapped, and not copied."""
+    kinds = ["cudaMalloc", "ncclMemAlloc", "vmm"] + ([] if simulated else ["stock-ncclMemAlloc"])
+    usual = ["several-receivers", "out-of-order", "collectives", "freeing-thread", *more]
+    return [
+        *(f"given-back/{kind}" for kind in [*kinds, "untyped-vmm"]),
+        *(f"cached/{kind}" for kind in kinds[:2]),
+        *(f"{case}/{kind}" for case in ["messages", *usual] for kind in kinds),
+        "changing-range/untyped-vmm",
+    ]
+
+
+def all_pass(jobs: list[Job], rank_limit: int) -> bool:
+    passed = True
+    for job in run_all(jobs, rank_limit):
+        names = job.command[job.command.index("--") + 2 :]
+        done = re.findall(r"(?m)^ok (.*)", job.output)
+        job.command = job.command[: -len(names)]
+        note = f"({len(done)} of {len(names)} cases)"
+        passed &= report(job, job.status == 0 and done == names and is_quiet(job), note)
+    return passed
+
+
+def preloaded_mpich(options: argparse.Namespace) -> bool:
+    """Stock MPICH delivers every byte under `gpumem run`, and refuses with its cache forced on."""
+    names = preload_cases(options.sim, "windows", "user-reduction")
+    static = "static-sim" if options.sim else "static"
+    jobs = [
+        Job(mpich, "stock", 3, [*WITH_CACHE, f"programs/cases-{linking}", *names])
+        for mpich in options.mpich
+        for linking in ("shared", static)
+    ]
+    passed = all_pass(jobs, options.ranks)
+    for mpich in (mpich for mpich in options.mpich if not mpich.is_on_ucx):
+        on = {"MPIR_CVAR_CH4_IPC_GPU_HANDLE_CACHE": "1" if mpich.version < "4.2" else "generic"}
+        command = [*PRELOADED, "programs/cases-shared", "reallocate/vmm"]
+        job = Job(mpich, "stock", 3, command, on, options.timeout).run()
+        is_refused = job.verdict in ("send fails", "receive fails")
+        passed &= report(job, is_refused and "handle cache is on" in job.output, "(refused)")
+    return passed
+
+
+def open_mpi(options: argparse.Namespace) -> bool:
+    """Packaged Open MPI delivers every byte under `gpumem run --cache`, and the caches serve."""
+    static = "static-sim" if options.sim else "static"
+    # Over smcuda, stock Open MPI fails to create these windows too.
+    over_ucx, over_smcuda = preload_cases(options.sim, "windows"), preload_cases(options.sim)
+    allocated = [name for name in over_ucx if name.endswith(("/cudaMalloc", "/ncclMemAlloc"))]
+    runs = [
+        ("shared", OVER_UCX, over_ucx),
+        (static, OVER_UCX | CUDA_FIRST, allocated),
+        (static, OVER_SMCUDA | CUDA_FIRST, over_smcuda),
+    ]
+    jobs = [
+        Job(
+            mpi,
+            "stock",
+            3,
+            [*WITH_CACHE, f"programs/cases-{linking}", *names],
+            env,
+            options.timeout,
+        )
+        for mpi in options.openmpi
+        for linking, env, names in runs
+    ]
+    return all_pass(jobs, options.ranks)
+
+
+def older_ucx(options: argparse.Namespace) -> bool:
+    """The same cases, over a UCX that copies VMM memory through the host, as stock does."""
+    names = preload_cases(options.sim)
+    names = [it for it in names if not it.startswith("given-back/") or it.endswith("/cudaMalloc")]
+    # Its cache takes VMM memory for the host's, and it warns of that memory and of its own age.
+    env = OVER_UCX | CUDA_FIRST | {"UCX_MEMTYPE_CACHE": "n", "UCX_LOG_LEVEL": "error"}
+    jobs = []
+    for mpi in options.openmpi:
+        older = mpi.folder / "older-ucx"
+        command = ["env", f"LD_PRELOAD={older}/libucp.so.0", f"UCX_MODULE_DIR={older}/ucx"]
+        command += [*WITH_CACHE, "programs/cases-shared", *names]
+        jobs.append(Job(mpi, "stock", 3, command, env, options.timeout))
+    return all_pass(jobs, options.ranks)
+
+
+def beside_ucx(options: argparse.Namespace) -> bool:
+    """UCX and gpumem share the driver's entry points, whichever of them or CUDA starts first."""
+    program = "programs/beside-ucx"
+    commands = [[program, *order] for order in itertools.permutations(["ucx", "gpumem", "cuda"])]
+    commands += [
+        ["env", f"LD_PRELOAD={ahead}", *WITH_CACHE, program, *order, "gpumem"]
+        for ahead in ("", "libucp.so.0")
+        for order in (["ucx", "cuda"], ["cuda", "ucx"])
+    ]
+    jobs = [
+        Job(mpi, "stock", 1, command, {"GPUMEM_CACHE_IDLE": "300ms"}, options.timeout)
+        for mpi in options.openmpi
+        for command in commands
+    ]
+    ended = run_all(jobs, options.ranks)
+    verdicts = [report(job, job.status == 0 and is_quiet(job)) for job in ended]
+    return all(verdicts)
+
+
+def leak(options: argparse.Namespace) -> bool:
+    """`gpumem report` names the one line and rank that leak, in a job over UCX."""
+    passed = True
+    for mpi in options.openmpi:
+        source = (mpi.folder / "programs/leak.c").read_text()
+        line = source[: source.index("/* leaks */")].count("\n") + 1
+        with tempfile.TemporaryDirectory() as traces:
+            command = ["gpumem", "run", "--trace", traces, "--", "programs/leak"]
+            job = Job(mpi, "stock", 3, command, OVER_UCX, options.timeout).run()
+            reading = ["gpumem", "report", traces]
+            findings = json.loads(subprocess.check_output([*reading, "--json"]))
+            job.output += subprocess.check_output(reading, text=True).partition("\nProcesses")[0]
+        growing = [
+            (it["at"]["line"], it["growing_bytes"], [rank["rank"] for rank in it["differing"]])
+            for it in findings["lines"]
+            if it["growing_bytes"]
+        ]
+        is_named = growing == [(line, 20 << 26, [1])] and not findings["incomplete"]
+        passed &= report(job, job.status == 0 and is_named and is_quiet(job), f"(leak.c:{line})")
+    return passed
+
+
+def each_way_passes(options: argparse.Namespace, ranks: int, *commands: list[str]) -> bool:
+    jobs = [way.job(ranks, it, options.timeout) for it in commands for way in ways(options)]
+    verdicts = [
+        report(job, job.status == 0 and "ok " in job.output and is_quiet(job))
+        for job in run_all(jobs, options.ranks)
+    ]
+    return all(verdicts)
+
+
+def pool(options: argparse.Namespace) -> bool:
+    """Each MPI sends stream-ordered memory from gpumem's pool."""
+    return each_way_passes(options, 2, ["programs/stream-ordered"])
+
+
+def datatypes(options: argparse.Namespace) -> bool:
+    """Vectors, subarrays and structs in device memory arrive whole, and touch no gap."""
+    return each_way_passes(options, 2, ["programs/datatypes"])
+
+
+def python_command(script: str, *arguments: str) -> list[str]:
+    return [sys.executable, str(Path(__file__).resolve().with_name(script)), *arguments]
+
+
+def pool_arrays(options: argparse.Namespace) -> bool:
+    """mpi4py sends from the stream-ordered allocators of PyTorch and CuPy."""
+    return each_way_passes(options, 2, python_command("stream_ordered_arrays.py"))
 
 
 def stock(options: argparse.Namespace) -> bool:
@@ -128,52 +283,48 @@ def outcome(own_test: Job) -> str:
     return own_test.verdict
 
 
-def bench(options: argparse.Namespace) -> bool:
-    """Print one-way microseconds: the median over rounds, in which the builds take turns."""
-    off = {"MPIR_CVAR_ENABLE_GPU": "0"}
-    passed = True
-    for mpich in options.mpich:
-        times: dict[tuple[str, str], list[float]] = defaultdict(list)
-        for _ in range(options.rounds):
-            for build in ("stock", "gpumem"):
-                for suffix, arguments, env in (("", [], {}), (", GPU support off", ["host"], off)):
-                    job = Job(mpich, build, 2, ["programs/latency", *arguments], env, 30).run()
-                    for name, time in re.findall(r"(?m)^(.*)\t([\d.]+)$", job.output):
-                        times[name + suffix, build].append(float(time))
-                    if job.status != 0 and build == "gpumem":
-                        passed = report(job, False)
-        print(
-            f"| MPICH {mpich.version}, bytes | Stock | gpumem | gpumem / stock |\n|---|---|---|---|"
-        )
-        for name in dict.fromkeys(name for name, _ in times):
-            samples = [times.get((name, build), []) for build in ("stock", "gpumem")]
-            cells = [
-                f"{statistics.median(s):.2f} ({min(s):.2f}-{max(s):.2f})" if s else "no result"
-                for s in samples
-            ]
-            ratio = (
-                f"{statistics.median(samples[1]) / statistics.median(samples[0]):.2f}"
-                if all(samples)
-                else ""
-            )
-            print(f"| {name} | {cells[0]} | {cells[1]} | {ratio} |", flush=True)
-    return passed
+def frameworks(options: argparse.Namespace) -> bool:
+    """mpi4py sends CuPy's arrays and PyTorch's tensors."""
+    names = ("cupy", "torch", "torch-expandable")
+    return each_way_passes(options, 3, *(python_command("frameworks.py", it) for it in names))
 
 
-STAGES = {
+MPICH_STAGES = {
     "cases": cases,
     "stock": stock,
     "example": example,
     "own-tests": own_tests,
-    "bench": bench,
+    "preloaded": preloaded_mpich,
+    "bench": timings.bench,
 }
+OPEN_MPI_STAGES = {
+    "open-mpi": open_mpi,
+    "older-ucx": older_ucx,
+    "beside-ucx": beside_ucx,
+    "leak": leak,
+}
+STAGES = {
+    **MPICH_STAGES,
+    **OPEN_MPI_STAGES,
+    "pool": pool,
+    "datatypes": datatypes,
+    "frameworks": frameworks,
+    "pool-arrays": pool_arrays,
+    "preload-bench": timings.preload_bench,
+    "pool-bench": timings.pool_bench,
+    "new-buffers": timings.new_buffers,
+    "halo": timings.halo,
+    "columns": timings.columns,
+}
+WITHOUT_GPU = {"cases", "preloaded", "preload-bench", "new-buffers", "pool", *OPEN_MPI_STAGES}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("stages", nargs="+", choices=STAGES)
+    parser.add_argument("--mpich", action="append", type=lambda path: Mpich(Path(path).resolve()))
     parser.add_argument(
-        "--mpich", action="append", required=True, type=lambda path: Mpich(Path(path).resolve())
+        "--openmpi", action="append", type=lambda path: OpenMpi(Path(path).resolve())
     )
     parser.add_argument("--sim", action="store_true", help="skip the stages that need a GPU")
     parser.add_argument("--ranks", type=int, default=os.cpu_count(), help="how many run at once")
@@ -182,7 +333,10 @@ def main() -> None:
     options = parser.parse_args()
     passed = True
     for stage in options.stages:
-        if options.sim and stage != "cases":
+        takes_mpich, takes_open_mpi = stage not in OPEN_MPI_STAGES, stage not in MPICH_STAGES
+        if not (takes_mpich and options.mpich) and not (takes_open_mpi and options.openmpi):
+            parser.error(f"{stage} needs {'--mpich' if takes_mpich else '--openmpi'}")
+        if options.sim and stage not in WITHOUT_GPU:
             print(f"skip {stage}: needs a real GPU")
         else:
             passed &= STAGES[stage](options)

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Builds MPICH 4.0.2 on the gpumem that pkg-config finds, and runs the MPI tests: on the GPU if there
+# Builds MPICH on the gpumem that pkg-config finds, and runs the MPI tests: on the GPU if there
 # is one, and otherwise on the simulator.
 #
 #   test-mpich.sh DIR CUDA_DIR NCCL_DIR [run.py's arguments]
@@ -9,8 +9,11 @@ here=$(dirname "$0")
 folder=$1 cuda=$2 nccl=$3
 shift 3
 sim=$(pkg-config --variable=simdir gpumem)
+PATH=$(pkg-config --variable=prefix gpumem)/bin:$PATH
 
-"$here/build-mpich.sh" "$folder" "$cuda" "$sim/libcuda.so.1"
+steps=()
+[[ " $* " != *" own-tests "* ]] || steps=(build_tests)
+"$here/build-mpich.sh" "$folder" "$cuda" "$sim/libcuda.so.1" "${steps[@]}"
 "$here/build-programs.sh" "$folder" "$cuda" "$nccl"
 
 libraries=$(pkg-config --variable=libdir gpumem):$nccl/lib:$cuda/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}

@@ -35,11 +35,16 @@ def run(*command, **options):
     return result.stdout
 
 
-def compiler(language):
-    name = {"c": "cc", "cpp": "c++"}[language]
+def tool(name):
+    """Skips the test if the program is missing, or fails it if nothing may be skipped."""
     if shutil.which(name) is None:
-        pytest.skip(f"needs {name}")
+        no_skip = os.environ.get("GPUMEM_TEST_NO_SKIP") == "1"
+        (pytest.fail if no_skip else pytest.skip)(f"needs {name}")
     return name
+
+
+def compiler(language):
+    return tool({"c": "cc", "cpp": "c++"}[language])
 
 
 def pkg_config(lib_dir, *options):

@@ -13,6 +13,7 @@ from support import ROOT, run
 
 SYSTEM_LIBRARY = re.compile(r"(libc|libm|libdl|librt|libpthread|libutil|libgcc_s|ld-linux.*)\.so")
 INTERPOSED = ["cudaFree", "cuMemFree", "cuMemFree_v2", "ncclMemAlloc", "ncclMemFree"]
+INTERPOSED += ["cuPointerGetAttribute"]
 
 
 def needed(library):

@@ -6,7 +6,7 @@ import resource
 import subprocess
 
 import pytest
-from support import attempt, run
+from support import attempt, compiler, run
 
 LIVE = ["interception", "ncclMemAlloc", "two processes", "descriptors"]
 
@@ -74,12 +74,37 @@ def test_fabric_is_tried(doctor, mode, state):
         ({"GPUMEM_ZERO": "2", "GPUMEM_LOG": "off"}, "settings", 'GPUMEM_ZERO="2"'),
         ({"GPUMEM_SOCKET_DIR": "/no/such/folder"}, "settings", "No such file"),
         ({"GPUMEM_CAHCE": "off"}, "settings", "Rename it to GPUMEM_CACHE."),
+        ({"GPUMEM_CACHE_SIZE": "1G"}, "settings", "GPUMEM_CACHE_SIZE is not a setting"),
     ],
 )
 def test_warnings_name_their_cause(doctor, settings, name, words):
     found = doctor("--sim", **settings)
     assert found["ok"]
     assert words in having("warning", found)[name]
+
+
+@pytest.mark.parametrize(
+    ("successor", "cost"),
+    [
+        ("cuModuleLoad_v2", "asking the driver about each host address"),
+        ("cuMemSetAccess_v2", "not intercepting all of the driver"),
+        ("cuMemFree_v3", "every query goes to the driver"),
+    ],
+)
+def test_an_unknown_successor_costs_what_rests_on_it(doctor, sim_dir, tmp_path, successor, cost):
+    # This driver has the successor itself, and the rest through the simulator, by another name.
+    def link(name, source, *options):
+        command = [compiler("c"), "-shared", "-xc", "-", "-o", tmp_path / name, f"-L{tmp_path}"]
+        run(*command, "-Wl,--no-as-needed", *options, input=source)
+
+    link("librest.so", "")
+    link("libcuda.so.1", f"int {successor}(void) {{ return 1; }}", "-lrest")
+    (tmp_path / "librest.so").unlink()
+    (tmp_path / "librest.so").symlink_to(sim_dir / "libcuda.so.1")
+    found = doctor(LD_LIBRARY_PATH=tmp_path)
+    assert found["ok"]
+    warning = having("warning", found)["interception"]
+    assert successor in warning and cost in warning
 
 
 def test_a_low_limit_is_noticed(doctor):
@@ -115,7 +140,7 @@ def test_with_no_device_the_rest_is_still_checked(doctor, arguments, settings, w
 def test_a_broken_driver_is_explained(doctor, tmp_path, body, words):
     source = f"#include <unistd.h>\nint cuInit(unsigned flags) {{ {body} }}"
     run("cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "libcuda.so.1", input=source)
-    found = doctor("--timeout", "3", LD_LIBRARY_PATH=tmp_path)
+    found = doctor("--timeout", "3" if "pause" in body else "60", LD_LIBRARY_PATH=tmp_path)
     assert words in having("failed", found)["driver"]
 
 
@@ -125,3 +150,54 @@ def test_with_no_driver_it_offers_the_simulator(prefix):
         pytest.skip("needs a machine without NVIDIA's driver")
     assert result.returncode == 1
     assert "`gpumem run --sim`" in " ".join(result.stdout.split())
+
+
+TOOLS_OUTPUT = {
+    "mpichversion": "MPICH Version:      4.3.0\nMPICH configure: --with-cuda=/usr/local/cuda",
+    "ompi_info": "ompi:version:full:5.0.7\nmca:opal:base:param:opal_cuda_support:value:$CUDA_IS_ON",
+    "ucx_info": "# Library version: ${UCX:-1.18.0}\n# Configured with: --with-cuda",
+}
+
+
+@pytest.fixture
+def mpi_path(tmp_path):
+    for name, text in TOOLS_OUTPUT.items():
+        (tmp_path / name).write_text(f'#!/bin/sh\necho "{text}"\n')
+        (tmp_path / name).chmod(0o755)
+    return tmp_path
+
+
+def test_a_slow_mpi_tool_is_not_blamed_on_the_gpu(doctor, mpi_path):
+    (mpi_path / "ompi_info").write_text("#!/bin/sh\nexec /bin/sleep 10\n")
+    found = doctor("--sim", "--timeout", "3", PATH=mpi_path)
+    assert "ompi_info" in having("failed", found)["MPI"]
+
+
+def test_each_mpi_on_the_path_is_named(doctor, mpi_path):
+    assert "on the path" in having("note", doctor("--sim", PATH="/nonexistent"))["MPI"]
+    found = doctor("--sim", PATH=mpi_path, MPIR_CVAR_CH4_IPC_GPU_HANDLE_CACHE="disabled")
+    sound = having("ok", found)
+    assert "4.3.0: `gpumem run` turns its handle cache off" in sound["MPICH"]
+    assert sound["Open MPI"].startswith("5.0.7") and sound["UCX"].startswith("1.18.0")
+    assert having("warning", found) == {}
+
+
+@pytest.mark.parametrize(
+    ("settings", "name", "fix"),
+    [
+        ({"MPICH_CH4_IPC_GPU_HANDLE_CACHE": "generic"}, "MPICH", "Unset MPICH_CH4"),
+        ({"CUDA_IS_ON": "false"}, "Open MPI", "OMPI_MCA_opal_cuda_support=true"),
+        ({"UCX": "1.9.0"}, "UCX", "UCX_MEMTYPE_CACHE=n"),
+        ({"GPUMEM_SHARE": "No"}, "MPI", "Unset GPUMEM_SHARE"),
+        ({"SLURM_GPUS_PER_TASK": "1"}, "Slurm", "--gres-flags=allow-task-sharing"),
+        ({"SLURM_TRES_PER_TASK": "cpu=4,gres/gpu=1"}, "Slurm", "--gres-flags=allow-task-sharing"),
+        ({"SLURM_TRES_PER_TASK": "cpu=4", "SLURM_GPU_BIND": "none"}, None, None),
+        ({"SLURM_GPUS_PER_TASK": "1", "SLURM_GPU_BIND": "none"}, None, None),
+        ({"GPUMEM_TRITON": "on"}, None, None),
+        ({"SLURM_GPUS_PER_TASK": "1", "SLURM_GRES_FLAGS": "allow-task-sharing"}, None, None),
+    ],
+)
+def test_what_spoils_an_mpi_gets_a_warning(doctor, mpi_path, settings, name, fix):
+    warnings = having("warning", doctor("--sim", PATH=mpi_path, **settings))
+    assert list(warnings) == ([name] if name else [])
+    assert not name or fix in warnings[name]

@@ -9,6 +9,8 @@ import pytest
 from support import ROOT, STRICT, attempt, run, sdk_includes
 
 MIB = 1 << 20
+# The first stack comes with its frames and binaries.
+LONGEST_WRITE = 2000
 
 
 @pytest.fixture(scope="module")
@@ -65,6 +67,46 @@ def test_a_child_forked_before_cuda_has_a_trace_of_its_own(traced, report):
     assert first["leaked_bytes"] == second["leaked_bytes"] == 4 * MIB
 
 
+@pytest.fixture
+def verdict(prefix, tmp_path):
+    def judge(*names):
+        command = [prefix / "bin" / "gpumem", "report", "--json", *names]
+        findings = json.loads(run(*command, cwd=tmp_path))
+        return findings["growth"], " ".join(findings["notes"])
+
+    return judge
+
+
+@pytest.mark.parametrize("second", [{}, {"PMI_RANK": 0}])
+def test_an_earlier_runs_trace_gives_no_all_clear(traced, verdict, tmp_path, second):
+    traced(1, 1)
+    assert verdict("job.trace") == ("none", "")
+    traced(1, 1, env=second)
+    [later] = tmp_path.glob("job.*.trace")
+    growth, notes = verdict("job.trace")
+    assert growth == "unknown" and f"a later process wrote {later.name}" in notes
+    assert verdict(later.name) == verdict("job.trace", later.name) == ("none", "")
+
+    (tmp_path / "job.trace").unlink()
+    traced(1, 1)
+    assert verdict("job.trace") == ("none", "")
+
+
+def test_two_runs_of_a_rank_are_not_added_up_silently(traced, verdict):
+    for rank in (0, 1):
+        traced(1, 1, env={"PMI_RANK": rank})
+    assert verdict("job.trace") == ("none", "")
+    traced(1, 1, env={"PMI_RANK": 1})
+    assert "may add up several runs" in verdict("job.trace")[1]
+
+
+def test_one_file_under_two_names_is_not_both_outputs(traced, prefix, tmp_path):
+    traced(1, 1)
+    command = [prefix / "bin" / "gpumem", "report", "job.trace", "--html", "o", "--perfetto", "./o"]
+    result = attempt(*command, cwd=tmp_path)
+    assert result.returncode == 1 and "name the same file" in result.stdout
+
+
 def test_no_rank_overwrites_another(traced, report, tmp_path):
     with ThreadPoolExecutor() as pool:
         ranks = pool.map(lambda rank: traced(1, 1, env={"PMI_RANK": rank}), [0, 1, 1, 1])
@@ -73,7 +115,7 @@ def test_no_rank_overwrites_another(traced, report, tmp_path):
     assert (tmp_path / "job.rank0.trace").exists()
 
 
-@pytest.mark.parametrize("room", [0, 2000])
+@pytest.mark.parametrize("room", [0, 20_000])
 def test_running_out_of_room_costs_one_warning(traced, report, room):
     def limit():
         resource.prlimit(0, resource.RLIMIT_FSIZE, (room, room))
@@ -83,7 +125,7 @@ def test_running_out_of_room_costs_one_warning(traced, report, room):
     [line] = result.stdout.splitlines()
     assert "warning: GPUMEM_TRACE: cannot write" in line
     [trace] = report()
-    assert room - 56 < trace["bytes_read"] <= room
+    assert room - LONGEST_WRITE < trace["bytes_read"] <= room
 
 
 @pytest.mark.parametrize("path", ["/no/such/folder/job.trace", "/dev/null"])

@@ -8,11 +8,22 @@ import re
 import pytest
 from support import ROOT, compiler, run, sdk_includes
 
-SYS = ROOT / "src" / "driver" / "sys.rs"
+SYS = ROOT / "crates" / "cuda-types" / "src" / "lib.rs"
 SOURCES = "\n".join(path.read_text() for path in sorted(ROOT.glob("src/**/*.rs")))
 # cuda.h gives this struct no name.
 C_NAMES = {"CUmemAllocationFlags": "__typeof__(((CUmemAllocationProp *)0)->allocFlags)"}
 C_PRELUDE = "#include <stddef.h>\n#include <stdio.h>\n#include <cuda.h>\n"
+SINCE_CUDA_13_1 = {
+    "cuCheckpointOperationComplete",
+    "cuGraphAddNode_v3",
+    "cuLogicalEndpointBindAddr",
+    "cuLogicalEndpointBindMem",
+    "cuMulticastBindAddr_v2",
+    "cuMulticastBindMem_v2",
+    "cuStreamBeginCaptureToCig",
+    "cuStreamBeginRecaptureToGraph",
+    "cuStreamEndCaptureToCig",
+}
 # Any Rust type may stand behind a `void *`.
 UNTYPED = -12345
 CPP_PRELUDE = f"""
@@ -31,6 +42,7 @@ RUST_PRELUDE = f"""
 #![allow(warnings)]
 #[path = r"{SYS}"] mod sys;
 use {{std::ffi::*, std::mem::*, sys::*}};
+type Out<T> = *mut T;
 fn field_size<S, F>(_: fn(&S) -> &F) -> usize {{ size_of::<F>() }}
 """
 
@@ -65,6 +77,9 @@ def layout_questions(name):
     yield f"alignof {name}", f"align_of::<{name}>()", f"_Alignof({c_name})"
     body = re.search(rf"pub struct {name} {{(.*?)}}", SYS.read_text(), re.DOTALL)
     for field in re.findall(r"pub ([\w#]+):", body[1]) if body else []:
+        # CUDA's versions name these bytes differently.
+        if field == "rest":
+            continue
         c_field = field.removeprefix("r#")
         offsets = f"offset_of!({name}, {field})", f"offsetof({c_name}, {c_field})"
         sizes = f"field_size(|s: &{name}| &s.{field})", f"sizeof((({c_name} *)0)->{c_field})"
@@ -86,7 +101,7 @@ def signature_questions(name, parameters):
     for index, kind in enumerate(types):
         argument = f"ARGUMENT({name}, {index})"
         yield f"{name} sizeof {index}", f"size_of::<{kind}>()", f"sizeof({argument})"
-        if target := re.fullmatch(r"(?:Option<)?&(?:mut )?(\w+)>?", kind):
+        if target := re.fullmatch(r"(?:(?:Option<)?&(?:mut )?|Out<)(\w+)>?", kind):
             sizes = f"size_of::<{target[1]}>()", f"target_size<{argument}>"
             yield f"{name} sizeof *{index}", *sizes
 
@@ -98,10 +113,13 @@ def declared_in(cuda):
 
 def test_entry_points(cuda, tmp_path):
     entry_points = re.findall(r"fn (cu[A-Z]\w+)\(([^)]*)\);", SOURCES)
+    intercepted = re.findall(r"(?:safe|handled) (cu[A-Z][\w |]+): \(([^)]*)\);", SOURCES)
+    entry_points += [(name, rest) for names, rest in intercepted for name in names.split(" | ")]
     names = {name for name, _ in entry_points}
     assert "cuMemCreate" in names
     declared = declared_in(cuda)
-    assert names <= declared_in("cuda12") | declared_in("cuda13")
+    unknown = names - declared_in("cuda12") - declared_in("cuda13")
+    assert {name.removesuffix("_ptsz") for name in unknown} <= names - unknown | SINCE_CUDA_13_1
 
     questions = [
         question

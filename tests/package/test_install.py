@@ -84,6 +84,7 @@ def test_meson_subproject_from_a_git_url(sim_dir, consumer, tmp_path):
     build, prefix = consumer / "build", tmp_path / "prefix"
     env = {"CARGO_TARGET_DIR": tmp_path / "cargo"}
     options = ["--force-fallback-for=gpumem", f"--prefix={prefix}", "--libdir=lib"]
+    options.append("-Dgpumem:optimization=0")
     run("meson", "setup", build, consumer, *options)
     run("meson", "install", "-C", build, env=env)
     run_demo(build / "demo", sim_dir)

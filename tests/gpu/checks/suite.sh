@@ -1,3 +1,4 @@
 # The C suite, in both interception modes.
-# timeout: 150
+# alone
+# timeout: 300
 "$BUNDLE/ctest/run-suite" ${SUITE_ARGS:-}

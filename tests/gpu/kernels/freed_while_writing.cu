@@ -49,6 +49,9 @@ int main()
     void *freed;
     OK(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
     OK(cudaMallocHost(const_cast<int **>(&phase), sizeof(int)));
+    // The cache keeps a block only once its size has been asked for again.
+    OK(ncclMemAlloc(&freed, BYTES));
+    OK(ncclMemFree(freed));
     OK(ncclMemAlloc(&freed, BYTES));
     // The first memset loads a module, which would wait for the kernel.
     OK(cudaMemset(freed, 1, BYTES));

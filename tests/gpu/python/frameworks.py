@@ -9,9 +9,21 @@ import torch
 MIB = 1 << 20
 
 
+def summary(tensor):
+    return tensor.dtype, tuple(tensor.shape), tensor.detach().cpu().tolist()
+
+
+def summarise(exported):
+    buffer = gpumem.import_buffer(exported)
+    return summary(torch.as_tensor(buffer, device="cuda")), summary(torch.from_dlpack(buffer))
+
+
 def peer_main(pipe):
     """Reports what each array holds, then adds one to it."""
     while exported := pipe.recv():
+        if isinstance(exported, tuple):
+            pipe.send(summarise(exported[0]))
+            continue
         buffer = gpumem.import_buffer(exported)
         tensor = torch.as_tensor(buffer, device="cuda")
         assert tensor.data_ptr() == buffer.ptr == cupy.asarray(buffer).data.ptr
@@ -48,6 +60,24 @@ def torch_default_allocator(pipe):
     print("a second process read and wrote a tensor from PyTorch's own allocator")
 
 
+def torch_kinds(pipe):
+    numbers = torch.arange(6.0, device="cuda")
+    types = (torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2, torch.bool, torch.complex64)
+    tensors = [numbers.to(kind) for kind in types] + [
+        torch.nn.Parameter(numbers.bfloat16()),
+        numbers.bfloat16().view(2, 3).t(),
+        numbers[:0].bfloat16(),
+        numbers[:2].expand(3, 2),
+        numbers.bfloat16()[3],
+    ]
+    for tensor in tensors:
+        pipe.send((gpumem.export_buffer(tensor),))
+        assert pipe.recv() == (summary(tensor),) * 2, tensor
+    assert cupy.from_dlpack(gpumem.allocate(3, "<i4")).tolist() == [0, 0, 0]
+    assert gpumem.stats().live_bytes == 0
+    print("bfloat16, float8 and parameters arrived with their types, shapes and values")
+
+
 def cupy_allocators(pipe):
     pool = gpumem.cupy_pool()
     for allocator in (gpumem.cupy_allocator, pool.malloc):
@@ -74,7 +104,7 @@ def main():
     peer = context.Process(target=peer_main, args=(theirs,), daemon=True)
     peer.start()
     theirs.close()
-    for check in (torch_pool, torch_default_allocator, cupy_allocators):
+    for check in (torch_pool, torch_default_allocator, torch_kinds, cupy_allocators):
         check(ours)
     ours.send(None)
     peer.join()

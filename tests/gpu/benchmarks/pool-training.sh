@@ -1,0 +1,4 @@
+# PyTorch's cudaMallocAsync back end on gpumem's pool: the same losses, its speed and its memory.
+needs_gpu
+needs_module torch
+python3 "$BUNDLE/pool/training.py"

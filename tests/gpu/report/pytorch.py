@@ -1,0 +1,88 @@
+"""What `gpumem report` says of PyTorch jobs, and what tracing costs them.
+
+The processes start together and then take short turns, so a ratio is a median over rounds.
+"""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+WORKER = Path(__file__).with_name("worker.py")
+ROUNDS = 30
+
+
+def start(*launcher, **env):
+    command = [*launcher, sys.executable, WORKER]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    return subprocess.Popen(command, env=os.environ | env, text=True, **pipes)
+
+
+def ask(worker, function):
+    print(function, file=worker.stdin, flush=True)
+    return float(worker.stdout.readline())
+
+
+def take_turns(function, workers):
+    """Gives each worker's times, without the rounds in which it warmed up."""
+    times = [[] for _ in workers]
+    for turn in range(ROUNDS + 2):
+        for offset in range(len(workers)):
+            index = (turn + offset) % len(workers)
+            times[index].append(ask(workers[index], function))
+    return [each[2:] for each in times]
+
+
+def quartiles(values):
+    low, middle, high = statistics.quantiles(values)
+    return f"{middle:.3f} (quartiles {low:.3f} to {high:.3f})"
+
+
+def report(name):
+    command = ["gpumem", "report", f"{name}.trace"]
+    subprocess.run([*command, "--html", f"{name}.html"], check=True)
+    return json.loads(subprocess.check_output([*command, "--json"]))
+
+
+def main():
+    run = ["gpumem", "run"]
+    training = [start(), start(*run), start(*run, "--trace", "healthy.trace")]
+    uncached = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    allocating = [
+        start(*run, "--cache", *trace, **uncached) for trace in ([], ["--trace", "each.trace"])
+    ]
+    leaking = start(*run, "--trace", "leak.trace")
+
+    for worker in [*training, *allocating, leaking]:
+        ask(worker, "allocate")
+
+    for function in ["train", "train_small"]:
+        stock, untraced, traced = take_turns(function, training)
+        print(f"{function}: a step takes {1e3 * statistics.median(stock):.2f} ms without gpumem")
+        for name, others in [("untraced", untraced), ("stock", stock)]:
+            ratios = [a / b for a, b in zip(traced, others, strict=True)]
+            print(f"{function}: traced over {name}:", quartiles(ratios))
+    untraced, traced = take_turns("allocate", allocating)
+    added = [1e6 * (a - b) for a, b in zip(traced, untraced, strict=True)]
+    print(
+        "Microseconds that tracing adds to a tensor's allocation and free:",
+        quartiles(added),
+        flush=True,
+    )
+    for worker in [*training, *allocating]:
+        worker.communicate()
+    leaking.communicate("leak\n")
+
+    healthy, leak = report("healthy"), report("leak")
+    assert (healthy["growth"], healthy["incomplete"]) == ("none", [])
+    source = WORKER.read_text()
+    line = source[: source.index("# leaks")].count("\n") + 1
+    growing = [(it["at"]["line"], it["library"]) for it in leak["lines"] if it["growing_bytes"]]
+    assert growing == [(line, "PyTorch")], growing
+    failure = leak["traces"][0]["out_of_memory"][0]
+    assert (failure["at"]["line"], failure["requested_bytes"]) == (line, 1 << 31), failure["at"]
+
+
+main()

@@ -1,0 +1,106 @@
+/* Two ranks send cudaMallocAsync memory, and check every byte.
+ *
+ *   stream-ordered [time]     with "time", also prints "NAME<tab>MICROSECONDS" for 16 MiB one way */
+#include "buffers.h"
+
+#include <gpumem/gpumem.h>
+#include <stdio.h>
+
+enum { NEIGHBOURS = 6, SAMPLES = 41, WARM_UP = 5 };
+enum way { KEPT_PLAIN, KEPT, NEW, WAYS };
+
+static uint32_t seed;
+
+static void transfer(struct buffer buffer)
+{
+    seed++;
+    if (rank == (int)(seed % 2)) {
+        write_pattern(buffer.ptr, buffer.size, seed);
+        send_to(!rank, 0, buffer.ptr, buffer.size);
+    } else {
+        receive_from(!rank, 0, buffer.ptr, buffer.size);
+        check_pattern(buffer.ptr, buffer.size, seed);
+    }
+}
+
+/* The blocks share chunks, and each must stay device memory to the MPI while the others go. */
+static void neighbours(size_t size)
+{
+    struct buffer buffers[NEIGHBOURS];
+    for (int i = 0; i < NEIGHBOURS; i++) {
+        buffers[i] = buffer_new(ASYNC, size);
+    }
+    for (int gone = 0; gone < NEIGHBOURS; gone++) {
+        for (int i = gone; i < NEIGHBOURS; i++) {
+            transfer(buffers[i]);
+        }
+        buffer_free(buffers[gone]);
+    }
+}
+
+/* A new buffer has to be filled, so a copy into it is timed too, whether or not it is new. */
+static double exchange(struct buffer *buffer, struct buffer source, bool is_new)
+{
+    MUST(MPI_Barrier(MPI_COMM_WORLD));
+    double began = MPI_Wtime();
+    if (is_new) {
+        buffer_free(*buffer);
+        *buffer = buffer_new(buffer->kind, buffer->size);
+    }
+    if (rank == 0) {
+        MUST(cudaMemcpy(buffer->ptr, source.ptr, source.size, cudaMemcpyDeviceToDevice));
+        MUST(cudaStreamSynchronize(NULL));
+        send_to(1, 0, buffer->ptr, buffer->size);
+        receive_from(1, 0, buffer->ptr, buffer->size);
+    } else {
+        receive_from(0, 0, buffer->ptr, buffer->size);
+        send_to(0, 0, buffer->ptr, buffer->size);
+    }
+    return (MPI_Wtime() - began) / 2;
+}
+
+static void measure(void)
+{
+    static const char *const names[WAYS] = {"cudaMalloc kept", "cudaMallocAsync kept",
+                                            "cudaMallocAsync new"};
+    const size_t size = 16 * MIB;
+    double seconds[WAYS][WARM_UP + SAMPLES];
+    struct buffer source = buffer_new(PLAIN, size);
+    struct buffer buffers[WAYS] = {buffer_new(PLAIN, size), buffer_new(ASYNC, size),
+                                   buffer_new(ASYNC, size)};
+    for (int sample = 0; sample < WARM_UP + SAMPLES; sample++) {
+        write_pattern(source.ptr, size, ++seed);
+        for (enum way way = 0; way < WAYS; way++) {
+            /* The first exchange after a pause is slow, so each way goes twice. */
+            exchange(&buffers[way], source, way == NEW);
+            seconds[way][sample] = exchange(&buffers[way], source, way == NEW);
+        }
+        for (enum way way = 0; way < WAYS; way++) {
+            check_pattern(buffers[way].ptr, size, seed);
+        }
+    }
+    for (enum way way = 0; way < WAYS && rank == 0; way++) {
+        printf("%s\t%.1f\n", names[way], median(seconds[way] + WARM_UP, SAMPLES) * 1e6);
+    }
+}
+
+int main(int argc, char **argv)
+{
+    gpumem_stats_t stats;
+    start(&argc, &argv, MPI_THREAD_SINGLE);
+    /* The sizes come again, so some chunks go back and others are kept. */
+    for (int round = 0; round < 3; round++) {
+        neighbours(64);
+        neighbours(300 * KIB);
+        neighbours(2 * MIB);
+    }
+    if (argc > 1) {
+        measure();
+    }
+    if (!on_gpumem() || LOOK_UP(gpumem_get_stats)(&stats, sizeof stats) || stats.pool_hits == 0) {
+        fail("gpumem did not serve the pool");
+    }
+    MUST(MPI_Finalize());
+    puts("ok stream-ordered");
+    return 0;
+}

@@ -1,0 +1,123 @@
+"""The stages that measure. Each prints microseconds, and fails only for a fault of gpumem's."""
+
+import argparse
+import re
+import statistics
+from collections import defaultdict
+
+from launch import Job
+from ways import Way, is_quiet, report, ways
+
+
+def times_of(job: Job) -> dict[str, float]:
+    return {name: float(time) for name, time in re.findall(r"(?m)^(.*)\t([\d.]+)$", job.output)}
+
+
+def is_right(job: Job) -> bool:
+    return (job.status == 0 and is_quiet(job)) or report(job, False)
+
+
+def print_table(title: str, times: dict[tuple[str, str], list[float]]) -> None:
+    print(f"| {title} | Stock | gpumem | gpumem / stock |\n|---|---|---|---|")
+    for name in dict.fromkeys(name for name, _ in times):
+        samples = [times.get((name, build), []) for build in ("stock", "gpumem")]
+        cells = [
+            f"{statistics.median(s):.4g} ({min(s):.4g}-{max(s):.4g})" if s else "no result"
+            for s in samples
+        ]
+        theirs, ours = (statistics.median(s or [0]) for s in samples)
+        ratio = f"{ours / theirs:.3g}" if theirs and all(samples) else ""
+        print(f"| {name} | {cells[0]} | {cells[1]} | {ratio} |", flush=True)
+
+
+def bench(options: argparse.Namespace) -> bool:
+    """Print one-way microseconds: the median over rounds, in which the builds take turns."""
+    off = {"MPIR_CVAR_ENABLE_GPU": "0"}
+    passed = True
+    for mpich in options.mpich:
+        times: dict[tuple[str, str], list[float]] = defaultdict(list)
+        for _ in range(options.rounds):
+            for build in ("stock", "gpumem"):
+                for suffix, arguments, env in (("", [], {}), (", GPU support off", ["host"], off)):
+                    job = Job(mpich, build, 2, ["programs/latency", *arguments], env, 30).run()
+                    for name, time in times_of(job).items():
+                        times[name + suffix, build].append(time)
+                    if job.status != 0 and build == "gpumem":
+                        passed = report(job, False)
+        print_table(f"MPICH {mpich.version}", times)
+    return passed
+
+
+def against_stock(way: Way, command: list[str], rounds: int) -> bool:
+    passed = True
+    times: dict[tuple[str, str], list[float]] = defaultdict(list)
+    for _ in range(rounds):
+        jobs = {"stock": way.stock_job(2, command, 30), "gpumem": way.job(2, command, 30)}
+        for build, job in jobs.items():
+            for name, time in times_of(job.run()).items():
+                times[name, build].append(time)
+        passed &= is_right(jobs["gpumem"])
+    print_table(way.title, times)
+    return passed
+
+
+def preload_bench(options: argparse.Namespace) -> bool:
+    """Print one-way microseconds with and without `gpumem run`, which take turns."""
+    passed = True
+    for way in (way for way in ways(options, polls=True) if not way.is_relinked):
+        rows = ["host", "small/cudaMalloc", "kept/cudaMalloc", "held/cudaMalloc"]
+        rows += ["queries"] if way.title == "UCX" else []
+        # Stock MPICH fails in each of these.
+        rows += ["new/cudaMalloc", "kept/vmm", "kept/stock-ncclMemAlloc", "kept/ncclMemAlloc"]
+        rows += ["new/ncclMemAlloc", "new/vmm", "held/stock-ncclMemAlloc"]
+        passed &= against_stock(way, ["programs/latency", *rows], options.rounds)
+    return passed
+
+
+def print_over_first(title: str, times: dict[str, float]) -> None:
+    first = next(iter(times.values()), 0)
+    cells = [f"{name} {time:.4g} ({time / first:.2f})" for name, time in times.items()]
+    print(f"{title}: {'; '.join(cells)}", flush=True)
+
+
+def each_way(options: argparse.Namespace, command: list[str], cache: bool = False) -> bool:
+    passed = True
+    for way in ways(options, polls=True):
+        job = way.job(2, command, 30, cache).run()
+        passed &= is_right(job)
+        print_over_first(way.title, times_of(job))
+    return passed
+
+
+def pool_bench(options: argparse.Namespace) -> bool:
+    """A 16 MiB message from stream-ordered memory, over one from a kept `cudaMalloc` buffer."""
+    return each_way(options, ["programs/stream-ordered", "time"])
+
+
+def new_buffers(options: argparse.Namespace) -> bool:
+    """Under `--cache`, a new `cudaMalloc` buffer for each message, over a kept one."""
+    return each_way(options, ["programs/latency", "same/cudaMalloc", "new/cudaMalloc"], cache=True)
+
+
+def halo(options: argparse.Namespace) -> bool:
+    """A step of the halo exchange: stock with kept buffers, then with new ones, then `--cache`."""
+    passed = True
+    stock: dict[str, Job] = {}
+    for way in ways(options, polls=True):
+        if not way.is_relinked:
+            stock["kept by hand"] = way.stock_job(4, ["programs/halo", "keep"], 20).run()
+            stock["stock"] = way.stock_job(4, ["programs/halo"], 10).run()
+        jobs = stock | {"gpumem": way.job(4, ["programs/halo"], 20, cache=True).run()}
+        passed &= is_right(jobs["gpumem"])
+        failures = [f" ({name}: {job.verdict})" for name, job in stock.items() if job.status != 0]
+        times = {name: time for name, job in jobs.items() for time in times_of(job).values()}
+        print_over_first(way.title + "".join(failures), times)
+    return passed
+
+
+def columns(options: argparse.Namespace) -> bool:
+    """The time of one message of a derived datatype, without gpumem and with it."""
+    passed = True
+    for way in (way for way in ways(options, polls=True) if not way.is_relinked):
+        passed &= against_stock(way, ["programs/datatypes", "time"], rounds=1)
+    return passed

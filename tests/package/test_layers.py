@@ -1,0 +1,85 @@
+"""The folders of src/ are layers, in the order of lib.rs, and no imports form a circle."""
+
+import graphlib
+import re
+
+from support import ROOT
+
+SRC = ROOT / "src"
+LAYERS = re.findall(r"^(?:pub )?mod (\w+);", (SRC / "lib.rs").read_text(), re.MULTILINE)
+
+
+def module_of(path):
+    parts = path.relative_to(SRC).with_suffix("").parts
+    return parts[:-1] if parts[-1] == "mod" else parts
+
+
+def product_code(path):
+    code = re.sub(r"//.*", "", path.read_text())
+    return re.split(r"#\[cfg\(test\)\]\nmod tests \{", code)[0]
+
+
+CODE = {
+    module_of(path): product_code(path)
+    for path in SRC.glob("*/**/*.rs")
+    if not {"fuzz", "tests", "model"} & set(module_of(path))
+}
+
+
+def expand(tree):
+    """`a::{b, c::{self, d}}` gives a::b, a::c and a::c::d, as tuples."""
+    while inner := re.search(r"([\w:]+)::\{([^{}]*)\}", tree):
+        items = [f"{inner[1]}::{item.strip()}" for item in inner[2].split(",") if item.strip()]
+        tree = tree.replace(inner[0], ",".join(items))
+    paths = [re.sub(r" as \w+|::self\b|::\*", "", path).strip() for path in tree.split(",")]
+    return [tuple(path.split("::")) for path in paths]
+
+
+def absolute(module, path):
+    if path[0] == "crate":
+        return path[1:]
+    while path[:1] == ("super",):
+        module, path = module[:-1], path[1:]
+    return module + path
+
+
+def uses(module, pattern):
+    trees = re.findall(pattern + r"use ([^;]+);", CODE[module])
+    return [absolute(module, path) for tree in trees for path in expand(tree)]
+
+
+def defining_module(path):
+    """Follows re-exports, so that a name counts for the file that defines it."""
+    module = next(path[:end] for end in range(len(path), 0, -1) if path[:end] in CODE)
+    name = path[len(module) :][:1]
+    for exported in uses(module, "pub "):
+        if name and exported[-1:] == name and exported[: len(module) + 1] in CODE:
+            return defining_module(exported)
+    return module
+
+
+def imports(module):
+    inline = re.findall(r"\b(?:crate|super)(?:::\w+)+", re.sub(r"use [^;]+;", "", CODE[module]))
+    paths = uses(module, r"(?<!pub )\b") + [absolute(module, expand(path)[0]) for path in inline]
+    # driver::sys is another name for a crate.
+    ours = [path for path in paths if path[:1] in CODE and path[:2] != ("driver", "sys")]
+    return {defining_module(path) for path in ours} - {module}
+
+
+def test_only_the_c_api_is_public():
+    assert re.findall(r"^pub mod (\w+);", (SRC / "lib.rs").read_text(), re.MULTILINE) == ["capi"]
+
+
+def test_a_layer_uses_only_those_before_it():
+    edges = [(module, used) for module in CODE for used in imports(module)]
+    assert (("lifecycle", "free"), ("registry", "claim")) in edges
+    assert [(a, b) for a, b in edges if LAYERS.index(b[0]) > LAYERS.index(a[0])] == []
+
+
+def test_no_files_or_folders_form_a_circle():
+    files = {module: imports(module) for module in CODE}
+    graphlib.TopologicalSorter(files).prepare()
+    folders = {}
+    for module, used in files.items():
+        folders.setdefault(module[:2], set()).update({other[:2] for other in used} - {module[:2]})
+    graphlib.TopologicalSorter(folders).prepare()
