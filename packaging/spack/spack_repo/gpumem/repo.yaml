@@ -1,0 +1,3 @@
+repo:
+  namespace: gpumem
+  api: v2.0
