@@ -10,6 +10,11 @@ fn check_known(gpu: &Gpu, context: Handle) -> Status {
     )
 }
 
+fn limit_of_current(gpu: &mut Gpu, limit: u32) -> Status<&mut usize> {
+    let limits = &mut gpu.context(0)?.1.limits;
+    limits.get_mut(limit as usize).ok_or(INVALID_VALUE)
+}
+
 entry_points!(
     #[export(cuDevicePrimaryCtxRetain = 7000)]
     fn retain_primary(gpu: &mut Gpu, out: Out<Handle>, ordinal: i32) -> Status {
@@ -184,6 +189,20 @@ entry_points!(
         gpu.captures.forbid(|capture| capture.context == context)?;
         gpu.wait_for_context(context);
         gpu.fault(context)
+    }
+
+    #[export(cuCtxGetLimit = 3010)]
+    fn get_limit(gpu: &mut Gpu, out: Out<usize>, limit: u32) -> Status {
+        out.set(*limit_of_current(gpu, limit)?)
+    }
+
+    #[export(cuCtxSetLimit = 3010)]
+    fn set_limit(gpu: &mut Gpu, limit: u32, value: usize) -> Status {
+        let memory = gpu.driver.settings.memory;
+        let limit = limit_of_current(gpu, limit)?;
+        ensure(value <= memory, OUT_OF_MEMORY)?;
+        *limit = value;
+        Ok(())
     }
 
     #[export(cuCtxEnablePeerAccess = 4000)]

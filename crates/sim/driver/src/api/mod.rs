@@ -16,6 +16,7 @@ mod pointer;
 mod pool;
 mod process;
 mod stream;
+mod tensor_map;
 mod vmm;
 
 use crate::entry::Entry;
@@ -48,6 +49,7 @@ pub fn entries() -> impl Iterator<Item = &'static Entry> {
         pool::ENTRIES,
         process::ENTRIES,
         stream::ENTRIES,
+        tensor_map::ENTRIES,
         vmm::ENTRIES,
     ];
     subjects.into_iter().flatten().copied()

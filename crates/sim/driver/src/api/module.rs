@@ -14,6 +14,7 @@ fn add(gpu: &mut Gpu, out: Out<Handle>, image: usize, context: Option<Handle>) -
         context,
         globals: Default::default(),
         functions: Default::default(),
+        attributes: Default::default(),
     });
     out.set(module)
 }

@@ -10,6 +10,8 @@ pub struct Context {
     /// Unlike the handle, this changes when a primary context is made again.
     pub id: u64,
     pub flags: u32,
+    /// By `CUlimit`: the stack, the printf FIFO and the device heap.
+    pub limits: [usize; 3],
     /// The contexts whose memory this one's kernels may use.
     pub peers: Vec<Handle>,
     /// An error of queued work, which stays until the context ends.
@@ -33,6 +35,7 @@ impl Context {
             device,
             id: NEXT_ID.fetch_add(1, Relaxed),
             flags,
+            limits: [1024, 8_650_752, 8 << 20],
             peers: Vec::new(),
             fault: Ok(()),
             default_streams: Default::default(),

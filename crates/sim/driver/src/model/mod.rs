@@ -75,6 +75,8 @@ pub struct Module {
     /// Addresses, by context and name.
     pub globals: HashMap<(Handle, &'static str), usize>,
     pub functions: HashMap<String, Handle>,
+    /// The values that were set, by function and `CUfunction_attribute`.
+    pub attributes: HashMap<(Handle, u32), i32>,
 }
 
 #[derive(Default)]
