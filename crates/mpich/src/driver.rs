@@ -4,21 +4,14 @@ use std::ffi::{c_int, c_uint, c_void};
 use std::ptr::null_mut;
 use std::sync::OnceLock;
 
+use gpumem_cuda_types::{CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE, CUDA_SUCCESS};
+
 use crate::abi::{HostFn, Stream};
 use crate::devices;
 use crate::error::{Result, fail};
 use crate::symbol::find;
 
 pub type Code = c_int;
-pub const CUDA_SUCCESS: Code = 0;
-pub const CUDA_ERROR_INVALID_VALUE: Code = 1;
-pub const CUDA_ERROR_NO_DEVICE: Code = 100;
-pub const CUDA_ERROR_INVALID_HANDLE: Code = 400;
-pub const CU_STREAM_PER_THREAD: Stream = 2 as Stream;
-pub const CU_STREAM_WAIT_VALUE_GEQ: c_uint = 0;
-
-const CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE: c_int = 17;
-
 type Context = *mut c_void;
 
 pub struct Driver {

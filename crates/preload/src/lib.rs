@@ -10,7 +10,7 @@ mod search;
 use std::ffi::{CStr, CString, c_char, c_int, c_uint, c_void};
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
-const CUDA_ERROR_NO_DEVICE: c_int = 100;
+use gpumem_cuda_types::CUDA_ERROR_NO_DEVICE;
 
 type Dlopen = unsafe extern "C" fn(*const c_char, c_int) -> *mut c_void;
 

@@ -8,8 +8,10 @@ use std::sync::atomic::{AtomicI32, Ordering};
 use std::thread;
 use std::time::Duration;
 
+use gpumem_cuda_types::{CU_STREAM_WAIT_VALUE_GEQ, CUDA_SUCCESS};
+
 use crate::abi::{HostFn, Stream};
-use crate::driver::{CU_STREAM_WAIT_VALUE_GEQ, CUDA_SUCCESS, Driver, succeeded};
+use crate::driver::{Driver, succeeded};
 use crate::error::{Result, check, guard, null_argument};
 use crate::gpumem::{PointerInfo, gpumem_pointer_query};
 

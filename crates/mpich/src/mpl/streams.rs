@@ -2,11 +2,12 @@
 
 use std::ffi::{c_int, c_void};
 
-use crate::abi::{HostFn, PointerAttr, Stream};
-use crate::driver::{
-    CU_STREAM_PER_THREAD, CUDA_ERROR_INVALID_HANDLE, CUDA_ERROR_INVALID_VALUE,
-    CUDA_ERROR_NO_DEVICE, Driver, succeeded,
+use gpumem_cuda_types::{
+    CU_STREAM_PER_THREAD, CUDA_ERROR_INVALID_HANDLE, CUDA_ERROR_INVALID_VALUE, CUDA_ERROR_NO_DEVICE,
 };
+
+use crate::abi::{HostFn, PointerAttr, Stream};
+use crate::driver::{Driver, succeeded};
 use crate::error::{Result, guard, mpl_call, null_argument, required};
 use crate::pinned::{HostCall, run_host_call};
 
@@ -45,16 +46,11 @@ unsafe extern "C" fn MPL_gpu_stream_is_valid(stream: Stream) -> bool {
 /// Both ranges are valid host or device memory.
 unsafe fn copy(to: *mut c_void, from: *const c_void, size: usize) -> Result {
     let driver = Driver::ready()?;
+    let stream = CU_STREAM_PER_THREAD as Stream;
     // SAFETY: the caller's contract.
     unsafe {
-        succeeded(
-            "cuMemcpyAsync",
-            (driver.copy)(to, from, size, CU_STREAM_PER_THREAD),
-        )?;
-        succeeded(
-            "cuStreamSynchronize",
-            (driver.synchronize)(CU_STREAM_PER_THREAD),
-        )
+        succeeded("cuMemcpyAsync", (driver.copy)(to, from, size, stream))?;
+        succeeded("cuStreamSynchronize", (driver.synchronize)(stream))
     }
 }
 
