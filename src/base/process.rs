@@ -152,25 +152,36 @@ pub fn spawn<F: FnOnce() + Send + 'static>(name: &'static str, body: F) -> Resul
     EXIT_HANDLER.call_once(|| at_exit(wait_for_threads_to_leave_driver));
 
     let argument = Box::into_raw(Box::new((name, body)));
-    // SAFETY: all-zero is a valid signal set; the box goes to the thread, or is dropped if there is none.
-    let code = unsafe {
+    // SAFETY: the box goes to the thread, or is dropped if there is none.
+    unsafe {
+        let thread = create_thread(run::<F>, argument.cast()).map_err(|cause| {
+            drop(Box::from_raw(argument));
+            Error::Limit(format!("cannot start the {name} thread: {cause}"))
+        })?;
+        libc::pthread_detach(thread);
+    }
+    Ok(())
+}
+
+/// Starts a joinable thread with every signal blocked.
+///
+/// # Safety
+/// `run` may be called with `argument` on another thread.
+pub unsafe fn create_thread(
+    run: extern "C" fn(*mut c_void) -> *mut c_void,
+    argument: *mut c_void,
+) -> std::io::Result<libc::pthread_t> {
+    // SAFETY: all-zero is a valid signal set, and the rest is the caller's promise.
+    unsafe {
         let (mut all, mut previous, mut thread) = (std::mem::zeroed(), std::mem::zeroed(), 0);
         libc::sigfillset(&mut all);
         libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut previous);
-        let code = libc::pthread_create(&mut thread, null(), run::<F>, argument.cast());
+        let code = libc::pthread_create(&mut thread, null(), run, argument);
         libc::pthread_sigmask(libc::SIG_SETMASK, &previous, null_mut());
         match code {
-            0 => _ = libc::pthread_detach(thread),
-            _ => drop(Box::from_raw(argument)),
+            0 => Ok(thread),
+            _ => Err(std::io::Error::from_raw_os_error(code)),
         }
-        code
-    };
-    let cause = std::io::Error::from_raw_os_error(code);
-    match code {
-        0 => Ok(()),
-        _ => Err(Error::Limit(format!(
-            "cannot start the {name} thread: {cause}"
-        ))),
     }
 }
 

@@ -29,6 +29,19 @@ pub enum Next {
     WhenRequested,
 }
 
+impl Next {
+    /// Gives the run for memory that is idle once `left` has passed. With zero left, its release
+    /// has failed and must be tried again.
+    pub fn after(left: Option<Duration>) -> Next {
+        match left {
+            Some(Duration::ZERO) => Next::Poll,
+            left => left
+                .and_then(|left| Instant::now().checked_add(left))
+                .map_or(Next::WhenRequested, Next::At),
+        }
+    }
+}
+
 /// What a worker does between requests.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Idle {

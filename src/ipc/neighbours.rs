@@ -154,9 +154,7 @@ fn ask(uuid: &CUuuid) -> usize {
     let own_id = service::running().map_or(0, |service| service.id);
     let asker = IpcHandle::blank(own_id, *uuid);
     let request = Request::new(Operation::ReleaseCaches, &asker, 0);
-    let mut sockets = connect_to_series(uuid);
-    sockets.extend(connect_in_directory(own_id));
-    sockets.retain(|socket| socket::send(socket, &request, None).is_ok());
+    let sockets = send_to_all(&request, uuid, own_id);
     let answer = |socket: &PrivateFd| {
         let (reply, _) = socket::receive_by::<Reply>(socket, deadline).ok()?;
         reply.answer::<u64>().ok()
@@ -190,9 +188,7 @@ fn identify(request: &Request, socket: &Arc<PrivateFd>) -> Result<Then> {
 /// Gives gpumem's handle for the memory that another process's `cuIpcGetMemHandle` named.
 pub fn find_exporter(driver_handle: &[u8; 64]) -> Option<IpcHandle> {
     let request = Request::new(Operation::Identify, &IpcHandle::unchecked(driver_handle), 0);
-    let mut sockets = connect_to_series(&NODE);
-    sockets.extend(connect_in_directory(0));
-    sockets.retain(|socket| socket::send(socket, &request, None).is_ok());
+    let sockets = send_to_all(&request, &NODE, 0);
     let deadline = Instant::now() + PATIENCE;
     let answer = |socket: &PrivateFd| {
         let (reply, _) = socket::receive_by::<Reply>(socket, deadline).ok()?;
@@ -200,6 +196,14 @@ pub fn find_exporter(driver_handle: &[u8; 64]) -> Option<IpcHandle> {
     };
     let found = sockets.iter().find_map(answer);
     found.filter(|handle| !export::is_ours(handle))
+}
+
+/// Gives the sockets on which replies may come.
+fn send_to_all(request: &Request, series: &CUuuid, own_id: u64) -> Vec<PrivateFd> {
+    let mut sockets = connect_to_series(series);
+    sockets.extend(connect_in_directory(own_id));
+    sockets.retain(|socket| socket::send(socket, request, None).is_ok());
+    sockets
 }
 
 fn connect_to_series(uuid: &CUuuid) -> Vec<PrivateFd> {

@@ -99,10 +99,7 @@ fn free_unmapped() -> Next {
     let mut deferred = DEFERRED.lock();
     let still_mapped = export::still_mapped();
     let is_unused = |free: &mut DeferredFree| {
-        let has_passed = |freed_at| {
-            let passed = fence::advance(&alive, |known| known.context == free.context, freed_at);
-            passed.is_ok_and(|passed| freed_at < passed)
-        };
+        let has_passed = |freed_at| fence::has_passed(&alive, free.context, freed_at) == Ok(true);
         !still_mapped.contains(&free.buffer.entry.range.start)
             && free.freed_at.is_none_or(has_passed)
     };

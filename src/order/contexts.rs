@@ -127,6 +127,10 @@ pub fn find(context: Context) -> Option<Known> {
     first(|known| known.context == context)
 }
 
+pub fn find_primary(device: Device) -> Option<Known> {
+    first(|known| known.device == device && known.is_primary)
+}
+
 pub fn first(wanted: impl Fn(&Known) -> bool) -> Option<Known> {
     KNOWN.lock().iter().copied().find(wanted)
 }

@@ -90,6 +90,11 @@ pub fn advance(_: &KeepAlive, chosen: impl Fn(&Known) -> bool, wanted: Epoch) ->
     Ok(passed)
 }
 
+/// Moves the fence in one context, and says whether its work from before `epoch` has ended.
+pub fn has_passed(alive: &KeepAlive, context: Context, epoch: Epoch) -> Result<bool> {
+    Ok(epoch < advance(alive, |known| known.context == context, epoch)?)
+}
+
 impl Marker {
     fn new(context: Context) -> Result<Marker> {
         let _entered = context.enter()?;

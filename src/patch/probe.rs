@@ -8,6 +8,7 @@ use std::ffi::{CStr, c_void};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::*};
 use std::sync::{Arc, OnceLock};
 
+use crate::base::process;
 use crate::driver::sys::CUDA_ERROR_NOT_INITIALIZED;
 
 pub const TRAP_COUNT: usize = 512;
@@ -181,17 +182,12 @@ pub fn run_apart(probes: Vec<Probe>) -> Vec<bool> {
 
     let job: Arc<Job> = Arc::new(probes.into_iter().map(|it| (it, false.into())).collect());
     let shared = Arc::into_raw(job.clone());
-    // SAFETY: all-zero is a valid signal set. `work` takes its argument as the reference that it
-    // is, and with no thread that stays ours.
+    // SAFETY: `work` takes its argument as the reference that it is, and with no thread that
+    // stays ours.
     unsafe {
-        let (mut all, mut previous, mut thread) = (std::mem::zeroed(), std::mem::zeroed(), 0);
-        libc::sigfillset(&mut all);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut previous);
-        let code = libc::pthread_create(&mut thread, std::ptr::null(), work, shared as *mut _);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &previous, std::ptr::null_mut());
-        match code {
-            0 => join_or_leave(thread),
-            _ => drop(Arc::from_raw(shared)),
+        match process::create_thread(work, shared as *mut _) {
+            Ok(thread) => join_or_leave(thread),
+            Err(_) => drop(Arc::from_raw(shared)),
         }
     }
     job.iter()

@@ -62,6 +62,12 @@ codes!(Operation {
     Unmap = 9,
 });
 
+impl Operation {
+    pub fn is_allocation(self) -> bool {
+        matches!(self, Operation::AllocateMiss | Operation::AllocateHit)
+    }
+}
+
 codes!(Source {
     Nccl = 1,
     Malloc = 2,

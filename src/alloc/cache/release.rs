@@ -1,6 +1,6 @@
 //! Gives a cache's blocks back to the driver, or replaces them.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::table::Table;
 use super::{Block, Cache, Taken};
@@ -139,12 +139,9 @@ impl Cache {
             }
         }
         let mut table = self.table();
-        let next_on = |device| match time_left(&table, device) {
-            _ if table.totals(device).pending_bytes > 0 => Next::Poll,
-            Some(Duration::ZERO) => Next::Poll,
-            left => left
-                .and_then(|left| Instant::now().checked_add(left))
-                .map_or(Next::WhenRequested, Next::At),
+        let next_on = |device| match table.totals(device).pending_bytes {
+            0 => Next::after(time_left(&table, device)),
+            _ => Next::Poll,
         };
         let next = table
             .devices()

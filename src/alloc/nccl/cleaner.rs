@@ -75,7 +75,7 @@ impl Cleaner {
         if let Some(zeroer) = place {
             return Ok(zeroer);
         }
-        let known = contexts::first(|known| known.device == self.device && known.is_primary)
+        let known = contexts::find_primary(self.device)
             .or_else(|| contexts::first(|known| known.device == self.device))
             .ok_or_else(|| Error::Unsupported(format!("{} has no context", self.device)))?;
         Ok(place.insert(Zeroer::new(known.context)?))

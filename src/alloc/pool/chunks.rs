@@ -1,7 +1,6 @@
 //! Takes chunks from the driver, keeps spare ones within the budget, and gives them back.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use super::spares::{Backing, Memory};
 use super::state::{State, state};
@@ -232,12 +231,7 @@ fn run_once() -> Next {
     let left = |since| idle.saturating_sub(coarse_time().since(since));
     let left = state.spares.oldest().map(left);
     state.is_scheduled = left.is_some();
-    match left {
-        Some(Duration::ZERO) => Next::Poll,
-        left => left
-            .and_then(|left| Instant::now().checked_add(left))
-            .map_or(Next::WhenRequested, Next::At),
-    }
+    Next::after(left)
 }
 
 struct PoolOwner;

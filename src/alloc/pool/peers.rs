@@ -35,7 +35,7 @@ pub fn link() -> Result<()> {
     let _alive = contexts::keep_alive_soon().ok_or_else(ending)?;
     let (_relaxed, mut links) = (RelaxedCapture::enter()?, LINKS.lock());
     for (peer, device) in pairs {
-        let Some(owner) = contexts::first(|it| it.device == device && it.is_primary) else {
+        let Some(owner) = contexts::find_primary(device) else {
             continue;
         };
         let (owner, mut accessors) = (owner.context, Vec::new());

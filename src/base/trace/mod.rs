@@ -101,10 +101,7 @@ fn capture_caller() {
 /// Record an allocation after it is made, and a free before the address can be handed out again.
 #[cold]
 pub fn record(mut event: Event) {
-    if matches!(
-        event.operation,
-        Operation::AllocateMiss | Operation::AllocateHit
-    ) {
+    if event.operation.is_allocation() {
         event.stack = CALLER.get();
     }
     with_recorder(|recorder| recorder.event(event, LAUNCHES.load(Relaxed)));

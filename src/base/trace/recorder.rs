@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use gpumem_trace_format::{Event, Gap, Operation, OutOfMemory, Record};
+use gpumem_trace_format::{Event, Gap, OutOfMemory, Record};
 
 use super::python::Interpreter;
 use super::stacks::Stacks;
@@ -65,10 +65,7 @@ impl Recorder {
     }
 
     pub fn event(&mut self, event: Event, launches: u64) {
-        if matches!(
-            event.operation,
-            Operation::AllocateMiss | Operation::AllocateHit
-        ) {
+        if event.operation.is_allocation() {
             let may_be_reused = |(_, free): &mut (u32, Event)| {
                 let end = |event: &Event| event.address + event.size;
                 free.device == event.device

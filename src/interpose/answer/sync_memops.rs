@@ -70,7 +70,7 @@ fn flag_context() -> Result<bool> {
         return Ok(false);
     };
     let (now, deadline) = (fence::now(), Instant::now() + PATIENCE);
-    while now >= fence::advance(&alive, |known| known.context == context, now)? {
+    while !fence::has_passed(&alive, context, now)? {
         if Instant::now() >= deadline {
             return Ok(false);
         }

@@ -97,12 +97,8 @@ fn is_ended_primary(known: &contexts::Known) -> bool {
     known.is_primary && retry_once(|| Context::is_primary_active(known.device)) != Ok(true)
 }
 
-fn primary_of(device: Device) -> Option<contexts::Known> {
-    contexts::first(|known| known.device == device && known.is_primary)
-}
-
 pub fn reset_primary(call: &Call<cuDevicePrimaryCtxReset>) -> i32 {
-    match primary_of(call.arguments.0) {
+    match contexts::find_primary(call.arguments.0) {
         Some(known) => code_of(destroy_context(known.context, || call.try_forward())),
         None => call.forward(),
     }
@@ -112,7 +108,7 @@ pub fn reset_primary(call: &Call<cuDevicePrimaryCtxReset>) -> i32 {
 pub fn release_primary(call: &Call<cuDevicePrimaryCtxRelease>) -> i32 {
     code_of(may_destroy_contexts(|| {
         call.try_forward()?;
-        let ended = primary_of(call.arguments.0).filter(is_ended_primary);
+        let ended = contexts::find_primary(call.arguments.0).filter(is_ended_primary);
         Ok(ended.iter().map(|known| known.context).collect())
     }))
 }

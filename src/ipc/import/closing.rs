@@ -153,9 +153,7 @@ fn try_closing_malloc(held_back: &mut Option<WriteGuard<'static, ()>>) -> Attemp
     }
     *held_back = held_back.take().or_else(launches::hold_back);
     idle.retain(|&context| {
-        let now = fence::now();
-        let passed = || fence::advance(&alive, |known| known.context == context, now);
-        held_back.is_some() && passed().is_ok_and(|passed| now < passed)
+        held_back.is_some() && fence::has_passed(&alive, context, fence::now()) == Ok(true)
     });
     if idle.is_empty() {
         return Attempt::Busy;

@@ -11,7 +11,7 @@ use super::reader::{Ending, Reader, Timed};
 use super::site::Site;
 use super::stacks::CallStack;
 use super::symbols::Symbols;
-use crate::format::{Cause, Gap, Operation, OutOfMemory, Process, Record};
+use crate::format::{Cause, Gap, OutOfMemory, Process, Record};
 use crate::text;
 
 /// A trace's first failures are kept, and its last.
@@ -173,10 +173,7 @@ impl Summary {
                     break;
                 }
                 Record::Event { thread, event, .. } => {
-                    if matches!(
-                        event.operation,
-                        Operation::AllocateMiss | Operation::AllocateHit
-                    ) {
+                    if event.operation.is_allocation() {
                         last_allocation = time;
                     }
                     let timed = Timed {
