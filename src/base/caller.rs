@@ -1,11 +1,12 @@
 //! Finds out from the stack on whose behalf the driver was called.
 
 use std::ffi::{CStr, c_void};
+use std::ops::ControlFlow::{self, Break, Continue};
 
 use super::libraries::Listing;
-use super::objects::{self, Library, Object};
+use super::objects::{self, Library};
 use super::sync::{Map, Mutex, Rank};
-use super::unwind::Unwinder;
+use super::unwind::{Frame, Unwinder};
 
 /// A library may call through one other, such as a transport or a wrapper.
 const OBJECTS_TO_ASK: usize = 2;
@@ -14,67 +15,69 @@ const MAX_FRAMES: usize = 64;
 #[derive(Default)]
 struct State {
     unwinder: Unwinder,
+    /// The kind of each of the unwinder's libraries that has been on a stack.
+    kinds: Vec<Option<Library>>,
     /// Whether the function with this call is one of UCX's memory queries.
     is_query: Map<usize, bool>,
 }
 
 static LISTING: Listing = Listing::new();
-static STATE: Mutex<Option<State>> = Mutex::new(Rank::Leaf, None);
+static STATE: Mutex<Option<State>> = Mutex::new(Rank::Caller, None);
 
-/// Gives the calls beyond gpumem's and CUDA's own, innermost first, each with its object.
-fn calls() -> impl Iterator<Item = (usize, Object)> {
-    let (loaded, mut frames) = (LISTING.list_if_changed(), Vec::with_capacity(MAX_FRAMES));
+/// Shows `visit` the frames beyond gpumem's and CUDA's own, innermost first. An MPI comes here for
+/// each message, so the stack is read only as far as `visit` needs.
+fn walk(mut visit: impl FnMut(Frame, Library) -> ControlFlow<()>) {
+    let loaded = LISTING.list_if_changed();
     let mut state = STATE.lock();
     let state = state.get_or_insert_default();
     if let Some(libraries) = loaded.and_then(|loaded| LISTING.put_into_use(loaded)) {
+        state.kinds = vec![None; libraries.len()];
         state.unwinder.set_libraries(libraries);
         state.is_query.clear();
     }
-    state.unwinder.walk(MAX_FRAMES, &mut frames);
-    let libraries = &state.unwinder.libraries;
-    let call = |(index, offset): (usize, u64)| libraries[index].bias + offset as usize - 1;
-    let calls: Vec<usize> = frames.into_iter().map(call).collect();
-    let mut last = None::<Object>;
-    let with_object = move |code| {
-        let same = last.take().filter(|last| last.addresses.contains(&code));
+    state.unwinder.walk(MAX_FRAMES, |frame| {
+        let kind = &mut state.kinds[frame.library];
         // SAFETY: the code is on this thread's stack.
-        last = same.or_else(|| unsafe { objects::containing(code) });
-        Some((code, last.clone()?))
-    };
-    let all = calls.into_iter().map_while(with_object);
-    all.filter(|(_, object)| object.library != Library::Relay)
+        *kind = kind.or_else(|| unsafe { objects::library_at(frame.call) });
+        match *kind {
+            None => Break(()),
+            Some(Library::Relay) => Continue(()),
+            Some(kind) => visit(frame, kind),
+        }
+    });
 }
 
 /// Gives `None` if the stack cannot be read that far.
 pub fn identify() -> Option<Library> {
-    let (mut found, mut last, mut asked) = (None, 0, 0);
-    for (_, object) in calls() {
-        found = Some(object.library);
-        asked += usize::from(std::mem::replace(&mut last, object.addresses.start) != last);
-        if object.library != Library::Other || asked == OBJECTS_TO_ASK {
-            break;
+    let (mut found, mut last, mut asked) = (None, None, 0);
+    walk(|frame, kind| {
+        found = Some(kind);
+        asked += usize::from(last.replace(frame.library) != Some(frame.library));
+        match kind == Library::Other && asked < OBJECTS_TO_ASK {
+            true => Continue(()),
+            false => Break(()),
         }
-    }
+    });
     found
 }
 
 /// Whether the call comes from the part of UCX that works out what to register with a network card.
 pub fn is_ucx_memory_query() -> bool {
-    let mut first = None;
-    let in_first = |(_, object): &(usize, Object)| {
-        *first.get_or_insert(object.addresses.start) == object.addresses.start
-    };
-    calls().take_while(in_first).any(|(code, _)| {
-        let known = STATE
-            .lock()
-            .get_or_insert_default()
-            .is_query
-            .get(&code)
-            .copied();
+    let (mut first, mut calls) = (None, Vec::new());
+    walk(|frame, _| {
+        if *first.get_or_insert(frame.library) != frame.library {
+            return Break(());
+        }
+        calls.push(frame.call);
+        Continue(())
+    });
+    // `dladdr` takes the loader's lock, so it is called under none of ours.
+    calls.into_iter().any(|code| {
+        let known = (STATE.lock().as_ref()).and_then(|state| state.is_query.get(&code).copied());
         known.unwrap_or_else(|| {
             let is_query = is_in_memory_query(code);
-            STATE
-                .lock()
+            let mut state = STATE.lock();
+            state
                 .get_or_insert_default()
                 .is_query
                 .insert(code, is_query);

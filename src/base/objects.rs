@@ -25,10 +25,9 @@ pub enum Library {
     Other,
 }
 
-#[derive(Debug, Clone)]
-pub struct Object {
-    pub addresses: Range<usize>,
-    pub library: Library,
+struct Object {
+    addresses: Range<usize>,
+    library: Library,
 }
 
 struct Known {
@@ -49,7 +48,7 @@ static KNOWN: Mutex<Known> = Mutex::new(
 ///
 /// # Safety
 /// The code at `address` is on this thread's stack, so that it stays loaded.
-pub unsafe fn containing(address: usize) -> Option<Object> {
+pub unsafe fn library_at(address: usize) -> Option<Library> {
     let unloads = loaded::find(|record| Some(record.unloads()))?;
     let mut known = KNOWN.lock();
     if std::mem::replace(&mut known.unloads, unloads) != unloads {
@@ -57,7 +56,7 @@ pub unsafe fn containing(address: usize) -> Option<Object> {
     }
     let mut all = known.objects.iter();
     if let Some(object) = all.find(|object| object.addresses.contains(&address)) {
-        return Some(object.clone());
+        return Some(object.library);
     }
     drop(known);
     let layout = |record: &Record| {
@@ -75,12 +74,9 @@ pub unsafe fn containing(address: usize) -> Option<Object> {
         std::slice::from_raw_parts(range.start as *const u8, range.len())
     };
     let constants: Vec<&[u8]> = segments.iter().map(bytes).collect();
-    let object = Object {
-        addresses,
-        library: classify(&path, &constants),
-    };
-    KNOWN.lock().objects.push(object.clone());
-    Some(object)
+    let library = classify(&path, &constants);
+    KNOWN.lock().objects.push(Object { addresses, library });
+    Some(library)
 }
 
 /// Gives what follows the words. They are joined here so that gpumem itself does not hold the text.
@@ -162,7 +158,7 @@ mod tests {
     #[test]
     fn a_program_that_holds_gpumem_is_no_other_library() {
         // SAFETY: the test's own code stays loaded.
-        let own = unsafe { containing(classify as *const () as usize) };
-        assert_eq!(own.map(|own| own.library), Some(Library::Other));
+        let own = unsafe { library_at(classify as *const () as usize) };
+        assert_eq!(own, Some(Library::Other));
     }
 }

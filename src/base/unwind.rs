@@ -3,7 +3,7 @@
 //! The C library's unwinder parses each frame's rule again at every call, and follows a wrong rule
 //! into a crash. `framehop` caches the rules, and reads the stack only through us.
 
-use std::ops::Range;
+use std::ops::{ControlFlow, Range};
 
 use framehop::{ExplicitModuleSectionInfo, FrameAddress, Module, Unwinder as _};
 
@@ -17,6 +17,16 @@ const CACHES: usize = 16;
 const MAX_STACK_BYTES: u64 = 1 << 30;
 
 type Registers = framehop::UnwindRegsNative;
+
+#[derive(Clone, Copy)]
+pub struct Frame {
+    /// This is an index into [`Unwinder::libraries`].
+    pub library: usize,
+    /// This address lies within the call instruction.
+    pub call: usize,
+    /// The return address, as the library's file has it.
+    pub offset: u64,
+}
 
 #[derive(Default)]
 pub struct Unwinder {
@@ -36,9 +46,9 @@ impl Unwinder {
         self.libraries = libraries;
     }
 
-    /// Appends up to `most` return addresses, each as its library's index and an offset.
+    /// Shows `visit` up to `most` frames, innermost first.
     #[inline(never)]
-    pub fn walk(&mut self, most: usize, frames: &mut Vec<(usize, u64)>) {
+    pub fn walk(&mut self, most: usize, mut visit: impl FnMut(Frame) -> ControlFlow<()>) {
         let (here, mut registers) = registers(self.tables.max_known_code_address());
         let (bottom, stack) = (registers.sp(), thread_stack());
         let mut readable_page = None;
@@ -74,14 +84,19 @@ impl Unwinder {
                     .libraries
                     .partition_point(|library| library.range.end <= call);
             }
-            match self
-                .libraries
-                .get(index)
-                .filter(|library| library.range.contains(&call))
-            {
-                Some(library) => frames.push((index, address.address() - library.bias as u64)),
+            let Some(library) = (self.libraries.get(index)).filter(|it| it.range.contains(&call))
+            else {
                 // Code that was made at run time is stepped over by its frame pointer, if it has one.
-                None => index = 0,
+                index = 0;
+                continue;
+            };
+            let frame = Frame {
+                library: index,
+                call,
+                offset: address.address() - library.bias as u64,
+            };
+            if visit(frame).is_break() {
+                return;
             }
         }
     }

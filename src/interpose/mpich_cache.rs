@@ -29,7 +29,7 @@ fn users_value() -> Option<(String, String)> {
 /// `reader` is a return address on this thread's stack.
 pub unsafe fn value_for(reader: usize) -> Option<&'static CStr> {
     // SAFETY: the caller's promise.
-    let Library::Mpich(off) = unsafe { objects::containing(reader) }?.library else {
+    let Library::Mpich(off) = unsafe { objects::library_at(reader) }? else {
         return None;
     };
     let can_answer = settings().intercept && !matches!(PATCHED.get(), Some(Err(_)));

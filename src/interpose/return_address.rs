@@ -46,7 +46,7 @@ extern "C" fn note(a: usize, b: usize, c: usize, from: usize, frame: usize, stac
 pub fn is_ucx_hook() -> bool {
     let [from, outer] = RETURNS.get();
     // SAFETY: each is a return address of this call, or in no library.
-    let library_at = |code| unsafe { objects::containing(code) }.map(|object| object.library);
+    let library_at = |code| unsafe { objects::library_at(code) };
     match library_at(from) {
         Some(Library::Relay) => library_at(outer) == Some(Library::UcxHooks),
         library => library == Some(Library::UcxHooks),

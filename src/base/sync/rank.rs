@@ -32,6 +32,7 @@ pub enum Rank {
     ImportedRanges,
     AddressSpace,
     Registry,
+    Caller,
     /// No other lock of the ranks above is taken under it.
     Leaf,
     Probe,

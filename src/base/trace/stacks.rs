@@ -1,5 +1,7 @@
 //! Gives each distinct stack, frame and binary an id, and writes each once, before its first use.
 
+use std::ops::ControlFlow;
+
 use gpumem_trace_format::{
     Binary, MAX_BINARIES, MAX_DEPTH, MAX_FRAMES, MAX_STACKS, NativeFrame, Record, Stack,
 };
@@ -44,7 +46,10 @@ impl Stacks {
             self.unwinder.set_libraries(libraries);
         }
         self.addresses.clear();
-        self.unwinder.walk(MAX_DEPTH + 1, &mut self.addresses);
+        self.unwinder.walk(MAX_DEPTH + 1, |frame| {
+            self.addresses.push((frame.library, frame.offset));
+            ControlFlow::Continue(())
+        });
         self.identify(python, out).unwrap_or(0)
     }
 
