@@ -119,8 +119,9 @@ pub extern "C" fn MPL_gpu_query_pointer_attr(
     }
 }
 
+/// As a C function it cannot unwind, so the warm path jumps here and saves no registers.
 #[inline(never)]
-fn query_slowly(ptr: *const c_void, attr: Option<&mut MPL_pointer_attr_t>) -> c_int {
+extern "C" fn query_slowly(ptr: *const c_void, attr: Option<&mut MPL_pointer_attr_t>) -> c_int {
     result("MPL_gpu_query_pointer_attr", || {
         let attr = required(attr, "attr")?;
         // MPICH mostly ignores a failure, and would go by whatever its stack held.

@@ -62,8 +62,12 @@ pub extern "C" fn gpumem_pointer_query(
     }
 }
 
+/// As a C function it cannot unwind, so the warm path jumps here and saves no registers.
 #[inline(never)]
-fn query_slowly(ptr: *const c_void, info: Option<&mut gpumem_pointer_info_t>) -> gpumem_status_t {
+extern "C" fn query_slowly(
+    ptr: *const c_void,
+    info: Option<&mut gpumem_pointer_info_t>,
+) -> gpumem_status_t {
     status("gpumem_pointer_query", || {
         *required(info, "info")? = info_of(ptr, shared::locate(ptr)?);
         Ok(())

@@ -241,8 +241,9 @@ impl MappingCache {
         self.by_base.contains_key(&base)
     }
 
+    #[inline(always)]
     pub fn expects_late_unmap(&self, base: usize) -> bool {
-        self.late_unmaps.contains_key(&base)
+        !self.late_unmaps.is_empty() && self.late_unmaps.contains_key(&base)
     }
 
     /// Ends one use of the mapping at `base`, or gives `None` if it has none.
