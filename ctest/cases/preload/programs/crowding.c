@@ -244,6 +244,16 @@ static void use_slots_in_a_capture(void)
     REQUIRE(cudaStreamDestroy(captured));
 }
 
+/* On a large card most of the random sizes would be too large for the caches, and slow. */
+static void take_all_but(size_t wanted)
+{
+    void *rest;
+    if (capacity > wanted) {
+        REQUIRE(cudaMalloc(&rest, capacity - wanted));
+        capacity = wanted;
+    }
+}
+
 static void trim(void)
 {
     REQUIRE(GPUMEM(gpumem_trim) != NULL ? GPUMEM(gpumem_trim)() : 0);
@@ -275,6 +285,7 @@ int main(int argc, char **argv)
     slack = total / 256;
     /* Runs may start with slightly different amounts, and must still make the same choices. */
     capacity = capacity / (slack / 2) * (slack / 2);
+    take_all_but(in_pages(total / 16 + ((size_t)8 << 30)));
 
     for (long step = atol(argv[2]); step > 0; step--) {
         (below(25) == 0 ? rare[below(5)] : use_slot)();
