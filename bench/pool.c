@@ -98,9 +98,11 @@ static double among_live_blocks(size_t count)
     return time_each(replace_one, NULL);
 }
 
-#define SUBJECTS(measure)                                          \
+/* With no MPI loaded, the default leaves these calls to the driver and only follows them. */
+#define SUBJECTS(measure)                                           \
     .subjects = {{"stock", "the driver", &without_gpumem, measure}, \
-                 {"gpumem", "GPUMEM_POOL=on", &with_pool, measure}}
+                 {"gpumem", "GPUMEM_POOL=on", &with_pool, measure}, \
+                 {"gpumem", "preloaded, no MPI", &with_preload_cache, measure}}
 
 #define PAIRS(place, id, text, measure)                                                            \
     BENCHMARK(measure, .order = place, .name = id, .unit = "ns", .argument_unit = "bytes",         \

@@ -64,7 +64,7 @@ def against_stock(way: Way, command: list[str], rounds: int) -> bool:
 def preload_bench(options: argparse.Namespace) -> bool:
     """Print one-way microseconds with and without `gpumem run`, which take turns."""
     passed = True
-    for way in (way for way in ways(options, polls=True) if not way.is_relinked):
+    for way in (way for way in ways(options, timed=True) if not way.is_relinked):
         rows = ["host", "small/cudaMalloc", "kept/cudaMalloc", "held/cudaMalloc"]
         rows += ["queries"] if way.title == "UCX" else []
         # Stock MPICH fails in each of these.
@@ -82,7 +82,7 @@ def print_over_first(title: str, times: dict[str, float]) -> None:
 
 def each_way(options: argparse.Namespace, command: list[str], cache: bool = False) -> bool:
     passed = True
-    for way in ways(options, polls=True):
+    for way in ways(options, timed=True):
         job = way.job(2, command, 30, cache).run()
         passed &= is_right(job)
         print_over_first(way.title, times_of(job))
@@ -103,7 +103,7 @@ def halo(options: argparse.Namespace) -> bool:
     """A step of the halo exchange: stock with kept buffers, then with new ones, then `--cache`."""
     passed = True
     stock: dict[str, Job] = {}
-    for way in ways(options, polls=True):
+    for way in ways(options, timed=True):
         if not way.is_relinked:
             stock["kept by hand"] = way.stock_job(4, ["programs/halo", "keep"], 20).run()
             stock["stock"] = way.stock_job(4, ["programs/halo"], 10).run()
@@ -118,6 +118,6 @@ def halo(options: argparse.Namespace) -> bool:
 def columns(options: argparse.Namespace) -> bool:
     """The time of one message of a derived datatype, without gpumem and with it."""
     passed = True
-    for way in (way for way in ways(options, polls=True) if not way.is_relinked):
+    for way in (way for way in ways(options, timed=True) if not way.is_relinked):
         passed &= against_stock(way, ["programs/datatypes", "time"], rounds=1)
     return passed

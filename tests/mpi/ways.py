@@ -10,6 +10,8 @@ WITH_CACHE = ["gpumem", "run", "--cache", "--"]
 PRELOADED = ["gpumem", "run", "--"]
 OVER_UCX = {"OMPI_MCA_pml": "ucx", "OMPI_MCA_btl": "self"}
 OVER_SMCUDA = {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,smcuda", "OMPI_MCA_osc": "^ucx"}
+# UCX otherwise exports and closes a dma-buf for each buffer that is new to it.
+NO_DMABUF = {"UCX_CUDA_COPY_DMABUF": "no"}
 CUDA_FIRST = {"CUDA_BEFORE_MPI": "1"}
 
 
@@ -29,12 +31,14 @@ class Way:
         return Job(self.mpi, "stock", ranks, command, self.env, timeout)
 
 
-def ways(options: argparse.Namespace, polls: bool = False) -> list[Way]:
-    """With `polls`, Open MPI waits as it does by default, which needs a core for each rank."""
-    yields = {"OMPI_MCA_mpi_yield_when_idle": "false"} if polls and not options.sim else {}
+def ways(options: argparse.Namespace, timed: bool = False) -> list[Way]:
+    """With `timed`, Open MPI waits as it does by default, which needs a core for each rank."""
+    yields = {"OMPI_MCA_mpi_yield_when_idle": "false"} if timed and not options.sim else {}
     found = []
     for mpi in options.openmpi or []:
         found += [Way("UCX", mpi, OVER_UCX | yields)]
+        if timed:
+            found += [Way("UCX, UCX_CUDA_COPY_DMABUF=no", mpi, OVER_UCX | NO_DMABUF | yields)]
         found += [Way("smcuda", mpi, OVER_SMCUDA | CUDA_FIRST | yields)]
     for mpi in options.mpich or []:
         title = f"MPICH {mpi.version}{' over UCX' if mpi.is_on_ucx else ''}"
