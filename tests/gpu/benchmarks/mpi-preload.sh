@@ -1,4 +1,4 @@
 # Unmodified MPI libraries, with and without `gpumem run`.
-# timeout: 120
+# timeout: 240
 needs_open_mpi
-run_mpi --rounds 1 preload-bench
+run_mpi preload-bench
