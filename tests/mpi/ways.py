@@ -42,7 +42,9 @@ def ways(options: argparse.Namespace, timed: bool = False) -> list[Way]:
         found += [Way("smcuda", mpi, OVER_SMCUDA | CUDA_FIRST | yields)]
     for mpi in options.mpich or []:
         title = f"MPICH {mpi.version}{' over UCX' if mpi.is_on_ucx else ''}"
-        found += [Way(title, mpi, {}), Way(f"relinked {title}", mpi, {}, is_relinked=True)]
+        # With no `gpumem run`, UCX opens handles in the driver and not in gpumem.
+        relinked = {"MPI_MAPS_BY_ITSELF": "1"} if mpi.is_on_ucx else {}
+        found += [Way(title, mpi, {}), Way(f"relinked {title}", mpi, relinked, is_relinked=True)]
     return found
 
 
