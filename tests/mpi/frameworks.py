@@ -84,7 +84,7 @@ def main():
     try:
         run(gpu, MPI.COMM_WORLD)
         mapped = MPI.COMM_WORLD.allreduce(maps())
-        assert mapped > 0 or "MPI_MAPS_BY_ITSELF" in os.environ
+        assert mapped == 0 if "MPI_MAPS_BY_ITSELF" in os.environ else mapped > 0
     except BaseException:
         sys.excepthook(*sys.exc_info())
         MPI.COMM_WORLD.Abort(1)
