@@ -66,6 +66,11 @@ impl StreamRef {
         cuStreamSynchronize(self)
     }
 
+    /// Needs [`RelaxedCapture`], and invalidates a capture on this stream.
+    pub fn is_idle(self) -> Result<bool> {
+        is_ready(cuStreamQuery(self))
+    }
+
     /// True for an invalidated capture too, until it is ended.
     pub fn is_capturing(self) -> Result<bool> {
         let status = output(|status| cuStreamIsCapturing(self.0, status))?;
@@ -132,10 +137,6 @@ impl Event {
         cuEventRecord(self.0, stream.0)
     }
 
-    pub fn until_context_ends(self) -> LastingEvent {
-        LastingEvent(std::mem::ManuallyDrop::new(self).0)
-    }
-
     /// Completes with the work on all of the context's streams. Invalidates any capture there.
     pub fn record_context(&self, context: Context) -> Result<()> {
         cuCtxRecordEvent(context, self.0)
@@ -152,14 +153,24 @@ impl Event {
 pub struct LastingEvent(usize);
 
 impl LastingEvent {
+    pub fn new(context: Context) -> Result<LastingEvent> {
+        let _entered = context.enter()?;
+        Ok(LastingEvent(std::mem::ManuallyDrop::new(Event::new()?).0))
+    }
+
     #[inline]
     pub fn record(self, stream: StreamRef) -> Result<()> {
         cuEventRecord(self.0, stream.0)
     }
 
+    /// As [`Event::record_context`].
+    pub fn record_context(self, context: Context) -> Result<()> {
+        cuCtxRecordEvent(context, self.0)
+    }
+
     /// Makes the context's later work wait for its earlier work. Invalidates any capture there.
     pub fn order_context(self, context: Context) -> Result<()> {
-        cuCtxRecordEvent(context, self.0)?;
+        self.record_context(context)?;
         cuCtxWaitEvent(context, self.0)
     }
 
@@ -219,7 +230,7 @@ impl Milestone {
     /// `None` if the stream has no work left. `context` is current, and is the stream's.
     pub fn unless_idle(stream: StreamRef, context: Context) -> Result<Option<Milestone>> {
         let _relaxed = RelaxedCapture::enter()?;
-        if is_ready(cuStreamQuery(stream))? {
+        if stream.is_idle()? {
             return Ok(None);
         }
         let lifetime = Lifetime::of(context)?;

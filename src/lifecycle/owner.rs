@@ -42,8 +42,10 @@ pub trait Owner: Sync {
     /// GPU work.
     fn shrink(&self, device: Device, bytes: usize);
 
-    /// Waits for work that stock would have waited for at a free, so that its memory can go.
-    fn wait_for_skipped_work(&self, _: Device) {}
+    /// An allocation of `_size` bytes has failed. If stock would have had the memory that unfinished
+    /// work keeps this owner from giving back, it waits for that work. `_retry` shrinks the owners,
+    /// repeats the allocation, and says whether that has ended the need.
+    fn wait_for_work(&self, _: Device, _size: usize, _retry: &mut dyn FnMut() -> bool) {}
 
     /// The bytes that the device would gain if it shrank to nothing. It takes constant time.
     fn cached_bytes(&self, device: Device) -> usize;

@@ -131,8 +131,16 @@ pub fn try_remedies<T>(request: Request, mut allocate: impl FnMut() -> Result<T>
         release_caches_on(device);
         outcome = allocate();
     }
+    for owner in owner::all() {
+        if is_short(&outcome) {
+            owner.wait_for_work(device, request.size, &mut || {
+                release_caches_on(device);
+                outcome = allocate();
+                !is_short(&outcome)
+            });
+        }
+    }
     if is_short(&outcome) && cached_bytes(device) > 0 {
-        owner::all().for_each(|owner| owner.wait_for_skipped_work(device));
         release_caches_on(device);
         outcome = allocate();
     }

@@ -12,7 +12,7 @@ use crate::base::error::{Result, retry_once};
 use crate::base::program;
 use crate::base::sync::{Mutex, Rank};
 use crate::driver::Context;
-use crate::driver::stream::{Event, LastingEvent, RelaxedCapture};
+use crate::driver::stream::{LastingEvent, RelaxedCapture};
 use crate::patch::{self, Trust};
 
 static LAST: Mutex<Option<(Context, LastingEvent)>> = Mutex::new(Rank::Fence, None);
@@ -29,10 +29,7 @@ pub fn insert(context: Context) -> Option<Epoch> {
     let record_and_wait = || -> Result<Epoch> {
         let event = match *last {
             Some((_, event)) => event,
-            None => {
-                let _entered = context.enter()?;
-                last.insert((context, Event::new()?.until_context_ends())).1
-            }
+            None => last.insert((context, LastingEvent::new(context)?)).1,
         };
         let epoch = fence::tick();
         event.order_context(context).map(|()| epoch)

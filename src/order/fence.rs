@@ -3,14 +3,15 @@
 //! A free only reads a clock. Later, one event is recorded in each context, which covers every free
 //! since the last; so the cost does not grow with the number of frees.
 
+use std::collections::hash_map::Entry;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use super::captures;
 use super::contexts::{self, KeepAlive, Known};
-use crate::base::error::{Error, Result};
+use crate::base::error::{Error, Result, retry_once};
 use crate::base::sync::{CachePadded, Map, Mutex, Rank, get_or_try_init, new_map};
-use crate::driver::stream::{CONTEXT_EVENTS_SINCE, Event, RelaxedCapture};
+use crate::driver::stream::{CONTEXT_EVENTS_SINCE, Event, LastingEvent, RelaxedCapture};
 use crate::driver::{self, Context};
 use crate::patch::{self, Trust};
 
@@ -22,6 +23,8 @@ struct Marker {
     in_flight: Option<Epoch>,
     /// Work submitted before this has ended.
     passed: Epoch,
+    /// It follows the work that the last free did not wait for, and none that came later.
+    skipped: Option<LastingEvent>,
 }
 
 struct Markers {
@@ -81,11 +84,7 @@ pub fn advance(_: &KeepAlive, chosen: impl Fn(&Known) -> bool, wanted: Epoch) ->
     scratch.clear();
     contexts::collect(chosen, scratch);
     for &context in scratch.iter() {
-        let marker = match by_context.entry(context) {
-            std::collections::hash_map::Entry::Occupied(known) => known.into_mut(),
-            std::collections::hash_map::Entry::Vacant(new) => new.insert(Marker::new(context)?),
-        };
-        passed = passed.min(marker.advance(context, wanted)?);
+        passed = passed.min(marker_of(by_context, context)?.advance(context, wanted)?);
     }
     Ok(passed)
 }
@@ -95,6 +94,42 @@ pub fn has_passed(alive: &KeepAlive, context: Context, epoch: Epoch) -> Result<b
     Ok(epoch < advance(alive, |known| known.context == context, epoch)?)
 }
 
+/// Call this in place of a free's wait for the chosen contexts. It gives the free's epoch, or `None`
+/// if the free must wait after all.
+pub fn skip_wait(chosen: impl Fn(&Known) -> bool) -> Option<Epoch> {
+    let _alive = contexts::keep_alive()?;
+    let Markers {
+        by_context,
+        scratch,
+    } = &mut *MARKERS.lock();
+    scratch.clear();
+    contexts::collect(chosen, scratch);
+    let record = |&context: &Context| marker_of(by_context, context)?.record_skipped(context);
+    captures::while_none(|| scratch.iter().try_for_each(record))?.ok()?;
+    Some(now())
+}
+
+/// Makes up for the skipped waits from before any epoch below the result. Unlike a wait for the
+/// fence it takes in no later work, which could be waiting for this thread.
+pub fn wait_for_skipped(_: &KeepAlive, chosen: impl Fn(&Known) -> bool) -> Result<Epoch> {
+    let (epoch, mut listed) = (tick(), Vec::new());
+    contexts::collect(chosen, &mut listed);
+    let _relaxed = RelaxedCapture::enter()?;
+    let skipped = |context| MARKERS.lock().by_context.get(&context)?.skipped;
+    for event in listed.into_iter().filter_map(skipped) {
+        retry_once(|| event.synchronize())?;
+    }
+    Ok(epoch)
+}
+
+#[inline]
+fn marker_of(all: &mut Map<Context, Marker>, context: Context) -> Result<&mut Marker> {
+    Ok(match all.entry(context) {
+        Entry::Occupied(known) => known.into_mut(),
+        Entry::Vacant(new) => new.insert(Marker::new(context)?),
+    })
+}
+
 impl Marker {
     fn new(context: Context) -> Result<Marker> {
         let _entered = context.enter()?;
@@ -102,7 +137,16 @@ impl Marker {
             event: Event::new()?,
             in_flight: None,
             passed: Epoch(0),
+            skipped: None,
         })
+    }
+
+    fn record_skipped(&mut self, context: Context) -> Result<()> {
+        let event = match self.skipped {
+            Some(event) => event,
+            None => *self.skipped.insert(LastingEvent::new(context)?),
+        };
+        event.record_context(context)
     }
 
     fn advance(&mut self, context: Context, wanted: Epoch) -> Result<Epoch> {

@@ -55,18 +55,61 @@ CASE(a_block_whose_fence_does_not_pass_is_released)
 static void work_for_a_while(void *unused)
 {
     (void)unused;
-    sleep_ms(200);
+    sleep_ms(1500);
 }
 
-/* Stock would have waited in the free, and then have had the memory. */
-CASE(a_full_device_waits_for_the_work_that_a_free_did_not, .exclusive = true,
-     .env = {"GPUMEM_MALLOC_WAIT=off"})
+/* Stock would have waited in the free, and then have had the memory. It would not have waited for
+ * the gate, which closes after the free. */
+static void take_what_a_free_did_not_wait_for(size_t size, bool in_a_capture)
 {
-    char *ptr = cuda_alloc(CACHED);
-    size_t wanted = free_device_bytes() + CACHED / 2;
-    CHECK_OK(cudaLaunchHostFunc(new_stream(), work_for_a_while, NULL));
+    struct gate gate;
+    cudaGraph_t graph;
+    cudaStream_t stream = new_stream(), captured = new_stream();
+    char *ptr = cuda_alloc(size);
+    CHECK_OK(cudaLaunchHostFunc(stream, work_for_a_while, NULL));
+    /* The fence is then under way, and its next event comes after the gate. */
+    cached_block(KIB);
+    cuda_alloc(KIB);
+    size_t wanted = free_device_bytes() + size / 4;
     CHECK_OK(cudaFree(ptr));
+    CHECK_EQ(cudaStreamQuery(stream), cudaErrorNotReady);
+    gate_close(&gate);
+    CHECK_OK(in_a_capture ? cudaStreamBeginCapture(captured, cudaStreamCaptureModeRelaxed) : 0);
     cuda_alloc(wanted);
+    CHECK_OK(in_a_capture ? cudaStreamEndCapture(captured, &graph) : 0);
+    gate_open(&gate);
+}
+
+#define NOT_WAITING(id) CASE(id, .exclusive = true, .env = {"GPUMEM_MALLOC_WAIT=off"})
+
+NOT_WAITING(a_full_device_waits_for_the_work_before_a_barrier)
+{
+    take_what_a_free_did_not_wait_for(CACHED, false);
+}
+
+NOT_WAITING(a_full_device_waits_for_the_work_before_a_small_free)
+{
+    take_what_a_free_did_not_wait_for(14 * MIB, false);
+}
+
+static void add_a_context(void)
+{
+    CUcontext other;
+    use_device(0);
+    CHECK_OK(cuCtxCreate(&other, NULL, 0, 0));
+    use_device(0);
+}
+
+NOT_WAITING(a_full_device_waits_for_the_work_before_a_free_among_contexts)
+{
+    add_a_context();
+    take_what_a_free_did_not_wait_for(CACHED, false);
+}
+
+NOT_WAITING(a_full_device_waits_for_the_work_before_a_free_during_a_capture)
+{
+    add_a_context();
+    take_what_a_free_did_not_wait_for(CACHED, true);
 }
 
 struct frees {

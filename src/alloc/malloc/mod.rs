@@ -18,7 +18,7 @@ use crate::base::worker::{Idle, Next, Worker};
 use crate::driver::{Context, Device, StreamRef, pointer, sys};
 use crate::lifecycle::owner::{Freed, KeepOutcome, Owner, Registration};
 use crate::lifecycle::{budget, release};
-use crate::order::contexts::{self, KeepAlive};
+use crate::order::contexts::{self, KeepAlive, Known};
 use crate::order::fence::{self, Epoch};
 use crate::order::{barrier, captures, context_devices};
 use crate::patch::{self, Trust};
@@ -37,9 +37,6 @@ const MAX_DEPTH: usize = 4;
 const LARGEST_TO_GROW_IN_COMPANY: usize = 128 << 20;
 /// Where more would wait for the fence, a barrier makes it all usable at once.
 const MAX_PENDING: usize = 16 << 20;
-/// An allocation on a full device waits this long for work that a free did not wait for. The fence
-/// may cover later work too, which could itself be waiting for this thread.
-const SKIPPED_WAIT_TIMEOUT: Duration = Duration::from_secs(1);
 
 static PRELOADED: AtomicBool = AtomicBool::new(false);
 static OWNER: Registration = Registration::new(&MallocOwner);
@@ -253,7 +250,8 @@ fn order_after_work(owner: Context, device: Device, size: usize) -> Option<Optio
         Context::current().ok()?;
         let is_much = CACHE.table().totals(device).pending_bytes + size > MAX_PENDING;
         let Some(ordered) = is_much.then(|| barrier::insert(owner)).flatten() else {
-            return Some(Some(fence::now()));
+            let is_waited_for = |it: &Known| it.context == owner || it.is_peer_of(device);
+            return fence::skip_wait(is_waited_for).map(Some);
         };
         end_waiting(device, ordered);
         return Some(None);
@@ -335,12 +333,16 @@ impl Owner for MallocOwner {
         CACHE.shrink(device, bytes);
     }
 
-    fn wait_for_skipped_work(&self, device: Device) {
-        let deadline = Instant::now() + SKIPPED_WAIT_TIMEOUT;
-        // The fence stands still during a capture, which may be this thread's own.
-        while poll_waiting(device) == Ok(true) && !captures::any_open() && Instant::now() < deadline
-        {
-            std::thread::sleep(Duration::from_micros(100));
+    /// Stock has waited for the same work at the frees, so this needs no time limit.
+    fn wait_for_work(&self, device: Device, _: usize, retry: &mut dyn FnMut() -> bool) {
+        let wait = || {
+            let alive = contexts::keep_alive_soon()?;
+            fence::wait_for_skipped(&alive, |known| known.reaches(device)).ok()
+        };
+        let is_any_waiting = CACHE.table().newest_epoch(device).is_some();
+        if let Some(passed) = is_any_waiting.then(wait).flatten() {
+            end_waiting(device, passed);
+            retry();
         }
     }
 

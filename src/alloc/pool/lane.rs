@@ -72,12 +72,11 @@ impl Facts {
     }
 }
 
-/// `context` is current.
 fn barrier_of(context: Context) -> Result<LastingEvent> {
     if let Some(&event) = BARRIERS.lock().get(&context) {
         return Ok(event);
     }
-    let event = Event::new()?.until_context_ends();
+    let event = LastingEvent::new(context)?;
     Ok(*BARRIERS.lock().entry(context).or_insert(event))
 }
 
