@@ -87,9 +87,14 @@ impl Budget {
         cap.min(self.device_free.load(Relaxed).saturating_sub(self.reserve))
     }
 
+    /// What the device has free beyond its reserve, as far as is known. It may be more.
+    pub fn spare(&self) -> usize {
+        self.limit(usize::MAX)
+    }
+
     /// Whether the device has that much free beyond its reserve. It may ask the driver.
     pub fn can_spare(&self, size: usize) -> bool {
-        let fits = || size <= self.limit(usize::MAX);
+        let fits = || size <= self.spare();
         fits() || {
             self.measure();
             fits()
@@ -150,16 +155,16 @@ impl Budget {
         self.is_exact.store(false, Relaxed);
         let age = coarse_time().since(Time(self.measured_at.load(Relaxed)));
         let pinned = self.total_pinned();
-        if pinned > 0 && (age > MEASUREMENT_LIFE || pinned > self.limit(usize::MAX)) {
+        if pinned > 0 && (age > MEASUREMENT_LIFE || pinned > self.spare()) {
             self.measure();
-            self.shrink(|_| true, self.limit(usize::MAX));
+            self.shrink(|_| true, self.spare());
         } else if age > MEASUREMENT_LIFE {
             // The next block that is offered to a cache will have the device measured.
             self.device_free.store(0, Relaxed);
         }
     }
 
-    fn measure(&self) {
+    pub fn measure(&self) {
         if let Some(free) = free_memory(self.device) {
             self.device_free.store(free, Relaxed);
             self.is_exact.store(true, Relaxed);

@@ -59,6 +59,7 @@ TEST(settings_accept_what_people_type, .needs = SIMULATOR, .modes = INTERCEPT_ON
         {"GPUMEM_CACHE_IDLE=60", 4},
         {"GPUMEM_IPC_TIMEOUT=200ms", 4},
         {"GPUMEM_IPC_CACHE_MAX= 16", 4},
+        {"GPUMEM_POOL_TIMEOUT=0", 4},
         {"GPUMEM_LOG= WARN ", 4},
     };
     for (size_t i = 0; i < COUNT(spellings); i++) {
@@ -84,6 +85,7 @@ TEST(a_bad_value_gives_one_warning_and_the_default, .needs = SIMULATOR, .modes =
         {"GPUMEM_INTERCEPT", "of"},
         {"GPUMEM_IPC_CACHE_MAX", "many"},
         {"GPUMEM_IPC_TIMEOUT", "-5s"},
+        {"GPUMEM_POOL_TIMEOUT", "a while"},
         {"GPUMEM_LOG", "loud"},
     };
     for (size_t i = 0; i < COUNT(mistakes); i++) {

@@ -16,6 +16,11 @@ static const char *path_of(const char *library)
     return realpath(map->l_name, NULL);
 }
 
+static const char *preloading_core(void)
+{
+    return format_text("LD_PRELOAD=%s", path_of("libgpumem.so.1"));
+}
+
 /* Gives the number of allocations that gpumem served. */
 static long transcribe(const char *const *argv, const char *const *env)
 {
@@ -35,8 +40,7 @@ static void compare(const char *const *argv)
     transcribe(argv, NULL);
     strcpy(stock, served);
     doing("%s under gpumem's pool", argv[1]);
-    const char *core = format_text("LD_PRELOAD=%s", path_of("libgpumem.so.1"));
-    CHECK_LE(1, transcribe(argv, LIST(core, "GPUMEM_POOL=on")));
+    CHECK_LE(1, transcribe(argv, LIST(preloading_core(), "GPUMEM_POOL=on")));
     size_t line = 0;
     for (size_t at = 0; stock[at] != 0; at++) {
         if (stock[at] != served[at]) {
@@ -79,19 +83,57 @@ CASE(random_work_may_rely_on_the_legacy_streams_turns)
     compare_random("turns", 2);
 }
 
-/* The simulator's own pool never makes one stream wait for another. */
-CASE(a_full_device_is_shared_by_waiting_in_stream_order, .exclusive = true)
+/* The simulator's own pool reuses nothing that work is still using, so only a GPU has the stock run. */
+static void check_full_device(const char *const *argv)
 {
-    const char *const *argv = LIST(fixture("pool-transcript"), "full_device");
     if (on_simulator()) {
-        const char *core = format_text("LD_PRELOAD=%s", path_of("libgpumem.so.1"));
-        transcribe(argv, LIST(core, "GPUMEM_POOL=on"));
+        transcribe(argv, LIST(preloading_core(), "GPUMEM_POOL=on"));
     } else {
         compare(argv);
     }
-    CHECK_CONTAINS(served, "(&ptr, most, other): 0\ncuMemAllocAsync(&plain, most, other): 2\n");
-    CHECK_CONTAINS(served, "other): 2\n*seen: 1\n");
-    CHECK_CONTAINS(served, "9, other): 0\ncuMemAlloc(&plain, most): 0\n");
+    CHECK_CONTAINS(served, ": 1\n");
+    if (strstr(served, ": 0\n") != NULL) {
+        FAIL("a line is false in\n%s", served);
+    }
+}
+
+#define ON_A_FULL_DEVICE(id, ...) CASE(id, .exclusive = true, ##__VA_ARGS__)
+
+ON_A_FULL_DEVICE(a_full_device_is_shared_by_waiting_in_stream_order)
+{
+    check_full_device(LIST(fixture("pool-transcript"), "other_streams_memory"));
+}
+
+ON_A_FULL_DEVICE(blocks_that_stay_do_not_keep_larger_chunks)
+{
+    check_full_device(LIST(fixture("pool-transcript"), "survivors"));
+}
+
+ON_A_FULL_DEVICE(a_full_device_waits_for_no_work_where_the_driver_needs_none,
+                 .env = {"GPUMEM_POOL_TIMEOUT=1h"})
+{
+    check_full_device(LIST(fixture("pool-transcript"), "held_work"));
+}
+
+ON_A_FULL_DEVICE(what_the_driver_joins_is_served_once_the_work_has_ended)
+{
+    check_full_device(LIST(fixture("pool-transcript"), "running_work"));
+}
+
+ON_A_FULL_DEVICE(random_sizes_leave_the_room_that_the_driver_leaves)
+{
+    const char *seed = format_text("%lu", random_start(3));
+    check_full_device(LIST(fixture("pool-transcript"), "sizes", seed, "4000"));
+}
+
+ON_A_FULL_DEVICE(a_wait_for_endless_work_ends_with_one_warning)
+{
+    transcribe(LIST(fixture("pool-transcript"), "endless_work"),
+               LIST(preloading_core(), "GPUMEM_POOL=on", "GPUMEM_POOL_TIMEOUT=2s"));
+    CHECK_CONTAINS(served, "(hold, stream): 0\n");
+    CHECK_CONTAINS(served, "(work_a_while, stream): 1\n");
+    const char *warning = strstr(served, "GPUMEM_POOL_TIMEOUT (2s)");
+    CHECK(warning != NULL && strstr(warning, "warning") == NULL);
 }
 
 CASE(auto_needs_both_an_mpi_and_the_preload_library, .needs = SIMULATOR)

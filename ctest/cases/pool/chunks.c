@@ -125,6 +125,30 @@ CASE(growing_requests_do_not_leave_every_size_reserved)
     CHECK_EQ(stats().pool_cached_bytes, 0);
 }
 
+/* At first each would get a chunk of its own, so that it could not keep a larger one. */
+CASE(sizes_that_keep_changing_come_to_share_chunks, .exclusive = true)
+{
+    uint64_t random = random_start(0), misses_at_half = 0;
+    use_device(0);
+    keep_everything();
+    for (int i = 0; i < 1000; i++) {
+        misses_at_half = i == 500 ? stats().pool_misses : misses_at_half;
+        use_once(2 * MIB + random_below(&random, 1000 * MIB));
+    }
+    CHECK_LE(stats().pool_misses - misses_at_half, 20);
+}
+
+CASE(two_sizes_that_take_turns_do_not_replace_each_other)
+{
+    use_device(0);
+    keep_everything();
+    for (int i = 0; i < 10; i++) {
+        use_once(1000 * MIB);
+        use_once(40 * MIB);
+    }
+    CHECK_EQ(stats().pool_misses, 2);
+}
+
 CASE(another_stream_gets_freed_memory_beside_work_that_never_ends)
 {
     struct gate gate;

@@ -1,29 +1,30 @@
 //! Serves a stream-ordered allocation.
 
+use std::cell::Cell;
 use std::ffi::CStr;
 use std::sync::OnceLock;
-use std::time::{Duration, Instant};
 
 use super::lane::Facts;
 use super::pieces::{Group, LaneId, Pending, PieceId};
+use super::shortage::Shortage;
+use super::slack::GRANULE;
 use super::spares::Memory;
-use super::state::{PoolId, State, state};
+use super::state::{Fit, PoolId, ServedPool, State, state};
 use super::{chunks, peers, pools, progress};
-use crate::base::error::Result;
+use crate::base::error::{Error, Result};
 use crate::driver::{PAGE, Pool, StreamRef, devices};
 use crate::lifecycle::budget;
 use crate::lifecycle::pressure::{self, Request};
-use crate::order::{captures, contexts, fence};
+use crate::order::{captures, contexts};
 use crate::patch::{Trust, Watch};
 use crate::registry::events::{Operation, Source, Timer};
 
 const ALIGNMENT: usize = 512;
-/// Requests share a chunk of about this part of what their pool reserves, up to the size below.
+/// Requests share a chunk of about this part of what their pool reserves, up to a granule.
 const SHARED_CHUNK_DIVISOR: usize = 32;
-const LARGEST_SHARED_CHUNK: usize = 32 << 20;
-/// On a full device the driver would join freed pages to serve a request. gpumem must wait for the
-/// work on them instead, which could itself be waiting for this thread.
-const FULL_DEVICE_PATIENCE: Duration = Duration::from_secs(5);
+/// Chunks that were too large for a request stay while the pool's surplus is within this part of
+/// its peak use. Two sizes that take turns would otherwise replace each other for ever.
+const SURPLUS_DIVISOR: usize = 8;
 
 /// UCX must be given a block's range at its free.
 const NEEDS: Trust = Trust::REUSE.and(Trust::ANSWERS);
@@ -49,6 +50,8 @@ struct Job {
     facts: Facts,
     requested: usize,
     size: usize,
+    /// Free memory was passed over because of the slack that it would have had.
+    avoids_slack: Cell<bool>,
 }
 
 /// With no `pool` it serves from the device's current one. `None` leaves the request to the driver,
@@ -73,10 +76,11 @@ pub fn allocate(requested: usize, pool: Option<Pool>, stream: StreamRef) -> Opti
         facts,
         requested,
         size,
+        avoids_slack: Cell::new(false),
     };
     let warm = job.attempt(true, |state, pool| {
         let group = state.pools[pool].group_for(size);
-        state.pieces.take(facts.id, group, size)
+        state.take(facts.id, group, size, job.close_fit())
     });
     let (served, operation) = match warm {
         Some(served) => (served, Operation::AllocateHit),
@@ -90,6 +94,11 @@ pub fn allocate(requested: usize, pool: Option<Pool>, stream: StreamRef) -> Opti
 }
 
 impl Job {
+    #[inline(always)]
+    fn close_fit(&self) -> Fit<'_> {
+        Fit::Close(&self.avoids_slack)
+    }
+
     /// The pool is looked up each time, since another thread may destroy it.
     #[inline(always)]
     fn attempt(
@@ -110,15 +119,11 @@ impl Job {
     }
 
     /// Takes free memory that is safe for this stream, in one piece or in several that touch.
-    fn reuse(&self, groups: &[Group]) -> Option<(Served, Operation)> {
+    fn reuse(&self, groups: &[Group], fit: Fit) -> Option<(Served, Operation)> {
         let (lane, size) = (self.facts.id, self.size);
         let take = |state: &mut State, group| {
-            state.pieces.take(lane, group, size).or_else(|| {
-                let pieces = &mut state.pieces;
-                let run = pieces.find_run(&[lane], group, size, |it| it.lane == lane)?;
-                let epoch = fence::now();
-                Some(pieces.take_run(&run, size, Pending { lane, epoch }))
-            })
+            let piece = state.take(lane, group, size, fit);
+            piece.or_else(|| state.take_run(lane, group, size, fit))
         };
         let any = |state: &mut State, _| groups.iter().find_map(|&group| take(state, group));
         Some((self.attempt(true, any)?, Operation::AllocateHit))
@@ -130,7 +135,7 @@ impl Job {
         let served = peers::link().ok().and_then(|()| {
             self.attempt(operation == Operation::AllocateHit, |state, pool| {
                 let memory = memory.take_if(|memory| state.holds(memory))?;
-                Some(state.add_chunk(pool, memory, self.size))
+                Some(state.add_chunk(pool, memory, self.size, self.avoids_slack.get()))
             })
         });
         chunks::release(memory.into_iter().collect());
@@ -147,22 +152,27 @@ impl Job {
     fn serve_slowly(&self) -> Option<(Served, Operation)> {
         let (handle, device) = (self.handle, self.facts.device);
         let is_known = state().pool(handle).is_some();
-        if self.size >= devices::get(device).ok()?.total_memory
-            || !(is_known || pools::add_if_default(handle, device))
-        {
+        let capacity = devices::get(device).ok()?.total_memory;
+        if self.size >= capacity || !(is_known || pools::add_if_default(handle, device)) {
             return None;
         }
         let (group, groups, reserved) = {
             let mut state = state();
+            state.slack(device).capacity = capacity;
             let pool = state.pool(handle).filter(|pool| pool.device == device)?;
+            pool.most_reserved = pool.most_reserved.max(pool.reserved.now);
             (pool.group_for(self.size), pool.groups, pool.reserved.now)
         };
         let after_polling = || {
             progress::ask_for_marks(self.facts.id);
             progress::poll();
-            self.reuse(&[group])
+            self.measure_device();
+            self.reuse(&[group], self.close_fit())
         };
-        if let reused @ Some(_) = self.reuse(&[group]).or_else(after_polling) {
+        if let reused @ Some(_) = self
+            .reuse(&[group], self.close_fit())
+            .or_else(after_polling)
+        {
             return reused;
         }
         let size = chunk_size(self.size, reserved);
@@ -178,12 +188,32 @@ impl Job {
         }
     }
 
-    /// Retires as much in idle chunks as the new one will take. They are too small, and a pool
-    /// whose requests grow would otherwise keep every size.
+    /// The limit on slack depends on the device's free memory once chunks have been needless.
+    fn measure_device(&self) {
+        let device = self.facts.device;
+        let does_matter = state().slack(device).needless_chunks > 0;
+        if let Some(budget) = budget::of(device).filter(|_| does_matter) {
+            budget.measure();
+            let mut state = state();
+            let surplus = state.pool(self.handle).map_or(0, |pool| pool.surplus());
+            state
+                .slack(device)
+                .note_miss(self.size, budget.spare(), surplus);
+        }
+    }
+
+    /// Retires as much in idle chunks as the new one will take. They do not fit, and a pool
+    /// whose requests change would otherwise keep every size.
     fn make_way(&self, group: Group, mut size: usize) {
         let mut state = state();
-        let is_any_vacant = state.pool(self.handle).is_some_and(|pool| pool.vacant > 0);
-        if is_any_vacant {
+        let may_keep_all = |pool: &ServedPool| {
+            let is_within_surplus = pool.surplus() + size <= pool.used.high / SURPLUS_DIVISOR;
+            pool.vacant == 0 || (self.avoids_slack.get() && is_within_surplus)
+        };
+        if state
+            .pool(self.handle)
+            .is_some_and(|pool| !may_keep_all(pool))
+        {
             let idle = state.remove_idle(|state, chunk| {
                 let goes = size > 0 && state.pieces.group_of(chunk.first) == group;
                 size = size.saturating_sub(if goes { chunk.memory.range.len() } else { 0 });
@@ -194,29 +224,29 @@ impl Job {
         }
     }
 
-    /// The cheapest remedies come first.
+    /// Idle chunks make way for a close fit first. Then any fit is better than a wait.
     fn serve_on_full_device(&self, groups: &[Group]) -> Option<(Served, Operation)> {
         let (device, size) = (self.facts.device, self.size.next_multiple_of(PAGE));
-        let or_reuse = |created: Result<Memory>| match created {
-            Ok(memory) => self.use_new(memory, Operation::AllocateMiss),
-            Err(_) => self.reuse(groups),
+        let serve = || match self.create(size) {
+            Ok(memory) => Ok(self.use_new(memory, Operation::AllocateMiss)),
+            Err(error) => {
+                let reused = self.reuse(groups, Fit::Any);
+                reused
+                    .or_else(|| self.wait_in_stream(groups))
+                    .map(Some)
+                    .ok_or(error)
+            }
         };
-        let create = || self.create(size);
-        let make_room = || pressure::try_remedies(Request::of(size, device), create);
-        let mut served = or_reuse(create())
-            .or_else(|| self.wait_in_stream(groups))
-            .or_else(|| or_reuse(make_room()));
-        let deadline = Instant::now() + FULL_DEVICE_PATIENCE;
-        while served.is_none() && self.may_fit_later() && Instant::now() < deadline {
-            std::thread::sleep(Duration::from_millis(1));
-            pressure::release_caches_on(device);
-            served = or_reuse(create());
+        let mut served = pressure::try_remedies(Request::of(size, device), serve);
+        if served.as_ref().is_err_and(Error::is_out_of_memory) {
+            let (size, pool) = (self.size, pools::id_of(self.handle));
+            Shortage { device, size, pool }.wait(&mut || {
+                pressure::release_caches_on(device);
+                served = serve();
+                !served.as_ref().is_err_and(Error::is_out_of_memory)
+            });
         }
-        // The last of the work may have ended since the last attempt.
-        served.or_else(|| {
-            pressure::release_caches_on(device);
-            or_reuse(create())
-        })
+        served.ok()?
     }
 
     /// Takes what other streams have freed, by having this one wait for them, as the driver does.
@@ -228,7 +258,11 @@ impl Job {
             let mark = |it: Pending| state.lanes.get(&it.lane)?.mark_after(it.epoch);
             let lanes: Vec<LaneId> = state.busy_lanes().map(|lane| lane.facts.id).collect();
             let is_usable = |it: Pending| it.lane == own || mark(it).is_some();
-            let find = |&group| state.pieces.find_run(&lanes, group, self.size, is_usable);
+            let find = |&group| {
+                state
+                    .pieces
+                    .find_run(&lanes, group, self.size, is_usable, |_| true)
+            };
             let run = groups.iter().find_map(find)?.into_iter();
             let others = run.filter_map(|id| state.pieces[id].pending.filter(|it| it.lane != own));
             others
@@ -237,27 +271,13 @@ impl Job {
         };
         progress::take_over(self.stream, self.facts, marks).ok()?;
         drop(alive);
-        self.reuse(groups)
-    }
-
-    /// Whether unfinished work is all that could stand between the request and enough memory.
-    fn may_fit_later(&self) -> bool {
-        // The fence stands still during a capture, which may be this thread's own.
-        let Some(free) = budget::free_memory(self.facts.device).filter(|_| !captures::any_open())
-        else {
-            return false;
-        };
-        let state = state();
-        let pools = state.pools.iter().map(|(_, pool)| pool);
-        let pools = pools.filter(|pool| pool.device == self.facts.device);
-        let unused: usize = pools.map(|pool| pool.reserved.now - pool.used.now).sum();
-        state.busy_lanes().next().is_some() && free + unused >= self.size
+        self.reuse(groups, Fit::Any)
     }
 }
 
 /// A whole number of such requests fits, so that a program with few sizes wastes little.
 fn chunk_size(size: usize, reserved: usize) -> usize {
-    let shared = (reserved / SHARED_CHUNK_DIVISOR).clamp(PAGE, LARGEST_SHARED_CHUNK);
+    let shared = (reserved / SHARED_CHUNK_DIVISOR).clamp(PAGE, GRANULE);
     let count = ((1 << shared.ilog2()) / size).max(1);
     (count * size).next_multiple_of(PAGE)
 }

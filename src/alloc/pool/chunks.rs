@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::shortage::Shortage;
 use super::spares::{Backing, Memory};
 use super::state::{State, state};
 use super::{carried, lane, peers, progress};
@@ -189,7 +190,13 @@ pub fn end(memory: &Memory, context: Context, release: impl FnOnce() -> Result<(
 
 /// Takes what is above their release thresholds from the pools. Says whether more is to come.
 pub fn apply_thresholds() -> bool {
-    let has_excess = || state().pools.iter().any(|(_, pool)| pool.has_excess());
+    let has_excess = || {
+        let mut state = state();
+        state.pools.iter_mut().fold(false, |any, (_, pool)| {
+            pool.most_reserved = pool.most_reserved.min(pool.threshold);
+            any || pool.has_excess()
+        })
+    };
     let retire = || {
         let excess = state().remove_idle(|state, chunk| state.pools[chunk.pool].has_excess());
         keep_or_release(excess);
@@ -248,11 +255,17 @@ impl Owner for PoolOwner {
     fn shrink(&self, device: Device, bytes: usize) {
         shrink_spares(device, bytes);
         if bytes == 0 {
+            state().slack(device).needless_chunks = 0;
             progress::poll();
             let idle = state().remove_idle(|_, chunk| chunk.memory.device == device);
             release(idle);
             drop(RELEASING.lock());
         }
+    }
+
+    fn wait_for_work(&self, device: Device, size: usize, retry: &mut dyn FnMut() -> bool) {
+        let pool = None;
+        Shortage { device, size, pool }.wait(retry);
     }
 
     fn cached_bytes(&self, device: Device) -> usize {

@@ -76,7 +76,7 @@ fn end(address: usize, order: Option<(StreamRef, Facts)>) -> bool {
     }
     match order {
         Some((stream, facts)) => {
-            let mark = held.give_to_lane(claimed.piece, facts);
+            let mark = held.give_to_lane(claimed.piece, facts, claimed.pool_used);
             drop(held);
             mark.inspect(|&epoch| progress::mark(stream, facts, epoch, true));
         }

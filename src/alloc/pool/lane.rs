@@ -7,7 +7,7 @@ use super::pieces::LaneId;
 use crate::base::error::Result;
 use crate::base::sync::{Map, Mutex, Rank, new_map};
 use crate::driver::stream::{Event, LastingEvent};
-use crate::driver::{Context, Device, StreamRef, devices};
+use crate::driver::{Context, Device, StreamRef, devices, sys};
 use crate::order::contexts;
 use crate::order::fence::{self, Epoch};
 
@@ -21,6 +21,8 @@ static BARRIERS: Mutex<Map<Context, LastingEvent>> = Mutex::new(Rank::Leaf, new_
 #[derive(Debug, Clone, Copy)]
 pub struct Facts {
     pub id: LaneId,
+    /// The program's handle, which is valid only while [`Lane::can_be_asked`].
+    pub stream: StreamRef,
     pub context: Context,
     pub device: Device,
     pub is_primary: bool,
@@ -43,6 +45,7 @@ impl Facts {
         let barrier = (is_blocking && known.is_some()).then(|| barrier_of(context));
         Ok(Facts {
             id,
+            stream,
             context,
             device,
             is_primary: known.is_some_and(|known| known.is_primary),
@@ -106,6 +109,10 @@ pub struct Lane {
     pub unmarked_bytes: usize,
     /// Another stream has found no memory while this one had some.
     pub is_wanted: bool,
+    /// The most that a pool had in use at a free that the stream has yet to reach.
+    pub most_used: usize,
+    /// The stream has not been destroyed, and its handle means the same in every thread.
+    pub can_be_asked: bool,
 }
 
 impl Lane {
@@ -119,6 +126,8 @@ impl Lane {
             marks: VecDeque::new(),
             unmarked_bytes: 0,
             is_wanted: false,
+            most_used: 0,
+            can_be_asked: facts.is_primary && facts.stream.0 != sys::CU_STREAM_PER_THREAD,
         }
     }
 

@@ -13,6 +13,8 @@ mod pieces;
 pub mod pools;
 mod progress;
 pub mod reset;
+mod shortage;
+mod slack;
 mod spares;
 mod state;
 

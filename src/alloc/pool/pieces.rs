@@ -36,8 +36,8 @@ pub struct Piece {
 /// The lane, the group, the size and the address. So a search finds the best fit, and the lowest.
 type Key = (LaneId, Group, usize, usize);
 const CLEAN: LaneId = LaneId::MAX;
-/// A search for adjacent pieces takes the best of this many runs that fit.
-const RUNS_COMPARED: usize = 8;
+/// A search looks at this many pieces, or runs of adjacent ones, that are large enough.
+const SEARCH_DEPTH: usize = 8;
 
 impl Piece {
     fn lane(&self) -> LaneId {
@@ -126,10 +126,18 @@ impl Pieces {
 
     /// Takes the best fit among the clean pieces and those that `lane` has freed.
     #[inline]
-    pub fn take(&mut self, lane: LaneId, group: Group, size: usize) -> Option<PieceId> {
+    pub fn take(
+        &mut self,
+        lane: LaneId,
+        group: Group,
+        size: usize,
+        is_allowed: impl Fn(ChunkId) -> bool,
+    ) -> Option<PieceId> {
         let fit = |lane| {
-            let (key, &id) = self.free.range((lane, group, size, 0)..).next()?;
-            ((key.0, key.1) == (lane, group)).then_some((key.2, id))
+            let larger = self.free.range((lane, group, size, 0)..).take(SEARCH_DEPTH);
+            let mut listed = larger.take_while(|(key, _)| (key.0, key.1) == (lane, group));
+            let (key, &id) = listed.find(|&(_, &id)| is_allowed(self.all[id].chunk))?;
+            Some((key.2, id))
         };
         let (_, id) = match fit(lane) {
             Some(own) if own.0 == size => own,
@@ -198,15 +206,17 @@ impl Pieces {
         }
     }
 
-    /// Gives what `lane` freed before `epoch` to another lane, or makes it clean.
-    pub fn pass_on(&mut self, lane: LaneId, epoch: Epoch, to: Option<Pending>) {
+    /// Gives what `lane` freed before `epoch` to another lane, or makes it clean. Says whether
+    /// there was any.
+    pub fn pass_on(&mut self, lane: LaneId, epoch: Epoch, to: Option<Pending>) -> bool {
         let listed = self.free.range((lane, 0, 0, 0)..(lane + 1, 0, 0, 0));
         let is_older = |id: &PieceId| self.all[*id].pending.is_some_and(|it| it.epoch < epoch);
         let older: Vec<PieceId> = listed.map(|(_, &id)| id).filter(is_older).collect();
-        for id in older {
+        for &id in &older {
             self.free.remove(&self.all[id].key());
             self.give(id, to, to.map_or(epoch, |to| to.epoch));
         }
+        !older.is_empty()
     }
 
     /// Finds adjacent free pieces that together hold `size`. Each is clean, or `is_usable` and of
@@ -217,6 +227,7 @@ impl Pieces {
         group: Group,
         size: usize,
         is_usable: impl Fn(Pending) -> bool,
+        is_allowed: impl Fn(ChunkId) -> bool,
     ) -> Option<Vec<PieceId>> {
         let fits_in = |id: &PieceId| {
             let piece = &self.all[*id];
@@ -241,8 +252,8 @@ impl Pieces {
             .filter_map(start_of_run);
         let fitting = starts
             .map(|start| (length(start), start))
-            .filter(|run| run.0 >= size);
-        let (_, start) = fitting.take(RUNS_COMPARED).min()?;
+            .filter(|&(length, start)| length >= size && is_allowed(self.all[start].chunk));
+        let (_, start) = fitting.take(SEARCH_DEPTH).min()?;
         let end = self.all[start].range.start + size;
         Some(
             run(start)
@@ -303,8 +314,8 @@ mod tests {
                 };
                 match step {
                     0..3 => {
-                        let taken = pieces.take(lane, 0, size).or_else(|| {
-                            let run = pieces.find_run(&[lane], 0, size, |it| it.lane == lane)?;
+                        let taken = pieces.take(lane, 0, size, |_| true).or_else(|| {
+                            let run = pieces.find_run(&[lane], 0, size, |it| it.lane == lane, |_| true)?;
                             Some(pieces.take_run(&run, size, now))
                         });
                         let mut places = bytes.chunks(CHUNK).flat_map(|chunk| chunk.windows(size));
@@ -333,7 +344,7 @@ mod tests {
                 }
             }
             live.into_iter().for_each(|id| pieces.give(id, None, sealed[0]));
-            (0..LANES).for_each(|lane| pieces.pass_on(lane, fence::tick(), None));
+            (0..LANES).for_each(|lane| _ = pieces.pass_on(lane, fence::tick(), None));
             prop_assert!(firsts.iter().all(|&first| pieces.is_idle(first)));
         }
     }

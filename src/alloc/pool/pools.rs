@@ -1,6 +1,6 @@
 //! Which of the driver's pools gpumem serves, and their settings and counters.
 
-use super::state::{Counter, PoolId, is_in_use, state};
+use super::state::{Counter, PoolId, ServedPool, is_in_use, state};
 use super::{chunks, peers, progress};
 use crate::base::config::{Mode, settings};
 use crate::base::error::{Result, retry_once};
@@ -122,9 +122,14 @@ pub fn counter(handle: Pool, attribute: i32) -> Option<usize> {
 
 /// The program wants the memory back, so none of it stays as a spare.
 pub fn trim(handle: Pool, keep: usize) {
-    let Some(device) = state().pool(handle).map(|pool| pool.device) else {
+    let lower = |pool: &mut ServedPool| {
+        pool.most_reserved = pool.most_reserved.min(keep);
+        pool.device
+    };
+    let Some(device) = state().pool(handle).map(lower) else {
         return;
     };
+    state().slack(device).needless_chunks = 0;
     progress::poll();
     let trimmed = state().remove_idle(|state, chunk| {
         let left = state.pools[chunk.pool].reserved.now - chunk.memory.range.len();

@@ -6,13 +6,19 @@ use super::lane::{Facts, Lane, Mark};
 use super::pieces::{LaneId, Pending};
 use super::state::state;
 use crate::base::error::Result;
+use crate::base::sync::{Mutex, Rank};
 use crate::driver::stream::RelaxedCapture;
 use crate::driver::{Device, StreamRef};
-use crate::order::contexts;
+use crate::order::captures;
+use crate::order::contexts::{self, KeepAlive};
 use crate::order::fence::{self, Epoch};
+use crate::patch::{self, Trust};
 
 /// Lanes that hold nothing are forgotten once there are this many more than twice those that do.
 const SPARE_LANES: usize = 64;
+
+/// It is held while the program's streams are asked, so that none is destroyed meanwhile.
+static ASKING: Mutex<()> = Mutex::new(Rank::PoolStreams, ());
 
 #[inline]
 pub fn facts_of(stream: StreamRef, id: LaneId) -> Result<Facts> {
@@ -66,9 +72,13 @@ pub fn stream_ends(stream: StreamRef) {
     let Ok(id) = stream.id() else {
         return;
     };
-    let begin =
-        |lane: &mut Lane| Some((lane.facts, lane.last_free.and_then(|_| lane.begin_mark())?));
+    let begin = |lane: &mut Lane| {
+        lane.can_be_asked = false;
+        Some((lane.facts, lane.last_free.and_then(|_| lane.begin_mark())?))
+    };
+    let asking = ASKING.lock();
     let begun = state().lanes.get_mut(&id).and_then(begin);
+    drop(asking);
     if let Some((facts, epoch)) = begun
         && stream.touches_capture() == Ok(false)
     {
@@ -83,7 +93,7 @@ pub fn ask_for_marks(asker: LaneId) {
     }
 }
 
-/// Asks the marks, and then the fence, which needs the whole device to have got there.
+/// Asks the marks; then the fence, which needs the whole device to have got there; then each stream.
 pub fn poll() {
     if state().busy_lanes().next().is_none() {
         return;
@@ -114,6 +124,28 @@ pub fn poll() {
             let (now, lanes) = (fence::now(), state.lanes.values_mut());
             let asked = lanes.filter(|lane| lane.facts.device == device);
             asked.for_each(|lane| lane.sealed = now);
+        }
+    }
+    pass_idle_streams(&alive);
+}
+
+fn pass_idle_streams(_: &KeepAlive) {
+    // Otherwise a stream may have been destroyed unseen.
+    if !patch::verify(Trust::FENCE) {
+        return;
+    }
+    let (_asking, epoch) = (ASKING.lock(), fence::tick());
+    let facts = |lane: &Lane| lane.can_be_asked.then_some(lane.facts);
+    let busy: Vec<Facts> = state().busy_lanes().filter_map(facts).collect();
+    for facts in busy {
+        let is_idle = || {
+            facts
+                .context
+                .enter()
+                .and_then(|_entered| facts.stream.is_idle())
+        };
+        if captures::while_none(is_idle) == Some(Ok(true)) {
+            state().pass(facts.id, epoch);
         }
     }
 }

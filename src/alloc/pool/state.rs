@@ -1,5 +1,6 @@
 //! The pools, their chunks and blocks, and the streams, under one lock. It calls no driver.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::*};
@@ -8,6 +9,7 @@ use slab::Slab;
 
 use super::lane::{Facts, Lane};
 use super::pieces::{ChunkId, Group, LaneId, Pending, PieceId, Pieces};
+use super::slack::{self, Slack};
 use super::spares::{Memory, Spares};
 use crate::base::sync::{CachePadded, Map, Rank, SpinGuard, SpinMutex, new_map};
 use crate::driver::{Device, Pool};
@@ -29,6 +31,8 @@ pub struct ServedPool {
     pub is_destroyed: bool,
     pub used: Counter,
     pub reserved: Counter,
+    /// The most that it has reserved and not been told to give back. The driver would still have it.
+    pub most_reserved: usize,
     /// Its chunks that have no live block.
     pub vacant: usize,
 }
@@ -53,6 +57,10 @@ impl ServedPool {
         self.groups[TIERS.iter().filter(|&&most| size > most).count()]
     }
 
+    pub fn surplus(&self) -> usize {
+        self.reserved.now.saturating_sub(self.used.high)
+    }
+
     pub fn has_excess(&self) -> bool {
         self.vacant > 0 && self.reserved.now > self.threshold
     }
@@ -63,6 +71,38 @@ pub struct Chunk {
     pub pool: PoolId,
     pub first: PieceId,
     pub live: usize,
+    slack: usize,
+    /// It was made because free memory would have had too much slack, and has not been vacated yet.
+    avoids_slack: bool,
+}
+
+impl Chunk {
+    /// The slack that a block of `size` bytes would add.
+    #[inline]
+    fn more_slack(&self, size: usize) -> usize {
+        slack::of(size, self.memory.range.len(), self.live == 0).saturating_sub(self.slack)
+    }
+}
+
+/// Which chunks a request may be served from.
+#[derive(Clone, Copy)]
+pub enum Fit<'a> {
+    /// Those that keep the slack within its limit. The cell is set if that rules one out.
+    Close(&'a Cell<bool>),
+    Any,
+}
+
+impl Fit<'_> {
+    #[inline]
+    fn allows(self, chunk: &Chunk, size: usize, slack: &[Slack]) -> bool {
+        let (Fit::Close(has_refused), more @ 1..) = (self, chunk.more_slack(size)) else {
+            return true;
+        };
+        let device = chunk.memory.device;
+        let has_room = slack[device.0 as usize].has_room_for(more, device);
+        has_refused.set(has_refused.get() || !has_room);
+        has_room
+    }
 }
 
 /// A live allocation of the program's.
@@ -81,6 +121,8 @@ pub struct Claimed {
     /// Its chunk's range, if that has no other live block.
     pub vacated: Option<Range<usize>>,
     pub pool_is_destroyed: bool,
+    /// What its pool had in use, with this block.
+    pub pool_used: usize,
 }
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -100,6 +142,10 @@ pub struct State {
     pub lanes: Map<LaneId, Lane>,
     /// With this many lanes, it is time to forget those that hold nothing.
     pub most_lanes: usize,
+    /// A wait for the lanes has timed out, and none has passed a free since.
+    pub is_stalled: bool,
+    /// By device.
+    slack: Vec<Slack>,
     pub spares: Spares,
     /// The background thread will look at the spares again by itself.
     pub is_scheduled: bool,
@@ -119,6 +165,8 @@ static STATE: CachePadded<SpinMutex<State>> = CachePadded(SpinMutex::new(
         blocks: new_map(),
         lanes: new_map(),
         most_lanes: 0,
+        is_stalled: false,
+        slack: Vec::new(),
         spares: Spares::new(),
         is_scheduled: false,
         counts: Counts { hits: 0, misses: 0 },
@@ -150,6 +198,7 @@ impl State {
             is_destroyed: false,
             used: Counter::default(),
             reserved: Counter::default(),
+            most_reserved: 0,
             vacant: 0,
         });
         self.by_handle.insert(handle, id);
@@ -197,8 +246,44 @@ impl State {
         below.is_some_and(|(_, memory)| address < memory.range.end)
     }
 
+    pub fn slack(&mut self, device: Device) -> &mut Slack {
+        let index = device.0 as usize;
+        self.slack
+            .resize(self.slack.len().max(index + 1), Slack::default());
+        &mut self.slack[index]
+    }
+
+    /// Takes one free piece that is safe for `lane`.
+    #[inline(always)]
+    pub fn take(&mut self, lane: LaneId, group: Group, size: usize, fit: Fit) -> Option<PieceId> {
+        let is_allowed = |chunk| fit.allows(&self.chunks[chunk], size, &self.slack);
+        self.pieces.take(lane, group, size, is_allowed)
+    }
+
+    /// As [`Self::take`], from several pieces that touch.
+    pub fn take_run(
+        &mut self,
+        lane: LaneId,
+        group: Group,
+        size: usize,
+        fit: Fit,
+    ) -> Option<PieceId> {
+        let is_allowed = |chunk| fit.allows(&self.chunks[chunk], size, &self.slack);
+        let run = self
+            .pieces
+            .find_run(&[lane], group, size, |it| it.lane == lane, is_allowed)?;
+        let epoch = fence::now();
+        Some(self.pieces.take_run(&run, size, Pending { lane, epoch }))
+    }
+
     /// Takes the first `size` bytes of a new chunk.
-    pub fn add_chunk(&mut self, pool: PoolId, memory: Memory, size: usize) -> PieceId {
+    pub fn add_chunk(
+        &mut self,
+        pool: PoolId,
+        memory: Memory,
+        size: usize,
+        avoids_slack: bool,
+    ) -> PieceId {
         let (served, place) = (&mut self.pools[pool], self.chunks.vacant_entry());
         let (group, range) = (served.group_for(size), memory.range.clone());
         served.reserved.add(range.len());
@@ -209,6 +294,8 @@ impl State {
             pool,
             first,
             live: 0,
+            slack: 0,
+            avoids_slack,
         });
         self.pieces.take_front(first, size);
         first
@@ -226,6 +313,7 @@ impl State {
         }
         pool.reserved.now -= chunk.memory.range.len();
         pool.vacant -= usize::from(chunk.live == 0);
+        self.slack(chunk.memory.device).bytes -= chunk.slack;
         self.drop_if_ended(chunk.pool);
         chunk.memory
     }
@@ -248,6 +336,10 @@ impl State {
         let taken = &self.pieces[piece];
         let chunk = &mut self.chunks[taken.chunk];
         let pool = &mut self.pools[chunk.pool];
+        if let more @ 1.. = chunk.more_slack(taken.range.len()) {
+            chunk.slack += more;
+            self.slack[pool.device.0 as usize].bytes += more;
+        }
         pool.vacant -= usize::from(chunk.live == 0);
         chunk.live += 1;
         pool.used.add(requested);
@@ -275,6 +367,12 @@ impl State {
         let pool = &mut self.pools[chunk.pool];
         chunk.live -= 1;
         pool.vacant += usize::from(chunk.live == 0);
+        if chunk.live == 0 && (chunk.slack > 0 || chunk.avoids_slack) {
+            let slack = &mut self.slack[pool.device.0 as usize];
+            slack.bytes -= std::mem::take(&mut chunk.slack);
+            let was_needless = std::mem::take(&mut chunk.avoids_slack);
+            slack.needless_chunks = slack.needless_chunks.saturating_add(was_needless.into());
+        }
         pool.used.now -= requested;
         Some(Claimed {
             piece,
@@ -283,6 +381,7 @@ impl State {
             device: pool.device,
             vacated: (chunk.live == 0).then(|| chunk.memory.range.clone()),
             pool_is_destroyed: pool.is_destroyed,
+            pool_used: pool.used.now + requested,
         })
     }
 
@@ -300,10 +399,15 @@ impl State {
 
     /// Frees a piece in a stream's order. Gives the epoch of the mark that should follow, if any.
     #[inline]
-    pub fn give_to_lane(&mut self, piece: PieceId, facts: Facts) -> Option<Epoch> {
+    pub fn give_to_lane(
+        &mut self,
+        piece: PieceId,
+        facts: Facts,
+        pool_used: usize,
+    ) -> Option<Epoch> {
         let lane = self.lanes.entry(facts.id);
         let (lane, epoch) = (lane.or_insert_with(|| Lane::new(facts)), fence::now());
-        lane.last_free = Some(epoch);
+        (lane.last_free, lane.most_used) = (Some(epoch), lane.most_used.max(pool_used));
         lane.unmarked_bytes += self.pieces[piece].range.len();
         let pending = Pending {
             lane: facts.id,
@@ -324,7 +428,7 @@ impl State {
             Some(Pending { lane, .. }) => {
                 let facts = self.lanes[&lane].facts;
                 // No stream is at hand for a mark, so the lane's next free makes it.
-                self.lane(facts).is_wanted = self.give_to_lane(piece, facts).is_some();
+                self.lane(facts).is_wanted = self.give_to_lane(piece, facts, 0).is_some();
             }
             None => self.pieces.give(piece, None, fence::now()),
         }
@@ -340,7 +444,9 @@ impl State {
             if last < epoch {
                 (lane.last_free, lane.unmarked_bytes) = (None, 0);
             }
-            self.pieces.pass_on(id, epoch, None);
+            if self.pieces.pass_on(id, epoch, None) || last < epoch {
+                (lane.most_used, self.is_stalled) = (0, false);
+            }
         }
     }
 

@@ -48,6 +48,7 @@ pub struct Settings {
     pub malloc_cache: bool,
     pub malloc_wait: bool,
     pub pool: Mode,
+    pub pool_timeout: Duration,
 }
 
 /// The settings. The first call also starts the log.
@@ -104,6 +105,7 @@ impl Settings {
                 },
             )
             .unwrap_or(Mode::Auto),
+            pool_timeout: duration("GPUMEM_POOL_TIMEOUT").unwrap_or(Duration::from_secs(30)),
         }
     }
 
@@ -143,6 +145,7 @@ impl Settings {
             ("MALLOC_CACHE", switch(self.malloc_cache)),
             ("MALLOC_WAIT", switch(self.malloc_wait)),
             ("POOL", format!("{:?}", self.pool).to_ascii_lowercase()),
+            ("POOL_TIMEOUT", format!("{:?}", self.pool_timeout)),
             (
                 "TRACE",
                 path("GPUMEM_TRACE").map_or_else(unset, |path| path.display().to_string()),

@@ -11,6 +11,7 @@ pub enum Rank {
     ContextDestroy,
     ShadowPool,
     PoolPeers,
+    PoolStreams,
     Zeroer,
     CacheRelease,
     SpareShadow,

@@ -3,15 +3,33 @@
 The two processes take turns, so that both meet the same machine.
 """
 
+import contextlib
+import ctypes
 import os
+import random
 import statistics
 import subprocess
 import sys
 import time
 
 ROUNDS, STEPS = 9, 3
-# Layers, width, batch and length: one is bound by the GPU, and one by the host.
-MODELS = {"large": (12, 1024, 32, 512), "small": (4, 256, 8, 128)}
+# Layers, width, batch, and the shortest and longest sequence. The small one is bound by the host.
+MODELS = {
+    "small": (4, 256, 8, 128, 128),
+    "large": (12, 1024, 32, 512, 512),
+    "changing": (12, 1024, 32, 128, 512),
+}
+# On a nearly full device, a model has this multiple of the memory that stock reserved for it.
+ROOM = 1.05
+
+
+@contextlib.contextmanager
+def leaving_free(available, wanted):
+    driver, rest = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+    if wanted is not None:
+        assert driver.cuMemAlloc_v2(ctypes.byref(rest), ctypes.c_size_t(available - wanted)) == 0
+    yield
+    assert driver.cuMemFree_v2(rest) == 0
 
 
 def train():
@@ -22,26 +40,31 @@ def train():
     torch.backends.cuda.matmul.allow_tf32 = True
     assert torch.cuda.get_allocator_backend() == "cudaMallocAsync"
     for line in sys.stdin:
-        if name := line.strip():
+        if line.strip():
+            name, room = line.split()
             model = optimizer = loss = None
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
             torch.manual_seed(1)
-            layers, width, batch, length = MODELS[name]
+            random.seed(1)
+            layers, width, batch, shortest, longest = MODELS[name]
             layer = torch.nn.TransformerEncoderLayer(
                 width, 8, 4 * width, batch_first=True, device="cuda"
             )
             model = torch.nn.TransformerEncoder(layer, layers)
             optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-            inputs, targets = torch.randn(2, batch, length, width, device="cuda")
-        losses, began = [], time.perf_counter()
-        for _ in range(STEPS if layers > 4 else 10 * STEPS):
-            optimizer.zero_grad()
-            loss = torch.nn.functional.mse_loss(model(inputs), targets)
-            loss.backward()
-            optimizer.step()
-            losses.append(loss.item())
-        seconds = (time.perf_counter() - began) / len(losses)
+            data = torch.randn(2, batch, longest, width, device="cuda")
+        wanted = max(int(room) - torch.cuda.memory_reserved(), 0) if int(room) else None
+        with leaving_free(torch.cuda.mem_get_info()[0], wanted):
+            losses, began = [], time.perf_counter()
+            for _ in range(STEPS if layers > 4 else 10 * STEPS):
+                inputs, targets = data[:, :, : random.randint(shortest, longest)]
+                optimizer.zero_grad()
+                loss = torch.nn.functional.mse_loss(model(inputs), targets)
+                loss.backward()
+                optimizer.step()
+                losses.append(loss.item())
+            seconds = (time.perf_counter() - began) / len(losses)
         print(seconds, torch.cuda.max_memory_reserved(), hash(tuple(losses)), flush=True)
 
 
@@ -52,27 +75,34 @@ def start(**settings):
     return subprocess.Popen(command, env=os.environ | settings, stdin=pipe, stdout=pipe, text=True)
 
 
-def ask(children, request):
-    for child in children:
-        print(request, file=child.stdin, flush=True)
-    return [child.stdout.readline().split() for child in children]
+def ask(child, request):
+    print(request, file=child.stdin, flush=True)
+    return child.stdout.readline().split()
+
+
+def compare(children, name, room):
+    """Print one line, and give stock's peak memory and whether the losses agree."""
+    rounds = [[ask(child, f"{name} {room}") for child in children]]
+    rounds += [[ask(child, "") for child in children] for _ in range(ROUNDS)]
+    agree = all(stock[2] == ours[2] for stock, ours in rounds)
+    step = statistics.median(float(stock[0]) for stock, _ in rounds[1:])
+    ratio = statistics.median(float(ours[0]) / float(stock[0]) for stock, ours in rounds[1:])
+    stock, ours = (int(last[1]) for last in rounds[-1])
+    print(
+        f"{name}{', on a nearly full device' if room else ''}:",
+        f"stock's step {step * 1e3:.1f} ms, gpumem's {ratio:.3f} of that;",
+        f"peak reserved {stock >> 20} and {ours >> 20} MiB, {ours / stock:.3f};",
+        f"same losses: {agree}",
+        flush=True,
+    )
+    return stock, agree
 
 
 def main():
     children = [start(), start(LD_PRELOAD="libgpumem-preload.so", GPUMEM_POOL="on")]
-    agree = True
-    for name in reversed(MODELS):
-        rounds = [ask(children, name)]
-        rounds += [[ask([child], "")[0] for child in children] for _ in range(ROUNDS)]
-        agree &= all(stock[2] == ours[2] for stock, ours in rounds)
-        step = statistics.median(float(stock[0]) for stock, _ in rounds[1:])
-        ratio = statistics.median(float(ours[0]) / float(stock[0]) for stock, ours in rounds[1:])
-        stock, ours = (int(last[1]) >> 20 for last in rounds[-1])
-        print(
-            f"{name}: stock's step {step * 1e3:.1f} ms, gpumem's {ratio:.3f} of that;",
-            f"peak reserved {stock} and {ours} MiB, {ours / stock:.3f}; same losses: {agree}",
-            flush=True,
-        )
+    results = {name: compare(children, name, 0) for name in MODELS}
+    crowded = [compare(children, it, int(ROOM * results[it][0])) for it in ("large", "changing")]
+    agree = all(agree for _, agree in [*results.values(), *crowded])
     for child in children:
         child.stdin.close()
     statuses = [child.wait() for child in children]

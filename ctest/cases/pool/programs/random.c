@@ -17,13 +17,6 @@ static bool takes_turns;
 static uint32_t *seen;
 static uint32_t *expected;
 static size_t samples;
-static unsigned long state;
-
-static size_t below(size_t bound)
-{
-    state = state * 6364136223846793005u + 1442695040888963407u;
-    return (state >> 33) % bound;
-}
 
 static void wait_for(int stream)
 {
@@ -103,7 +96,7 @@ static void replace_stream(struct block *blocks)
 void random_work(unsigned long seed, long steps, bool takes_turns_with_legacy)
 {
     static struct block blocks[SLOTS];
-    state = seed;
+    seed_choices(seed);
     takes_turns = takes_turns_with_legacy;
     seen = host_words(SAMPLES * (size_t)steps);
     expected = calloc(SAMPLES * (size_t)steps, sizeof *expected);

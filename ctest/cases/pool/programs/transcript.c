@@ -18,6 +18,7 @@ static CUcontext context;
 static CUstream stream;
 static CUstream other;
 static volatile uint32_t *lets_go;
+static unsigned long choices;
 
 void require(int code, const char *file, int line)
 {
@@ -71,6 +72,17 @@ void let_go(void)
     *lets_go += 1;
 }
 
+void seed_choices(unsigned long seed)
+{
+    choices = seed;
+}
+
+size_t below(size_t bound)
+{
+    choices = choices * 6364136223846793005u + 1442695040888963407u;
+    return (choices >> 33) % bound;
+}
+
 static void start(void)
 {
     REQUIRE(cuDevicePrimaryCtxRetain(&context, 0));
@@ -98,13 +110,6 @@ static uint32_t word_at(CUdeviceptr ptr, CUstream on)
     REQUIRE(cuMemcpyDtoHAsync(&word, ptr, sizeof word, on));
     REQUIRE(cuStreamSynchronize(on));
     return word;
-}
-
-static size_t free_bytes(void)
-{
-    size_t free, total;
-    REQUIRE(cuMemGetInfo(&free, &total));
-    return free;
 }
 
 static void *without_a_context(void *block)
@@ -365,30 +370,6 @@ static void contexts(void)
     SHOW(cuCtxSynchronize() + USED(default_pool));
 }
 
-static void full_device(void)
-{
-    uint32_t *seen = host_words(1);
-    size_t most = free_bytes() / 10 * 7 / (32 * MIB) * (32 * MIB);
-    set_threshold(default_pool, UINT64_MAX);
-    CUdeviceptr ptr = allocate(most, stream), plain;
-    REQUIRE(cuMemsetD32Async(ptr, 1, 1, stream));
-    hold(stream);
-    REQUIRE(cuMemcpyDtoHAsync(seen, ptr, 4, stream));
-    REQUIRE(cuMemFreeAsync(ptr, stream));
-    /* Only by waiting for the first stream can the second have this. */
-    SHOW(cuMemAllocAsync(&ptr, most, other));
-    REQUIRE(cuMemsetD32Async(ptr, 2, 1, other));
-    SHOW(cuMemAllocAsync(&plain, most, other));
-    let_go();
-    SHOW(word_at(ptr, other));
-    SHOW(*seen);
-    REQUIRE(cuMemFreeAsync(ptr, other));
-    SHOW(cuMemAllocAsync(&ptr, most / 7 * 9, other));
-    REQUIRE(cuMemFreeAsync(ptr, other));
-    REQUIRE(cuCtxSynchronize());
-    SHOW(cuMemAlloc(&plain, most));
-}
-
 static void peers(void)
 {
     CUcontext peer;
@@ -418,8 +399,10 @@ int main(int argc, char **argv)
     static const struct {
         const char *name;
         void (*run)(void);
-    } scenes[] = {SCENE(errors), SCENE(counters), SCENE(thresholds), SCENE(streams),     SCENE(captures),
-                  SCENE(pools),  SCENE(resets),   SCENE(contexts),   SCENE(full_device), SCENE(peers)};
+    } scenes[] = {SCENE(errors), SCENE(counters), SCENE(thresholds), SCENE(streams), SCENE(captures),
+                  SCENE(pools), SCENE(resets), SCENE(contexts), SCENE(peers),
+                  SCENE(other_streams_memory), SCENE(survivors), SCENE(held_work),
+                  SCENE(running_work), SCENE(endless_work)};
     setvbuf(stdout, NULL, _IOLBF, 0);
     REQUIRE(argc < 2 || cuInit(0));
     start();
@@ -428,7 +411,9 @@ int main(int argc, char **argv)
             scenes[i].run();
         }
     }
-    if (argc == 4) {
+    if (argc == 4 && strcmp(argv[1], "sizes") == 0) {
+        random_sizes(strtoul(argv[2], NULL, 10), atol(argv[3]));
+    } else if (argc == 4) {
         random_work(strtoul(argv[2], NULL, 10), atol(argv[3]), strcmp(argv[1], "turns") == 0);
     }
     puts("end");

@@ -29,6 +29,16 @@ uint32_t *host_words(size_t count);
 void hold(CUstream stream);
 void let_go(void);
 
+void seed_choices(unsigned long seed);
+size_t below(size_t bound);
+
 void random_work(unsigned long seed, long steps, bool takes_turns_with_legacy);
+
+void other_streams_memory(void);
+void survivors(void);
+void held_work(void);
+void running_work(void);
+void endless_work(void);
+void random_sizes(unsigned long seed, long steps);
 
 #endif

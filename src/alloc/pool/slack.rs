@@ -1,0 +1,55 @@
+//! Limits the memory that blocks can keep from going back by lying in chunks that are too large.
+//!
+//! The driver's pool takes back every 32 MiB that no block touches, and a chunk goes only as a whole.
+//! A chunk's *slack* is the most that would be lost that way, whichever of its blocks lives longest.
+
+use crate::driver::{Device, PAGE};
+use crate::lifecycle::budget;
+
+/// Blocks share a chunk of up to this size at no greater risk than in the driver's pool.
+pub const GRANULE: usize = 32 << 20;
+/// The slack may always be this part of the device.
+const DEVICE_DIVISOR: usize = 512;
+/// After this many chunks were made in vain to avoid slack, the program is taken to replace its
+/// blocks all the time. The slack may then also be the part below of the device's spare memory.
+const NEEDLESS_CHUNKS: u32 = 16;
+const SPARE_DIVISOR: usize = 4;
+/// A device with less than this part to spare is nearly full.
+const NEARLY_FULL_DIVISOR: usize = 8;
+
+/// The slack that a block of `size` bytes gives a chunk. A new chunk too may waste most of a page.
+#[inline]
+pub fn of(size: usize, chunk_size: usize, is_vacant: bool) -> usize {
+    match chunk_size > GRANULE {
+        true => (chunk_size - size).saturating_sub(PAGE),
+        false if is_vacant && size > PAGE => (chunk_size % size).saturating_sub(PAGE),
+        false => 0,
+    }
+}
+
+/// That of all chunks on one device.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Slack {
+    pub bytes: usize,
+    /// The chunks that were made to avoid slack and have been vacated, since memory was last short.
+    pub needless_chunks: u32,
+    pub capacity: usize,
+    /// What the last pool to run short reserved beyond its peak use. That could be given back.
+    surplus: usize,
+}
+
+impl Slack {
+    pub fn has_room_for(&self, more: usize, device: Device) -> bool {
+        let spare = budget::of(device).filter(|_| self.needless_chunks >= NEEDLESS_CHUNKS);
+        let earned = spare.map_or(0, |budget| (budget.spare() + self.surplus) / SPARE_DIVISOR);
+        self.bytes + more <= earned.max(self.capacity / DEVICE_DIVISOR)
+    }
+
+    /// A request of `size` bytes has found no free memory in its pool.
+    pub fn note_miss(&mut self, size: usize, spare: usize, surplus: usize) {
+        self.surplus = surplus;
+        if spare + surplus < size + self.capacity / NEARLY_FULL_DIVISOR {
+            self.needless_chunks = 0;
+        }
+    }
+}
