@@ -87,14 +87,14 @@ impl Budget {
         cap.min(self.device_free.load(Relaxed).saturating_sub(self.reserve))
     }
 
-    /// What the device has free beyond its reserve, as far as is known. It may be more.
-    pub fn spare(&self) -> usize {
-        self.limit(usize::MAX)
+    /// What the device has free, as far as is known. It may have more.
+    pub fn free(&self) -> usize {
+        self.device_free.load(Relaxed)
     }
 
     /// Whether the device has that much free beyond its reserve. It may ask the driver.
     pub fn can_spare(&self, size: usize) -> bool {
-        let fits = || size <= self.spare();
+        let fits = || size <= self.limit(usize::MAX);
         fits() || {
             self.measure();
             fits()
@@ -155,9 +155,9 @@ impl Budget {
         self.is_exact.store(false, Relaxed);
         let age = coarse_time().since(Time(self.measured_at.load(Relaxed)));
         let pinned = self.total_pinned();
-        if pinned > 0 && (age > MEASUREMENT_LIFE || pinned > self.spare()) {
+        if pinned > 0 && (age > MEASUREMENT_LIFE || pinned > self.limit(usize::MAX)) {
             self.measure();
-            self.shrink(|_| true, self.spare());
+            self.shrink(|_| true, self.limit(usize::MAX));
         } else if age > MEASUREMENT_LIFE {
             // The next block that is offered to a cache will have the device measured.
             self.device_free.store(0, Relaxed);

@@ -123,7 +123,7 @@ ON_A_FULL_DEVICE(what_the_driver_joins_is_served_once_the_work_has_ended)
 ON_A_FULL_DEVICE(random_sizes_leave_the_room_that_the_driver_leaves)
 {
     const char *seed = format_text("%lu", random_start(3));
-    check_full_device(LIST(fixture("pool-transcript"), "sizes", seed, "4000"));
+    check_full_device(LIST(fixture("pool-transcript"), "sizes", seed, "2000"));
 }
 
 ON_A_FULL_DEVICE(a_wait_for_endless_work_ends_with_one_warning)

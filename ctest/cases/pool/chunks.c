@@ -149,6 +149,14 @@ CASE(two_sizes_that_take_turns_do_not_replace_each_other)
     CHECK_EQ(stats().pool_misses, 2);
 }
 
+CASE_WITH(a_setting_allows_more_slack, "GPUMEM_POOL_SLACK=1G")
+{
+    use_device(0);
+    keep_everything();
+    char *large = use_once(1000 * MIB);
+    CHECK(block(40 * MIB, NULL) == large);
+}
+
 CASE(another_stream_gets_freed_memory_beside_work_that_never_ends)
 {
     struct gate gate;

@@ -158,7 +158,7 @@ impl Job {
         }
         let (group, groups, reserved) = {
             let mut state = state();
-            state.slack(device).capacity = capacity;
+            state.slack(device).set_capacity(capacity);
             let pool = state.pool(handle).filter(|pool| pool.device == device)?;
             pool.most_reserved = pool.most_reserved.max(pool.reserved.now);
             (pool.group_for(self.size), pool.groups, pool.reserved.now)
@@ -188,17 +188,17 @@ impl Job {
         }
     }
 
-    /// The limit on slack depends on the device's free memory once chunks have been needless.
+    /// What is done about slack depends on the device's free memory.
     fn measure_device(&self) {
         let device = self.facts.device;
-        let does_matter = state().slack(device).needless_chunks > 0;
+        let does_matter = self.avoids_slack.get() || state().slack(device).needless_chunks > 0;
         if let Some(budget) = budget::of(device).filter(|_| does_matter) {
             budget.measure();
             let mut state = state();
             let surplus = state.pool(self.handle).map_or(0, |pool| pool.surplus());
             state
                 .slack(device)
-                .note_miss(self.size, budget.spare(), surplus);
+                .note_miss(self.size, budget.free(), surplus);
         }
     }
 
@@ -207,8 +207,9 @@ impl Job {
     fn make_way(&self, group: Group, mut size: usize) {
         let mut state = state();
         let may_keep_all = |pool: &ServedPool| {
-            let is_within_surplus = pool.surplus() + size <= pool.used.high / SURPLUS_DIVISOR;
-            pool.vacant == 0 || (self.avoids_slack.get() && is_within_surplus)
+            let has_room = pool.surplus() + size <= pool.used.high / SURPLUS_DIVISOR
+                && budget::of(pool.device).is_some_and(|budget| size < budget.free());
+            pool.vacant == 0 || (self.avoids_slack.get() && has_room)
         };
         if state
             .pool(self.handle)

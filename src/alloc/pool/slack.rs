@@ -3,19 +3,18 @@
 //! The driver's pool takes back every 32 MiB that no block touches, and a chunk goes only as a whole.
 //! A chunk's *slack* is the most that would be lost that way, whichever of its blocks lives longest.
 
+use crate::base::config::settings;
 use crate::driver::{Device, PAGE};
 use crate::lifecycle::budget;
 
 /// Blocks share a chunk of up to this size at no greater risk than in the driver's pool.
 pub const GRANULE: usize = 32 << 20;
-/// The slack may always be this part of the device.
+/// By default the slack may always be this part of the device.
 const DEVICE_DIVISOR: usize = 512;
 /// After this many chunks were made in vain to avoid slack, the program is taken to replace its
-/// blocks all the time. The slack may then also be the part below of the device's spare memory.
+/// blocks all the time. The slack may then also be the part below of the memory that it leaves unused.
 const NEEDLESS_CHUNKS: u32 = 16;
-const SPARE_DIVISOR: usize = 4;
-/// A device with less than this part to spare is nearly full.
-const NEARLY_FULL_DIVISOR: usize = 8;
+const UNUSED_DIVISOR: usize = 2;
 
 /// The slack that a block of `size` bytes gives a chunk. A new chunk too may waste most of a page.
 #[inline]
@@ -33,22 +32,27 @@ pub struct Slack {
     pub bytes: usize,
     /// The chunks that were made to avoid slack and have been vacated, since memory was last short.
     pub needless_chunks: u32,
-    pub capacity: usize,
-    /// What the last pool to run short reserved beyond its peak use. That could be given back.
+    /// It may always be this much.
+    least_limit: usize,
+    /// What the pool of the last miss reserved beyond its peak use. That could be given back.
     surplus: usize,
 }
 
 impl Slack {
     pub fn has_room_for(&self, more: usize, device: Device) -> bool {
-        let spare = budget::of(device).filter(|_| self.needless_chunks >= NEEDLESS_CHUNKS);
-        let earned = spare.map_or(0, |budget| (budget.spare() + self.surplus) / SPARE_DIVISOR);
-        self.bytes + more <= earned.max(self.capacity / DEVICE_DIVISOR)
+        let budget = budget::of(device).filter(|_| self.needless_chunks >= NEEDLESS_CHUNKS);
+        let earned = budget.map_or(0, |it| (it.free() + self.surplus) / UNUSED_DIVISOR);
+        self.bytes + more <= earned.max(self.least_limit)
     }
 
-    /// A request of `size` bytes has found no free memory in its pool.
-    pub fn note_miss(&mut self, size: usize, spare: usize, surplus: usize) {
+    pub fn set_capacity(&mut self, capacity: usize) {
+        self.least_limit = settings().pool_slack.unwrap_or(capacity / DEVICE_DIVISOR);
+    }
+
+    /// A program that asks for much of what is left at once may next ask for all of it.
+    pub fn note_miss(&mut self, size: usize, free: usize, surplus: usize) {
         self.surplus = surplus;
-        if spare + surplus < size + self.capacity / NEARLY_FULL_DIVISOR {
+        if size > (free + surplus) / UNUSED_DIVISOR {
             self.needless_chunks = 0;
         }
     }

@@ -48,6 +48,8 @@ pub struct Settings {
     pub malloc_cache: bool,
     pub malloc_wait: bool,
     pub pool: Mode,
+    /// For each device; `None` is a share of the device's memory.
+    pub pool_slack: Option<usize>,
     pub pool_timeout: Duration,
 }
 
@@ -105,6 +107,7 @@ impl Settings {
                 },
             )
             .unwrap_or(Mode::Auto),
+            pool_slack: size("GPUMEM_POOL_SLACK"),
             pool_timeout: duration("GPUMEM_POOL_TIMEOUT").unwrap_or(Duration::from_secs(30)),
         }
     }
@@ -145,6 +148,11 @@ impl Settings {
             ("MALLOC_CACHE", switch(self.malloc_cache)),
             ("MALLOC_WAIT", switch(self.malloc_wait)),
             ("POOL", format!("{:?}", self.pool).to_ascii_lowercase()),
+            (
+                "POOL_SLACK",
+                self.pool_slack
+                    .map_or_else(unset, |bytes| bytes.to_string()),
+            ),
             ("POOL_TIMEOUT", format!("{:?}", self.pool_timeout)),
             (
                 "TRACE",

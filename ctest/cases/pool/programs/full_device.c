@@ -167,7 +167,7 @@ void held_work(void)
     allocate_each(blocks, 1, PART);
     hold(other);
     free_each(blocks, 1);
-    SHOW(cuMemAlloc(&blocks[0], ROOM - PART / 2) == CUDA_SUCCESS);
+    SHOW(fits(ROOM - GRANULE, new_stream(CU_STREAM_NON_BLOCKING)));
     let_go();
 }
 
