@@ -11,14 +11,24 @@ use super::unwind::{Frame, Unwinder};
 /// A library may call through one other, such as a transport or a wrapper.
 const OBJECTS_TO_ASK: usize = 2;
 const MAX_FRAMES: usize = 64;
+/// UCX's detection reaches the driver through six functions in 1.22, where none is inlined.
+const DETECTION_FRAMES: usize = 8;
+
+/// The functions of UCX that are told apart.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Function {
+    MemoryQuery,
+    Detection,
+    Other,
+}
 
 #[derive(Default)]
 struct State {
     unwinder: Unwinder,
     /// The kind of each of the unwinder's libraries that has been on a stack.
     kinds: Vec<Option<Library>>,
-    /// Whether the function with this call is one of UCX's memory queries.
-    is_query: Map<usize, bool>,
+    /// The function that each of these calls is in.
+    functions: Map<usize, Function>,
 }
 
 static LISTING: Listing = Listing::new();
@@ -33,7 +43,7 @@ fn walk(mut visit: impl FnMut(Frame, Library) -> ControlFlow<()>) {
     if let Some(libraries) = loaded.and_then(|loaded| LISTING.put_into_use(loaded)) {
         state.kinds = vec![None; libraries.len()];
         state.unwinder.set_libraries(libraries);
-        state.is_query.clear();
+        state.functions.clear();
     }
     state.unwinder.walk(MAX_FRAMES, |frame| {
         let kind = &mut state.kinds[frame.library];
@@ -63,9 +73,26 @@ pub fn identify() -> Option<Library> {
 
 /// Whether the call comes from the part of UCX that works out what to register with a network card.
 pub fn is_ucx_memory_query() -> bool {
-    let (mut first, mut calls) = (None, Vec::new());
+    let mut first = None;
+    is_within(Function::MemoryQuery, |frame| {
+        *first.get_or_insert(frame.library) == frame.library
+    })
+}
+
+/// Whether UCX is only finding out what kind of memory an address has.
+pub fn is_ucx_detection() -> bool {
+    let mut frames = 0;
+    is_within(Function::Detection, |_| {
+        frames += 1;
+        frames <= DETECTION_FRAMES
+    })
+}
+
+/// It looks at the frames for as long as `is_near` accepts them.
+fn is_within(wanted: Function, mut is_near: impl FnMut(Frame) -> bool) -> bool {
+    let mut calls = Vec::new();
     walk(|frame, _| {
-        if *first.get_or_insert(frame.library) != frame.library {
+        if !is_near(frame) {
             return Break(());
         }
         calls.push(frame.call);
@@ -73,20 +100,21 @@ pub fn is_ucx_memory_query() -> bool {
     });
     // `dladdr` takes the loader's lock, so it is called under none of ours.
     calls.into_iter().any(|code| {
-        let known = (STATE.lock().as_ref()).and_then(|state| state.is_query.get(&code).copied());
-        known.unwrap_or_else(|| {
-            let is_query = is_in_memory_query(code);
+        let known = (STATE.lock().as_ref()).and_then(|state| state.functions.get(&code).copied());
+        let function = known.unwrap_or_else(|| {
+            let function = function_at(code);
             let mut state = STATE.lock();
             state
                 .get_or_insert_default()
-                .is_query
-                .insert(code, is_query);
-            is_query
-        })
+                .functions
+                .insert(code, function);
+            function
+        });
+        function == wanted
     })
 }
 
-fn is_in_memory_query(code: usize) -> bool {
+fn function_at(code: usize) -> Function {
     // SAFETY: all-zero is a valid `Dl_info`, and a name in it is a C string of a loaded library.
     let name = unsafe {
         let mut info: libc::Dl_info = std::mem::zeroed();
@@ -94,5 +122,9 @@ fn is_in_memory_query(code: usize) -> bool {
         (!info.dli_sname.is_null()).then(|| CStr::from_ptr(info.dli_sname).to_bytes())
     };
     let ends = |end: &str| name.is_some_and(|name| name.ends_with(end.as_bytes()));
-    ends("_mem_query") || ends("_detect_memory_type")
+    match ends("ucp_memory_detect_slowpath") {
+        true => Function::Detection,
+        false if ends("_mem_query") || ends("_detect_memory_type") => Function::MemoryQuery,
+        false => Function::Other,
+    }
 }

@@ -129,6 +129,7 @@ intercepted! {
     safe cuIpcOpenMemHandle | cuIpcOpenMemHandle_v2: (address: Out<usize>, handle: CUipcMemHandle, flags: u32);
     safe cuIpcCloseMemHandle: (address: usize);
     handled cuMemGetAddressRange_v2: (base: Out<usize>, size: Out<usize>, address: usize);
+    handled cuMemGetHandleForAddressRange: (fd: Out<i32>, address: usize, size: usize, kind: u32, flags: u64);
     unsafe cuPointerGetAttribute: (value: *mut c_void, name: i32, address: usize);
     unsafe cuPointerGetAttributes: (count: u32, names: *const i32, values: *const *mut c_void, address: usize);
     handled cuPointerSetAttribute: (value: *const c_void, name: i32, address: usize);

@@ -100,6 +100,7 @@ fn rows() -> Vec<Target> {
         ANSWERS pool::address_range | pool::address_range_untrusted: [cuMemGetAddressRange_v2]
         ANSWERS answer::pointer::get_one: [cuPointerGetAttribute]
         ANSWERS answer::pointer::get_several: [cuPointerGetAttributes]
+        NONE answer::dma_buf::export: [cuMemGetHandleForAddressRange]
         NONE answer::sync_memops::set_context_flags: [cuCtxSetFlags]
         ANSWERS answer::pointer::set: [cuPointerSetAttribute]
         HOST_ADDRESSES foreign::may_appear: [

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::owner::{self, Freed, KeepOutcome};
-use super::{deferred, free_hooks};
+use super::{deferred, dma_bufs, free_hooks};
 use crate::base::error::{Result, retry_once};
 use crate::base::trace;
 use crate::driver::pointer::{self, Location};
@@ -85,6 +85,7 @@ fn notify(claim: &mut Claim, how: How) -> KeepOutcome {
             return KeepOutcome::Kept;
         }
     }
+    dma_bufs::close(&range);
     let peers = export::release(&range);
     if how != How::LikelyRefused {
         trace_end(&claim.buffer, how);
@@ -157,7 +158,7 @@ pub fn disown(claim: &Claim) {
 /// Whether anybody but the registry and an owner would hear of a free.
 #[inline]
 pub fn has_listeners() -> bool {
-    free_hooks::any() || export::any() || trace::is_on()
+    free_hooks::any() || export::any() || dma_bufs::is_in_use() || trace::is_on()
 }
 
 /// Wins the right to free the buffer that starts at `address`, if this way of freeing `accepts`

@@ -3,6 +3,7 @@
 pub mod budget;
 pub mod context;
 mod deferred;
+pub mod dma_bufs;
 pub mod free;
 pub mod free_hooks;
 #[cfg(all(test, loom))]

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::{budget, owner};
+use super::{budget, dma_bufs, owner};
 use crate::base::error::{Error, Result};
 use crate::base::process;
 use crate::base::trace::{self, OutOfMemory};
@@ -18,6 +18,7 @@ pub fn release_caches_on(device: Device) {
 }
 
 pub fn release_caches() {
+    dma_bufs::close_all();
     if owner::all().next().is_some() {
         devices::each()
             .into_iter()
@@ -29,7 +30,7 @@ pub fn release_caches() {
 /// Empties the caches on another thread, so the caller may hold any lock.
 pub fn release_all_soon() {
     let release = || _ = process::unless_exiting(release_caches);
-    if owner::all().next().is_some()
+    if (owner::all().next().is_some() || dma_bufs::is_in_use())
         && let Err(error) = process::spawn("gpumem-flush", release)
     {
         log::warn!("{error}; cached memory stays until it is idle");

@@ -18,6 +18,13 @@ void call_from_here(void (*step)(void *), void *state)
     __asm__ volatile("");
 }
 
+/* UCX's own name. */
+void ucp_memory_detect_slowpath(void (*step)(void *), void *state)
+{
+    step(state);
+    __asm__ volatile("");
+}
+
 const char *read_variable(const char *name)
 {
     const char *value = getenv(name);

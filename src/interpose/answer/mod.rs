@@ -1,5 +1,6 @@
 //! Handlers that reply in the driver's place.
 
+pub mod dma_buf;
 mod extent;
 pub mod ipc;
 pub mod memory;

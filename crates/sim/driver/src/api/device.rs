@@ -36,8 +36,8 @@ fn attribute_value(gpu: &Gpu, attribute: u32, physical: usize) -> Status<i32> {
         81 => 228 << 10, // shared memory in a multiprocessor
         97 => 227 << 10, // shared memory in a block, by opting in
         // Overlap, mapped host memory, concurrent kernels, unified addressing, managed memory and
-        // its concurrent use, host registration, pools, RDMA, clusters, tensor maps.
-        15 | 19 | 31 | 41 | 83 | 89 | 91 | 99 | 115 | 116 | 120 | 127 => 1,
+        // its concurrent use, host registration, pools, RDMA, clusters, dma-bufs, tensor maps.
+        15 | 19 | 31 | 41 | 83 | 89 | 91 | 99 | 115 | 116 | 120 | 124 | 127 => 1,
         // VMM, with descriptors and with RDMA.
         102 | 103 | 110 => settings.vmm.into(),
         119 => (HANDLE_DESCRIPTOR | if fabric { HANDLE_FABRIC } else { 0 }) as i32,

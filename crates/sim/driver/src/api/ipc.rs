@@ -1,8 +1,12 @@
-//! CUDA's own IPC, for plain memory.
+//! CUDA's own IPC, for plain memory, and dma-bufs.
 
 use super::memory::free_when_idle;
 use super::prelude::*;
-use crate::model::ticket::{Purpose, Ticket};
+use crate::model::ticket::{HANDLE_DESCRIPTOR, Purpose, Ticket};
+
+// `CUmemRangeHandleType`.
+const DMA_BUF: u32 = 1;
+const HOST_PAGE: usize = 4096;
 
 entry_points!(
     #[export(cuIpcGetMemHandle = 4010)]
@@ -14,6 +18,34 @@ entry_points!(
         // A handle names a place in a block, so a small buffer's successor there has the same one.
         ticket.buffer_id = 0;
         out.set(ticket.sealed(Purpose::Ipc))
+    }
+
+    // Nothing can import the descriptor.
+    #[export(cuMemGetHandleForAddressRange = 11070)]
+    fn get_dma_buf(
+        gpu: &mut Gpu,
+        out: Out<Ticket>,
+        address: usize,
+        size: usize,
+        kind: u32,
+        flags: u64,
+    ) -> Status {
+        gpu.current()?;
+        let is_aligned = (address | size).is_multiple_of(HOST_PAGE);
+        ensure(
+            kind == DMA_BUF && flags <= 1 && size > 0 && is_aligned,
+            INVALID_VALUE,
+        )?;
+        let (base, region) = gpu.memory.find(address).ok_or(INVALID_VALUE)?;
+        ensure(
+            matches!(region.kind, Kind::Plain | Kind::Mapped),
+            INVALID_VALUE,
+        )?;
+        let ticket = Ticket {
+            handle_types: HANDLE_DESCRIPTOR,
+            ..Ticket::for_region(base, region, gpu.driver.process)?
+        };
+        ticket.export(&out, HANDLE_DESCRIPTOR)
     }
 
     #[export(cuIpcOpenMemHandle = 4010, cuIpcOpenMemHandle_v2 = 11000)]

@@ -1,0 +1,55 @@
+//! UCX exports a dma-buf of each buffer that is new to it, only to see whether that works, and closes
+//! it. That takes longer than the rest of its look at the buffer, so it gets the last one again.
+
+use std::os::fd::{BorrowedFd, IntoRawFd};
+
+use crate::alloc::cache::LARGEST_SMALL;
+use crate::base::{caller, config};
+use crate::driver::api::cuMemGetHandleForAddressRange;
+use crate::driver::sys::{CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, CUDA_SUCCESS};
+use crate::driver::{Context, pointer};
+use crate::interpose::call::Call;
+use crate::lifecycle::dma_bufs::{self, Key};
+use crate::patch::{self, Trust};
+use crate::registry::{self, Kind, State};
+
+pub fn export(call: &Call<cuMemGetHandleForAddressRange>) -> i32 {
+    let (place, ..) = call.arguments;
+    let Some((key, base)) = key_of(call) else {
+        return call.forward();
+    };
+    if let Some(fd) = dma_bufs::duplicate(&key) {
+        // SAFETY: the call is still being handled.
+        unsafe { place.write(fd.into_raw_fd()) };
+        return CUDA_SUCCESS;
+    }
+    let code = call.forward();
+    // SAFETY: a call that succeeds has written its result.
+    if let Some(Some(fd)) = (code == CUDA_SUCCESS).then(|| unsafe { place.read() }) {
+        // SAFETY: the caller cannot close the new descriptor before this returns.
+        dma_bufs::keep(key, base, unsafe { BorrowedFd::borrow_raw(fd) });
+    }
+    code
+}
+
+/// Gives the buffer's base too. A dma-buf that could reach a network card is always a new one.
+fn key_of(call: &Call<cuMemGetHandleForAddressRange>) -> Option<(Key, usize)> {
+    let (place, start, size, kind, flags) = call.arguments;
+    let is_dma_buf = kind == CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD && !place.is_null();
+    (is_dma_buf && config::is_sharing() && patch::verify(Trust::REUSE)).then_some(())?;
+    let buffer = registry::buffer_at(start).filter(|it| it.entry.state == State::Live)?;
+    let comes_again = match buffer.entry.kind {
+        // A small block's dma-buf would hold its neighbours too.
+        Kind::Malloc => buffer.ownership.is_some() && buffer.range().len() > LARGEST_SMALL,
+        Kind::Nccl | Kind::Vmm => true,
+        _ => false,
+    };
+    (comes_again && Context::current_device().is_ok() && caller::is_ucx_detection())
+        .then_some(())?;
+    let key = Key {
+        range: start..start.checked_add(size)?,
+        flags,
+        driver_id: pointer::buffer_id(start).ok()??,
+    };
+    Some((key, buffer.entry.range.start))
+}
