@@ -6,7 +6,7 @@ use crate::alloc::cache::Block;
 use crate::base::error::{Error, Result};
 use crate::driver::sys::{self, CUmemAllocationProp};
 use crate::driver::vmm::{self, Physical, WholeAllocation};
-use crate::driver::{Device, devices, pointer};
+use crate::driver::{Device, PAGE, devices, pointer};
 
 const DESCRIPTOR: u32 = sys::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 const DESCRIPTOR_AND_FABRIC: u32 = DESCRIPTOR | sys::CU_MEM_HANDLE_TYPE_FABRIC;
@@ -66,7 +66,11 @@ impl Recipe {
     /// Refuses at once what no flush of the caches could make room for.
     #[inline]
     pub fn round(&self, requested: usize) -> Result<usize> {
-        let size = requested.checked_next_multiple_of(self.granularity);
+        let size = match self.granularity {
+            // The usual one needs no division.
+            PAGE => requested.checked_next_multiple_of(PAGE),
+            other => requested.checked_next_multiple_of(other),
+        };
         size.filter(|&size| size <= self.total_memory)
             .ok_or_else(|| {
                 let (device, total) = (self.device, self.total_memory);

@@ -77,6 +77,13 @@ impl Entry {
     }
 }
 
+/// Where the entry in slot `other` is. Looking it up would read it, and so wait for its cache line.
+#[inline(always)]
+fn address_beside(entries: &Slab<Entry>, known: usize, other: usize) -> usize {
+    let distance = other.wrapping_sub(known).wrapping_mul(size_of::<Entry>());
+    address_of(&entries[known]).wrapping_add(distance)
+}
+
 #[repr(align(128))]
 struct Bin {
     key: Key,
@@ -337,8 +344,8 @@ impl Table {
             index = bin.take_older(&self.entries, size, spare)?;
         }
         // The background thread wrote the next block's entry last, and a burst is about to.
-        if let Some(next) = bin.clean.back().and_then(|&next| self.entries.get(next)) {
-            prefetch_pair(address_of(next));
+        if let Some(&next) = bin.clean.back() {
+            prefetch_pair(address_beside(&self.entries, index, next));
         }
         self.hits += 1;
         let mut slot = Slot {

@@ -87,3 +87,13 @@ fn a_contexts_end_leaves_nothing_pinned() {
     assert_eq!(table.totals(DEVICE).footprint, Footprint::default());
     assert!(table.bins.is_empty() && table.newest_epoch(DEVICE).is_none());
 }
+
+#[test]
+fn an_entrys_address_is_found_from_anothers() {
+    let mut table = Table::new();
+    let slots = [1, 2, 3].map(|time| cached(&mut table, 4096, None, time));
+    for other in slots {
+        let found = address_beside(&table.entries, slots[1], other);
+        assert_eq!(found, address_of(&table.entries[other]));
+    }
+}
