@@ -23,7 +23,12 @@ pub fn guard<T>(name: &str, body: impl FnOnce() -> Result<T>) -> Result<T> {
 /// For a question whose "no" is not a failure.
 #[inline(always)]
 pub fn silently<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| Err(from_panic(panic)))
+    // A copy of an unboxed result would read more than a success has written, which stalls the core.
+    match catch_unwind(AssertUnwindSafe(|| body().map_err(Box::new))) {
+        Ok(Ok(value)) => Ok(value),
+        Ok(Err(error)) => Err(*error),
+        Err(panic) => Err(from_panic(panic)),
+    }
 }
 
 #[cold]
