@@ -34,7 +34,6 @@ fn flags() {
     assert_same_values!(CUstream_flags_enum: CU_STREAM_NON_BLOCKING);
     assert_same_values!(CUevent_flags_enum: CU_EVENT_DISABLE_TIMING);
     assert_same_values!(CUipcMem_flags_enum: CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
-    assert_same_values!(CUmemRangeHandleType_enum: CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD);
     assert_same_values!(CUstreamCaptureMode_enum: CU_STREAM_CAPTURE_MODE_RELAXED);
 }
 

@@ -6,6 +6,7 @@
 use std::time::{Duration, Instant};
 
 use super::lane::Lane;
+use super::slack::GRANULE;
 use super::state::{PoolId, State, state};
 use crate::base::config::settings;
 use crate::driver::Device;
@@ -30,7 +31,7 @@ impl Shortage {
         let (began, epoch, timeout) = (Instant::now(), fence::tick(), settings().pool_timeout);
         while let Some(free) = budget::free_memory(self.device) {
             let free = free + pressure::cached_bytes(self.device);
-            let (is_ours, is_pending) = {
+            let (stock_fits, is_pending) = {
                 let state = state();
                 let is_pending = self.lanes(&state).any(|lane| may_pass(lane, epoch));
                 (
@@ -38,7 +39,7 @@ impl Shortage {
                     is_pending && !state.is_stalled,
                 )
             };
-            if !is_ours || retry() || !is_pending {
+            if retry() || !stock_fits || !is_pending {
                 return;
             }
             // The work could itself be waiting for this thread.
@@ -69,11 +70,16 @@ impl Shortage {
         // The driver too holds what was in use at a free, until the stream has reached that free.
         let unreached = |lane: &Lane| lane.most_used.saturating_sub(lane.unmarked_bytes);
         let held = self.lanes(state).map(unreached).fold(used, usize::max);
+        // A call that names no size, or that ought to have fitted, lacks an unknown amount.
+        let size = match self.size > free {
+            true => self.size,
+            false => free + GRANULE,
+        };
         let own = self.pool.and_then(|id| state.pools.get(id));
         let is_joinable = own.is_some_and(|pool| {
             pool.most_reserved.max(pool.reserved.now) >= pool.used.now + self.size
         });
-        reserved > used && free + reserved >= self.size + if is_joinable { used } else { held }
+        free + reserved >= size + if is_joinable { used } else { held }
     }
 }
 

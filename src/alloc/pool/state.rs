@@ -1,6 +1,5 @@
 //! The pools, their chunks and blocks, and the streams, under one lock. It calls no driver.
 
-use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::*};
@@ -9,7 +8,7 @@ use slab::Slab;
 
 use super::lane::{Facts, Lane};
 use super::pieces::{ChunkId, Group, LaneId, Pending, PieceId, Pieces};
-use super::slack::{self, Slack};
+use super::slack::{ChunkSlack, Fit, Slack};
 use super::spares::{Memory, Spares};
 use crate::base::sync::{CachePadded, Map, Rank, SpinGuard, SpinMutex, new_map};
 use crate::driver::{Device, Pool};
@@ -71,37 +70,21 @@ pub struct Chunk {
     pub pool: PoolId,
     pub first: PieceId,
     pub live: usize,
-    slack: usize,
-    /// It was made because free memory would have had too much slack, and has not been vacated yet.
-    avoids_slack: bool,
+    slack: ChunkSlack,
 }
 
 impl Chunk {
     /// The slack that a block of `size` bytes would add.
     #[inline]
     fn more_slack(&self, size: usize) -> usize {
-        slack::of(size, self.memory.range.len(), self.live == 0).saturating_sub(self.slack)
+        self.slack
+            .more(size, self.memory.range.len(), self.live == 0)
     }
-}
 
-/// Which chunks a request may be served from.
-#[derive(Clone, Copy)]
-pub enum Fit<'a> {
-    /// Those that keep the slack within its limit. The cell is set if that rules one out.
-    Close(&'a Cell<bool>),
-    Any,
-}
-
-impl Fit<'_> {
     #[inline]
-    fn allows(self, chunk: &Chunk, size: usize, slack: &[Slack]) -> bool {
-        let (Fit::Close(has_refused), more @ 1..) = (self, chunk.more_slack(size)) else {
-            return true;
-        };
-        let device = chunk.memory.device;
-        let has_room = slack[device.0 as usize].has_room_for(more, device);
-        has_refused.set(has_refused.get() || !has_room);
-        has_room
+    fn may_take(&self, size: usize, fit: Fit, slack: &[Slack]) -> bool {
+        let (more, device) = (self.more_slack(size), self.memory.device);
+        more == 0 || fit.allows(|| slack[device.0 as usize].has_room_for(more, device))
     }
 }
 
@@ -256,7 +239,7 @@ impl State {
     /// Takes one free piece that is safe for `lane`.
     #[inline(always)]
     pub fn take(&mut self, lane: LaneId, group: Group, size: usize, fit: Fit) -> Option<PieceId> {
-        let is_allowed = |chunk| fit.allows(&self.chunks[chunk], size, &self.slack);
+        let is_allowed = |chunk: ChunkId| self.chunks[chunk].may_take(size, fit, &self.slack);
         self.pieces.take(lane, group, size, is_allowed)
     }
 
@@ -268,7 +251,7 @@ impl State {
         size: usize,
         fit: Fit,
     ) -> Option<PieceId> {
-        let is_allowed = |chunk| fit.allows(&self.chunks[chunk], size, &self.slack);
+        let is_allowed = |chunk: ChunkId| self.chunks[chunk].may_take(size, fit, &self.slack);
         let run = self
             .pieces
             .find_run(&[lane], group, size, |it| it.lane == lane, is_allowed)?;
@@ -294,8 +277,7 @@ impl State {
             pool,
             first,
             live: 0,
-            slack: 0,
-            avoids_slack,
+            slack: ChunkSlack::new(avoids_slack),
         });
         self.pieces.take_front(first, size);
         first
@@ -303,7 +285,7 @@ impl State {
 
     /// Any blocks in it are forgotten. The memory is still held.
     pub fn remove_chunk(&mut self, id: ChunkId) -> Memory {
-        let chunk = self.chunks.remove(id);
+        let mut chunk = self.chunks.remove(id);
         let pool = &mut self.pools[chunk.pool];
         for start in self.pieces.remove_chunk(chunk.first) {
             pool.used.now -= self
@@ -313,7 +295,7 @@ impl State {
         }
         pool.reserved.now -= chunk.memory.range.len();
         pool.vacant -= usize::from(chunk.live == 0);
-        self.slack(chunk.memory.device).bytes -= chunk.slack;
+        self.slack(chunk.memory.device).vacate(&mut chunk.slack);
         self.drop_if_ended(chunk.pool);
         chunk.memory
     }
@@ -337,8 +319,7 @@ impl State {
         let chunk = &mut self.chunks[taken.chunk];
         let pool = &mut self.pools[chunk.pool];
         if let more @ 1.. = chunk.more_slack(taken.range.len()) {
-            chunk.slack += more;
-            self.slack[pool.device.0 as usize].bytes += more;
+            self.slack[pool.device.0 as usize].add(&mut chunk.slack, more);
         }
         pool.vacant -= usize::from(chunk.live == 0);
         chunk.live += 1;
@@ -367,11 +348,8 @@ impl State {
         let pool = &mut self.pools[chunk.pool];
         chunk.live -= 1;
         pool.vacant += usize::from(chunk.live == 0);
-        if chunk.live == 0 && (chunk.slack > 0 || chunk.avoids_slack) {
-            let slack = &mut self.slack[pool.device.0 as usize];
-            slack.bytes -= std::mem::take(&mut chunk.slack);
-            let was_needless = std::mem::take(&mut chunk.avoids_slack);
-            slack.needless_chunks = slack.needless_chunks.saturating_add(was_needless.into());
+        if chunk.live == 0 {
+            self.slack[pool.device.0 as usize].vacate(&mut chunk.slack);
         }
         pool.used.now -= requested;
         Some(Claimed {
