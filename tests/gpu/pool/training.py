@@ -20,7 +20,7 @@ MODELS = {
     "changing": (12, 1024, 32, 128, 512),
 }
 # On a nearly full device, a model has this multiple of the memory that stock reserved for it.
-ROOM = 1.05
+CROWDED = (("large", 1.05), ("changing", 1.3), ("changing", 1.05))
 
 
 @contextlib.contextmanager
@@ -89,7 +89,7 @@ def compare(children, name, room):
     ratio = statistics.median(float(ours[0]) / float(stock[0]) for stock, ours in rounds[1:])
     stock, ours = (int(last[1]) for last in rounds[-1])
     print(
-        f"{name}{', on a nearly full device' if room else ''}:",
+        f"{name}{f', in {room >> 20} MiB' if room else ''}:",
         f"stock's step {step * 1e3:.1f} ms, gpumem's {ratio:.3f} of that;",
         f"peak reserved {stock >> 20} and {ours >> 20} MiB, {ours / stock:.3f};",
         f"same losses: {agree}",
@@ -101,7 +101,7 @@ def compare(children, name, room):
 def main():
     children = [start(), start(LD_PRELOAD="libgpumem-preload.so", GPUMEM_POOL="on")]
     results = {name: compare(children, name, 0) for name in MODELS}
-    crowded = [compare(children, it, int(ROOM * results[it][0])) for it in ("large", "changing")]
+    crowded = [compare(children, name, int(share * results[name][0])) for name, share in CROWDED]
     agree = all(agree for _, agree in [*results.values(), *crowded])
     for child in children:
         child.stdin.close()
