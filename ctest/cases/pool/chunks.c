@@ -157,6 +157,20 @@ CASE_WITH(a_setting_allows_more_slack, "GPUMEM_POOL_SLACK=1G")
     CHECK(block(40 * MIB, NULL) == large);
 }
 
+CASE_WITH(a_setting_forbids_slack_however_the_sizes_change, "GPUMEM_POOL_SLACK=0")
+{
+    uint64_t random = random_start(0);
+    use_device(0);
+    keep_everything();
+    for (int i = 0; i < 200; i++) {
+        size_t size = 33 * MIB + random_below(&random, 200 * MIB), chunk_size;
+        char *ptr = block(size, NULL);
+        CHECK_OK(cuMemGetAddressRange(NULL, &chunk_size, DEVICE_ADDRESS(ptr)));
+        CHECK_LE(chunk_size, size + PAGE + 512);
+        CHECK_OK(cudaFree(ptr));
+    }
+}
+
 CASE(another_stream_gets_freed_memory_beside_work_that_never_ends)
 {
     struct gate gate;

@@ -158,7 +158,7 @@ impl Job {
         }
         let (group, groups, reserved) = {
             let mut state = state();
-            state.slack(device).set_capacity(capacity);
+            state.slack(device).capacity = capacity;
             let pool = state.pool(handle).filter(|pool| pool.device == device)?;
             pool.most_reserved = pool.most_reserved.max(pool.reserved.now);
             (pool.group_for(self.size), pool.groups, pool.reserved.now)

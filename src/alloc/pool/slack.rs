@@ -11,7 +11,7 @@ use crate::lifecycle::budget;
 
 /// Blocks share a chunk of up to this size at no greater risk than in the driver's pool.
 pub const GRANULE: usize = 32 << 20;
-/// By default the slack may always be this part of the device.
+/// Unless the user sets a limit, the slack may always be this part of the device.
 const DEVICE_DIVISOR: usize = 512;
 /// After this many chunks were made in vain to avoid slack, the program is taken to replace its
 /// blocks all the time. The slack may then also be the part below of the memory that it leaves unused.
@@ -71,8 +71,7 @@ pub struct Slack {
     bytes: usize,
     /// The chunks that were made to avoid slack and have been vacated, since memory was last short.
     pub needless_chunks: u32,
-    /// It may always be this much.
-    least_limit: usize,
+    pub capacity: usize,
     /// What the pool of the last miss reserved beyond its peak use. That could be given back.
     surplus: usize,
 }
@@ -81,7 +80,8 @@ impl Slack {
     pub fn has_room_for(&self, more: usize, device: Device) -> bool {
         let budget = budget::of(device).filter(|_| self.needless_chunks >= NEEDLESS_CHUNKS);
         let earned = budget.map_or(0, |it| (it.free() + self.surplus) / UNUSED_DIVISOR);
-        self.bytes + more <= earned.max(self.least_limit)
+        let limit = earned.max(self.capacity / DEVICE_DIVISOR);
+        self.bytes + more <= settings().pool_slack.unwrap_or(limit)
     }
 
     pub fn add(&mut self, chunk: &mut ChunkSlack, more: usize) {
@@ -97,10 +97,6 @@ impl Slack {
         } = std::mem::take(chunk);
         self.bytes -= bytes;
         self.needless_chunks = self.needless_chunks.saturating_add(avoids_slack.into());
-    }
-
-    pub fn set_capacity(&mut self, capacity: usize) {
-        self.least_limit = settings().pool_slack.unwrap_or(capacity / DEVICE_DIVISOR);
     }
 
     /// A program that asks for much of what is left at once may next ask for all of it.

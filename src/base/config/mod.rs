@@ -48,7 +48,7 @@ pub struct Settings {
     pub malloc_cache: bool,
     pub malloc_wait: bool,
     pub pool: Mode,
-    /// For each device; `None` is a share of the device's memory.
+    /// For each device; with `None` it follows what the program does.
     pub pool_slack: Option<usize>,
     pub pool_timeout: Duration,
 }
