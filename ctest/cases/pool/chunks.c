@@ -257,6 +257,24 @@ CASE(streams_that_have_ended_leave_nothing_behind, .needs = SIMULATOR)
     CHECK_EQ(stats().pool_reserved_bytes, PAGE);
 }
 
+/* The real driver may crash on such a handle. */
+CASE(a_destroyed_stream_is_never_asked_about, .needs = SIMULATOR)
+{
+    uint64_t held;
+    use_device(0);
+    for (int id_fails = 0; id_fails < 2; id_fails++) {
+        cudaStream_t stream = new_stream();
+        CHECK_OK(SIM(hold)(stream, &held));
+        CHECK_OK(cudaFreeAsync(block(4 * MIB, stream), stream));
+        CHECK_OK(SIM(fail)("cuStreamGetId", (uint64_t)id_fails, CUDA_ERROR_UNKNOWN));
+        CHECK_OK(cudaStreamDestroy(stream));
+        uint64_t before = SIM(calls)("cuStreamQuery");
+        CHECK_OK(gpumem_trim());
+        CHECK_EQ(SIM(calls)("cuStreamQuery"), before);
+        CHECK_OK(SIM(release)(held));
+    }
+}
+
 CASE(blocks_can_be_freed_once_the_interception_is_lost, .needs = SIMULATOR)
 {
     use_device(0);

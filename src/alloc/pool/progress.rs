@@ -69,14 +69,15 @@ pub fn mark(stream: StreamRef, facts: Facts, epoch: Epoch, is_at_free: bool) {
 
 /// Call this before the program destroys `stream`, whose work goes on.
 pub fn stream_ends(stream: StreamRef) {
-    let Ok(id) = stream.id() else {
-        return;
+    let (id, asking) = (stream.id(), ASKING.lock());
+    let Ok(id) = id else {
+        let forget = |lane: &mut Lane| lane.can_be_asked &= lane.facts.stream != stream;
+        return state().lanes.values_mut().for_each(forget);
     };
     let begin = |lane: &mut Lane| {
         lane.can_be_asked = false;
         Some((lane.facts, lane.last_free.and_then(|_| lane.begin_mark())?))
     };
-    let asking = ASKING.lock();
     let begun = state().lanes.get_mut(&id).and_then(begin);
     drop(asking);
     if let Some((facts, epoch)) = begun
