@@ -115,13 +115,13 @@ static void install_or_keep_busy(int index)
 static void install_under_load(void *unused)
 {
     (void)unused;
-    /* On a crowded GPU, making the context can outlast the wait for the threads. */
     CHECK_OK(cudaFree(NULL));
     run_threads(BUSY_THREADS + 1, install_or_keep_busy);
     CHECK_EQ(GPUMEM(gpumem_is_intercepting)(), 1);
 }
 
-TEST(interception_installs_while_threads_run, .modes = INTERCEPT_ON)
+/* While other cases make contexts on a GPU, the threads' first rounds can outlast the wait. */
+TEST(interception_installs_while_threads_run, .modes = INTERCEPT_ON, .exclusive = true)
 {
     for (long round = 0; round < heavy_rounds(8, 100); round++) {
         IN_NEW_PROCESS(NULL, install_under_load, &round);
