@@ -94,9 +94,7 @@ NOT_WAITING(a_full_device_waits_for_the_work_before_a_small_free)
 
 static void add_a_context(void)
 {
-    CUcontext other;
-    use_device(0);
-    CHECK_OK(cuCtxCreate(&other, NULL, 0, 0));
+    new_context(0);
     use_device(0);
 }
 

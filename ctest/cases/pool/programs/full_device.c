@@ -33,17 +33,33 @@ static void empty_pool(void)
     REQUIRE(cuMemPoolTrimTo(default_pool, 0));
 }
 
+/* Any other error ends the scene. */
+static bool had_room(CUresult code)
+{
+    REQUIRE(code == CUDA_ERROR_OUT_OF_MEMORY ? CUDA_SUCCESS : code);
+    return code == CUDA_SUCCESS;
+}
+
 /* The block is freed again. */
 static bool fits(size_t size, CUstream on)
 {
     CUdeviceptr ptr;
-    return cuMemAllocAsync(&ptr, size, on) == CUDA_SUCCESS && cuMemFreeAsync(ptr, on) == CUDA_SUCCESS;
+    if (!had_room(cuMemAllocAsync(&ptr, size, on))) {
+        return false;
+    }
+    REQUIRE(cuMemFreeAsync(ptr, on));
+    return true;
+}
+
+static void use_once(size_t size)
+{
+    REQUIRE(cuMemFreeAsync(allocate(size, stream), stream));
 }
 
 static bool fits_outside_pool(size_t size)
 {
     CUdeviceptr ptr;
-    if (cuMemAlloc(&ptr, size) != CUDA_SUCCESS) {
+    if (!had_room(cuMemAlloc(&ptr, size))) {
         return false;
     }
     REQUIRE(cuMemFreeAsync(ptr, other));
@@ -132,7 +148,7 @@ static void fill_after_another_size(size_t earlier, size_t size)
     allocate_each(blocks, 90 * PART / earlier, earlier);
     free_each(blocks, 90 * PART / earlier);
     REQUIRE(cuStreamSynchronize(stream));
-    while (cuMemAllocAsync(&blocks[count], size, stream) == CUDA_SUCCESS) {
+    while (had_room(cuMemAllocAsync(&blocks[count], size, stream))) {
         count++;
     }
     SHOW(count * size >= must_fit_beside(1, 0));
@@ -151,11 +167,10 @@ void survivors(void)
 
 void held_work(void)
 {
-    CUdeviceptr blocks[8];
     start_scene();
-    REQUIRE(!fits(90 * PART, stream));
+    use_once(90 * PART);
     hold(stream);
-    REQUIRE(!fits(90 * PART, stream));
+    use_once(90 * PART);
     SHOW(fits(20 * PART, stream));
     SHOW(!fits(97 * PART, stream));
     SHOW(!fits(97 * PART, other));
@@ -164,9 +179,9 @@ void held_work(void)
 
     /* This stream has reached its free, though the device as a whole never comes to rest. */
     stream = new_stream(CU_STREAM_NON_BLOCKING);
-    allocate_each(blocks, 1, PART);
+    CUdeviceptr block = allocate(PART, stream);
     hold(other);
-    free_each(blocks, 1);
+    REQUIRE(cuMemFreeAsync(block, stream));
     SHOW(fits(ROOM - GRANULE, new_stream(CU_STREAM_NON_BLOCKING)));
     let_go();
 }
@@ -190,7 +205,8 @@ void running_work(void)
 
     /* The driver serves the second block from the first, and gpumem from another chunk. */
     work_a_while(stream);
-    REQUIRE(!fits(45 * PART, stream) || !fits(30 * PART, stream));
+    use_once(45 * PART);
+    use_once(30 * PART);
     SHOW(fits_outside_pool(50 * PART));
 }
 
