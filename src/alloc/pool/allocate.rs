@@ -152,13 +152,13 @@ impl Job {
     fn serve_slowly(&self) -> Option<(Served, Operation)> {
         let (handle, device) = (self.handle, self.facts.device);
         let is_known = state().pool(handle).is_some();
-        let capacity = devices::get(device).ok()?.total_memory;
-        if self.size >= capacity || !(is_known || pools::add_if_default(handle, device)) {
+        if self.size >= devices::get(device).ok()?.total_memory
+            || !(is_known || pools::add_if_default(handle, device))
+        {
             return None;
         }
         let (group, groups, reserved) = {
             let mut state = state();
-            state.slack(device).capacity = capacity;
             let pool = state.pool(handle).filter(|pool| pool.device == device)?;
             pool.most_reserved = pool.most_reserved.max(pool.reserved.now);
             (pool.group_for(self.size), pool.groups, pool.reserved.now)

@@ -190,13 +190,10 @@ pub fn end(memory: &Memory, context: Context, release: impl FnOnce() -> Result<(
 
 /// Takes what is above their release thresholds from the pools. Says whether more is to come.
 pub fn apply_thresholds() -> bool {
-    let has_excess = || {
-        let mut state = state();
-        state.pools.iter_mut().fold(false, |any, (_, pool)| {
-            pool.most_reserved = pool.most_reserved.min(pool.threshold);
-            any || pool.has_excess()
-        })
-    };
+    for (_, pool) in &mut state().pools {
+        pool.most_reserved = pool.most_reserved.min(pool.threshold);
+    }
+    let has_excess = || state().pools.iter().any(|(_, pool)| pool.has_excess());
     let retire = || {
         let excess = state().remove_idle(|state, chunk| state.pools[chunk.pool].has_excess());
         keep_or_release(excess);

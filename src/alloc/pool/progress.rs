@@ -69,17 +69,17 @@ pub fn mark(stream: StreamRef, facts: Facts, epoch: Epoch, is_at_free: bool) {
 
 /// Call this before the program destroys `stream`, whose work goes on.
 pub fn stream_ends(stream: StreamRef) {
-    let (id, asking) = (stream.id(), ASKING.lock());
-    let Ok(id) = id else {
-        let forget = |lane: &mut Lane| lane.can_be_asked &= lane.facts.stream != stream;
-        return state().lanes.values_mut().for_each(forget);
-    };
-    let begin = |lane: &mut Lane| {
-        lane.can_be_asked = false;
-        Some((lane.facts, lane.last_free.and_then(|_| lane.begin_mark())?))
-    };
-    let begun = state().lanes.get_mut(&id).and_then(begin);
+    // The handle goes even if the driver will not tell its id.
+    let forget = |lane: &mut Lane| lane.can_be_asked &= lane.facts.stream != stream;
+    let asking = ASKING.lock();
+    state().lanes.values_mut().for_each(forget);
     drop(asking);
+    let Ok(id) = stream.id() else {
+        return;
+    };
+    let begin =
+        |lane: &mut Lane| Some((lane.facts, lane.last_free.and_then(|_| lane.begin_mark())?));
+    let begun = state().lanes.get_mut(&id).and_then(begin);
     if let Some((facts, epoch)) = begun
         && stream.touches_capture() == Ok(false)
     {
@@ -131,8 +131,8 @@ pub fn poll() {
 }
 
 fn pass_idle_streams(_: &KeepAlive) {
-    // Otherwise a stream may have been destroyed unseen.
-    if !patch::verify(Trust::FENCE) {
+    // Without that trust a stream may have been destroyed unseen.
+    if state().busy_lanes().next().is_none() || !patch::verify(Trust::FENCE) {
         return;
     }
     let (_asking, epoch) = (ASKING.lock(), fence::tick());

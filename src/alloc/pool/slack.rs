@@ -6,7 +6,7 @@
 use std::cell::Cell;
 
 use crate::base::config::settings;
-use crate::driver::{Device, PAGE};
+use crate::driver::{Device, PAGE, devices};
 use crate::lifecycle::budget;
 
 /// Blocks share a chunk of up to this size at no greater risk than in the driver's pool.
@@ -71,7 +71,6 @@ pub struct Slack {
     bytes: usize,
     /// The chunks that were made to avoid slack and have been vacated, since memory was last short.
     pub needless_chunks: u32,
-    pub capacity: usize,
     /// What the pool of the last miss reserved beyond its peak use. That could be given back.
     surplus: usize,
 }
@@ -80,7 +79,8 @@ impl Slack {
     pub fn has_room_for(&self, more: usize, device: Device) -> bool {
         let budget = budget::of(device).filter(|_| self.needless_chunks >= NEEDLESS_CHUNKS);
         let earned = budget.map_or(0, |it| (it.free() + self.surplus) / UNUSED_DIVISOR);
-        let limit = earned.max(self.capacity / DEVICE_DIVISOR);
+        let capacity = devices::get(device).map_or(0, |info| info.total_memory);
+        let limit = earned.max(capacity / DEVICE_DIVISOR);
         self.bytes + more <= settings().pool_slack.unwrap_or(limit)
     }
 

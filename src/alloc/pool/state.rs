@@ -267,6 +267,8 @@ impl State {
         size: usize,
         avoids_slack: bool,
     ) -> PieceId {
+        // The warm paths index the slack of any device that has a chunk.
+        self.slack(memory.device);
         let (served, place) = (&mut self.pools[pool], self.chunks.vacant_entry());
         let (group, range) = (served.group_for(size), memory.range.clone());
         served.reserved.add(range.len());
