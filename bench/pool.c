@@ -117,3 +117,18 @@ PAIRS(48, "pool-waiting", "+ cudaDeviceSynchronize", with_waits)
 BENCHMARK(crowd, .order = 49, .name = "pool-crowd", .unit = "ns", .argument_unit = "blocks",
           .title = "cudaFreeAsync + cudaMallocAsync among live blocks of 1 B to 64 KiB",
           .arguments = {1000, 100000}, .fresh_workers = true, SUBJECTS(among_live_blocks))
+
+static void random_pair(void *context)
+{
+    struct job *largest = context;
+    pair(&(struct job){1 + below(largest->size), largest->stream});
+}
+
+static double with_changing_sizes(size_t largest)
+{
+    return time_pairs(random_pair, largest, stream_with(NON_BLOCKING));
+}
+
+BENCHMARK(changing, .order = 50, .name = "pool-changing", .unit = "ns", .argument_unit = "bytes",
+          .title = "cudaMallocAsync + cudaFreeAsync of random sizes, up to a largest",
+          .arguments = {128 * MIB, 1024 * MIB}, SUBJECTS(with_changing_sizes))

@@ -36,7 +36,7 @@ static double idle_after_use(size_t milliseconds)
     return idle(milliseconds);
 }
 
-BENCHMARK(idle, .order = 50, .name = "idle", .title = "CPU time of a sleeping process",
+BENCHMARK(idle, .order = 51, .name = "idle", .title = "CPU time of a sleeping process",
           .unit = "us", .argument_unit = "milliseconds", .arguments = {100}, .fresh_workers = true,
           .subjects = {{"stock", "the driver", &without_gpumem, idle},
                        {"gpumem", "the driver and gpumem", &with_gpumem, idle_after_use}})
@@ -59,7 +59,7 @@ static double load(size_t processes)
     return time_each(run_true, NULL) / 1e3;
 }
 
-BENCHMARK(load, .order = 51, .name = "load", .title = "running /bin/true", .unit = "us",
+BENCHMARK(load, .order = 52, .name = "load", .title = "running /bin/true", .unit = "us",
           .argument_unit = "processes", .arguments = {1},
           .subjects = {{"stock", "nothing preloaded", &without_gpumem, load},
                        {"gpumem", "libgpumem.so.1 preloaded", &with_gpumem, load},

@@ -23,6 +23,8 @@ const SLOWEST_POLL: Duration = Duration::from_millis(50);
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Next {
     Now,
+    /// More work is likely to come, so polling starts again at its fastest.
+    Soon,
     /// The work waits for the GPU.
     Poll,
     At(Instant),
@@ -116,6 +118,9 @@ impl Worker {
                     return;
                 };
                 next = wanted;
+                if next == Next::Soon {
+                    last_request = Instant::now();
+                }
             }
             match polling {
                 Some(_) if next == Next::Now => {}
@@ -128,6 +133,7 @@ impl Worker {
     fn park(&self, next: Next, quiet: Duration) {
         let timeout = match next {
             Next::Now => Some(Duration::ZERO),
+            Next::Soon => Some(FASTEST_POLL),
             Next::Poll => Some((quiet / 8).clamp(FASTEST_POLL, SLOWEST_POLL)),
             Next::At(time) => Some(time - Instant::now()),
             Next::WhenRequested => None,

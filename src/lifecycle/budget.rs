@@ -87,11 +87,6 @@ impl Budget {
         cap.min(self.device_free.load(Relaxed).saturating_sub(self.reserve))
     }
 
-    /// What the device has free, as far as is known. It may have more.
-    pub fn free(&self) -> usize {
-        self.device_free.load(Relaxed)
-    }
-
     /// Whether the device has that much free beyond its reserve. It may ask the driver.
     pub fn can_spare(&self, size: usize) -> bool {
         let fits = || size <= self.limit(usize::MAX);
@@ -164,7 +159,7 @@ impl Budget {
         }
     }
 
-    pub fn measure(&self) {
+    fn measure(&self) {
         if let Some(free) = free_memory(self.device) {
             self.device_free.store(free, Relaxed);
             self.is_exact.store(true, Relaxed);

@@ -123,7 +123,20 @@ ON_A_FULL_DEVICE(what_the_driver_joins_is_served_once_the_work_has_ended)
 ON_A_FULL_DEVICE(random_sizes_leave_the_room_that_the_driver_leaves)
 {
     const char *seed = format_text("%lu", random_start(3));
-    check_full_device(LIST(fixture("pool-transcript"), "sizes", seed, "2000"));
+    check_full_device(LIST(fixture("pool-transcript"), "sizes", seed, "250", "8"));
+    check_full_device(LIST(fixture("pool-transcript"), "sizes", seed, "25", "400"));
+}
+
+ON_A_FULL_DEVICE(random_sizes_leave_that_room_with_the_host_ahead_of_the_gpu)
+{
+    const char *seed = format_text("%lu", random_start(4));
+    check_full_device(LIST(fixture("pool-transcript"), "sizes_ahead", seed, "50", "400"));
+}
+
+ON_A_FULL_DEVICE(changing_sizes_are_served_under_work_that_does_not_end,
+                 .env = {"GPUMEM_POOL_TIMEOUT=1h"})
+{
+    check_full_device(LIST(fixture("pool-transcript"), "changing_sizes_under_held_work"));
 }
 
 ON_A_FULL_DEVICE(a_wait_for_endless_work_ends_with_one_warning)

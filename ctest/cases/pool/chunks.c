@@ -125,8 +125,8 @@ CASE(growing_requests_do_not_leave_every_size_reserved)
     CHECK_EQ(stats().pool_cached_bytes, 0);
 }
 
-/* At first each would get a chunk of its own, so that it could not keep a larger one. */
-CASE(sizes_that_keep_changing_come_to_share_chunks, .exclusive = true)
+CASE_WITH(sizes_that_keep_changing_share_chunks_as_far_as_slack_is_allowed, "GPUMEM_POOL_SLACK=1G",
+          .exclusive = true)
 {
     uint64_t random = random_start(0), misses_at_half = 0;
     use_device(0);
@@ -136,6 +136,97 @@ CASE(sizes_that_keep_changing_come_to_share_chunks, .exclusive = true)
         use_once(2 * MIB + random_below(&random, 1000 * MIB));
     }
     CHECK_LE(stats().pool_misses - misses_at_half, 20);
+}
+
+CASE_WITH(a_spare_chunk_serves_a_smaller_request, "GPUMEM_POOL_SLACK=20M", .keeps_all = true)
+{
+    use_device(0);
+    char *spare = use_once(100 * MIB);
+    CHECK(use_once(80 * MIB) == spare);
+    CHECK(use_once(78 * MIB) != spare);
+}
+
+/* Each request replaces the chunk of the one before. */
+static void keep_changing_sizes(void)
+{
+    for (size_t i = 0; i < 20; i++) {
+        use_once(40 * MIB + i * PAGE);
+    }
+}
+
+CASE(with_changing_sizes_a_chunk_goes_by_itself_until_its_size_comes_back)
+{
+    use_device(0);
+    keep_everything();
+    keep_changing_sizes();
+    char *ptr = use_once(200 * MIB);
+    WAIT_UNTIL(!driver_has_mapped(ptr));
+    CHECK_EQ(stats().pool_reserved_bytes, 0);
+
+    /* A request that the old chunk would have served gets one like it. */
+    use_once(196 * MIB);
+    ptr = use_once(2 * KIB);
+    WAIT_UNTIL(!driver_has_mapped(ptr));
+    CHECK_EQ(stats().pool_reserved_bytes, 200 * MIB);
+}
+
+CASE(a_chunk_that_goes_by_itself_waits_for_its_work)
+{
+    struct gate gate;
+    use_device(0);
+    keep_everything();
+    cudaStream_t other = new_stream();
+    keep_changing_sizes();
+    gate_close(&gate);
+    char *busy = block(200 * MIB, gate.stream), *idle = block(300 * MIB, other);
+    CHECK_OK(cudaMemsetAsync(busy, 1, 200 * MIB, gate.stream));
+    CHECK_OK(cudaFreeAsync(busy, gate.stream));
+    CHECK_OK(cudaFreeAsync(idle, other));
+    WAIT_UNTIL(!driver_has_mapped(idle));
+    CHECK(driver_has_mapped(busy));
+    gate_open(&gate);
+    WAIT_UNTIL(!driver_has_mapped(busy));
+}
+
+static void use_changing_sizes(int index)
+{
+    uint64_t random = random_start((uint64_t)index);
+    use_device(0);
+    cudaStream_t stream = new_stream();
+    for (int round = 0; round < 100; round++) {
+        size_t size = 33 * MIB + random_below(&random, 300 * MIB);
+        unsigned char *ptr = (unsigned char *)block(size, stream), last;
+        CHECK_OK(cudaMemsetAsync(ptr + size - 1, round, 1, stream));
+        CHECK_OK(cudaMemcpyAsync(&last, ptr + size - 1, 1, cudaMemcpyDefault, stream));
+        CHECK_OK(cudaFreeAsync(ptr, stream));
+        CHECK_OK(cudaStreamSynchronize(stream));
+        CHECK_EQ(last, round);
+    }
+}
+
+CASE_WITH(threads_and_resets_meet_chunks_that_go_by_themselves, "GPUMEM_POOL_SLACK=0", .exclusive = true)
+{
+    for (int round = 0; round < 3; round++) {
+        use_device(0);
+        keep_everything();
+        run_threads(4, use_changing_sizes);
+        CHECK_OK(cudaFreeAsync(block(400 * MIB, NULL), NULL));
+        CHECK_OK(cudaDeviceReset());
+        CHECK_EQ(stats().pool_reserved_bytes + stats().pool_cached_bytes, 0);
+    }
+}
+
+CASE(a_trim_forgets_that_sizes_have_changed)
+{
+    cudaMemPool_t pool;
+    use_device(0);
+    keep_everything();
+    keep_changing_sizes();
+    CHECK_OK(cudaDeviceGetDefaultMemPool(&pool, 0));
+    CHECK_OK(cudaMemPoolTrimTo(pool, 0));
+    use_once(200 * MIB);
+    sleep_ms(200);
+    CHECK_EQ(stats().pool_reserved_bytes, 200 * MIB);
 }
 
 CASE(two_sizes_that_take_turns_do_not_replace_each_other)

@@ -7,7 +7,8 @@ use std::sync::OnceLock;
 use super::lane::Facts;
 use super::pieces::{Group, LaneId, Pending, PieceId};
 use super::shortage::Shortage;
-use super::slack::{Fit, GRANULE};
+use super::sizes::chunk_sizes;
+use super::slack::Fit;
 use super::spares::Memory;
 use super::state::{PoolId, ServedPool, State, state};
 use super::{chunks, peers, pools, progress};
@@ -20,8 +21,6 @@ use crate::patch::{Trust, Watch};
 use crate::registry::events::{Operation, Source, Timer};
 
 const ALIGNMENT: usize = 512;
-/// Requests share a chunk of about this part of what their pool reserves, up to a granule.
-const SHARED_CHUNK_DIVISOR: usize = 32;
 /// Chunks that were too large for a request stay while the pool's surplus is within this part of
 /// its peak use. Two sizes that take turns would otherwise replace each other for ever.
 const SURPLUS_DIVISOR: usize = 8;
@@ -135,7 +134,7 @@ impl Job {
         let served = peers::link().ok().and_then(|()| {
             self.attempt(operation == Operation::AllocateHit, |state, pool| {
                 let memory = memory.take_if(|memory| state.holds(memory))?;
-                Some(state.add_chunk(pool, memory, self.size, self.avoids_slack.get()))
+                Some(state.add_chunk(pool, memory, self.size))
             })
         });
         chunks::release(memory.into_iter().collect());
@@ -166,7 +165,6 @@ impl Job {
         let after_polling = || {
             progress::ask_for_marks(self.facts.id);
             progress::poll();
-            self.measure_device();
             self.reuse(&[group], self.close_fit())
         };
         if let reused @ Some(_) = self
@@ -175,8 +173,11 @@ impl Job {
         {
             return reused;
         }
-        let size = chunk_size(self.size, reserved);
-        let spare = chunks::take_spare(device, size);
+        let sizes = chunk_sizes(self.size, reserved, state().slack(device).room(device));
+        let released = state().pool(handle)?.turnover.released_within(&sizes);
+        let spare = chunks::take_spare(device, &sizes);
+        let size = spare.as_ref().map(|spare| spare.range.len()).or(released);
+        let size = size.unwrap_or(*sizes.start());
         self.make_way(group, size);
         if let Some(spare) = spare {
             return self.use_new(spare, Operation::AllocateHit);
@@ -188,70 +189,65 @@ impl Job {
         }
     }
 
-    /// What is done about slack depends on the device's free memory.
-    fn measure_device(&self) {
-        let device = self.facts.device;
-        let does_matter = self.avoids_slack.get() || state().slack(device).needless_chunks > 0;
-        if let Some(budget) = budget::of(device).filter(|_| does_matter) {
-            budget.measure();
-            let mut state = state();
-            let surplus = state.pool(self.handle).map_or(0, |pool| pool.surplus());
-            state
-                .slack(device)
-                .note_miss(self.size, budget.free(), surplus);
-        }
-    }
-
     /// Retires as much in idle chunks as the new one will take. They do not fit, and a pool
     /// whose requests change would otherwise keep every size.
     fn make_way(&self, group: Group, mut size: usize) {
-        let mut state = state();
-        let may_keep_all = |pool: &ServedPool| {
-            let has_room = pool.surplus() + size <= pool.used.high / SURPLUS_DIVISOR
-                && budget::of(pool.device).is_some_and(|budget| size < budget.free());
-            pool.vacant == 0 || (self.avoids_slack.get() && has_room)
+        let facts = |pool: &mut ServedPool| (pool.vacant, pool.surplus(), pool.used.high);
+        let (vacant, surplus, peak) = state().pool(self.handle).map(facts).unwrap_or_default();
+        let may_keep_all = || {
+            self.avoids_slack.get()
+                && surplus + size <= peak / SURPLUS_DIVISOR
+                && budget::free_memory(self.facts.device).is_some_and(|free| size < free)
         };
-        if state
-            .pool(self.handle)
-            .is_some_and(|pool| !may_keep_all(pool))
-        {
-            let idle = state.remove_idle(|state, chunk| {
-                let goes = size > 0 && state.pieces.group_of(chunk.first) == group;
-                size = size.saturating_sub(if goes { chunk.memory.range.len() } else { 0 });
-                goes
-            });
-            drop(state);
-            chunks::keep_or_release(idle);
+        if vacant == 0 || may_keep_all() {
+            return;
         }
+        let mut state = state();
+        let idle = state.remove_idle(|state, chunk| {
+            let goes = size > 0 && state.pieces.group_of(chunk.first) == group;
+            size = size.saturating_sub(if goes { chunk.memory.range.len() } else { 0 });
+            goes
+        });
+        if let Some(pool) = state.pool(self.handle) {
+            pool.turnover.note_replaced(idle.len());
+        }
+        drop(state);
+        chunks::keep_or_release(idle);
     }
 
-    /// Idle chunks make way for a close fit first. Then any fit is better than a wait.
+    /// Idle chunks make way for a close fit first. Any fit comes before a long wait.
     fn serve_on_full_device(&self, groups: &[Group]) -> Option<(Served, Operation)> {
         let (device, size) = (self.facts.device, self.size.next_multiple_of(PAGE));
-        let serve = || match self.create(size) {
+        let serve = |fit| match self.create(size) {
             Ok(memory) => Ok(self.use_new(memory, Operation::AllocateMiss)),
             Err(error) => {
-                let reused = self.reuse(groups, Fit::Any);
-                reused
-                    .or_else(|| self.wait_in_stream(groups))
-                    .map(Some)
-                    .ok_or(error)
+                let reused = self.reuse(groups, fit);
+                let reused = reused.or_else(|| self.wait_in_stream(groups, fit));
+                reused.map(Some).ok_or(error)
             }
         };
-        let mut served = pressure::try_remedies(Request::of(size, device), serve);
-        if served.as_ref().is_err_and(Error::is_out_of_memory) {
-            let (size, pool) = (self.size, pools::id_of(self.handle));
-            Shortage { device, size, pool }.wait(&mut || {
-                pressure::release_caches_on(device);
-                served = serve();
-                !served.as_ref().is_err_and(Error::is_out_of_memory)
-            });
+        let shortage = Shortage {
+            device,
+            size: self.size,
+            pool: pools::id_of(self.handle),
+        };
+        let mut served = None;
+        let mut retry = |fit| {
+            pressure::release_caches_on(device);
+            served = Some(serve(fit)).filter(|it| !it.as_ref().is_err_and(Error::is_out_of_memory));
+            served.is_some()
+        };
+        if !shortage.wait_to_avoid_slack(&mut || retry(self.close_fit())) {
+            match pressure::try_remedies(Request::of(size, device), || serve(Fit::Any)) {
+                Err(error) if error.is_out_of_memory() => shortage.wait(&mut || retry(Fit::Any)),
+                outcome => return outcome.ok()?,
+            }
         }
-        served.ok()?
+        served?.ok()?
     }
 
     /// Takes what other streams have freed, by having this one wait for them, as the driver does.
-    fn wait_in_stream(&self, groups: &[Group]) -> Option<(Served, Operation)> {
+    fn wait_in_stream(&self, groups: &[Group], fit: Fit) -> Option<(Served, Operation)> {
         self.handle.allows_waits().ok()?.then_some(())?;
         let (alive, own) = (contexts::keep_alive()?, self.facts.id);
         let marks = {
@@ -259,10 +255,11 @@ impl Job {
             let mark = |it: Pending| state.lanes.get(&it.lane)?.mark_after(it.epoch);
             let lanes: Vec<LaneId> = state.busy_lanes().map(|lane| lane.facts.id).collect();
             let is_usable = |it: Pending| it.lane == own || mark(it).is_some();
+            let is_allowed = |chunk| state.may_take(chunk, self.size, fit);
             let find = |&group| {
                 state
                     .pieces
-                    .find_run(&lanes, group, self.size, is_usable, |_| true)
+                    .find_run(&lanes, group, self.size, is_usable, is_allowed)
             };
             let run = groups.iter().find_map(find)?.into_iter();
             let others = run.filter_map(|id| state.pieces[id].pending.filter(|it| it.lane != own));
@@ -272,13 +269,6 @@ impl Job {
         };
         progress::take_over(self.stream, self.facts, marks).ok()?;
         drop(alive);
-        self.reuse(groups, Fit::Any)
+        self.reuse(groups, fit)
     }
-}
-
-/// A whole number of such requests fits, so that a program with few sizes wastes little.
-fn chunk_size(size: usize, reserved: usize) -> usize {
-    let shared = (reserved / SHARED_CHUNK_DIVISOR).clamp(PAGE, GRANULE);
-    let count = ((1 << shared.ilog2()) / size).max(1);
-    (count * size).next_multiple_of(PAGE)
 }

@@ -1,5 +1,6 @@
 //! Takes chunks from the driver, keeps spare ones within the budget, and gives them back.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use super::shortage::Shortage;
@@ -67,9 +68,9 @@ fn publish(state: &State, device: Device) {
     }
 }
 
-pub fn take_spare(device: Device, size: usize) -> Option<Memory> {
+pub fn take_spare(device: Device, sizes: &RangeInclusive<usize>) -> Option<Memory> {
     let mut state = state();
-    let memory = state.spares.take(device, size)?;
+    let memory = state.spares.take(device, sizes)?;
     publish(&state, device);
     Some(memory)
 }
@@ -126,15 +127,19 @@ fn release_spares(is_chosen: impl Fn(&Memory, Time, usize) -> bool) {
 
 /// No work may still use these. One that cannot go now becomes a spare.
 pub fn release(chunks: Vec<Memory>) {
-    if chunks.is_empty() {
-        return;
+    if !chunks.is_empty() {
+        release_taken(|| chunks);
     }
+}
+
+/// An allocation that needs the room finds what `take` gives either in its place or gone.
+fn release_taken(take: impl FnOnce() -> Vec<Memory>) {
     // The driver refuses every release inside a stream's host function.
     let alive = Context::current()
         .ok()
         .and_then(|_| contexts::keep_alive_soon());
     let _releasing = alive.as_ref().map(|_| RELEASING.lock());
-    for memory in chunks {
+    for memory in take() {
         let mut held = state();
         if !held.holds(&memory) {
             continue;
@@ -228,14 +233,30 @@ fn run_once() -> Next {
     }
     let (now, idle) = (coarse_time(), settings().cache_idle);
     release_spares(|_, since, _| !now.is_within(idle, since));
+    let next = release_transient();
     if is_ending() {
-        return Next::Poll;
+        return next.min(Next::Poll);
     }
     let mut state = state();
     let left = |since| idle.saturating_sub(coarse_time().since(since));
     let left = state.spares.oldest().map(left);
     state.is_scheduled = left.is_some();
-    Next::after(left)
+    next.min(Next::after(left))
+}
+
+fn release_transient() -> Next {
+    let mut has_released = false;
+    if state().has_vacant_transient() {
+        progress::poll();
+        release_taken(|| {
+            let idle = state().remove_idle(|_, chunk| chunk.is_transient);
+            has_released = !idle.is_empty();
+            idle
+        });
+    }
+    let mut state = state();
+    let has_work_left = state.has_vacant_transient();
+    state.sweep.finish(has_released, has_work_left)
 }
 
 struct PoolOwner;
@@ -252,7 +273,6 @@ impl Owner for PoolOwner {
     fn shrink(&self, device: Device, bytes: usize) {
         shrink_spares(device, bytes);
         if bytes == 0 {
-            state().slack(device).needless_chunks = 0;
             progress::poll();
             let idle = state().remove_idle(|_, chunk| chunk.memory.device == device);
             release(idle);

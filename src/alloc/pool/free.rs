@@ -85,7 +85,7 @@ fn end(address: usize, order: Option<(StreamRef, Facts)>) -> bool {
             drop(held);
         }
     }
-    if claimed.pool_is_destroyed && claimed.vacated.is_some() {
+    if claimed.needs_worker {
         chunks::wake();
     }
     true

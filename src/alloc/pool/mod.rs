@@ -14,9 +14,11 @@ pub mod pools;
 mod progress;
 pub mod reset;
 mod shortage;
+mod sizes;
 mod slack;
 mod spares;
 mod state;
+mod turnover;
 
 pub use allocate::{Served, allocate};
 pub use free::{block_size, free};

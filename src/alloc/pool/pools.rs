@@ -1,6 +1,7 @@
 //! Which of the driver's pools gpumem serves, and their settings and counters.
 
 use super::state::{Counter, PoolId, ServedPool, is_in_use, state};
+use super::turnover::Turnover;
 use super::{chunks, peers, progress};
 use crate::base::config::{Mode, settings};
 use crate::base::error::{Result, retry_once};
@@ -124,12 +125,12 @@ pub fn counter(handle: Pool, attribute: i32) -> Option<usize> {
 pub fn trim(handle: Pool, keep: usize) {
     let lower = |pool: &mut ServedPool| {
         pool.most_reserved = pool.most_reserved.min(keep);
+        pool.turnover = Turnover::default();
         pool.device
     };
     let Some(device) = state().pool(handle).map(lower) else {
         return;
     };
-    state().slack(device).needless_chunks = 0;
     progress::poll();
     let trimmed = state().remove_idle(|state, chunk| {
         let left = state.pools[chunk.pool].reserved.now - chunk.memory.range.len();

@@ -4,19 +4,21 @@
 //! A chunk's *slack* is the most that would be lost that way, whichever of its blocks lives longest.
 
 use std::cell::Cell;
+use std::collections::VecDeque;
+use std::time::Duration;
 
+use crate::base::clock::Time;
 use crate::base::config::settings;
 use crate::driver::{Device, PAGE, devices};
-use crate::lifecycle::budget;
 
-/// Blocks share a chunk of up to this size at no greater risk than in the driver's pool.
+/// A block that outlives its neighbours keeps this much more in the driver's pool, on average.
 pub const GRANULE: usize = 32 << 20;
-/// Unless the user sets a limit, the slack may always be this part of the device.
+/// Unless the user sets a limit, the slack may be this part of the device.
 const DEVICE_DIVISOR: usize = 512;
-/// After this many chunks were made in vain to avoid slack, the program is taken to replace its
-/// blocks all the time. The slack may then also be the part below of the memory that it leaves unused.
-const NEEDLESS_CHUNKS: u32 = 16;
-const UNUSED_DIVISOR: usize = 2;
+/// Sizes keep changing if this many have met a full device, the last new one within the time below.
+const CHANGING_SIZES: usize = 16;
+const RECENT: Duration = Duration::from_secs(60);
+const REMEMBERED_SIZES: usize = 256;
 
 /// Which chunks a request may be served from.
 #[derive(Clone, Copy)]
@@ -39,71 +41,98 @@ impl Fit<'_> {
 }
 
 #[derive(Default)]
-pub struct ChunkSlack {
-    bytes: usize,
-    /// It was made because free memory would have had too much slack, and has not been vacated yet.
-    avoids_slack: bool,
-}
+pub struct ChunkSlack(usize);
 
 impl ChunkSlack {
-    pub fn new(avoids_slack: bool) -> ChunkSlack {
-        ChunkSlack {
-            bytes: 0,
-            avoids_slack,
-        }
-    }
-
     /// What a block of `size` bytes would add. A new chunk too may waste most of a page.
     #[inline]
     pub fn more(&self, size: usize, chunk_size: usize, is_vacant: bool) -> usize {
-        let left_over = match chunk_size > GRANULE {
+        let left_over = match chunk_size - size > GRANULE {
             true => chunk_size - size,
             false if is_vacant && size > PAGE => chunk_size % size,
             false => 0,
         };
-        left_over.saturating_sub(PAGE + self.bytes)
+        left_over.saturating_sub(PAGE + self.0)
     }
 }
 
 /// That of all chunks on one device.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Slack {
-    bytes: usize,
-    /// The chunks that were made to avoid slack and have been vacated, since memory was last short.
-    pub needless_chunks: u32,
-    /// What the pool of the last miss reserved beyond its peak use. That could be given back.
-    surplus: usize,
-}
+pub struct Slack(usize);
 
 impl Slack {
-    pub fn has_room_for(&self, more: usize, device: Device) -> bool {
-        let budget = budget::of(device).filter(|_| self.needless_chunks >= NEEDLESS_CHUNKS);
-        let earned = budget.map_or(0, |it| (it.free() + self.surplus) / UNUSED_DIVISOR);
+    pub fn room(&self, device: Device) -> usize {
         let capacity = devices::get(device).map_or(0, |info| info.total_memory);
-        let limit = earned.max(capacity / DEVICE_DIVISOR);
-        self.bytes + more <= settings().pool_slack.unwrap_or(limit)
+        let limit = settings().pool_slack.unwrap_or(capacity / DEVICE_DIVISOR);
+        limit.saturating_sub(self.0)
     }
 
     pub fn add(&mut self, chunk: &mut ChunkSlack, more: usize) {
-        chunk.bytes += more;
-        self.bytes += more;
+        chunk.0 += more;
+        self.0 += more;
     }
 
     #[inline]
     pub fn vacate(&mut self, chunk: &mut ChunkSlack) {
-        let ChunkSlack {
-            bytes,
-            avoids_slack,
-        } = std::mem::take(chunk);
-        self.bytes -= bytes;
-        self.needless_chunks = self.needless_chunks.saturating_add(avoids_slack.into());
+        self.0 -= std::mem::take(&mut chunk.0);
+    }
+}
+
+/// Decides whether a request on a full device waits for freed chunks, or takes any fit in them.
+///
+/// Sizes that recur settle in the chunks that they find. Changing ones fill the device whenever the
+/// host is ahead of the GPU, and their slack would have no limit.
+pub struct SlackWaits {
+    /// Oldest first.
+    sizes: VecDeque<usize>,
+    last_new_size: Option<Time>,
+    last_timeout: Option<Time>,
+}
+
+impl SlackWaits {
+    pub const fn new() -> SlackWaits {
+        SlackWaits {
+            sizes: VecDeque::new(),
+            last_new_size: None,
+            last_timeout: None,
+        }
     }
 
-    /// A program that asks for much of what is left at once may next ask for all of it.
-    pub fn note_miss(&mut self, size: usize, free: usize, surplus: usize) {
-        self.surplus = surplus;
-        if size > (free + surplus) / UNUSED_DIVISOR {
-            self.needless_chunks = 0;
+    pub fn allow(&mut self, size: usize, now: Time) -> bool {
+        if !self.sizes.contains(&size) {
+            if self.sizes.len() == REMEMBERED_SIZES {
+                self.sizes.pop_front();
+            }
+            self.sizes.push_back(size);
+            self.last_new_size = Some(now);
         }
+        let is_recent = |time: Option<Time>| time.is_some_and(|time| now.is_within(RECENT, time));
+        self.sizes.len() >= CHANGING_SIZES
+            && is_recent(self.last_new_size)
+            && !is_recent(self.last_timeout)
+    }
+
+    /// The work may be waiting for the program, so the next requests do not wait for it.
+    pub fn note_timeout(&mut self, now: Time) {
+        self.last_timeout = Some(now);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn at(seconds: u64) -> Time {
+        Time((1000 + seconds) * 1_000_000_000)
+    }
+
+    #[test]
+    fn requests_wait_only_while_new_sizes_come_and_waits_end_in_time() {
+        let mut waits = SlackWaits::new();
+        assert!((0..100).all(|step| !waits.allow(step % 15, at(0))));
+        assert!(waits.allow(15, at(0)) && waits.allow(3, at(59)));
+        assert!(!waits.allow(3, at(61)) && waits.allow(16, at(61)));
+        waits.note_timeout(at(62));
+        assert!(!waits.allow(17, at(121)) && waits.allow(18, at(123)));
     }
 }

@@ -1,6 +1,6 @@
 //! Chunks that no pool reserves any more, and that are kept because they will be asked for again.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use crate::alloc::cache::Demand;
 use crate::base::clock::Time;
@@ -70,13 +70,17 @@ impl Spares {
         self.spent.extend(is_spent.then_some(memory.range.start));
     }
 
-    pub fn take(&mut self, device: Device, size: usize) -> Option<Memory> {
-        let fits = |(memory, _): &(Memory, _)| {
+    /// Takes the newest of the smallest.
+    pub fn take(&mut self, device: Device, sizes: &RangeInclusive<usize>) -> Option<Memory> {
+        let fits = |(_, (memory, _)): &(_, &(Memory, _))| {
             let is_plain = matches!(memory.backing, Backing::Plain(..));
             let is_usable = is_plain && !self.spent.contains(&memory.range.start);
-            is_usable && memory.device == device && memory.range.len() == size
+            is_usable && memory.device == device && sizes.contains(&memory.range.len())
         };
-        let (memory, since) = self.all.remove(self.all.iter().rposition(fits)?);
+        let fitting = self.all.iter().enumerate().rev().filter(fits);
+        let (at, _) = fitting.min_by_key(|(_, (memory, _))| memory.range.len())?;
+        let (memory, since) = self.all.remove(at);
+        let size = memory.range.len();
         *self.bytes.entry(device).or_default() -= size;
         self.demand(device, size).note_reuse(since);
         Some(memory)
@@ -108,11 +112,11 @@ mod tests {
         let mut spares = Spares::new();
         spares.put(memory.clone(), Time(1));
         spares.set_spent(&memory, true);
-        assert_eq!(spares.take(Device(0), 0x1000), None);
+        assert_eq!(spares.take(Device(0), &(0x1000..=0x1000)), None);
         assert_eq!(spares.remove(|_, _, _| true), std::slice::from_ref(&memory));
 
         spares.set_spent(&memory, false);
         spares.put(memory.clone(), Time(2));
-        assert_eq!(spares.take(Device(0), 0x1000), Some(memory));
+        assert_eq!(spares.take(Device(0), &(0x1000..=0x1000)), Some(memory));
     }
 }

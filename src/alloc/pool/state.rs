@@ -8,8 +8,9 @@ use slab::Slab;
 
 use super::lane::{Facts, Lane};
 use super::pieces::{ChunkId, Group, LaneId, Pending, PieceId, Pieces};
-use super::slack::{ChunkSlack, Fit, Slack};
+use super::slack::{ChunkSlack, Fit, Slack, SlackWaits};
 use super::spares::{Memory, Spares};
+use super::turnover::{Sweep, Turnover};
 use crate::base::sync::{CachePadded, Map, Rank, SpinGuard, SpinMutex, new_map};
 use crate::driver::{Device, Pool};
 use crate::order::fence::{self, Epoch};
@@ -34,6 +35,7 @@ pub struct ServedPool {
     pub most_reserved: usize,
     /// Its chunks that have no live block.
     pub vacant: usize,
+    pub turnover: Turnover,
 }
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -70,6 +72,7 @@ pub struct Chunk {
     pub pool: PoolId,
     pub first: PieceId,
     pub live: usize,
+    pub is_transient: bool,
     slack: ChunkSlack,
 }
 
@@ -84,7 +87,7 @@ impl Chunk {
     #[inline]
     fn may_take(&self, size: usize, fit: Fit, slack: &[Slack]) -> bool {
         let (more, device) = (self.more_slack(size), self.memory.device);
-        more == 0 || fit.allows(|| slack[device.0 as usize].has_room_for(more, device))
+        more == 0 || fit.allows(|| more <= slack[device.0 as usize].room(device))
     }
 }
 
@@ -103,7 +106,8 @@ pub struct Claimed {
     pub device: Device,
     /// Its chunk's range, if that has no other live block.
     pub vacated: Option<Range<usize>>,
-    pub pool_is_destroyed: bool,
+    /// The background thread must be woken, to release that chunk once it is idle.
+    pub needs_worker: bool,
     /// What its pool had in use, with this block.
     pub pool_used: usize,
 }
@@ -127,11 +131,13 @@ pub struct State {
     pub most_lanes: usize,
     /// A wait for the lanes has timed out, and none has passed a free since.
     pub is_stalled: bool,
+    pub slack_waits: SlackWaits,
     /// By device.
     slack: Vec<Slack>,
     pub spares: Spares,
     /// The background thread will look at the spares again by itself.
     pub is_scheduled: bool,
+    pub sweep: Sweep,
     pub counts: Counts,
     last_group: Group,
 }
@@ -149,9 +155,11 @@ static STATE: CachePadded<SpinMutex<State>> = CachePadded(SpinMutex::new(
         lanes: new_map(),
         most_lanes: 0,
         is_stalled: false,
+        slack_waits: SlackWaits::new(),
         slack: Vec::new(),
         spares: Spares::new(),
         is_scheduled: false,
+        sweep: Sweep::new(),
         counts: Counts { hits: 0, misses: 0 },
         last_group: 0,
     },
@@ -183,6 +191,7 @@ impl State {
             reserved: Counter::default(),
             most_reserved: 0,
             vacant: 0,
+            turnover: Turnover::default(),
         });
         self.by_handle.insert(handle, id);
         id
@@ -229,11 +238,23 @@ impl State {
         below.is_some_and(|(_, memory)| address < memory.range.end)
     }
 
+    /// Whether another thread has taken memory from the pools that the driver is about to get back.
+    pub fn is_releasing(&self, device: Device) -> bool {
+        let held = self.held.values().filter(|it| it.device == device);
+        let pools = self.pools.iter().filter(|(_, it)| it.device == device);
+        let reserved: usize = pools.map(|(_, pool)| pool.reserved.now).sum();
+        held.map(|it| it.range.len()).sum::<usize>() > reserved + self.spares.bytes(device)
+    }
+
     pub fn slack(&mut self, device: Device) -> &mut Slack {
         let index = device.0 as usize;
         self.slack
             .resize(self.slack.len().max(index + 1), Slack::default());
         &mut self.slack[index]
+    }
+
+    pub fn may_take(&self, chunk: ChunkId, size: usize, fit: Fit) -> bool {
+        self.chunks[chunk].may_take(size, fit, &self.slack)
     }
 
     /// Takes one free piece that is safe for `lane`.
@@ -251,7 +272,7 @@ impl State {
         size: usize,
         fit: Fit,
     ) -> Option<PieceId> {
-        let is_allowed = |chunk: ChunkId| self.chunks[chunk].may_take(size, fit, &self.slack);
+        let is_allowed = |chunk| self.may_take(chunk, size, fit);
         let run = self
             .pieces
             .find_run(&[lane], group, size, |it| it.lane == lane, is_allowed)?;
@@ -260,26 +281,22 @@ impl State {
     }
 
     /// Takes the first `size` bytes of a new chunk.
-    pub fn add_chunk(
-        &mut self,
-        pool: PoolId,
-        memory: Memory,
-        size: usize,
-        avoids_slack: bool,
-    ) -> PieceId {
+    pub fn add_chunk(&mut self, pool: PoolId, memory: Memory, size: usize) -> PieceId {
         // The warm paths index the slack of any device that has a chunk.
         self.slack(memory.device);
         let (served, place) = (&mut self.pools[pool], self.chunks.vacant_entry());
         let (group, range) = (served.group_for(size), memory.range.clone());
         served.reserved.add(range.len());
         served.vacant += 1;
+        let is_transient = served.turnover.note_chunk(range.len());
         let first = self.pieces.add_chunk(place.key(), group, range);
         place.insert(Chunk {
             memory,
             pool,
             first,
             live: 0,
-            slack: ChunkSlack::new(avoids_slack),
+            is_transient,
+            slack: ChunkSlack::default(),
         });
         self.pieces.take_front(first, size);
         first
@@ -295,7 +312,9 @@ impl State {
                 .remove(&start)
                 .map_or(0, |block| block.requested);
         }
-        pool.reserved.now -= chunk.memory.range.len();
+        let size = chunk.memory.range.len();
+        pool.turnover.note_release(size, pool.reserved.now);
+        pool.reserved.now -= size;
         pool.vacant -= usize::from(chunk.live == 0);
         self.slack(chunk.memory.device).vacate(&mut chunk.slack);
         self.drop_if_ended(chunk.pool);
@@ -312,6 +331,11 @@ impl State {
         let idle: Vec<ChunkId> = idle.map(|(id, _)| id).collect();
         let remove = |id| is_wanted(self, &self.chunks[id]).then(|| self.remove_chunk(id));
         idle.into_iter().filter_map(remove).collect()
+    }
+
+    pub fn has_vacant_transient(&self) -> bool {
+        let mut chunks = self.chunks.iter();
+        chunks.any(|(_, chunk)| chunk.is_transient && chunk.live == 0)
     }
 
     /// Makes a taken piece the program's.
@@ -350,8 +374,10 @@ impl State {
         let pool = &mut self.pools[chunk.pool];
         chunk.live -= 1;
         pool.vacant += usize::from(chunk.live == 0);
+        let mut needs_worker = false;
         if chunk.live == 0 {
             self.slack[pool.device.0 as usize].vacate(&mut chunk.slack);
+            needs_worker = pool.is_destroyed || (chunk.is_transient && self.sweep.ask());
         }
         pool.used.now -= requested;
         Some(Claimed {
@@ -360,7 +386,7 @@ impl State {
             requested,
             device: pool.device,
             vacated: (chunk.live == 0).then(|| chunk.memory.range.clone()),
-            pool_is_destroyed: pool.is_destroyed,
+            needs_worker,
             pool_used: pool.used.now + requested,
         })
     }

@@ -67,15 +67,14 @@ static bool fits_outside_pool(size_t size)
     return true;
 }
 
-static void sleep_a_while(void *unused)
+static void sleep_for(void *microseconds)
 {
-    (void)unused;
-    usleep(300000);
+    usleep((useconds_t)(uintptr_t)microseconds);
 }
 
 static void work_a_while(CUstream on)
 {
-    REQUIRE(cuLaunchHostFunc(on, sleep_a_while, NULL));
+    REQUIRE(cuLaunchHostFunc(on, sleep_for, (void *)300000));
 }
 
 static void allocate_each(CUdeviceptr *blocks, size_t count, size_t size)
@@ -141,7 +140,7 @@ static void keep_small_blocks_after_large_ones(size_t count, size_t large, size_
     empty_pool();
 }
 
-static void fill_after_another_size(size_t earlier, size_t size)
+static void fill_after_another_size(size_t earlier, size_t size, size_t lost)
 {
     static CUdeviceptr blocks[ROOM / (16 * MIB)];
     size_t count = 0;
@@ -151,7 +150,7 @@ static void fill_after_another_size(size_t earlier, size_t size)
     while (had_room(cuMemAllocAsync(&blocks[count], size, stream))) {
         count++;
     }
-    SHOW(count * size >= must_fit_beside(1, 0));
+    SHOW(count * size >= must_fit_beside(1, lost));
     free_each(blocks, count);
     empty_pool();
 }
@@ -161,8 +160,10 @@ void survivors(void)
     start_scene();
     keep_small_blocks_after_large_ones(1, 45 * PART, 17 * PART);
     keep_small_blocks_after_large_ones(6, 8 * PART, 4 * MIB);
-    fill_after_another_size(64 * MIB, 34 * MIB);
-    fill_after_another_size(32 * MIB, 18 * MIB);
+    fill_after_another_size(64 * MIB, 34 * MIB, 0);
+    fill_after_another_size(32 * MIB, 18 * MIB, 0);
+    /* Each chunk has a last page that such blocks leave almost unused. */
+    fill_after_another_size(64 * MIB, 16 * MIB + KIB, ROOM / 17);
 }
 
 void held_work(void)
@@ -217,16 +218,32 @@ void endless_work(void)
     SHOW(joins_blocks_freed_after(work_a_while, stream));
 }
 
-/* Blocks of all sizes come and go, and now and then one takes all that they leave. */
-void random_sizes(unsigned long seed, long steps)
+/* The freed blocks fill the device, and their work does not end until all requests are served. */
+void changing_sizes_under_held_work(void)
 {
-    enum { SLOTS = 8, STEPS_BETWEEN_FILLS = 8 };
+    size_t refused = 0;
+    start_scene();
+    hold(stream);
+    for (size_t size = 30 * PART; size > PART; size -= PART / 16) {
+        refused += !fits(size, stream);
+    }
+    SHOW(refused == 0);
+    let_go();
+}
+
+/* Blocks of all sizes come and go, and now and then one takes all that they leave. */
+void random_sizes(unsigned long seed, long fills, long steps_between_fills, bool is_host_ahead)
+{
+    enum { SLOTS = 8 };
     CUdeviceptr blocks[SLOTS];
     size_t sizes[SLOTS] = {0}, count = 0, bytes = 0, refused = 0;
     start_scene();
     seed_choices(seed);
-    for (long step = 1; step <= steps; step++) {
+    for (long step = 1; step <= fills * steps_between_fills; step++) {
         size_t slot = below(SLOTS), size = 1 + below((16 * PART) >> below(12));
+        if (is_host_ahead) {
+            REQUIRE(cuLaunchHostFunc(stream, sleep_for, (void *)100));
+        }
         if (sizes[slot] > 0) {
             REQUIRE(cuMemFreeAsync(blocks[slot], stream));
             count--, bytes -= sizes[slot], sizes[slot] = 0;
@@ -234,7 +251,9 @@ void random_sizes(unsigned long seed, long steps)
             blocks[slot] = allocate(size, stream);
             count++, bytes += size, sizes[slot] = size;
         }
-        if (step % STEPS_BETWEEN_FILLS == 0 && (size = must_fit_beside(count, bytes)) > 0) {
+        if (step % steps_between_fills == 0 && (size = must_fit_beside(count, bytes)) > 0) {
+            /* The driver too cannot move memory that work may still use. */
+            REQUIRE(is_host_ahead ? cuStreamSynchronize(stream) : CUDA_SUCCESS);
             refused += !fits(size, stream);
         }
     }

@@ -402,7 +402,7 @@ int main(int argc, char **argv)
     } scenes[] = {SCENE(errors), SCENE(counters), SCENE(thresholds), SCENE(streams), SCENE(captures),
                   SCENE(pools), SCENE(resets), SCENE(contexts), SCENE(peers),
                   SCENE(other_streams_memory), SCENE(survivors), SCENE(held_work),
-                  SCENE(running_work), SCENE(endless_work)};
+                  SCENE(running_work), SCENE(endless_work), SCENE(changing_sizes_under_held_work)};
     setvbuf(stdout, NULL, _IOLBF, 0);
     REQUIRE(argc < 2 || cuInit(0));
     start();
@@ -411,8 +411,9 @@ int main(int argc, char **argv)
             scenes[i].run();
         }
     }
-    if (argc == 4 && strcmp(argv[1], "sizes") == 0) {
-        random_sizes(strtoul(argv[2], NULL, 10), atol(argv[3]));
+    if (argc == 5) {
+        bool is_host_ahead = strcmp(argv[1], "sizes_ahead") == 0;
+        random_sizes(strtoul(argv[2], NULL, 10), atol(argv[3]), atol(argv[4]), is_host_ahead);
     } else if (argc == 4) {
         random_work(strtoul(argv[2], NULL, 10), atol(argv[3]), strcmp(argv[1], "turns") == 0);
     }

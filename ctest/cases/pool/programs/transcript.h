@@ -39,6 +39,7 @@ void survivors(void);
 void held_work(void);
 void running_work(void);
 void endless_work(void);
-void random_sizes(unsigned long seed, long steps);
+void changing_sizes_under_held_work(void);
+void random_sizes(unsigned long seed, long fills, long steps_between_fills, bool is_host_ahead);
 
 #endif
