@@ -5,6 +5,7 @@
 
 #include <gpumem/gpumem.h>
 #include <stdio.h>
+#include <unistd.h>
 
 enum { NEIGHBOURS = 6, SAMPLES = 41, WARM_UP = 5 };
 enum way { KEPT_PLAIN, KEPT, NEW, WAYS };
@@ -35,6 +36,22 @@ static void neighbours(size_t size)
             transfer(buffers[i]);
         }
         buffer_free(buffers[gone]);
+    }
+}
+
+/* Each chunk is replaced, or goes in the background, while the peer still has it mapped. */
+static void growing_sizes(void)
+{
+    cudaMemPool_t pool;
+    int device;
+    MUST(cudaGetDevice(&device));
+    MUST(cudaDeviceGetDefaultMemPool(&pool, device));
+    MUST(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &(uint64_t){UINT64_MAX}));
+    for (size_t size = 4 * MIB; size <= 54 * MIB; size += 2 * MIB) {
+        struct buffer buffer = buffer_new(ASYNC, size);
+        transfer(buffer);
+        buffer_free(buffer);
+        usleep(size % (3 * MIB) ? 5000 : 0);
     }
 }
 
@@ -96,6 +113,8 @@ int main(int argc, char **argv)
     }
     if (argc > 1) {
         measure();
+    } else {
+        growing_sizes();
     }
     if (!on_gpumem() || LOOK_UP(gpumem_get_stats)(&stats, sizeof stats) || stats.pool_hits == 0) {
         fail("gpumem did not serve the pool");
