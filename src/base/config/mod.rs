@@ -48,7 +48,7 @@ pub struct Settings {
     pub malloc_cache: bool,
     pub malloc_wait: bool,
     pub pool: Mode,
-    /// For each device; with `None` it follows what the program does.
+    /// For each device; with `None` it is a fixed part of that device.
     pub pool_slack: Option<usize>,
     pub pool_timeout: Duration,
 }
