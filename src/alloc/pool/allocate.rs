@@ -12,6 +12,7 @@ use super::slack::Fit;
 use super::spares::Memory;
 use super::state::{PoolId, ServedPool, State, state};
 use super::{chunks, peers, pools, progress};
+use crate::base::clock::coarse_time;
 use crate::base::error::{Error, Result};
 use crate::driver::{PAGE, Pool, StreamRef, devices};
 use crate::lifecycle::budget;
@@ -172,6 +173,9 @@ impl Job {
             .or_else(after_polling)
         {
             return reused;
+        }
+        if self.avoids_slack.get() {
+            state().slack_waits.note_size(self.size, coarse_time());
         }
         let sizes = chunk_sizes(self.size, reserved, state().slack(device).room(device));
         let released = state().pool(handle)?.turnover.released_within(&sizes);

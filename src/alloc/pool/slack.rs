@@ -7,7 +7,7 @@ use std::cell::Cell;
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use crate::base::clock::Time;
+use crate::base::clock::{Time, coarse_time};
 use crate::base::config::settings;
 use crate::driver::{Device, PAGE, devices};
 
@@ -15,7 +15,8 @@ use crate::driver::{Device, PAGE, devices};
 pub const GRANULE: usize = 32 << 20;
 /// Unless the user sets a limit, the slack may be this part of the device.
 const DEVICE_DIVISOR: usize = 512;
-/// Sizes keep changing if this many have met a full device, the last new one within the time below.
+/// Sizes keep changing if this many have taken slack, been refused it or met a full device, the
+/// last new one within the time below.
 const CHANGING_SIZES: usize = 16;
 const RECENT: Duration = Duration::from_secs(60);
 const REMEMBERED_SIZES: usize = 256;
@@ -98,7 +99,7 @@ impl SlackWaits {
         }
     }
 
-    pub fn allow(&mut self, size: usize, now: Time) -> bool {
+    pub fn note_size(&mut self, size: usize, now: Time) {
         if !self.sizes.contains(&size) {
             if self.sizes.len() == REMEMBERED_SIZES {
                 self.sizes.pop_front();
@@ -106,6 +107,19 @@ impl SlackWaits {
             self.sizes.push_back(size);
             self.last_new_size = Some(now);
         }
+    }
+
+    /// This is for the warm path, which needs only to reach the count.
+    #[inline]
+    pub fn note_slack(&mut self, size: usize) {
+        if self.sizes.len() < CHANGING_SIZES && !self.sizes.contains(&size) {
+            self.note_size(size, coarse_time());
+        }
+    }
+
+    /// It notes the size too.
+    pub fn allow(&mut self, size: usize, now: Time) -> bool {
+        self.note_size(size, now);
         let is_recent = |time: Option<Time>| time.is_some_and(|time| now.is_within(RECENT, time));
         self.sizes.len() >= CHANGING_SIZES
             && is_recent(self.last_new_size)
@@ -134,5 +148,12 @@ mod tests {
         assert!(!waits.allow(3, at(61)) && waits.allow(16, at(61)));
         waits.note_timeout(at(62));
         assert!(!waits.allow(17, at(121)) && waits.allow(18, at(123)));
+    }
+
+    #[test]
+    fn sizes_that_have_changed_already_wait_at_the_first_full_device() {
+        let mut waits = SlackWaits::new();
+        (0..15).for_each(|size| waits.note_size(size, at(0)));
+        assert!(waits.allow(15, at(1)));
     }
 }

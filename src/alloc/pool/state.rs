@@ -346,6 +346,7 @@ impl State {
         let pool = &mut self.pools[chunk.pool];
         if let more @ 1.. = chunk.more_slack(taken.range.len()) {
             self.slack[pool.device.0 as usize].add(&mut chunk.slack, more);
+            self.slack_waits.note_slack(taken.range.len());
         }
         pool.vacant -= usize::from(chunk.live == 0);
         chunk.live += 1;

@@ -20,7 +20,7 @@ MODELS = {
     "changing": (12, 1024, 32, 128, 512),
 }
 # On a nearly full device, a model has this multiple of the memory that stock reserved for it.
-CROWDED = (("large", 1.05), ("changing", 1.05))
+CROWDED = {"large": 1.05, "changing": 1.05}
 
 
 @contextlib.contextmanager
@@ -101,11 +101,15 @@ def compare(children, name, room):
 def main():
     with_pool = {"LD_PRELOAD": "libgpumem-preload.so", "GPUMEM_POOL": "on"}
     children, with_slack = [start(), start(**with_pool)], start(**with_pool, GPUMEM_POOL_SLACK="1T")
-    results = {name: compare(children, name, 0) for name in MODELS}
-    crowded = [compare(children, name, int(share * results[name][0])) for name, share in CROWDED]
+    results = []
+    # The fixed sizes come first, since the pool remembers changing ones for a minute.
+    for name in MODELS:
+        results.append(compare(children, name, 0))
+        if name in CROWDED:
+            results.append(compare(children, name, int(CROWDED[name] * results[-1][0])))
     print("With GPUMEM_POOL_SLACK=1T, which is not the default:")
-    loose = compare([children[0], with_slack], "changing", 0)
-    agree = all(agree for _, agree in [*results.values(), *crowded, loose])
+    results.append(compare([children[0], with_slack], "changing", 0))
+    agree = all(agree for _, agree in results)
     children.append(with_slack)
     for child in children:
         child.stdin.close()
