@@ -75,12 +75,14 @@ def cases(options: argparse.Namespace) -> bool:
     return passed
 
 
-def preload_cases(simulated: bool, *more: str) -> list[str]:
+def preload_cases(simulated: bool, *more: str, is_on_ucx: bool = False) -> list[str]:
     """Under `gpumem run --cache`. Each kind must first show that it is mapped, and not copied."""
     kinds = ["cudaMalloc", "ncclMemAlloc", "vmm"] + ([] if simulated else ["stock-ncclMemAlloc"])
     usual = ["several-receivers", "out-of-order", "collectives", "freeing-thread", *more]
+    # UCX copies the program's own VMM memory through the host, as it does on stock.
+    mapped = kinds[:2] if is_on_ucx else [*kinds, "untyped-vmm"]
     return [
-        *(f"given-back/{kind}" for kind in [*kinds, "untyped-vmm"]),
+        *(f"given-back/{kind}" for kind in mapped),
         *(f"cached/{kind}" for kind in kinds[:2]),
         *(f"{case}/{kind}" for case in ["messages", *usual] for kind in kinds),
         "changing-range/untyped-vmm",
@@ -100,11 +102,12 @@ def all_pass(jobs: list[Job], rank_limit: int) -> bool:
 
 def preloaded_mpich(options: argparse.Namespace) -> bool:
     """Stock MPICH delivers every byte under `gpumem run`, and refuses with its cache forced on."""
-    names = preload_cases(options.sim, "windows", "user-reduction")
     static = "static-sim" if options.sim else "static"
+    more = ["windows", "user-reduction"]
     jobs = [
         Job(mpich, "stock", 3, [*WITH_CACHE, f"programs/cases-{linking}", *names])
         for mpich in options.mpich
+        for names in [preload_cases(options.sim, *more, is_on_ucx=mpich.is_on_ucx)]
         for linking in ("shared", static)
     ]
     passed = all_pass(jobs, options.ranks)
@@ -121,7 +124,8 @@ def open_mpi(options: argparse.Namespace) -> bool:
     """Packaged Open MPI delivers every byte under `gpumem run --cache`, and the caches serve."""
     static = "static-sim" if options.sim else "static"
     # Over smcuda, stock Open MPI fails to create these windows too.
-    over_ucx, over_smcuda = preload_cases(options.sim, "windows"), preload_cases(options.sim)
+    over_ucx = preload_cases(options.sim, "windows", is_on_ucx=True)
+    over_smcuda = preload_cases(options.sim)
     allocated = [name for name in over_ucx if name.endswith(("/cudaMalloc", "/ncclMemAlloc"))]
     runs = [
         ("shared", OVER_UCX, over_ucx),

@@ -81,11 +81,9 @@ CASE(a_kept_dma_buf_is_closed_when_its_memory_goes,
      .env = {"GPUMEM_POOL=on", "GPUMEM_CACHE_IDLE=0", "GPUMEM_CACHE=off"})
 {
     use_device(0);
-    for (int kind = 0; kind < 3; kind++) {
+    for (int kind = NCCL; kind <= PLAIN; kind++) {
         doing("%s", kind_name((enum kind)kind));
         current = buffer_new((enum kind)kind, SIZE);
-        /* UCX asks about the pointer first. */
-        describe(UCX, current.ptr);
         check_closed_by(current.ptr, free_current);
     }
     void *block;

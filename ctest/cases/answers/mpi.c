@@ -12,6 +12,9 @@ CASE(a_free_ends_an_mpis_mapping_and_its_late_close_harms_nothing,
     for (size_t i = 0; i < COUNT(callers) * 3; i++) {
         enum caller caller = callers[i / 3];
         enum kind kind = (enum kind)(i % 3);
+        if (caller == UCX && kind == VMM) {
+            continue;
+        }
         doing("caller %d, %s", caller, kind_name(kind));
         struct buffer buffer = buffer_new(kind, SIZE);
         struct message old = message_new(caller, buffer.ptr, SIZE, 1);
@@ -170,6 +173,17 @@ CASE(a_ucx_that_hears_of_no_unmap_gets_no_handle_of_vmm_memory)
     CHECK_OK(describe(OLDER_UCX, cuda_alloc(SIZE)).code);
 }
 
+CASE(ucx_gets_the_drivers_answers_for_memory_that_can_change)
+{
+    use_device(0);
+    for (size_t size = PAGE; size <= SIZE; size += PAGE) {
+        struct message found = describe(UCX, buffer_new(VMM, size).ptr);
+        CHECK(found.length == PAGE && !found.is_capable);
+        CHECK_EQ(found.code, CUDA_ERROR_INVALID_VALUE);
+    }
+    CHECK(describe(UCX, nccl_alloc(SIZE)).is_capable);
+}
+
 static void load_an_mpi(void *state)
 {
     (void)state;
@@ -234,7 +248,7 @@ CASE(an_exporters_exit_ends_no_open_mapping)
     struct peer peer = peer_start(NULL);
     struct message messages[] = {{.id = NCCL}, {.id = PLAIN}, {.id = VMM}};
     for (size_t i = 0; i < COUNT(messages); i++) {
-        messages[i].caller = UCX;
+        messages[i].caller = MPICH_5_0;
         messages[i].seed = (uint32_t)i + 1;
         ON_PEER(peer, send_new, &messages[i]);
         open_and_read(&messages[i]);
@@ -254,7 +268,7 @@ CASE(an_exporters_exit_ends_no_open_mapping)
 
 CASE(a_message_on_its_way_survives_an_unmap_beside_it)
 {
-    static const enum caller callers[] = {OPEN_MPI, UCX, MPICH_5_0};
+    static const enum caller callers[] = {OPEN_MPI, MPICH_5_0};
     use_device(0);
     for (size_t i = 0; i < COUNT(callers); i++) {
         doing("caller %d", callers[i]);
@@ -271,7 +285,7 @@ CASE(a_message_on_its_way_survives_an_unmap_beside_it)
         CHECK_EQ(next.code, callers[i] == OPEN_MPI ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS);
         if (next.code == CUDA_SUCCESS) {
             next = message_new(callers[i], run + 2 * PAGE, 2 * PAGE, 2);
-            CHECK_EQ(next.base, callers[i] == UCX ? run : run + 2 * PAGE);
+            CHECK_EQ(next.base, run + 2 * PAGE);
             CHECK_NE(next.id, message.id);
             ON_PEER(peer, open_and_read, &next);
             ON_PEER(peer, close_it, &next);

@@ -41,7 +41,7 @@ fn key_of(call: &Call<cuMemGetHandleForAddressRange>) -> Option<(Key, usize)> {
     let comes_again = match buffer.entry.kind {
         // A small block's dma-buf would hold its neighbours too.
         Kind::Malloc => buffer.ownership.is_some() && buffer.range().len() > LARGEST_SMALL,
-        Kind::Nccl | Kind::Vmm => true,
+        Kind::Nccl => true,
         _ => false,
     };
     (comes_again && Context::current_device().is_ok() && caller::is_ucx_detection())

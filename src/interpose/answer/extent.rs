@@ -85,6 +85,11 @@ impl Extent {
         if client == Client::OlderUcx || (client == Client::Ucx && is_fabric) {
             return None;
         }
+        // UCX keeps a handle while the memory around it changes, so it gets only whole blocks.
+        let is_block = registry::find(address).is_some_and(|entry| entry.kind == Kind::Nccl);
+        if client == Client::Ucx && !is_block {
+            return None;
+        }
         let buffer = shareable_buffer(address)?;
         let id = match buffer.entry.kind {
             // UCX hears of no free that the cache keeps, so to it a block stays one buffer.
