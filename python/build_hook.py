@@ -52,6 +52,8 @@ class InstallHook(BuildHookInterface):  # type: ignore[type-arg]
         platform = platform.replace("-", "_")
         build_data.update(pure_python=False, tag=f"py3-none-{platform}")
         build_data["force_include"][str(prefix)] = "gpumem/prefix"
+        # A Python entry point would lose the signal settings that the program must inherit.
+        build_data["shared_scripts"][str(prefix / "bin" / "gpumem")] = "gpumem"
 
     def build(self) -> Path:
         if shutil.which("cargo") is None:

@@ -1,7 +1,8 @@
 """Read the lists of exported symbols.
 
 Each line is `name`, or `name = rust_name` to export a symbol under another name. A line `NODE:`
-puts the names after it in that version node. `#` starts a comment.
+puts the names after it in that version node, where `name@NODE = rust_name` is a hidden version.
+`#` starts a comment.
 """
 
 from pathlib import Path

@@ -17,7 +17,8 @@ def version_script(exports: list[Export]) -> str:
     nodes: dict[str, str] = {}
     for export in exports:
         if export.node:
-            nodes[export.node] = nodes.get(export.node, "") + f"    {export.name};\n"
+            name = export.name.partition("@")[0]
+            nodes[export.node] = nodes.get(export.node, "") + f"    {name};\n"
     if not nodes:
         return "{\n  global: *;\n};\n"
     # The final link defines the bounds of sections, and would list them though they are hidden.

@@ -149,9 +149,10 @@ def test_the_setting_acts_as_python_starts(python):
     assert run(python, "-c", code, env=BARE).endswith(" False\n")
 
 
-def test_the_command_does_not_pass_on_pythons_signal_settings(python):
+def test_the_command_passes_on_the_launchers_signal_settings(python):
     command = [python.with_name("gpumem"), "run", "--", "/bin/sh", "-c", "kill -PIPE $$"]
     assert subprocess.run(command, env=BARE).returncode in (-signal.SIGPIPE, 128 + signal.SIGPIPE)
+    assert subprocess.run(command, env=BARE, restore_signals=False).returncode == 0
 
 
 def test_the_command_does_not_pass_on_pythons_locale(python):

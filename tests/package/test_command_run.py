@@ -80,3 +80,40 @@ def test_bench_hands_over_to_the_benchmarks(gpumem, sim_dir, tmp_path):
     env = {"LD_LIBRARY_PATH": sim_dir, "TMPDIR": tmp_path}
     assert "preload cache, GPUMEM_TRACE" in run(gpumem, "bench", "--quick", "trace", env=env)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("ignored", ["", "PIPE", "HUP INT XFSZ"])
+def test_signal_settings_are_inherited(gpumem, ignored):
+    launcher = ["sh", "-c", f"for s in {ignored}; do trap '' $s; done; exec \"$@\"", "sh"]
+    probe = ["grep", "^Sig[IB]", "/proc/self/status"]
+    assert run(*launcher, gpumem, "run", *probe) == run(*launcher, *probe)
+
+
+def compiled(folder, source, *flags):
+    (folder / "main.c").write_text(source)
+    run("cc", "-Wall", "-Wextra", "-Werror", folder / "main.c", "-o", folder / "main", *flags)
+    return folder / "main"
+
+
+OVERFLOWS = """
+#include <stdlib.h>
+int main(int count, char **) { char *volatile p = malloc(2); p[count] = 0; free(p); }
+"""
+OWN_DEFAULTS = 'const char *__asan_default_options(void) { return "detect_leaks=0"; }'
+
+
+@pytest.mark.parametrize("more", ["", OWN_DEFAULTS])
+def test_address_sanitizer_builds_run_and_still_find_faults(gpumem, lib_dir, tmp_path, more):
+    program = compiled(tmp_path, OVERFLOWS + more, "-fsanitize=address")
+    assert run(gpumem, "run", program) == ""
+    assert "heap-buffer-overflow" in attempt(gpumem, "run", program, "too-far").stdout
+    if not more:
+        assert run(program, env={"LD_PRELOAD": preloads(lib_dir)}) == ""
+
+
+def test_a_loader_that_probes_for_the_driver_finds_none(gpumem, tmp_path):
+    source = """
+    #include <dlfcn.h>
+    int main(void) { return dlsym(0, "cuInit") || dlsym(dlopen(0, RTLD_NOW), "cuInit"); }
+    """
+    assert run(gpumem, "run", "--sim", compiled(tmp_path, source, "-ldl")) == ""

@@ -17,7 +17,10 @@ pub struct Layout {
 impl Layout {
     pub fn find() -> Result<Layout> {
         let executable = env::current_exe().context("cannot find this executable")?;
-        let bin = executable.parent().unwrap_or(Path::new("/")).to_owned();
+        let mut bin = executable.parent().unwrap_or(Path::new("/")).to_owned();
+        if let Some(in_wheel) = bin_of_wheel(&bin) {
+            bin = in_wheel;
+        }
         let lib = match env::var_os("GPUMEM_LIBDIR").filter(|folder| !folder.is_empty()) {
             Some(folder) => first_with(CORE, [PathBuf::from(&folder)])
                 .with_context(|| format!("GPUMEM_LIBDIR={} holds no {CORE}", folder.display()))?,
@@ -60,6 +63,18 @@ impl Layout {
             .with_context(|| format!("{BENCH} is not installed with {}", self.bin.display()))?;
         Ok(folder.join(BENCH))
     }
+}
+
+/// pip puts a copy of the command among its scripts, and the rest of a wheel among its packages.
+fn bin_of_wheel(scripts: &Path) -> Option<PathBuf> {
+    if first_with(CORE, library_folders(scripts)).is_some() {
+        return None;
+    }
+    let root = glob::Pattern::escape(scripts.parent()?.to_str()?);
+    let patterns =
+        ["lib*/python*/*-packages", "."].map(|it| format!("{root}/{it}/gpumem/prefix/bin"));
+    let found = patterns.iter().flat_map(|pattern| glob::glob(pattern));
+    first_with("gpumem", found.flatten().flatten())
 }
 
 fn library_folders(bin: &Path) -> Vec<PathBuf> {

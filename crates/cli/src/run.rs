@@ -8,6 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::{Access, access};
@@ -21,6 +22,23 @@ const CANNOT_EXECUTE: u8 = 126;
 const NOT_FOUND: u8 = 127;
 
 const MALLOC_CACHE: &str = "GPUMEM_MALLOC_CACHE";
+const ASAN_OPTIONS: &str = "ASAN_OPTIONS";
+
+/// What the launcher does on `SIGPIPE`. Rust changes that before `main`, and again before `exec`.
+static INHERITED_SIGPIPE: AtomicUsize = AtomicUsize::new(libc::SIG_DFL);
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static BEFORE_MAIN: extern "C" fn() = {
+    extern "C" fn save_sigpipe() {
+        // SAFETY: ignoring the signal is what Rust's start-up is about to do.
+        INHERITED_SIGPIPE.store(
+            unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) },
+            Relaxed,
+        );
+    }
+    save_sigpipe
+};
 
 #[derive(clap::Args)]
 #[command(
@@ -69,6 +87,11 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         command.env("LD_LIBRARY_PATH", search_path(&search_first)?);
     }
 
+    // A program with AddressSanitizer defaults of its own hides those of the preload library.
+    let mut asan_options = OsString::from("verify_asan_link_order=0:");
+    asan_options.extend(env::var_os(ASAN_OPTIONS));
+    command.env(ASAN_OPTIONS, asan_options);
+
     if options.cache {
         command.env(MALLOC_CACHE, "on");
     } else if env::var_os(MALLOC_CACHE).is_none_or(|value| value.is_empty()) {
@@ -90,7 +113,13 @@ pub fn bench(arguments: &[OsString]) -> Result<ExitCode> {
 
 /// Returns only if the program could not be started.
 pub fn become_program(command: &mut Command) -> ExitCode {
-    let error = command.exec();
+    let restore_sigpipe = || {
+        // SAFETY: an inherited disposition is "default" or "ignore", and never a function.
+        unsafe { libc::signal(libc::SIGPIPE, INHERITED_SIGPIPE.load(Relaxed)) };
+        Ok(())
+    };
+    // SAFETY: `exec` does not fork, so the closure runs in this process as it is.
+    let error = unsafe { command.pre_exec(restore_sigpipe) }.exec();
     let program = command.get_program().to_string_lossy();
     anstream::eprintln!("gpumem: cannot run {}: {error}", printable(&program));
     ExitCode::from(match error.kind() {

@@ -94,6 +94,14 @@ fn load_for(caller: usize, name: &CStr, flags: c_int) -> bool {
         || open(name, flags)
 }
 
+/// AddressSanitizer ends a program in which another library comes before its own, lest that one
+/// replace `malloc`. gpumem does not.
+#[unsafe(no_mangle)]
+pub extern "C" fn __asan_default_options() -> *const c_char {
+    c"verify_asan_link_order=0".as_ptr()
+}
+
+/// Only linked calls reach this function: `exports.txt` hides it from `dlsym`.
 #[unsafe(no_mangle)]
 pub extern "C" fn cuInit(flags: c_uint) -> c_int {
     // SAFETY: the names are C strings, and the symbol is a `cuInit`.
