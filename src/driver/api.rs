@@ -234,6 +234,29 @@ intercepted! {
         shared: u32, stream: StreamRef, parameters: usize,
     );
     handled cuLaunchKernelEx | cuLaunchKernelEx_ptsz: (configuration: usize, function: usize, parameters: usize, extra: usize);
+    handled cuLaunch: (function: usize);
+    handled cuLaunchGrid: (function: usize, width: i32, height: i32);
+    handled cuLaunchGridAsync: (function: usize, width: i32, height: i32, stream: StreamRef);
+    handled cuLaunchCooperativeKernelMultiDevice: (launches: usize, count: u32, flags: u32);
+
+    handled cuStreamWaitValue32 | cuStreamWaitValue32_ptsz | cuStreamWaitValue32_v2 | cuStreamWaitValue32_v2_ptsz: (
+        stream: StreamRef, address: usize, value: u32, flags: u32,
+    );
+    handled cuStreamWaitValue64 | cuStreamWaitValue64_ptsz | cuStreamWaitValue64_v2 | cuStreamWaitValue64_v2_ptsz: (
+        stream: StreamRef, address: usize, value: u64, flags: u32,
+    );
+    handled cuStreamBatchMemOp | cuStreamBatchMemOp_ptsz | cuStreamBatchMemOp_v2 | cuStreamBatchMemOp_v2_ptsz: (
+        stream: StreamRef, count: u32, operations: usize, flags: u32,
+    );
+    handled cuLaunchHostFunc | cuLaunchHostFunc_ptsz: (stream: StreamRef, function: usize, user: usize);
+    handled cuLaunchHostFunc_v2 | cuLaunchHostFunc_v2_ptsz | cuStreamAddCallback | cuStreamAddCallback_ptsz: (
+        stream: StreamRef, function: usize, user: usize, flags: u32,
+    );
+    handled cuStreamWaitEvent | cuStreamWaitEvent_ptsz: (stream: StreamRef, event: usize, flags: u32);
+    handled cuCtxWaitEvent | cuGreenCtxWaitEvent: (context: usize, event: usize);
+    handled cuWaitExternalSemaphoresAsync | cuWaitExternalSemaphoresAsync_ptsz: (
+        semaphores: usize, parameters: usize, count: u32, stream: StreamRef,
+    );
 
     handled cuArrayCreate_v2 | cuArray3DCreate_v2: (array: Out<usize>, description: usize);
     handled cuMipmappedArrayCreate: (array: Out<usize>, description: usize, levels: u32);

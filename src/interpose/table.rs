@@ -152,9 +152,18 @@ fn rows() -> Vec<Target> {
         MEMORY context::destroy_green: [cuGreenCtxDestroy]
         MEMORY pool::reset_primary | pool::reset_untrusted: [cuDevicePrimaryCtxReset, cuDevicePrimaryCtxReset_v2]
         MEMORY pool::release_primary | pool::release_untrusted: [cuDevicePrimaryCtxRelease, cuDevicePrimaryCtxRelease_v2]
-        NONE context::launch: [
+        WORK context::launch: [
             cuLaunchKernel, cuLaunchKernel_ptsz, cuLaunchCooperativeKernel, cuLaunchCooperativeKernel_ptsz,
             cuLaunchKernelEx, cuLaunchKernelEx_ptsz, cuGraphLaunch, cuGraphLaunch_ptsz,
+            cuLaunch, cuLaunchGrid, cuLaunchGridAsync, cuLaunchCooperativeKernelMultiDevice,
+        ]
+        WORK context::queue_wait: [
+            cuStreamWaitValue32, cuStreamWaitValue32_ptsz, cuStreamWaitValue32_v2, cuStreamWaitValue32_v2_ptsz,
+            cuStreamWaitValue64, cuStreamWaitValue64_ptsz, cuStreamWaitValue64_v2, cuStreamWaitValue64_v2_ptsz,
+            cuStreamBatchMemOp, cuStreamBatchMemOp_ptsz, cuStreamBatchMemOp_v2, cuStreamBatchMemOp_v2_ptsz,
+            cuLaunchHostFunc, cuLaunchHostFunc_ptsz, cuLaunchHostFunc_v2, cuLaunchHostFunc_v2_ptsz,
+            cuStreamAddCallback, cuStreamAddCallback_ptsz, cuStreamWaitEvent, cuStreamWaitEvent_ptsz,
+            cuCtxWaitEvent, cuGreenCtxWaitEvent, cuWaitExternalSemaphoresAsync, cuWaitExternalSemaphoresAsync_ptsz,
         ]
 
         NONE Call::forward_making_room: [

@@ -1,12 +1,22 @@
-//! Keeps kernels from being launched while a background thread makes a call that waits for them.
+//! Holds the program's GPU work back while a background thread makes a call that waits for it.
 //!
-//! Such a call (a free, or closing CUDA's own IPC mapping) also blocks other threads' launches, and
-//! so deadlocks a running kernel that waits for a later one. The thread therefore holds launches
-//! back, checks that the context is idle, and only then makes the call.
+//! Closing CUDA's own IPC mapping waits for all queued work, and blocks other threads' launches
+//! meanwhile. Work that waits for the host or a peer would then never end. So the thread first holds
+//! back every kind of work that can wait: kernels, graphs, host functions, and waits on memory,
+//! events and semaphores. It makes the call only if every context is then idle. Copies and memsets
+//! pass, since they end by themselves once nothing is ahead of them.
 
+use super::contexts::KeepAlive;
+use super::fence;
 use crate::base::sync::{CachePadded, Rank, RwLock, WriteGuard};
+use crate::patch::{self, Trust};
 
 static GATE: CachePadded<RwLock<()>> = CachePadded(RwLock::new(Rank::Launches, ()));
+
+/// While this lives, no work that can wait is queued.
+pub struct HeldBack {
+    _gate: WriteGuard<'static, ()>,
+}
 
 #[inline]
 pub fn admit<T>(launch: impl FnOnce() -> T) -> T {
@@ -14,7 +24,21 @@ pub fn admit<T>(launch: impl FnOnce() -> T) -> T {
     launch()
 }
 
-/// `None` while a launch is under way.
-pub fn hold_back() -> Option<WriteGuard<'static, ()>> {
-    GATE.try_write()
+/// Whether gpumem sees all such work, and can tell when it has ended.
+pub fn can_hold_back() -> bool {
+    fence::is_possible() && patch::trusts(Trust::WORK)
+}
+
+/// Gives `None` while a launch is under way, or if work could get past.
+pub fn hold_back() -> Option<HeldBack> {
+    let _gate = GATE.try_write()?;
+    patch::verify(Trust::WORK).then_some(HeldBack { _gate })
+}
+
+impl HeldBack {
+    /// A copy in one context can wait for another context, so all of them must be idle.
+    pub fn is_idle(&self, alive: &KeepAlive) -> bool {
+        let now = fence::now();
+        fence::advance(alive, |_| true, now).is_ok_and(|passed| now < passed)
+    }
 }

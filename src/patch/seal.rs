@@ -90,6 +90,8 @@ impl Hooked {
 }
 
 static HOOKED: OnceLock<Vec<Hooked>> = OnceLock::new();
+/// The entry points for [`Trust::WORK`] follow this many others. They are many, and few callers need them.
+static BEFORE_WORK: AtomicUsize = AtomicUsize::new(0);
 /// Every library that hooks memory patches this entry point.
 const CANARY_NAME: &CStr = c"cuMemFree_v2";
 /// A copy of its seal, which has its addresses whenever anything is trusted.
@@ -104,7 +106,12 @@ fn canary() -> Option<&'static Seal> {
     found.map(|it| &it.seal)
 }
 
-pub fn keep(all: Vec<Hooked>) {
+pub fn keep(mut all: Vec<Hooked>) {
+    all.sort_by_key(|it| it.protects == Trust::WORK);
+    BEFORE_WORK.store(
+        all.partition_point(|it| it.protects != Trust::WORK),
+        Relaxed,
+    );
     HOOKED.get_or_init(|| all);
 }
 
@@ -126,9 +133,13 @@ pub fn trusts(wanted: Trust) -> bool {
     trust::current().has(wanted) && (CANARY.is_intact() || judge(wanted))
 }
 
-/// As [`trusts`], but looks at every entry point.
+/// As [`trusts`], but looks at every entry point that could matter.
 pub fn verify(wanted: Trust) -> bool {
-    match hooked().iter().all(|it| it.seal.is_intact()) {
+    let count = match wanted.has(Trust::WORK) {
+        true => usize::MAX,
+        false => BEFORE_WORK.load(Relaxed),
+    };
+    match hooked().iter().take(count).all(|it| it.seal.is_intact()) {
         true => trust::current().has(wanted),
         false => judge(wanted),
     }

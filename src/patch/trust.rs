@@ -26,6 +26,8 @@ impl Trust {
 
     /// No pointer query goes past gpumem, so its answers may differ from the driver's.
     pub const ANSWERS: Trust = Trust(32);
+    /// No GPU work that gpumem must hold back or wait for is queued unseen.
+    pub const WORK: Trust = Trust(64);
 
     pub const NONE: Trust = Trust(0);
     /// The fence needs these.
@@ -34,8 +36,9 @@ impl Trust {
     pub const REUSE: Trust = Trust(Self::FENCE.0 | Self::ACCESS.0);
     /// Answering CUDA's own IPC calls needs these.
     pub const SHARING: Trust = Trust(Self::MEMORY.0 | Self::ACCESS.0 | Self::ANSWERS.0);
-    pub const ALL: Trust =
-        Trust(Self::REUSE.0 | Self::HOST_ADDRESSES.0 | Self::HISTORY.0 | Self::ANSWERS.0);
+    pub const ALL: Trust = Trust(
+        Self::REUSE.0 | Self::HOST_ADDRESSES.0 | Self::HISTORY.0 | Self::ANSWERS.0 | Self::WORK.0,
+    );
 
     #[inline(always)]
     pub fn has(self, wanted: Trust) -> bool {
@@ -52,6 +55,8 @@ impl Trust {
             "checking each buffer with the driver instead, without caches"
         } else if self.0 & Trust::REUSE.0 != 0 {
             "the caches are off"
+        } else if self == Trust::WORK {
+            "peers' freed memory is not let go in the background"
         } else if !self.has(Trust::HOST_ADDRESSES) {
             "the driver answers pointer queries itself"
         } else {

@@ -17,6 +17,7 @@ SINCE_CUDA_13_1 = {
     "cuCheckpointOperationComplete",
     "cuGraphAddNode_v3",
     "cuLogicalEndpointBindAddr",
+    "cuLaunchHostFunc_v2",
     "cuLogicalEndpointBindMem",
     "cuMulticastBindAddr_v2",
     "cuMulticastBindMem_v2",

@@ -52,6 +52,12 @@ pub fn launch(call: &Call<impl Arguments>) -> i32 {
     making_room(Request::default(), || launches::admit(|| call.forward()))
 }
 
+/// Handles work other than a kernel or a graph that can wait for the host or a peer.
+pub fn queue_wait(call: &Call<impl Arguments>) -> i32 {
+    contexts::notice_current();
+    launches::admit(|| call.forward())
+}
+
 pub fn enable_peer_access(call: &Call<cuCtxEnablePeerAccess>) -> i32 {
     let (code, (owner, _)) = (call.forward_making_room(), call.arguments);
     if code == CUDA_SUCCESS

@@ -1,7 +1,7 @@
 //! Closing the mappings that have ended, without waiting for the program's kernels.
 //!
-//! VMM and pool mappings close at once. Closing a `cudaMalloc` mapping waits for the context's work
-//! and blocks launches meanwhile, so it is done only while the context is idle (see [`launches`]).
+//! VMM and pool mappings close at once. Closing a `cudaMalloc` mapping waits for the GPU and blocks
+//! launches meanwhile, so it is done only while the process has no GPU work (see [`launches`]).
 
 use std::sync::atomic::{AtomicBool, Ordering::*};
 use std::time::{Duration, Instant};
@@ -11,16 +11,13 @@ use super::close_queue::Ended;
 use super::memory::ImportedMemory;
 use super::mirror;
 use crate::base::process::PrivateFd;
-use crate::base::sync::{Mutex, Rank, WriteGuard};
+use crate::base::sync::{Mutex, Rank};
 use crate::base::worker::{Idle, Next, Worker};
-use crate::driver::Context;
-use crate::order::{contexts, fence, launches};
+use crate::order::{contexts, launches};
 
 /// An ended `cudaMalloc` mapping waits this long, so that one idle check serves several, and this is
 /// also the time between checks.
 const MALLOC_DELAY: Duration = Duration::from_millis(5);
-/// Launches are held back for at most this many closes at a time.
-const MALLOC_BATCH: usize = 16;
 /// When memory is short, launches are held back this long for the context's work to run out.
 pub const DRAIN_TIME: Duration = Duration::from_millis(30);
 /// The table of an exporter that can send no notices is read this often.
@@ -60,7 +57,7 @@ pub fn close_descriptor_later(fd: PrivateFd) {
 fn run_once() -> Next {
     let due = || {
         let oldest = CACHE.lock().to_close.malloc().first()?.since;
-        fence::is_possible().then(|| oldest + MALLOC_DELAY)
+        launches::can_hold_back().then(|| oldest + MALLOC_DELAY)
     };
     CACHE.lock().catch_up_with_all();
     close_others();
@@ -120,46 +117,31 @@ pub fn close_malloc_waiting(chosen: impl Fn(&ImportedMemory) -> bool) {
     ended.into_iter().for_each(close);
 }
 
-enum Attempt {
-    Finished,
-    ClosedSome,
-    Busy,
-}
-
-/// Closes the ended `cudaMalloc` mappings of each context that is idle, or becomes so within
-/// `patience`. Without the fence nobody can tell, and it closes none.
+/// Closes the ended `cudaMalloc` mappings if the GPU is idle, or becomes so within `patience`. It
+/// lets go of the program's work after each one, so that no launch waits for more than one close.
 pub fn close_malloc_when_idle(patience: Duration) {
     let (mut deadline, mut held_back) = (Instant::now() + patience, None);
-    while fence::is_possible() {
-        match try_closing_malloc(&mut held_back) {
-            Attempt::Finished => return,
-            Attempt::ClosedSome => (deadline, held_back) = (Instant::now() + patience, None),
-            Attempt::Busy if Instant::now() >= deadline => return,
-            Attempt::Busy => std::thread::sleep(Duration::from_micros(100)),
+    while launches::can_hold_back() && !CACHE.lock().to_close.malloc().is_empty() {
+        if close_one_if_idle(&mut held_back) {
+            (deadline, held_back) = (Instant::now() + patience, None);
+        } else if Instant::now() >= deadline {
+            return;
+        } else {
+            std::thread::sleep(Duration::from_micros(100));
         }
     }
 }
 
-fn try_closing_malloc(held_back: &mut Option<WriteGuard<'static, ()>>) -> Attempt {
+/// `held_back` stays with the caller, so that queued work can run out between two attempts.
+fn close_one_if_idle(held_back: &mut Option<launches::HeldBack>) -> bool {
     let (Some(alive), Some(_alone)) = (contexts::keep_alive(), MALLOC_IMPORTS.try_lock()) else {
-        return Attempt::Busy;
+        return false;
     };
-    let mut idle: Vec<Context> = Vec::new();
-    for ended in CACHE.lock().to_close.malloc() {
-        idle.extend(ended.memory.context().filter(|one| !idle.contains(one)));
-    }
-    if idle.is_empty() {
-        return Attempt::Finished;
-    }
     *held_back = held_back.take().or_else(launches::hold_back);
-    idle.retain(|&context| {
-        held_back.is_some() && fence::has_passed(&alive, context, fence::now()) == Ok(true)
-    });
-    if idle.is_empty() {
-        return Attempt::Busy;
+    let is_idle = held_back.as_ref().is_some_and(|held| held.is_idle(&alive));
+    if is_idle {
+        let ended = CACHE.lock().to_close.take_malloc(1, |_| true);
+        ended.into_iter().for_each(close);
     }
-    let is_idle = |memory: &ImportedMemory| memory.context().is_some_and(|one| idle.contains(&one));
-    let ended = CACHE.lock().to_close.take_malloc(MALLOC_BATCH, is_idle);
-    ended.into_iter().for_each(close);
-    Attempt::ClosedSome
+    is_idle
 }

@@ -21,7 +21,7 @@ use crate::ipc::protocol::description::{Description, Transport};
 use crate::ipc::protocol::handle::IpcHandle;
 use crate::ipc::protocol::messages::{Notice, Operation, malformed_reply};
 use crate::ipc::service::{self, Connection};
-use crate::order::{captures, contexts, fence};
+use crate::order::{captures, contexts, launches};
 
 /// Another thread gets this long to end its use of a freed buffer that is in the way.
 const OVERLAP_PATIENCE: Duration = Duration::from_secs(2);
@@ -114,7 +114,7 @@ fn open_malloc(
         let _entered = contexts::primary(device)?.enter()?;
         let _ = Stream::new().and_then(|stream| captures::count_missed(&stream));
     }
-    if !fence::is_possible() {
+    if !launches::can_hold_back() {
         close_backlog();
     }
     let mut deadline = None;

@@ -28,7 +28,7 @@ use super::protocol::handle::IpcHandle;
 use super::protocol::messages::Operation;
 use crate::base::error::{Error, Result, invalid};
 use crate::driver::{Context, Device};
-use crate::order::fence;
+use crate::order::launches;
 use crate::patch::{self, Trust};
 
 pub struct Mapped {
@@ -193,7 +193,7 @@ fn close_after_unmap(unmapped: Unmapped) {
     let cache = CACHE.lock();
     let is_behind = cache.to_close.malloc_bytes() > cache.idle_limit.bytes;
     drop(cache);
-    if unmapped == Unmapped::Malloc && (is_behind || !fence::is_possible()) {
+    if unmapped == Unmapped::Malloc && (is_behind || !launches::can_hold_back()) {
         closing::close_malloc_waiting(|_| true);
     }
 }
@@ -220,7 +220,7 @@ pub fn close_released() {
 pub fn trim() {
     CACHE.lock().evict_beyond(Amount::NONE);
     close_released();
-    if CACHE.lock().to_close.len() > 0 && !fence::is_possible() {
+    if CACHE.lock().to_close.len() > 0 && !launches::can_hold_back() {
         closing::close_malloc_waiting(|_| true);
     }
 }
