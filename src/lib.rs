@@ -7,6 +7,8 @@ mod base;
 
 mod driver;
 
+mod caller;
+
 mod patch;
 
 mod order;

@@ -22,7 +22,7 @@ pub struct Library {
     /// `.eh_frame_hdr` and `.eh_frame`, which are readable only while the library is loaded.
     pub frame_tables: Option<[Range<usize>; 2]>,
     /// Empty for the program.
-    name: PathBuf,
+    pub name: PathBuf,
     build_id: Vec<u8>,
 }
 

@@ -2,6 +2,8 @@
 
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering::*};
 
+use gpumem_callers::Family;
+
 use super::loaded;
 
 const MPI: u8 = 1;
@@ -15,11 +17,6 @@ static LOADS_SEEN: AtomicU64 = AtomicU64::new(0);
 
 pub fn note_preload() {
     IS_PRELOADED.store(true, Release);
-}
-
-/// A static MPI has no library to be known by.
-pub fn note_mpi() {
-    FOUND.fetch_or(MPI, AcqRel);
 }
 
 /// MPICH 3.4.1 has no adapter library to be known by.
@@ -76,7 +73,7 @@ fn kind_of(path: &[u8]) -> u8 {
     // Vendors add a suffix, and wheels a hash.
     let stem = file.split(|byte| b"._-".contains(byte)).next();
     match stem.unwrap_or(file) {
-        b"libmpi" | b"libmpich" | b"libucp" | b"libuct" => MPI,
+        _ if Family::of_file(file).is_mpi() => MPI,
         b"libibverbs" | b"libfabric" | b"libgdrapi" => RDMA,
         _ if file.starts_with(b"libgpumem-mpich-") => MPI | RELINKED_MPICH,
         _ => 0,

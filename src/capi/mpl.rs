@@ -10,7 +10,7 @@ use crate::base::error::{Result, invalid};
 use crate::base::{process, program};
 use crate::driver::devices;
 use crate::driver::pointer::Location;
-use crate::ipc::import::Use;
+use crate::ipc::import::Terms;
 use crate::lifecycle::free_hooks::{self, Owner};
 use crate::ops::query;
 
@@ -166,7 +166,7 @@ pub extern "C" fn MPL_gpu_ipc_handle_map(
 ) -> c_int {
     result("MPL_gpu_ipc_handle_map", || {
         let ptr = required(ptr, "ptr")?;
-        *ptr = shared::map(&ipc_handle.reserved, dev_handle, Use::Counted)?.start as *mut c_void;
+        *ptr = shared::map(&ipc_handle.reserved, dev_handle, Terms::COUNTED)?.start as *mut c_void;
         Ok(())
     })
 }

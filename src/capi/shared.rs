@@ -11,7 +11,7 @@ use crate::driver::devices;
 use crate::driver::pointer::Location;
 use crate::interpose::startup;
 use crate::ipc::IpcHandle;
-use crate::ipc::import::Use;
+use crate::ipc::import::{Holder, Terms};
 use crate::lifecycle::free_hooks;
 use crate::ops::{query, share};
 use crate::registry::Entry;
@@ -81,21 +81,21 @@ pub fn export(ptr: *const c_void) -> Result<[u8; 64]> {
 }
 
 #[inline(always)]
-pub fn map(handle: &[u8; 64], device: i32, how: Use) -> Result<Range<usize>> {
-    share::map_warm(handle, device, how).map_or_else(|| map_checked(handle, device, how), Ok)
+pub fn map(handle: &[u8; 64], device: i32, terms: Terms) -> Result<Range<usize>> {
+    share::map_warm(handle, device, terms).map_or_else(|| map_checked(handle, device, terms), Ok)
 }
 
 #[inline(never)]
-fn map_checked(handle: &[u8; 64], device: i32, how: Use) -> Result<Range<usize>> {
+fn map_checked(handle: &[u8; 64], device: i32, terms: Terms) -> Result<Range<usize>> {
     let handle = IpcHandle::parse(handle)?;
     startup::start()?;
-    share::map_or_hold_rest(&handle, device, how)
+    share::map_or_hold_rest(&handle, device, terms)
 }
 
 #[inline(always)]
 pub fn unmap(base: *mut c_void) -> Result<()> {
     startup::start()?;
-    share::unmap(base as usize)
+    share::unmap(base as usize, Holder::Api)
 }
 
 pub fn locate(ptr: *const c_void) -> Result<Location> {

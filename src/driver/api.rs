@@ -10,7 +10,8 @@ use std::ffi::{c_char, c_void};
 
 use super::handles::{Context, Device, Pool, StreamRef};
 use super::sys::{
-    CUipcMemHandle, CUmemAccessDesc, CUmemAllocationProp, CUmemPoolProps, CUmemPoolPtrExportData,
+    CUDA_MEMCPY2D, CUDA_MEMCPY3D, CUipcMemHandle, CUmemAccessDesc, CUmemAllocationProp,
+    CUmemPoolProps, CUmemPoolPtrExportData,
 };
 
 /// A place that the driver writes to. The program may pass NULL, or an unaligned address.
@@ -132,7 +133,7 @@ intercepted! {
     handled cuMemGetHandleForAddressRange: (fd: Out<i32>, address: usize, size: usize, kind: u32, flags: u64);
     unsafe cuPointerGetAttribute: (value: *mut c_void, name: i32, address: usize);
     unsafe cuPointerGetAttributes: (count: u32, names: *const i32, values: *const *mut c_void, address: usize);
-    handled cuPointerSetAttribute: (value: *const c_void, name: i32, address: usize);
+    unsafe cuPointerSetAttribute: (value: *const c_void, name: i32, address: usize);
     handled cuExternalMemoryGetMappedBuffer: (address: Out<usize>, memory: usize, description: usize);
     safe cuMemPoolImportPointer: (address: Out<usize>, pool: Pool, data: Out<CUmemPoolPtrExportData>);
     unsafe cuMemPoolCreate: (pool: Out<Pool>, properties: *const CUmemPoolProps);
@@ -146,6 +147,9 @@ intercepted! {
     unsafe cuMemImportFromShareableHandle: (handle: Out<u64>, shared: usize, kind: u32);
     safe cuMemRetainAllocationHandle: (handle: Out<u64>, address: usize);
     safe cuMemRelease: (handle: u64);
+    handled cuMemGetAllocationPropertiesFromHandle: (properties: Out<CUmemAllocationProp>, handle: u64);
+    handled cuMemAddressReserve: (base: Out<usize>, size: usize, alignment: usize, wanted: usize, flags: u64);
+    handled cuMemAddressFree: (base: usize, size: usize);
     safe cuMemMap: (base: usize, size: usize, offset: usize, handle: u64, flags: u64);
     safe cuMemUnmap: (base: usize, size: usize);
     unsafe cuMemSetAccess: (base: usize, size: usize, access: *const CUmemAccessDesc, count: usize);
@@ -213,7 +217,7 @@ intercepted! {
     safe cuCtxSetCurrent | cuCtxPushCurrent | cuCtxPushCurrent_v2: (context: Context);
     safe cuCtxSynchronize: ();
     handled cuCtxSynchronize_v2: (context: Context);
-    safe cuCtxSetFlags: (flags: u32);
+    handled cuCtxSetFlags: (flags: u32);
     safe cuCtxEnablePeerAccess: (owner: Context, flags: u32);
     handled cuCtxDisablePeerAccess: (owner: Context);
     safe cuCtxSetLimit: (limit: i32, value: usize);
@@ -257,6 +261,21 @@ intercepted! {
     handled cuWaitExternalSemaphoresAsync | cuWaitExternalSemaphoresAsync_ptsz: (
         semaphores: usize, parameters: usize, count: u32, stream: StreamRef,
     );
+
+    handled cuMemcpy | cuMemcpy_ptds | cuMemcpyHtoD_v2 | cuMemcpyHtoD_v2_ptds | cuMemcpyDtoD_v2 | cuMemcpyDtoD_v2_ptds: (
+        to: usize, from: usize, size: usize,
+    );
+    handled cuMemcpyAtoD_v2 | cuMemcpyAtoD_v2_ptds: (to: usize, array: usize, offset: usize, size: usize);
+    handled cuMemcpyDtoA_v2 | cuMemcpyDtoA_v2_ptds: (array: usize, offset: usize, from: usize, size: usize);
+    handled cuMemcpyPeer | cuMemcpyPeer_ptds: (to: usize, to_context: usize, from: usize, from_context: usize, size: usize);
+    handled cuMemcpy2D_v2 | cuMemcpy2D_v2_ptds | cuMemcpy2DUnaligned_v2 | cuMemcpy2DUnaligned_v2_ptds: (copy: Out<CUDA_MEMCPY2D>);
+    handled cuMemcpy3D_v2 | cuMemcpy3D_v2_ptds | cuMemcpy3DPeer | cuMemcpy3DPeer_ptds: (copy: Out<CUDA_MEMCPY3D>);
+    handled cuMemsetD8_v2 | cuMemsetD8_v2_ptds: (to: usize, value: u8, count: usize);
+    handled cuMemsetD16_v2 | cuMemsetD16_v2_ptds: (to: usize, value: u16, count: usize);
+    handled cuMemsetD32_v2 | cuMemsetD32_v2_ptds: (to: usize, value: u32, count: usize);
+    handled cuMemsetD2D8_v2 | cuMemsetD2D8_v2_ptds: (to: usize, pitch: usize, value: u8, width: usize, height: usize);
+    handled cuMemsetD2D16_v2 | cuMemsetD2D16_v2_ptds: (to: usize, pitch: usize, value: u16, width: usize, height: usize);
+    handled cuMemsetD2D32_v2 | cuMemsetD2D32_v2_ptds: (to: usize, pitch: usize, value: u32, width: usize, height: usize);
 
     handled cuArrayCreate_v2 | cuArray3DCreate_v2: (array: Out<usize>, description: usize);
     handled cuMipmappedArrayCreate: (array: Out<usize>, description: usize, levels: u32);

@@ -42,10 +42,6 @@ impl Context {
         output(cuCtxGetFlags)
     }
 
-    pub fn set_current_flags(flags: u32) -> Result<()> {
-        super::api::cuCtxSetFlags(flags)
-    }
-
     pub fn of_green(green: usize) -> Result<Context> {
         output(|context| cuCtxFromGreenCtx(context, green)).map(Context)
     }

@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::ops::Range;
 
-use super::api::cuPointerGetAttributes;
+use super::api::{cuPointerGetAttributes, cuPointerSetAttribute};
 use super::sys::*;
 use super::{Context, Device};
 use crate::base::error::Result;
@@ -170,4 +170,16 @@ pub fn buffer_id(address: usize) -> Result<Option<u64>> {
     ];
     let [memory, id] = ask(names, address)?;
     Ok((memory != 0).then_some(id))
+}
+
+pub fn set_sync_memops(address: usize, is_on: bool) -> Result<()> {
+    let value = u32::from(is_on);
+    // SAFETY: the driver reads a boolean of at most four bytes there.
+    unsafe {
+        cuPointerSetAttribute(
+            (&raw const value).cast::<c_void>(),
+            CU_POINTER_ATTRIBUTE_SYNC_MEMOPS,
+            address,
+        )
+    }
 }

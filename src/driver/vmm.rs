@@ -91,6 +91,12 @@ impl Physical {
         Ok(fabric)
     }
 
+    /// Whether the program's `handle` can be sent to another process.
+    pub fn is_exportable(handle: u64) -> bool {
+        let borrowed = std::mem::ManuallyDrop::new(Physical(handle));
+        borrowed.export_descriptor().is_ok() || borrowed.export_fabric().is_ok()
+    }
+
     pub fn import_descriptor(fd: BorrowedFd) -> Result<Physical> {
         let kind = sys::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
         let shared = fd.as_raw_fd() as usize;

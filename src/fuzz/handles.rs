@@ -9,7 +9,7 @@ use proptest::prelude::*;
 #[test]
 #[ignore = "needs a process of its own and the simulator: `make test-rust`"]
 fn only_our_magic_and_protocol_with_a_nonce_are_parsed() {
-    let valid = [&b"GPM\x02"[..], &[0; 20], &[1], &[0; 39]].concat();
+    let valid = [&b"GPM\x03"[..], &[0; 20], &[1], &[0; 39]].concat();
     Fuzzer::new().run(Damage::several(0..32), |damage| {
         let mut bytes = Damage::apply(&damage, &valid);
         bytes.resize(64, 0);

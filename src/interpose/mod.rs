@@ -6,7 +6,6 @@ mod call;
 mod dispatch;
 pub mod forward;
 pub mod mpich_cache;
-mod return_address;
 pub mod startup;
 mod table;
 mod track;

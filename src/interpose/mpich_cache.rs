@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::attach::PATCHED;
 use crate::base::config::{self, settings};
-use crate::base::objects::{self, Library};
 use crate::base::program;
+use crate::caller::{self, Caller, Opens, UNKNOWN};
 
 static IS_OFF: AtomicBool = AtomicBool::new(false);
 
@@ -24,29 +24,33 @@ fn users_value() -> Option<(String, String)> {
 }
 
 /// Gives the value that the code at `reader` should find in the environment, if not the user's.
-///
-/// # Safety
-/// `reader` is a return address on this thread's stack.
-pub unsafe fn value_for(reader: usize) -> Option<&'static CStr> {
-    // SAFETY: the caller's promise.
-    let Library::Mpich(off) = unsafe { objects::library_at(reader) }? else {
-        return None;
-    };
+pub fn value_for(reader: usize) -> Option<&'static CStr> {
     let can_answer = settings().intercept && !matches!(PATCHED.get(), Some(Err(_)));
     if !config::is_sharing() || !can_answer || program::has_relinked_mpich() {
         return None;
     }
-    program::note_mpi();
+    let Opens::ForOneMessage { cache_off } = caller::at(reader).opens else {
+        return None;
+    };
     if users_value().is_some() {
-        is_off(off);
+        is_off(cache_off);
         return None;
     }
     IS_OFF.store(true, Relaxed);
-    Some(off)
+    Some(cache_off)
+}
+
+/// Gives the row of this call's caller. An MPICH whose cache is on counts as unknown.
+pub fn identify_caller() -> &'static Caller {
+    let caller = caller::identify();
+    match caller.opens {
+        Opens::ForOneMessage { cache_off } if !is_off(cache_off) => &UNKNOWN,
+        _ => caller,
+    }
 }
 
 /// `off` is this MPICH's word for it. The first "no" is logged.
-pub fn is_off(off: &CStr) -> bool {
+fn is_off(off: &CStr) -> bool {
     static WARNING: Once = Once::new();
     if IS_OFF.load(Relaxed) {
         return true;

@@ -4,10 +4,9 @@ use std::cell::Cell;
 use std::ffi::CStr;
 use std::sync::atomic::AtomicUsize;
 
-use super::answer::{self, pool};
+use super::answer::{self, pool, sync_memops};
 use super::call::{Arguments, Call, Receiver};
 use super::dispatch::dispatch;
-use super::return_address;
 use super::track::{capture, checkpoint, context, foreign, free, memory, vmm};
 use crate::driver::api;
 use crate::driver::loader::Unobserved;
@@ -34,7 +33,7 @@ macro_rules! table {
                 fn receive(arguments: api::$name) -> i32 {
                     let call = Call {
                         arguments,
-                        is_per_thread: NAME.to_bytes().ends_with(b"_ptsz"),
+                        is_per_thread: const { matches!(NAME.to_bytes(), [.., b'_', b'p', b't', _, _]) },
                         driver_slot: &DRIVER_SLOT,
                         unobserved: Unobserved::of_this_thread(),
                         outcome: Cell::new(None),
@@ -60,17 +59,8 @@ const fn c_name(name: &str) -> &CStr {
 }
 
 pub fn targets() -> Vec<Target> {
-    let mut all = rows();
-    let asks_for_caller = |target: &&mut Target| target.name == c"cuMemGetAddressRange_v2";
-    all.iter_mut()
-        .filter(asks_for_caller)
-        .for_each(return_address::follow);
-    all
-}
-
-fn rows() -> Vec<Target> {
     table! {
-        MEMORY Call::forward: [cuInit]
+        MEMORY answer::open::initialize: [cuInit]
 
         MEMORY answer::memory::allocate: [cuMemAlloc_v2]
         MEMORY memory::allocate_pitched: [cuMemAllocPitch_v2]
@@ -92,17 +82,34 @@ fn rows() -> Vec<Target> {
         ACCESS pool::get_attribute | pool::get_attribute: [cuMemPoolGetAttribute]
         ACCESS pool::set_access | pool::set_access: [cuMemPoolSetAccess]
 
-        ACCESS answer::ipc::get_handle: [cuIpcGetMemHandle]
-        MEMORY answer::ipc::open | answer::ipc::open_untrusted: [cuIpcOpenMemHandle, cuIpcOpenMemHandle_v2]
+        ACCESS answer::handle::get: [cuIpcGetMemHandle]
+        MEMORY answer::open::open | answer::open::open_untrusted: [cuIpcOpenMemHandle, cuIpcOpenMemHandle_v2]
         MEMORY foreign::map_external: [cuExternalMemoryGetMappedBuffer]
         MEMORY foreign::import_pooled: [cuMemPoolImportPointer]
-        MEMORY answer::ipc::close | answer::ipc::close_untrusted: [cuIpcCloseMemHandle]
-        ANSWERS pool::address_range | pool::address_range_untrusted: [cuMemGetAddressRange_v2]
+        MEMORY answer::open::close | answer::open::close_untrusted: [cuIpcCloseMemHandle]
+        ANSWERS pool::address_range | pool::address_range: [cuMemGetAddressRange_v2]
         ANSWERS answer::pointer::get_one: [cuPointerGetAttribute]
         ANSWERS answer::pointer::get_several: [cuPointerGetAttributes]
         NONE answer::dma_buf::export: [cuMemGetHandleForAddressRange]
-        NONE answer::sync_memops::set_context_flags: [cuCtxSetFlags]
-        ANSWERS answer::pointer::set: [cuPointerSetAttribute]
+        NONE sync_memops::set_context_flags: [cuCtxSetFlags]
+        ANSWERS sync_memops::set_attribute: [cuPointerSetAttribute]
+        WORK sync_memops::copy | sync_memops::copy: [
+            cuMemcpy, cuMemcpy_ptds, cuMemcpyHtoD_v2, cuMemcpyHtoD_v2_ptds, cuMemcpyDtoD_v2, cuMemcpyDtoD_v2_ptds,
+        ]
+        WORK sync_memops::copy_from_array | sync_memops::copy_from_array: [cuMemcpyAtoD_v2, cuMemcpyAtoD_v2_ptds]
+        WORK sync_memops::copy_to_array | sync_memops::copy_to_array: [cuMemcpyDtoA_v2, cuMemcpyDtoA_v2_ptds]
+        WORK sync_memops::copy_to_peer | sync_memops::copy_to_peer: [cuMemcpyPeer, cuMemcpyPeer_ptds]
+        WORK sync_memops::copy_2d | sync_memops::copy_2d: [
+            cuMemcpy2D_v2, cuMemcpy2D_v2_ptds, cuMemcpy2DUnaligned_v2, cuMemcpy2DUnaligned_v2_ptds,
+        ]
+        WORK sync_memops::copy_3d | sync_memops::copy_3d: [cuMemcpy3D_v2, cuMemcpy3D_v2_ptds, cuMemcpy3DPeer, cuMemcpy3DPeer_ptds]
+        WORK sync_memops::fill | sync_memops::fill: [
+            cuMemsetD8_v2, cuMemsetD8_v2_ptds, cuMemsetD16_v2, cuMemsetD16_v2_ptds, cuMemsetD32_v2, cuMemsetD32_v2_ptds,
+        ]
+        WORK sync_memops::fill_2d | sync_memops::fill_2d: [
+            cuMemsetD2D8_v2, cuMemsetD2D8_v2_ptds, cuMemsetD2D16_v2, cuMemsetD2D16_v2_ptds,
+            cuMemsetD2D32_v2, cuMemsetD2D32_v2_ptds,
+        ]
         HOST_ADDRESSES foreign::may_appear: [
             cuModuleLoad, cuModuleLoadData, cuModuleLoadDataEx, cuModuleLoadFatBinary,
             cuModuleGetGlobal_v2, cuModuleGetFunction, cuLibraryGetGlobal, cuLibraryGetManaged, cuLibraryGetKernel,
@@ -115,19 +122,23 @@ fn rows() -> Vec<Target> {
         HOST_ADDRESSES checkpoint::begin: [cuCheckpointProcessCheckpoint, cuCheckpointProcessRestore]
         MEMORY checkpoint::complete: [cuCheckpointOperationComplete]
 
+        ANSWERS vmm::reserve: [cuMemAddressReserve]
+        ANSWERS vmm::unreserve: [cuMemAddressFree]
         MEMORY answer::vmm::create: [cuMemCreate]
+        ANSWERS answer::vmm::get_properties: [cuMemGetAllocationPropertiesFromHandle]
         MEMORY vmm::import: [cuMemImportFromShareableHandle]
         MEMORY vmm::retain: [cuMemRetainAllocationHandle]
         MEMORY vmm::release: [cuMemRelease]
         MEMORY vmm::map: [cuMemMap]
         MEMORY vmm::unmap: [cuMemUnmap]
-        ACCESS vmm::export: [cuMemExportToShareableHandle]
-        ACCESS vmm::bind_handles: [
-            cuMulticastBindMem, cuMulticastBindMem_v2, cuLogicalEndpointBindMem, cuMemMapArrayAsync, cuMemMapArrayAsync_ptsz,
-        ]
+        ACCESS answer::vmm::export: [cuMemExportToShareableHandle]
+        ACCESS vmm::bind_handles: [cuLogicalEndpointBindMem, cuMemMapArrayAsync, cuMemMapArrayAsync_ptsz]
+        ACCESS answer::vmm::bind_handle: [cuMulticastBindMem]
+        ACCESS answer::vmm::bind_handle_on_device: [cuMulticastBindMem_v2]
         ACCESS vmm::set_access: [cuMemSetAccess]
-        ACCESS vmm::bind_multicast: [cuMulticastBindAddr]
-        ACCESS vmm::bind_on_device: [cuMulticastBindAddr_v2, cuLogicalEndpointBindAddr]
+        ACCESS answer::vmm::bind_address: [cuMulticastBindAddr]
+        ACCESS answer::vmm::bind_address_on_device: [cuMulticastBindAddr_v2]
+        ACCESS vmm::bind_on_device: [cuLogicalEndpointBindAddr]
 
         CAPTURES capture::begin_global: [cuStreamBeginCapture, cuStreamBeginCapture_ptsz]
         CAPTURES capture::begin: [cuStreamBeginCapture_v2, cuStreamBeginCapture_v2_ptsz]

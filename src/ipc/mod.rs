@@ -9,6 +9,7 @@ pub mod import;
 mod model;
 pub mod neighbours;
 mod protocol;
+pub mod ranks;
 mod service;
 
 pub use export::{export_fabric, why_not_exportable};

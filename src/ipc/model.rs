@@ -8,8 +8,9 @@ use super::export::source::Source;
 use super::export::{PeerMappings, PeerUse};
 use super::import::cache::{Amount, MappingCache};
 use super::import::exporter::Exporter;
-use super::import::mapping::{CheckedBy, Use};
+use super::import::mapping::CheckedBy;
 use super::import::memory::ImportedMemory;
+use super::import::{Holder, Terms};
 use super::protocol::handle::IpcHandle;
 use super::protocol::socket;
 use super::protocol::table::SharedExportTable;
@@ -67,18 +68,18 @@ impl Pair {
         self.exports().insert(export, Vec::new()).unwrap()
     }
 
-    fn maps_first(&self, handle: &IpcHandle, how: Use) -> bool {
+    fn maps_first(&self, handle: &IpcHandle, how: Terms) -> bool {
         let memory = ImportedMemory::empty(BUFFER, self.exporter.record_import(handle.id));
         self.cache().insert(handle, DEVICE, how, memory).is_ok()
     }
 
     fn maps_again(&self, handle: &IpcHandle) -> bool {
         let mut cache = self.cache();
-        cache.acquire(handle, DEVICE, Use::Counted, CheckedBy::Table) == Ok(BUFFER)
+        cache.acquire(handle, DEVICE, Terms::COUNTED, CheckedBy::Table) == Ok(BUFFER)
     }
 
     fn unmap(&self) {
-        assert!(self.cache().unmap(BUFFER.start).is_some());
+        assert!(self.cache().unmap(BUFFER.start, Holder::Api).is_some());
     }
 }
 
@@ -88,12 +89,12 @@ fn a_block_is_recycled_or_mapped_but_never_both() {
         check(move |pair| {
             let handle = pair.export(BUFFER);
             if is_warm {
-                assert!(pair.maps_first(&handle, Use::Counted));
+                assert!(pair.maps_first(&handle, Terms::COUNTED));
                 pair.unmap();
             }
             let map = || match is_warm {
                 true => pair.maps_again(&handle),
-                false => pair.maps_first(&handle, Use::Counted),
+                false => pair.maps_first(&handle, Terms::COUNTED),
             };
             let recycle = || {
                 let mut exports = pair.exports();
@@ -109,7 +110,7 @@ fn a_block_is_recycled_or_mapped_but_never_both() {
 
 #[test]
 fn memory_released_during_its_first_map_is_let_go() {
-    for how in [Use::Counted, Use::Held] {
+    for how in [Terms::COUNTED, Terms::HELD] {
         check(move |pair| {
             let handle = pair.export(BUFFER);
             let release = || {
@@ -120,7 +121,7 @@ fn memory_released_during_its_first_map_is_let_go() {
                 left
             };
             let (left, mapped) = race(release, || pair.maps_first(&handle, how));
-            if mapped && how == Use::Counted {
+            if mapped && how == Terms::COUNTED {
                 assert_eq!(left, PeerMappings::InUse, "the memory could be reused");
                 assert_eq!(pair.cache().to_close.len(), 0, "closed while in use");
                 pair.unmap();
@@ -136,7 +137,7 @@ fn a_release_is_not_missed_by_an_importer_that_is_awake_already() {
         // Slot 0 of generation 0 is what an unwritten line of the log reads as.
         let handle = pair.export(BUFFER);
         pair.export(OTHER_BUFFER);
-        assert!(pair.maps_first(&handle, Use::Counted));
+        assert!(pair.maps_first(&handle, Terms::COUNTED));
         pair.unmap();
         let catch_up = || pair.cache().catch_up(handle.exporter);
         race(catch_up, || pair.exports().release(&OTHER_BUFFER));
@@ -152,7 +153,7 @@ fn a_release_is_not_missed_by_an_importer_that_is_awake_already() {
 fn an_unmap_does_not_count_against_the_slots_next_buffer() {
     check(|pair| {
         let (handle, table) = (pair.export(BUFFER), &pair.exporter.table);
-        assert!(pair.maps_first(&handle, Use::Counted));
+        assert!(pair.maps_first(&handle, Terms::COUNTED));
         // The exporter reuses a slot under a mapping only after it has lost the importer's connection.
         pair.exports().slots.remove_importer(0);
         let reuse_for_another_peer = || {

@@ -21,6 +21,8 @@ use crate::base::sync::{Mutex, Rank};
 const MAX_UNVERIFIED: usize = 128;
 /// A first map takes two connections.
 const SPARE_DESCRIPTORS: usize = 2;
+/// This message on the waker asks the thread for a new socket.
+const WANTS_SOCKET: u8 = 1;
 const OUT_OF_DESCRIPTORS_PAUSE: Duration = Duration::from_millis(10);
 
 /// A handler sends its own reply. If it fails, the service sends the refusal.
@@ -82,8 +84,7 @@ pub fn start() -> Result<&'static Service> {
     let listener = socket::address_of(id).and_then(|address| socket::listen(&address));
     let mut endpoints = vec![Endpoint::new(listener.map_err(&failed)?, Role::Listener)];
     let (waker, woken) = socket::pair().map_err(&failed)?;
-    let empty = |socket: &PrivateFd| drain::<u8>(socket, drop);
-    endpoints.push(Endpoint::new(woken, Role::Watched(Box::new(empty))));
+    endpoints.push(Endpoint::new(woken, Role::Watched(Box::new(wake_up))));
     let directory = listen_in_directory(id).map(|(directory, listener)| {
         endpoints.push(Endpoint::new(listener, Role::Listener));
         directory
@@ -99,6 +100,14 @@ pub fn start() -> Result<&'static Service> {
         new_endpoints: Mutex::new(Rank::Leaf, Vec::new()),
         handlers: Default::default(),
     }))
+}
+
+fn wake_up(woken: &PrivateFd) -> Connection {
+    drain(woken, |message: u8| {
+        if message == WANTS_SOCKET {
+            let _ = socket::send(woken, &message, socket::new().ok().as_ref());
+        }
+    })
 }
 
 fn listen_in_directory(id: u64) -> Option<(Directory, PrivateFd)> {
@@ -134,6 +143,13 @@ impl Service {
 
     pub fn watch(&self, socket: PrivateFd, watcher: Watcher) -> Result<()> {
         self.add(Endpoint::new(socket, Role::Watched(watcher)))
+    }
+
+    /// Gives a socket of the network namespace in which peers have found this process. The calling
+    /// thread may have left that since.
+    pub fn new_socket(&self, deadline: Instant) -> Option<PrivateFd> {
+        socket::send(&self.waker, &WANTS_SOCKET, None).ok()?;
+        socket::receive_by::<u8>(&self.waker, deadline).ok()?.1
     }
 
     fn add(&self, endpoint: Endpoint) -> Result<()> {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::owner::{self, Freed, KeepOutcome};
-use super::{deferred, dma_bufs, free_hooks};
+use super::{deferred, dma_bufs, free_hooks, sync_memops};
 use crate::base::error::{Result, retry_once};
 use crate::base::trace;
 use crate::driver::pointer::{self, Location};
@@ -71,6 +71,10 @@ fn notify(claim: &mut Claim, how: How) -> KeepOutcome {
         free_hooks::fire(range.clone(), export::is_exported(&range));
         // A hook may have handed the buffer to a peer.
         claim.refresh();
+    }
+    // A run is also claimed when it only grows, so its unmap ends the attribute.
+    if kind != Kind::Vmm {
+        sync_memops::end(&range);
     }
     if how == How::Free
         && let Some(Ownership { owner, slot }) = claim.buffer.ownership

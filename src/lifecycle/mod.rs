@@ -11,3 +11,4 @@ mod model;
 pub mod owner;
 pub mod pressure;
 pub mod release;
+pub mod sync_memops;

@@ -6,7 +6,7 @@ use super::query;
 use crate::base::error::{Error, Result};
 use crate::base::{process, trace};
 use crate::driver::{Device, devices};
-use crate::ipc::import::{self, Use};
+use crate::ipc::import::{self, Holder, Terms, Until};
 use crate::ipc::{self, IpcHandle, export};
 use crate::order::barrier;
 use crate::registry::events::{Operation, Source, Timer};
@@ -21,12 +21,7 @@ pub fn exportable(address: usize) -> Result<Entry> {
 }
 
 pub fn export(address: usize) -> Result<[u8; 64]> {
-    let buffer = exportable(address)?;
-    let handle = export_buffer(&buffer)?;
-    if buffer.kind == Kind::Vmm {
-        export::give(&handle)?;
-    }
-    Ok(handle.to_bytes())
+    export_buffer(&exportable(address)?).map(IpcHandle::to_bytes)
 }
 
 pub fn export_buffer(buffer: &Entry) -> Result<IpcHandle> {
@@ -34,6 +29,9 @@ pub fn export_buffer(buffer: &Entry) -> Result<IpcHandle> {
     barrier::wait_before_sharing();
     let is_first = trace::is_on() && !export::is_exported(&buffer.range);
     let handle = export::export(buffer)?;
+    if buffer.kind == Kind::Vmm {
+        export::give_run(&handle)?;
+    }
     if is_first {
         timer.record(
             Operation::Export,
@@ -56,17 +54,17 @@ pub fn export_fabric(address: usize) -> Result<[u8; 64]> {
 
 /// Maps from the cache alone, and needs no start. Where this gives nothing, [`map`] maps or says why not.
 #[inline(always)]
-pub fn map_warm(handle: &[u8; 64], device: i32, how: Use) -> Option<Range<usize>> {
+pub fn map_warm(handle: &[u8; 64], device: i32, terms: Terms) -> Option<Range<usize>> {
     if trace::is_on() || process::is_forked_child() {
         return None;
     }
-    import::map_warm(&IpcHandle::unchecked(handle), Device(device), how)
+    import::map_warm(&IpcHandle::unchecked(handle), Device(device), terms)
 }
 
-pub fn map(handle: &IpcHandle, device: i32, how: Use) -> Result<Range<usize>> {
+pub fn map(handle: &IpcHandle, device: i32, terms: Terms) -> Result<Range<usize>> {
     let timer = Timer::start();
     let device = devices::check(device)?;
-    let mapped = import::map(handle, device, how)?;
+    let mapped = import::map(handle, device, terms)?;
     let operation = if mapped.was_cached {
         Operation::MapHit
     } else {
@@ -83,27 +81,27 @@ pub fn map(handle: &IpcHandle, device: i32, how: Use) -> Result<Range<usize>> {
 }
 
 /// A holder's message may be on its way from one part of a run while the exporter unmaps another.
-pub fn map_or_hold_rest(handle: &IpcHandle, device: i32, how: Use) -> Result<Range<usize>> {
-    match map(handle, device, how) {
-        Err(Error::StaleHandle) if how != Use::Counted && !export::is_ours(handle) => {
-            import::map_remnant(handle, Device(device), how).map_err(|_| Error::StaleHandle)
+pub fn map_or_hold_rest(handle: &IpcHandle, device: i32, terms: Terms) -> Result<Range<usize>> {
+    match map(handle, device, terms) {
+        Err(Error::StaleHandle) if terms.until == Until::Free && !export::is_ours(handle) => {
+            import::map_remnant(handle, Device(device), terms)
         }
         outcome => outcome,
     }
 }
 
 #[inline(always)]
-pub fn unmap(base: usize) -> Result<()> {
+pub fn unmap(base: usize, holder: Holder) -> Result<()> {
     match trace::is_on() {
-        true => unmap_traced(base),
-        false => import::unmap(base),
+        true => unmap_traced(base, holder),
+        false => import::unmap(base, holder),
     }
 }
 
 #[inline(never)]
-fn unmap_traced(base: usize) -> Result<()> {
+fn unmap_traced(base: usize, holder: Holder) -> Result<()> {
     let traced = query::buffer(base).ok().flatten();
-    import::unmap(base)?;
+    import::unmap(base, holder)?;
     if let Some(Entry {
         range, location, ..
     }) = traced

@@ -1,10 +1,12 @@
 //! Works out from the driver's attributes what buffer an address belongs to.
 
+use std::collections::VecDeque;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 
 use super::entry::{Buffer, Kind};
-use super::imported;
+use super::records::find;
+use super::{imported, vmm};
 use crate::base::error::Result;
 use crate::driver::pointer::{self, Attributes, MemoryType};
 use crate::driver::vmm::Physical;
@@ -84,20 +86,41 @@ pub fn segments(range: Range<usize>) -> Result<Vec<Attributes>> {
     Ok(found)
 }
 
-/// The buffer of a VMM address is the whole contiguous run of segments in its reservation.
-fn describe_run(attributes: Attributes) -> Result<Description> {
-    let reservation = attributes.range.clone();
-    let mut start = attributes.mapping.start;
-    while start > reservation.start {
-        match pointer::attributes(start - 1)?.filter(|before| before.mapping.start < start) {
-            Some(before) => start = before.mapping.start,
-            None => break,
-        }
+/// Gives the mapped segment at `neighbour`, the first address beyond one end of `segment`, if a buffer
+/// could go on into it.
+fn segment_beside(segment: &Attributes, neighbour: usize) -> Result<Option<Attributes>> {
+    if !vmm::reach_of(segment.range.clone()).contains(&neighbour) {
+        return Ok(None);
     }
-    let run = segments(start..reservation.end)?;
-    let end = run
-        .last()
-        .map_or(attributes.mapping.end, |last| last.mapping.end);
+    let is_beside = |other: &Attributes| {
+        let is_segment = other.context.is_none() && other.pool.is_none();
+        // A block of gpumem's that a reservation was placed against stays a buffer of its own.
+        let is_block = find(neighbour).is_some_and(|it| matches!(it.kind, Kind::Nccl | Kind::Gsan));
+        is_segment && !is_block && other.mapping.contains(&neighbour)
+    };
+    Ok(pointer::attributes(neighbour)?.filter(is_beside))
+}
+
+/// Gives the contiguous segments around `segment`, in order, but stops once it has `most`.
+pub fn run_around(segment: Attributes, most: usize) -> Result<VecDeque<Attributes>> {
+    let mut run = VecDeque::from([segment]);
+    while run.len() < most
+        && let Some(before) = segment_beside(&run[0], run[0].mapping.start - 1)?
+    {
+        run.push_front(before);
+    }
+    while let Some(last) = run.back().filter(|_| run.len() < most)
+        && let Some(after) = segment_beside(last, last.mapping.end)?
+    {
+        run.push_back(after);
+    }
+    Ok(run)
+}
+
+/// The buffer of a VMM address is the whole run of contiguous segments around it.
+fn describe_run(attributes: Attributes) -> Result<Description> {
+    let run = run_around(attributes.clone(), usize::MAX)?;
+    let (start, end) = (run[0].mapping.start, run[run.len() - 1].mapping.end);
 
     let kind_of = |segment: &Attributes| match segment.location.memory {
         _ if imported::contains(segment.mapping.start) => Kind::Foreign,

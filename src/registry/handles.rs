@@ -1,13 +1,22 @@
-//! The program's VMM handles that matter: those it imported, and those it retained from an owner.
+//! The program's VMM handles that matter: those it imported, those to which gpumem added a handle
+//! type, and those it retained from an owner.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use super::records::{buffer_at, mark_exposed};
 use crate::base::sync::{Mutex, Rank};
 
+/// How a handle differs from one that the program has created as it asked.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Origin {
+    Imported,
+    TypeAdded,
+}
+
 struct Handles {
-    imported: BTreeSet<u64>,
+    /// Each handle has the number of references that the program holds.
+    origins: BTreeMap<u64, (Origin, u64)>,
     /// A handle and its buffer's base, once for each reference that the program holds.
     retained: Vec<(u64, usize)>,
 }
@@ -15,18 +24,28 @@ struct Handles {
 static HANDLES: Mutex<Handles> = Mutex::new(
     Rank::ImportedRanges,
     Handles {
-        imported: BTreeSet::new(),
+        origins: BTreeMap::new(),
         retained: Vec::new(),
     },
 );
 static ANY_RETAINED: AtomicBool = AtomicBool::new(false);
 
-pub fn note_imported(handle: u64) {
-    HANDLES.lock().imported.insert(handle);
+/// The program has got one more reference to such a handle.
+pub fn note_origin(handle: u64, origin: Origin) {
+    HANDLES
+        .lock()
+        .origins
+        .entry(handle)
+        .or_insert((origin, 0))
+        .1 += 1;
 }
 
-pub fn is_imported(handle: u64) -> bool {
-    HANDLES.lock().imported.contains(&handle)
+pub fn origin_of(handle: u64) -> Option<Origin> {
+    HANDLES
+        .lock()
+        .origins
+        .get(&handle)
+        .map(|&(origin, _)| origin)
 }
 
 /// MPI libraries retain and release a handle only to classify a pointer, which exposes nothing.
@@ -39,8 +58,11 @@ pub fn note_retained(handle: u64, address: usize) {
 }
 
 pub fn note_released(handle: u64) {
-    let Handles { imported, retained } = &mut *HANDLES.lock();
-    imported.remove(&handle);
+    let Handles { origins, retained } = &mut *HANDLES.lock();
+    match origins.get_mut(&handle) {
+        Some((_, references)) if *references > 1 => *references -= 1,
+        _ => _ = origins.remove(&handle),
+    }
     if let Some(index) = retained.iter().rposition(|&(other, _)| other == handle) {
         retained.swap_remove(index);
         ANY_RETAINED.store(!retained.is_empty(), SeqCst);

@@ -15,12 +15,13 @@ mod records;
 #[cfg(test)]
 pub mod tests;
 mod tree;
+pub mod vmm;
 mod writer;
 
 pub use claim::{
     Claim, Claimed, claim_described, claim_range, claim_recorded, claim_where, departing,
 };
-pub use describe::{describe, merge_adjacent, segments};
+pub use describe::{describe, merge_adjacent, run_around, segments};
 pub use entry::{Buffer, Entry, Kind, OwnerId, Ownership, State};
 pub use learn::{Answer, find_or_learn};
 pub use records::*;

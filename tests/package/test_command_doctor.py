@@ -177,9 +177,12 @@ def test_each_mpi_on_the_path_is_named(doctor, mpi_path):
     assert "on the path" in having("note", doctor("--sim", PATH="/nonexistent"))["MPI"]
     found = doctor("--sim", PATH=mpi_path, MPIR_CVAR_CH4_IPC_GPU_HANDLE_CACHE="disabled")
     sound = having("ok", found)
-    assert "4.3.0: `gpumem run` turns its handle cache off" in sound["MPICH"]
+    assert sound["MPICH"].startswith("4.3.0: ") and "its handle cache is off" in sound["MPICH"]
     assert sound["Open MPI"].startswith("5.0.7") and sound["UCX"].startswith("1.18.0")
+    assert "handles for ncclMemAlloc blocks" in sound["UCX"]
     assert having("warning", found) == {}
+    future = having("note", doctor("--sim", PATH=mpi_path, UCX="1.99.0"))
+    assert "the driver's answers" in future["UCX"]
 
 
 @pytest.mark.parametrize(

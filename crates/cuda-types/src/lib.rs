@@ -125,3 +125,24 @@ pub struct CUmemPoolProps {
 pub type CUmemFabricHandle = [u8; 64];
 pub type CUmemPoolPtrExportData = [u8; 64];
 pub type CUuuid = [u8; 16];
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct CUDA_MEMCPY2D {
+    before_source: [usize; 4],
+    pub srcDevice: usize,
+    before_target: [usize; 6],
+    pub dstDevice: usize,
+    after_target: [usize; 4],
+}
+
+/// `CUDA_MEMCPY3D_PEER` has the same size, and these fields at the same places.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct CUDA_MEMCPY3D {
+    before_source: [usize; 6],
+    pub srcDevice: usize,
+    before_target: [usize; 10],
+    pub dstDevice: usize,
+    after_target: [usize; 7],
+}

@@ -2,13 +2,27 @@
 
 #include <dlfcn.h>
 
+/* Unless a case says otherwise, each process is the only rank of a job, so all ranks run gpumem. */
+__attribute__((constructor)) static void act_as_launcher(void)
+{
+    setenv("OMPI_COMM_WORLD_LOCAL_RANK", "0", 0);
+    setenv("OMPI_COMM_WORLD_LOCAL_SIZE", "1", 0);
+}
+
 void *symbol_of(enum caller caller, const char *name)
 {
     static const char *const files[] = {
-        [OPEN_MPI] = "libmpi-open.so", [UCX] = "libuct-mock.so",
-        [MPICH_4_0] = "libmpi-4.0.so", [MPICH_5_0] = "libmpi-5.0.so",
-        [NCCL_LIBRARY] = "libnccl-mock.so", [HOLDS_NCCL] = "libframework.so",
-        [OLDER_UCX] = "libuct-older.so",
+        [OPEN_MPI] = "libmpi-open.so",
+        [OPEN_MPI_6] = "libopen_mpi-mock.so",
+        [UCX] = "libucp-1.22.so",
+        [OLDER_UCX] = "libucp-1.17.so",
+        [LIBFABRIC] = "libfabric-mock.so",
+        [MPICH_4_0] = "libmpi-4.0.so",
+        [MPICH_5_0] = "libmpi-5.0.so",
+        [FUTURE_UCX] = "libucp-9.0.so",
+        [FUTURE_MPICH] = "libmpi-9.0.so",
+        [OTHER_MPI] = "libmpi-other.so",
+        [NCCL_LIBRARY] = "libnccl-mock.so",
     };
     void *library = dlopen(fixture(files[caller]), RTLD_NOW);
     CHECK(library != NULL);
@@ -42,7 +56,7 @@ static void ask(void *state)
     CHECK_OK(cuPointerGetAttribute(&it->id, CU_POINTER_ATTRIBUTE_BUFFER_ID, address));
     CHECK_OK(cuPointerGetAttribute(&it->is_capable, CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
                                    address));
-    bool names_base = it->caller == MPICH_4_0 || it->caller == MPICH_5_0;
+    bool names_base = it->caller == MPICH_4_0 || it->caller == MPICH_5_0 || it->caller == LIBFABRIC;
     it->code = cuIpcGetMemHandle(&it->handle, names_base ? DEVICE_ADDRESS(it->base) : address);
 }
 
@@ -51,6 +65,13 @@ struct message describe(enum caller caller, char *ptr)
     struct message message = {.caller = caller, .ptr = ptr};
     call_as(caller, ask, &message);
     return message;
+}
+
+void check_refused(enum caller caller, char *ptr)
+{
+    struct message found = describe(caller, ptr);
+    CHECK_EQ(found.code, CUDA_ERROR_INVALID_VALUE);
+    CHECK(!found.is_capable);
 }
 
 struct message message_new(enum caller caller, char *ptr, size_t size, uint32_t seed)

@@ -7,7 +7,21 @@
 #define CASE(id, ...) TEST(id, .modes = INTERCEPT_ON, ##__VA_ARGS__)
 #define SHAREABLE CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 
-enum caller { PROGRAM, OPEN_MPI, UCX, MPICH_4_0, MPICH_5_0, NCCL_LIBRARY, HOLDS_NCCL, OLDER_UCX };
+enum caller {
+    PROGRAM,
+    OPEN_MPI,
+    OPEN_MPI_6,
+    UCX,
+    OLDER_UCX,
+    LIBFABRIC,
+    MPICH_4_0,
+    MPICH_5_0,
+    /* gpumem's table has no row for these. */
+    FUTURE_UCX,
+    FUTURE_MPICH,
+    OTHER_MPI,
+    NCCL_LIBRARY,
+};
 
 struct message {
     enum caller caller;
@@ -30,6 +44,8 @@ void call_as(enum caller caller, step_fn *step, void *state);
 
 /* Asks for the range, the attributes and the handle, as `caller` does. */
 struct message describe(enum caller caller, char *ptr);
+/* The caller must get no handle for VMM memory at `ptr`, and no promise of one. */
+void check_refused(enum caller caller, char *ptr);
 /* Also writes the pattern, and must get a handle. */
 struct message message_new(enum caller caller, char *ptr, size_t size, uint32_t seed);
 bool same_handle(const struct message *one, const struct message *other);

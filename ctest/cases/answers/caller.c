@@ -1,15 +1,37 @@
-/* Stands for a library that calls the driver. gpumem knows it by its file's name, or by TEXT. */
+/* Stands for a library that calls the driver. gpumem knows it by its file's name and its version. */
+#include <stdio.h>
 #include <stdlib.h>
 
-#if TEXT == 1
-const char text[] = "By default, we will cache ipc handle. To manually disable ipc";
-#elif TEXT == 2
-const char text[] = "By default, we will cache ipc handles using the specialized cache";
-#elif TEXT == 3
-const char text[] = "%s:%d NCCL WARN ";
-#elif TEXT == 4
-const char text[] = "cuMemRetainAllocationHandle";
+#define TEXT_OF(number) #number
+#define VERSION(major, minor) TEXT_OF(major) "." TEXT_OF(minor) ".1"
+
+#if defined IS_MPICH
+#define MPI_TEXT "MPICH Version:\t" VERSION(MAJOR, MINOR)
+#elif defined IS_OPEN_MPI
+#define MPI_TEXT "Open MPI v" VERSION(MAJOR, MINOR)
+#else
+#define MPI_TEXT "Another MPI " VERSION(MAJOR, MINOR)
 #endif
+
+const char opal_version_string[] = VERSION(MAJOR, MINOR);
+
+int PMPI_Get_library_version(char *text, int *length)
+{
+    *length = sprintf(text, "%s", MPI_TEXT);
+    return 0;
+}
+
+void ucp_get_version(unsigned *major, unsigned *minor, unsigned *release)
+{
+    *major = MAJOR;
+    *minor = MINOR;
+    *release = 1;
+}
+
+unsigned fi_version(void)
+{
+    return MAJOR << 16 | MINOR;
+}
 
 /* The empty statements keep this library's frame on the stack. */
 void call_from_here(void (*step)(void *), void *state)

@@ -6,7 +6,7 @@ enum { SIZE = 3 * PAGE };
 CASE(a_free_ends_an_mpis_mapping_and_its_late_close_harms_nothing,
      .env = {"GPUMEM_CACHE=off", "GPUMEM_MALLOC_CACHE=off"})
 {
-    static const enum caller callers[] = {OPEN_MPI, UCX, MPICH_4_0};
+    static const enum caller callers[] = {OPEN_MPI, UCX, MPICH_4_0, OPEN_MPI_6, LIBFABRIC};
     struct peer peer = peer_start(NULL);
     use_device(0);
     for (size_t i = 0; i < COUNT(callers) * 3; i++) {
@@ -169,19 +169,22 @@ CASE(setting_the_contexts_flag_again_leaves_it_as_the_driver_would)
 CASE(a_ucx_that_hears_of_no_unmap_gets_no_handle_of_vmm_memory)
 {
     use_device(0);
-    CHECK_EQ(describe(OLDER_UCX, nccl_alloc(SIZE)).code, CUDA_ERROR_INVALID_VALUE);
+    check_refused(OLDER_UCX, nccl_alloc(SIZE));
     CHECK_OK(describe(OLDER_UCX, cuda_alloc(SIZE)).code);
+    CHECK_EQ(stats().exported_buffers, 1);
 }
 
-CASE(ucx_gets_the_drivers_answers_for_memory_that_can_change)
+CASE(an_unknown_library_or_version_gets_the_drivers_answers)
 {
     use_device(0);
-    for (size_t size = PAGE; size <= SIZE; size += PAGE) {
-        struct message found = describe(UCX, buffer_new(VMM, size).ptr);
-        CHECK(found.length == PAGE && !found.is_capable);
-        CHECK_EQ(found.code, CUDA_ERROR_INVALID_VALUE);
+    for (enum caller caller = FUTURE_UCX; caller <= NCCL_LIBRARY; caller++) {
+        doing("caller %d", caller);
+        check_refused(caller, nccl_alloc(SIZE));
+        check_refused(caller, buffer_new(VMM, PAGE).ptr);
+        CHECK_OK(describe(caller, cuda_alloc(SIZE)).code);
+        CHECK(strcmp(setting_read_by(caller), "unset") == 0);
     }
-    CHECK(describe(UCX, nccl_alloc(SIZE)).is_capable);
+    CHECK_EQ(stats().exported_buffers, 0);
 }
 
 static void load_an_mpi(void *state)
@@ -203,6 +206,57 @@ CASE(a_programs_own_open_outlasts_the_free_beside_an_mpi)
     sleep_ms(30);
     ON_PEER(peer, read_again, &message);
     ON_PEER(peer, close_it, &message);
+    peer_finish(peer);
+}
+
+CASE(a_programs_own_open_outlasts_the_free_of_what_an_mpi_has_opened_too,
+     .env = {"GPUMEM_MALLOC_CACHE=off"})
+{
+    struct peer peer = peer_start(NULL);
+    use_device(0);
+    char *ptr = cuda_alloc(SIZE);
+    struct message mpis = message_new(OPEN_MPI, ptr, SIZE, 1), own = message_new(PROGRAM, ptr, SIZE, 1);
+    ON_PEER(peer, open_and_read, &mpis);
+    ON_PEER(peer, open_and_read, &own);
+    CHECK_OK(cudaFree(ptr));
+    ON_PEER(peer, step_trim, &own);
+    ON_PEER(peer, close_it, &mpis);
+    ON_PEER(peer, read_again, &own);
+    ON_PEER(peer, close_it, &own);
+    ON_PEER(peer, wait_until_unmapped, &own);
+    peer_finish(peer);
+}
+
+static struct gate peers_gate;
+
+static void start_work(void *unused)
+{
+    (void)unused;
+    gate_close(&peers_gate);
+}
+
+static void end_work_and_close(void *state)
+{
+    WAIT_UNTIL(stats().mappings_in_use == 1);
+    CHECK(driver_has_mapped(((struct message *)state)->opened));
+    gate_open(&peers_gate);
+    close_it(state);
+    CHECK(!driver_has_mapped(((struct message *)state)->opened));
+}
+
+CASE(an_mpis_late_close_gives_the_memory_back_as_on_stock, .env = {"GPUMEM_MALLOC_CACHE=off"})
+{
+    struct peer peer = peer_start(NULL);
+    use_device(0);
+    char *ptr = cuda_alloc(SIZE);
+    struct message message = message_new(OPEN_MPI, ptr, SIZE, 1);
+    /* The peer then knows the exporter, and need not find it within 100 ms. */
+    struct message introduction = message_new(OPEN_MPI, nccl_alloc(PAGE), PAGE, 2);
+    ON_PEER(peer, open_and_read, &introduction);
+    ON_PEER(peer, open_and_read, &message);
+    ON_PEER(peer, start_work, &message);
+    CHECK_OK(cudaFree(ptr));
+    ON_PEER(peer, end_work_and_close, &message);
     peer_finish(peer);
 }
 
@@ -266,39 +320,6 @@ CASE(an_exporters_exit_ends_no_open_mapping)
     }
 }
 
-CASE(a_message_on_its_way_survives_an_unmap_beside_it)
-{
-    static const enum caller callers[] = {OPEN_MPI, MPICH_5_0};
-    use_device(0);
-    for (size_t i = 0; i < COUNT(callers); i++) {
-        doing("caller %d", callers[i]);
-        struct peer peer = peer_start(NULL);
-        char *run = buffer_new(VMM, 5 * PAGE).ptr;
-        struct message message = message_new(callers[i], run + 2 * PAGE, 2 * PAGE, 1);
-        CHECK_OK(cuMemUnmap(DEVICE_ADDRESS(run), 2 * PAGE));
-        CHECK_OK(cuMemUnmap(DEVICE_ADDRESS(run + 4 * PAGE), PAGE));
-        ON_PEER(peer, open_and_read, &message);
-        ON_PEER(peer, close_it, &message);
-        ON_PEER(peer, open_and_read, &message);
-
-        struct message next = describe(callers[i], run + 2 * PAGE);
-        CHECK_EQ(next.code, callers[i] == OPEN_MPI ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS);
-        if (next.code == CUDA_SUCCESS) {
-            next = message_new(callers[i], run + 2 * PAGE, 2 * PAGE, 2);
-            CHECK_EQ(next.base, run + 2 * PAGE);
-            CHECK_NE(next.id, message.id);
-            ON_PEER(peer, open_and_read, &next);
-            ON_PEER(peer, close_it, &next);
-        }
-        CHECK_OK(cuMemUnmap(DEVICE_ADDRESS(run + 2 * PAGE), 2 * PAGE));
-        ON_PEER(peer, wait_until_unmapped, &message);
-        ON_PEER(peer, close_it, &message);
-        vmm_map(run, PAGE, SHAREABLE);
-        CHECK_OK(describe(callers[i], run).code);
-        peer_finish(peer);
-    }
-}
-
 CASE(ucx_may_keep_the_handle_of_a_recycled_block, .keeps_all = true)
 {
     struct peer peer = peer_start(NULL);
@@ -319,7 +340,8 @@ CASE(ucx_keeps_its_own_way_for_fabric_memory, .needs = SIMULATOR, .env = {"GPUME
 {
     use_device(0);
     char *block = nccl_alloc(PAGE);
-    CHECK(!describe(UCX, block).is_capable && describe(OPEN_MPI, block).is_capable);
+    check_refused(UCX, block);
+    CHECK_OK(describe(OPEN_MPI, block).code);
 }
 
 CASE(an_mpis_open_waits_for_a_stopped_exporter, .env = {"GPUMEM_IPC_TIMEOUT=100ms"})

@@ -9,7 +9,7 @@ static void (*busy_call)(void);
 
 static void fork_children_that_load_a_library(void)
 {
-    const char *library = fixture("libframework.so");
+    const char *library = fixture("libnccl-mock.so");
     for (long round = 0; round < rounds(100, 2000); round++) {
         pid_t child = fork();
         CHECK(child >= 0);
@@ -56,16 +56,17 @@ CASE(a_child_forked_during_allocations_can_load_a_library, .needs = SIMULATOR)
 static char *block;
 
 /* Each of these finds out which library has called. */
-static void ask_for_a_buffer_id(void)
+static void ask_about_legacy_ipc(void)
 {
-    uint64_t id;
-    CHECK_OK(cuPointerGetAttribute(&id, CU_POINTER_ATTRIBUTE_BUFFER_ID, DEVICE_ADDRESS(block)));
+    unsigned is_capable;
+    CHECK_OK(cuPointerGetAttribute(&is_capable, CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
+                                   DEVICE_ADDRESS(block)));
 }
 
 CASE(a_child_forked_during_queries_can_load_a_library, .needs = SIMULATOR)
 {
     block = nccl_alloc(PAGE);
-    fork_during(ask_for_a_buffer_id);
+    fork_during(ask_about_legacy_ipc);
 }
 
 CASE(a_limit_on_file_size_leaves_sharing_to_the_driver, .needs = SIMULATOR)
@@ -80,7 +81,10 @@ CASE(a_limit_on_file_size_leaves_sharing_to_the_driver, .needs = SIMULATOR)
     struct message message = message_new(MPICH_4_0, cuda_alloc(PAGE), PAGE, 1);
     ON_PEER(peer, open_and_read, &message);
     ON_PEER(peer, close_it, &message);
+    CHECK_LOGGED("warning", "ulimit -f");
     char *ptr = nccl_alloc(PAGE);
+    check_refused(UCX, ptr);
+    check_refused(OPEN_MPI, ptr);
     CHECK_EQ(gpumem_ipc_export(ptr, &handle), GPUMEM_ERR_LIMIT);
     CHECK_LOGGED("error", "ulimit -f");
 

@@ -1,4 +1,4 @@
-/* A program's VMM memory is shared as its cudaMalloc memory is. */
+/* A program gets the driver's answers, and a handle for VMM memory where the driver refuses one. */
 #include "answers.h"
 
 enum { SIZE = 3 * PAGE };
@@ -14,12 +14,9 @@ static void open_twice_and_close(void *state)
     struct codes *codes = state;
     struct message *it = &codes->message, again = *it;
     CUdeviceptr base;
-    size_t size;
     open_and_read(it);
     open_and_read(&again);
     CHECK_EQ(again.opened, it->opened);
-    CHECK_OK(cuMemGetAddressRange(&base, &size, DEVICE_ADDRESS(it->opened + SIZE - 1)));
-    CHECK(base == DEVICE_ADDRESS(it->opened) && size == SIZE);
     codes->of[0] = cuIpcOpenMemHandle(&base, it->handle, 2);
     codes->of[1] = cuIpcOpenMemHandle(NULL, it->handle, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
     close_it(&again);
@@ -31,29 +28,11 @@ static void open_twice_and_close(void *state)
     codes->of[3] = cuIpcOpenMemHandle(&base, it->handle, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
 }
 
-static void set_sync_memops(char *ptr, unsigned value)
-{
-    unsigned found = 0;
-    WAIT_UNTIL(cuPointerSetAttribute(&value, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, DEVICE_ADDRESS(ptr)) == 0);
-    CHECK_OK(cuPointerGetAttribute(&found, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, DEVICE_ADDRESS(ptr + PAGE)));
-    CHECK_EQ(found, value);
-}
-
 static struct codes share_and_check(struct peer peer, char *base)
 {
-    struct codes codes = {.message = message_new(PROGRAM, base + PAGE + 64, PAGE + 8, 5)};
+    struct codes codes = {.message = message_new(PROGRAM, base + 64, 2 * PAGE, 5)};
     struct message *inner = &codes.message, first = describe(PROGRAM, base);
-    CHECK(inner->base == base && inner->length == SIZE && inner->is_capable);
-    CHECK(same_handle(inner, &first) && inner->id == first.id);
-
-    CUpointer_attribute names[] = {CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
-                                   CU_POINTER_ATTRIBUTE_RANGE_SIZE, CU_POINTER_ATTRIBUTE_BUFFER_ID};
-    uint64_t values[3];
-    void *places[] = {&values[0], &values[1], &values[2]};
-    CHECK_OK(cuPointerGetAttributes(3, names, places, DEVICE_ADDRESS(base + SIZE - 1)));
-    CHECK(values[0] == DEVICE_ADDRESS(base) && values[1] == SIZE && values[2] == first.id);
-    set_sync_memops(base, 1);
-    set_sync_memops(base, 0);
+    CHECK(inner->base == base && same_handle(inner, &first));
 
     ON_PEER(peer, open_twice_and_close, &codes);
     CHECK_PATTERN(base, SIZE, 77);
@@ -72,15 +51,13 @@ CASE(vmm_memory_behaves_as_cudaMalloc_memory)
 {
     struct peer peer = peer_start(NULL);
     use_device(0);
-    char *untyped = vmm_reserve(SIZE), *inside = vmm_reserve(3 * SIZE) + SIZE;
+    char *untyped = vmm_reserve(SIZE), *larger = vmm_reserve(3 * SIZE);
     for (size_t offset = 0; offset < SIZE; offset += PAGE) {
         vmm_map(untyped + offset, PAGE, CU_MEM_HANDLE_TYPE_NONE);
     }
-    vmm_map(inside, SIZE, SHAREABLE);
-    char *buffers[] = {nccl_alloc(SIZE), buffer_new(VMM, SIZE).ptr, untyped, inside};
+    vmm_map(larger, SIZE, SHAREABLE);
+    char *buffers[] = {nccl_alloc(SIZE), buffer_new(VMM, SIZE).ptr, untyped, larger};
     struct codes expected = share_and_check(peer, cuda_alloc(SIZE));
-    unsigned flags;
-    CHECK(cuCtxGetFlags(&flags) == 0 && !(flags & CU_CTX_SYNC_MEMOPS));
     for (size_t i = 0; i < COUNT(buffers); i++) {
         doing("buffer %zu", i);
         struct codes found = share_and_check(peer, buffers[i]);
@@ -89,15 +66,13 @@ CASE(vmm_memory_behaves_as_cudaMalloc_memory)
             CHECK_EQ(found.of[call], expected.of[call]);
         }
     }
-    CHECK(cuCtxGetFlags(&flags) == 0 && (flags & CU_CTX_SYNC_MEMOPS));
     peer_finish(peer);
 }
 
 static void check_changed(struct peer peer, struct message *last, char *ptr, size_t length)
 {
     struct message now = message_new(PROGRAM, ptr, length, last->seed + 1);
-    CHECK(!same_handle(&now, last) && now.id != last->id);
-    CHECK(now.base == ptr && now.length == length);
+    CHECK(!same_handle(&now, last));
     ON_PEER(peer, open_and_read, &now);
     ON_PEER(peer, close_it, &now);
     *last = now;
@@ -109,22 +84,20 @@ static void is_refused_as_stale(void *state)
     CHECK_REFUSED(((struct message *)state)->code, CUDA_ERROR_INVALID_VALUE, "stale");
 }
 
-CASE(handle_range_and_id_change_together, .keeps_all = true)
+CASE(the_handle_changes_with_the_memory, .keeps_all = true)
 {
     struct peer peer = peer_start(NULL);
     struct message last = {0};
     use_device(0);
     char *range = vmm_reserve(4 * PAGE);
-    vmm_map(range + PAGE, PAGE, SHAREABLE);
-    check_changed(peer, &last, range + PAGE, PAGE);
     vmm_map(range, PAGE, SHAREABLE);
+    check_changed(peer, &last, range, PAGE);
+    vmm_map(range + PAGE, PAGE, SHAREABLE);
     check_changed(peer, &last, range, 2 * PAGE);
     CHECK_OK(cuMemUnmap(DEVICE_ADDRESS(range + PAGE), PAGE));
     ON_PEER(peer, is_refused_as_stale, &last);
     vmm_map(range + PAGE, PAGE, SHAREABLE);
     check_changed(peer, &last, range, 2 * PAGE);
-    CHECK_OK(cuMemUnmap(DEVICE_ADDRESS(range), PAGE));
-    check_changed(peer, &last, range + PAGE, PAGE);
 
     doing("the same memory, mapped again");
     CUmemGenericAllocationHandle memory;
@@ -133,7 +106,7 @@ CASE(handle_range_and_id_change_together, .keeps_all = true)
     CHECK_OK(cuMemUnmap(DEVICE_ADDRESS(range + PAGE), PAGE));
     CHECK_OK(cuMemMap(DEVICE_ADDRESS(range + PAGE), PAGE, 0, memory, 0));
     CHECK_OK(cuMemSetAccess(DEVICE_ADDRESS(range + PAGE), PAGE, &access, 1));
-    check_changed(peer, &last, range + PAGE, PAGE);
+    check_changed(peer, &last, range, 2 * PAGE);
 
     doing("a recycled block");
     char *block = nccl_alloc(PAGE);
@@ -147,27 +120,98 @@ CASE(handle_range_and_id_change_together, .keeps_all = true)
     peer_finish(peer);
 }
 
-static void check_drivers_answers(enum caller caller, char *run)
-{
-    struct message found = describe(caller, run + PAGE);
-    CHECK(found.base == run + PAGE && found.length == PAGE && !found.is_capable);
-    CHECK_EQ(found.code, CUDA_ERROR_INVALID_VALUE);
-}
-
-CASE(nccl_gets_the_drivers_answers)
+CASE(no_handle_is_given_where_an_offset_could_lead_to_other_bytes)
 {
     use_device(0);
-    char *run = buffer_new(VMM, SIZE).ptr;
-    CHECK_OK(describe(PROGRAM, run).code);
-    check_drivers_answers(NCCL_LIBRARY, run);
-    check_drivers_answers(HOLDS_NCCL, run);
-    CHECK(!describe(NCCL_LIBRARY, nccl_alloc(PAGE)).is_capable);
+    char *range = vmm_reserve(4 * PAGE);
+    vmm_map(range + PAGE, PAGE, SHAREABLE);
+    check_refused(PROGRAM, range + PAGE);
+    vmm_map(range, PAGE, SHAREABLE);
+    check_refused(PROGRAM, range + PAGE);
+    CHECK_OK(describe(PROGRAM, range).code);
+    doing("memory beyond a gap");
+    vmm_map(range + 3 * PAGE, PAGE, SHAREABLE);
+    check_refused(PROGRAM, range);
+}
+
+CASE(a_program_finds_its_segments_and_its_reservation_as_on_stock)
+{
+    CUpointer_attribute names[] = {CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, CU_POINTER_ATTRIBUTE_RANGE_SIZE};
+    uint64_t start, size;
+    use_device(0);
+    char *range = vmm_reserve(8 * PAGE);
+    vmm_map(range, PAGE, SHAREABLE);
+    vmm_map(range + PAGE, PAGE, SHAREABLE);
+    struct message first = describe(PROGRAM, range);
+    CHECK(first.code == CUDA_SUCCESS && first.length == PAGE && !first.is_capable);
+    CHECK_OK(cuPointerGetAttributes(2, names, (void *[]){&start, &size}, DEVICE_ADDRESS(range + PAGE)));
+    CHECK(start == DEVICE_ADDRESS(range) && size == 8 * PAGE);
+}
+
+static void check_has_no_handle_type(CUmemGenericAllocationHandle memory)
+{
+    CUmemAllocationProp properties;
+    int fd;
+    CHECK_OK(cuMemGetAllocationPropertiesFromHandle(&properties, memory));
+    CHECK_EQ(properties.requestedHandleTypes, CU_MEM_HANDLE_TYPE_NONE);
+    CHECK_EQ(cuMemExportToShareableHandle(&fd, memory, SHAREABLE, 0), CUDA_ERROR_INVALID_VALUE);
+}
+
+CASE(a_handle_type_that_gpumem_added_serves_nobody_else)
+{
+    CUmemGenericAllocationHandle memory, again;
+    CUmemAllocationProp untyped = vmm_properties(CU_MEM_HANDLE_TYPE_NONE);
+    uint64_t types = 0;
+    int fd;
+    use_device(0);
+    char *ptr = vmm_reserve(PAGE);
+    CHECK_OK(cuMemCreate(&memory, PAGE, &untyped, 0));
+    check_has_no_handle_type(memory);
+    CHECK_OK(cuMemMap(DEVICE_ADDRESS(ptr), PAGE, 0, memory, 0));
+    CHECK_OK(cuMemRelease(memory));
+    CHECK_OK(cuMemRetainAllocationHandle(&memory, ptr));
+    CHECK_OK(cuMemRetainAllocationHandle(&again, ptr));
+    CHECK_OK(cuMemRelease(again));
+    check_has_no_handle_type(memory);
+    CHECK_OK(cuPointerGetAttribute(&types, CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES, DEVICE_ADDRESS(ptr)));
+    CHECK(types == 0 && gpumem_ipc_can_export(ptr));
+
+    doing("the next memory there has the type that was asked for");
+    CHECK_OK(cuMemRelease(memory));
+    CHECK_OK(cuMemUnmap(DEVICE_ADDRESS(ptr), PAGE));
+    vmm_map(ptr, PAGE, SHAREABLE);
+    CHECK_OK(cuMemRetainAllocationHandle(&memory, ptr));
+    CHECK_OK(cuMemExportToShareableHandle(&fd, memory, SHAREABLE, 0));
+}
+
+static void close_and_check_unmapped(void *state)
+{
+    close_it(state);
+    CHECK(!driver_has_mapped(((struct message *)state)->opened));
+}
+
+CASE(what_the_program_has_closed_is_free_when_its_owner_unmaps_it, .exclusive = true)
+{
+    enum { LARGE = 128 * PAGE };
+    struct peer peer = peer_start(NULL);
+    use_device(0);
+    char *ptr = vmm_reserve(LARGE);
+    for (uint32_t seed = 1; seed <= 5; seed++) {
+        vmm_map(ptr, LARGE, SHAREABLE);
+        struct message message = message_new(PROGRAM, ptr, PAGE, seed);
+        ON_PEER(peer, open_and_read, &message);
+        ON_PEER(peer, close_and_check_unmapped, &message);
+        size_t before = free_device_bytes();
+        CHECK_OK(cuMemUnmap(DEVICE_ADDRESS(ptr), LARGE));
+        CHECK(free_device_bytes() >= before + LARGE);
+    }
+    peer_finish(peer);
 }
 
 CASE(switched_off_the_driver_answers, .env = {"GPUMEM_SHARE=off"})
 {
     use_device(0);
-    check_drivers_answers(PROGRAM, buffer_new(VMM, SIZE).ptr);
+    check_refused(PROGRAM, buffer_new(VMM, SIZE).ptr);
     char *untyped = vmm_reserve(PAGE);
     vmm_map(untyped, PAGE, CU_MEM_HANDLE_TYPE_NONE);
     CHECK(!gpumem_ipc_can_export(untyped));
@@ -176,7 +220,7 @@ CASE(switched_off_the_driver_answers, .env = {"GPUMEM_SHARE=off"})
 TEST(without_the_interception_one_warning_says_so, .modes = INTERCEPT_OFF)
 {
     use_device(0);
-    check_drivers_answers(PROGRAM, buffer_new(VMM, SIZE).ptr);
+    check_refused(PROGRAM, buffer_new(VMM, SIZE).ptr);
     CHECK(strcmp(setting_read_by(MPICH_4_0), "unset") == 0);
     CHECK_OK(ncclMemFree(nccl_alloc(PAGE)));
     CHECK_LOGGED("warning", "GPUMEM_SHARE has no effect");
@@ -210,7 +254,7 @@ CASE(what_was_handed_out_works_after_a_displacement, .needs = SIMULATOR)
     ON_PEER(peer, open_and_read, &open);
     ON_PEER(peer, displace, &open);
     displace(NULL);
-    check_drivers_answers(PROGRAM, run);
+    check_refused(PROGRAM, run);
     ON_PEER(peer, read_again, &open);
     ON_PEER(peer, close_it, &open);
     ON_PEER(peer, open_and_read, &later);
@@ -238,16 +282,4 @@ CASE(a_programs_open_lasts_until_its_close_or_its_contexts_end)
     ON_PEER(peer, reset_device, &message);
     ON_PEER(peer, wait_until_unmapped, &message);
     peer_finish(peer);
-}
-
-CASE(sync_memops_does_not_wait_for_a_busy_context)
-{
-    struct gate gate;
-    unsigned on = 1;
-    use_device(0);
-    char *block = nccl_alloc(2 * PAGE);
-    gate_close(&gate);
-    CHECK_NE(cuPointerSetAttribute(&on, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, DEVICE_ADDRESS(block)), 0);
-    gate_open(&gate);
-    set_sync_memops(block, 1);
 }

@@ -3,7 +3,7 @@
 
 #define UNWRITTEN 0x5c5c5c5c5c5c5c5cull
 
-/* These may be remembered. The last may not, and the one before it describes a VMM extent. */
+/* These may be remembered. The last may not. */
 static const CUpointer_attribute names[] = {
     CU_POINTER_ATTRIBUTE_CONTEXT,        CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
     CU_POINTER_ATTRIBUTE_DEVICE_POINTER, CU_POINTER_ATTRIBUTE_HOST_POINTER,

@@ -366,7 +366,7 @@ TEST(a_handle_of_the_first_protocol_is_refused_with_the_cause, .modes = INTERCEP
     use_device(0);
     struct share share = share_new(PLAIN, PAGE, 1);
     /* A process of protocol 1 looks at this byte in the same way. */
-    CHECK_EQ(share.handle.bytes[PROTOCOL_AT], 2);
+    CHECK_EQ(share.handle.bytes[PROTOCOL_AT], 3);
     share.handle.bytes[PROTOCOL_AT] = 1;
     CHECK_REFUSED(gpumem_ipc_map(&share.handle, 0, 0, &base, NULL), GPUMEM_ERR_INVALID_ARGUMENT,
                   "same version of gpumem");

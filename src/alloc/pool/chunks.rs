@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::shortage::Shortage;
 use super::spares::{Backing, Memory};
-use super::state::{State, state};
+use super::state::{State, is_in_use, state};
 use super::{carried, lane, peers, progress};
 use crate::base::clock::{Time, coarse_time};
 use crate::base::config::{Keep, settings};
@@ -28,6 +28,12 @@ static OWNER: Registration = Registration::new(&PoolOwner);
 static WORKER: Worker = Worker::new("gpumem-pool", run_once, Idle::Parks);
 /// It is held while chunks are released, so that an allocation that needs the room can wait.
 static RELEASING: Mutex<()> = Mutex::new(Rank::CacheRelease, ());
+
+/// Whether the buffer that starts at `base` is one of the pool's chunks.
+pub fn is_chunk(base: usize) -> bool {
+    let owner = || Some(registry::buffer_at(base)?.ownership?.owner);
+    is_in_use() && owner() == Some(OWNER.ownership(0).owner)
+}
 
 /// To the registry a chunk is one `cudaMalloc` buffer, so bounds and handles name the whole of it.
 pub fn create(context: Context, device: Device, size: usize) -> Result<Memory> {

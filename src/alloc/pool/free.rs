@@ -1,5 +1,7 @@
 //! Serves the free of a block. It goes on doing so whatever becomes of the interception's trust.
 
+use std::ops::Range;
+
 use super::lane::Facts;
 use super::state::{Claimed, state};
 use super::{chunks, progress};
@@ -7,8 +9,9 @@ use crate::base::error::{Result, retry_once};
 use crate::base::trace;
 use crate::driver::{Context, StreamRef, sys};
 use crate::ipc::export;
-use crate::lifecycle::free_hooks;
+use crate::lifecycle::{free_hooks, sync_memops};
 use crate::order::captures;
+use crate::registry;
 use crate::registry::events::{Operation, Source, Timer};
 
 /// Gives `None` for an address that is not the pool's, and otherwise the driver's code.
@@ -65,6 +68,7 @@ fn end(address: usize, order: Option<(StreamRef, Facts)>) -> bool {
     let Some(claimed) = held.claim(address) else {
         return false;
     };
+    sync_memops::end(&claimed.range);
     if free_hooks::any() || trace::is_on() {
         drop(held);
         announce(&claimed);
@@ -111,4 +115,13 @@ fn announce(claimed: &Claimed) {
 /// The size of the live block that starts at `address`.
 pub fn block_size(address: usize) -> Option<usize> {
     state().block_size(address)
+}
+
+/// The addresses of the live block that holds `address`.
+pub fn block_around(address: usize) -> Option<Range<usize>> {
+    let chunk = registry::find(address).filter(|it| chunks::is_chunk(it.range.start))?;
+    let state = state();
+    let mut chunks = state.chunks.iter().map(|(_, one)| one);
+    let first = chunks.find(|one| one.memory.range == chunk.range)?.first;
+    state.pieces.taken_around(first, address)
 }

@@ -21,6 +21,7 @@ mod state;
 mod turnover;
 
 pub use allocate::{Served, allocate};
-pub use free::{block_size, free};
+pub use chunks::is_chunk;
+pub use free::{block_around, block_size, free};
 pub use progress::stream_ends;
 pub use state::is_in_use;

@@ -97,6 +97,15 @@ impl Pieces {
         piece.is_some_and(|piece| !piece.is_free && piece.range == *range)
     }
 
+    /// Gives the taken piece that holds `address`, in the chunk that starts with `first`.
+    pub fn taken_around(&self, first: PieceId, address: usize) -> Option<Range<usize>> {
+        let ids = std::iter::successors(Some(first), |&id| self.all[id].after);
+        let piece = ids
+            .map(|id| &self.all[id])
+            .find(|it| it.range.contains(&address))?;
+        (!piece.is_free).then(|| piece.range.clone())
+    }
+
     pub fn group_of(&self, id: PieceId) -> Group {
         self.all[id].group
     }

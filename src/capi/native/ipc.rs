@@ -7,7 +7,7 @@ use crate::base::error::invalid;
 use crate::capi::guard::{required, silently};
 use crate::capi::shared;
 use crate::interpose::startup;
-use crate::ipc::import::Use;
+use crate::ipc::import::Terms;
 use crate::ipc::{self, IpcHandle, export};
 use crate::ops::share;
 
@@ -70,17 +70,17 @@ pub extern "C" fn gpumem_ipc_map(
 ) -> gpumem_status_t {
     status("gpumem_ipc_map", || {
         let (handle, base) = (required(handle, "handle")?, required(base, "base")?);
-        let how = match flags {
-            0 => Use::Counted,
-            GPUMEM_MAP_HELD => Use::Held,
-            GPUMEM_MAP_FOREVER => Use::Forever,
+        let terms = match flags {
+            0 => Terms::COUNTED,
+            GPUMEM_MAP_HELD => Terms::HELD,
+            GPUMEM_MAP_FOREVER => Terms::FOREVER,
             _ => {
                 return Err(invalid!(
                     "flags {flags:#x} is not 0 or one GPUMEM_MAP_ flag"
                 ));
             }
         };
-        let range = shared::map(&handle.bytes, device, how)?;
+        let range = shared::map(&handle.bytes, device, terms)?;
         *base = range.start as *mut c_void;
         if let Some(size) = size {
             *size = range.len();

@@ -128,7 +128,6 @@ pub extern "C" fn gpumem_preload() {
 /// `reader` is a return address on this thread's stack.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gpumem_preload_mpich_cache(reader: *const c_void) -> *const c_char {
-    // SAFETY: the caller's promise.
-    let value = silently(|| Ok(unsafe { mpich_cache::value_for(reader as usize) }));
+    let value = silently(|| Ok(mpich_cache::value_for(reader as usize)));
     value.ok().flatten().map_or(std::ptr::null(), CStr::as_ptr)
 }

@@ -4,7 +4,8 @@
 use std::os::fd::{BorrowedFd, IntoRawFd};
 
 use crate::alloc::cache::LARGEST_SMALL;
-use crate::base::{caller, config};
+use crate::base::config;
+use crate::caller;
 use crate::driver::api::cuMemGetHandleForAddressRange;
 use crate::driver::sys::{CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, CUDA_SUCCESS};
 use crate::driver::{Context, pointer};

@@ -1,9 +1,9 @@
 //! Handlers that reply in the driver's place.
 
 pub mod dma_buf;
-mod extent;
-pub mod ipc;
+pub mod handle;
 pub mod memory;
+pub mod open;
 pub mod pointer;
 pub mod pool;
 mod remembered;

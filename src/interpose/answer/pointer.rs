@@ -1,28 +1,18 @@
-//! Pointer attributes: remembered where they cannot change, and those of VMM memory as its handle's.
+//! Pointer attributes: remembered where they cannot change, and otherwise the driver's.
 
 use std::ffi::c_void;
 
-use super::extent::Extent;
+use super::handle;
 use super::remembered::{self, Form, Question};
-use super::sync_memops;
 use crate::base::config;
 use crate::driver::api::*;
 use crate::driver::devices;
 use crate::driver::sys::*;
 use crate::interpose::call::Call;
-use crate::ipc::import::opens;
+use crate::lifecycle::sync_memops;
 use crate::ops::query;
-use crate::order::barrier;
 use crate::patch::{self, Trust};
-use crate::registry;
-
-const OF_THE_EXTENT: [i32; 5] = [
-    CU_POINTER_ATTRIBUTE_SYNC_MEMOPS,
-    CU_POINTER_ATTRIBUTE_BUFFER_ID,
-    CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
-    CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
-    CU_POINTER_ATTRIBUTE_RANGE_SIZE,
-];
+use crate::registry::{self, vmm};
 
 /// Answers `cuPointerGetAttribute` with no call to the driver's entry point, if it can.
 ///
@@ -94,12 +84,12 @@ fn ask_driver(question: Question, forward: &dyn Fn(&[*mut c_void]) -> i32) -> i3
     }
     let code = forward(question.places);
     if is_unknown_to_driver(question, code) {
-        // The registry learns a host page here, and a VMM run only when its extent is wanted.
+        // The registry learns a host page here, but no VMM run, which could be long.
         if registry::find(question.address).is_none() && devices::count().is_ok() {
             let _ = query::locate(question.address);
         }
-    } else if code == CUDA_SUCCESS && (question.names.iter()).any(|it| OF_THE_EXTENT.contains(it)) {
-        describe_extent(question);
+    } else if code == CUDA_SUCCESS {
+        correct(question);
     }
     code
 }
@@ -120,40 +110,21 @@ fn is_unknown_to_driver(question: Question, code: i32) -> bool {
     }
 }
 
-/// Replaces what the driver has just written.
-fn describe_extent(question: Question) {
-    let extent = Extent::at(question.address);
-    let range = extent.as_ref().map(|extent| extent.range.clone());
-    let range = range.or_else(|| opens::range_at(question.address));
+/// Replaces the flags that the driver has just written where gpumem has changed what they describe.
+fn correct(question: Question) {
+    let address = question.address;
     for (name, place) in answers(question) {
-        // SAFETY: these attributes have 8 bytes.
-        let number = |value: u64| unsafe { place.cast::<u64>().write_unaligned(value) };
-        // SAFETY: the driver has written 0 or 1 there, and the first byte is the lowest.
-        let flag = |value: bool| unsafe { place.cast::<u8>().write(value.into()) };
-        match (name, &range, &extent) {
-            (CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, Some(range), _) => number(range.start as u64),
-            (CU_POINTER_ATTRIBUTE_RANGE_SIZE, Some(range), _) => number(range.len() as u64),
-            (CU_POINTER_ATTRIBUTE_BUFFER_ID, _, Some(extent)) => number(extent.id),
-            (CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE, _, Some(_)) => flag(true),
-            (CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, _, Some(extent)) => {
-                flag(sync_memops::is_set(extent))
+        let value = match name {
+            CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE
+                if handle::is_promised_to_ucx(address) =>
+            {
+                1
             }
-            _ => {}
-        }
-    }
-}
-
-pub fn set(call: &Call<cuPointerSetAttribute>) -> i32 {
-    // CUDA wants this call before a card or a drive is given a buffer.
-    barrier::wait_before_sharing();
-    let (code, (value, name, address)) = (call.forward(), call.arguments);
-    if code == CUDA_SUCCESS || name != CU_POINTER_ATTRIBUTE_SYNC_MEMOPS || value.is_null() {
-        return code;
-    }
-    // SAFETY: the program gave a boolean there, whose first byte is the lowest.
-    let is_on = unsafe { value.cast::<u8>().read() } != 0;
-    match Extent::at(address).is_some_and(|extent| sync_memops::set(&extent, is_on)) {
-        true => CUDA_SUCCESS,
-        false => code,
+            CU_POINTER_ATTRIBUTE_SYNC_MEMOPS if sync_memops::is_kept_by_gpumem(address) => 1,
+            CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES if vmm::has_added_type(address) => 0,
+            _ => continue,
+        };
+        // SAFETY: the driver has written a number below 256 there, whose first byte is the lowest.
+        unsafe { place.cast::<u8>().write(value) };
     }
 }

@@ -1,14 +1,13 @@
 //! Stream-ordered allocation from gpumem's own chunks, and the calls that must agree with it.
 //! What is not the pool's goes on to the handlers that follow the program.
 
-use super::ipc;
 use crate::alloc::pool::pools::{self, Wait};
 use crate::alloc::pool::{self, Served, peers, reset};
+use crate::caller::{self, Family};
 use crate::driver::api::*;
 use crate::driver::sys::*;
 use crate::driver::{Context, Pool, StreamRef};
 use crate::interpose::call::{Arguments, Call, code_of, result_of};
-use crate::interpose::return_address;
 use crate::interpose::track::{capture, context, foreign, free as tracked, memory};
 
 #[inline(always)]
@@ -75,24 +74,20 @@ pub fn free_in_order_untrusted(call: &Call<cuMemFreeAsync>) -> i32 {
 
 /// UCX's hook asks for the range of each buffer that is freed, and takes all of it for host memory
 /// from then on. So it is told of the block, and everybody else of the chunk.
-fn range_of_block(call: &Call<cuMemGetAddressRange_v2>) -> Option<i32> {
+pub fn address_range(call: &Call<cuMemGetAddressRange_v2>) -> i32 {
     let (base, size, address) = call.arguments;
-    let block = pool::is_in_use().then(|| pool::block_size(address))??;
-    return_address::is_ucx_hook().then_some(())?;
+    let block = pool::is_in_use()
+        .then(|| pool::block_size(address))
+        .flatten();
+    let Some(block) = block.filter(|_| caller::family() == Some(Family::UcxHooks)) else {
+        return call.forward();
+    };
     // SAFETY: the call is still being handled.
     unsafe {
         base.write(address);
         size.write(block);
     }
-    Some(CUDA_SUCCESS)
-}
-
-pub fn address_range(call: &Call<cuMemGetAddressRange_v2>) -> i32 {
-    range_of_block(call).unwrap_or_else(|| ipc::address_range(call))
-}
-
-pub fn address_range_untrusted(call: &Call<cuMemGetAddressRange_v2>) -> i32 {
-    range_of_block(call).unwrap_or_else(|| call.forward())
+    CUDA_SUCCESS
 }
 
 pub fn create(call: &Call<cuMemPoolCreate>) -> i32 {

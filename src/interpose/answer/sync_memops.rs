@@ -1,40 +1,157 @@
-//! `SYNC_MEMOPS` for VMM memory. The driver has no such flag for it, so the context gets one.
+//! `SYNC_MEMOPS`, which makes a buffer's synchronous copies and memsets wait until they have ended.
+//!
+//! The attribute reaches the one buffer and no other memory. Where the driver cannot keep it so, for
+//! VMM memory and for blocks of a chunk, gpumem adds the wait to those calls.
 
 use std::cell::Cell;
-use std::time::{Duration, Instant};
+use std::ops::Range;
 
-use super::extent::Extent;
+use crate::alloc::{malloc, pool};
 use crate::base::config;
-use crate::base::error::Result;
-use crate::base::sync::{Map, Mutex, Rank, new_map};
-use crate::driver::Context;
-use crate::driver::api::cuCtxSetFlags;
-use crate::driver::sys::{CU_CTX_SYNC_MEMOPS, CUDA_SUCCESS};
-use crate::interpose::call::Call;
-use crate::order::{captures, contexts, fence, launches};
+use crate::caller::{self, Caller, Family};
+use crate::driver::api::*;
+use crate::driver::stream::RelaxedCapture;
+use crate::driver::sys::*;
+use crate::driver::{Context, StreamRef, devices, pointer};
+use crate::interpose::call::{Arguments, Call};
+use crate::lifecycle::sync_memops::{self, Keeper};
+use crate::ops::query;
+use crate::order::{barrier, captures};
+use crate::patch::{self, Trust};
+use crate::registry::{self, Kind};
 
-/// A context that is busy for longer is left as it is. Open MPI then copies through the host.
-const PATIENCE: Duration = Duration::from_millis(2);
-
-/// The id of each extent that has the attribute, by its base.
-static SET: Mutex<Map<usize, u64>> = Mutex::new(Rank::Leaf, new_map());
-
-pub fn is_set(extent: &Extent) -> bool {
-    SET.lock().get(&extent.buffer.range.start) == Some(&extent.id)
+thread_local! {
+    /// The address for which Open MPI has just been given a handle that stock refuses.
+    static MESSAGE: Cell<Option<usize>> = const { Cell::new(None) };
 }
 
-/// False if the promise cannot be kept now. The context's flag stays, as others may rely on it.
-pub fn set(extent: &Extent, is_on: bool) -> bool {
-    let base = extent.buffer.range.start;
-    if !is_on {
-        SET.lock().remove(&base);
-        return true;
+pub fn note_handle(caller: &Caller, address: usize) {
+    MESSAGE.set((caller.family == Family::OpenMpi).then_some(address));
+}
+
+pub fn set_attribute(call: &Call<cuPointerSetAttribute>) -> i32 {
+    // CUDA wants this call before a card or a drive is given a buffer.
+    barrier::wait_before_sharing();
+    let (value, name, address) = call.arguments;
+    if name != CU_POINTER_ATTRIBUTE_SYNC_MEMOPS || value.is_null() {
+        return call.forward();
     }
-    let is_kept = flag_context() == Ok(true);
-    if is_kept {
-        SET.lock().insert(base, extent.id);
+    // Open MPI asks anew for each message, and needs only that no copy is pending now. Stock sets
+    // nothing here, so neither does gpumem, and a refusal makes Open MPI copy in stream order.
+    if MESSAGE.take() == Some(address) {
+        return match is_default_stream_idle() {
+            true => CUDA_SUCCESS,
+            false => CUDA_ERROR_NOT_SUPPORTED,
+        };
     }
-    is_kept
+    // SAFETY: the program gave a boolean there, whose first byte is the lowest.
+    let is_on = unsafe { value.cast::<u8>().read() } != 0;
+    match call.forward() {
+        CUDA_SUCCESS => confine_to_buffer(address, is_on),
+        CUDA_ERROR_NOT_SUPPORTED if may_keep_for_vmm(address, is_on) => {}
+        code => return code,
+    }
+    CUDA_SUCCESS
+}
+
+fn is_default_stream_idle() -> bool {
+    let ask = || RelaxedCapture::enter().and_then(|_relaxed| StreamRef(CU_STREAM_LEGACY).is_idle());
+    captures::while_none(ask) == Some(Ok(true))
+}
+
+fn keep(buffer: Range<usize>, is_on: bool) {
+    match is_on {
+        true => sync_memops::begin(buffer, Keeper::Gpumem),
+        false => sync_memops::end(&buffer),
+    }
+}
+
+/// The driver has just set the attribute on the whole allocation, and waited for its pending copies.
+fn confine_to_buffer(address: usize, is_on: bool) {
+    if let Some(block) = pool::block_around(address) {
+        if patch::verify(Trust::WORK) {
+            keep(block, is_on);
+            let _ = pointer::set_sync_memops(address, false);
+        }
+    } else if is_on
+        && malloc::is_on()
+        && let Some(buffer) = registry::find(address).filter(|it| it.kind == Kind::Malloc)
+    {
+        sync_memops::begin(buffer.range, Keeper::Driver);
+    }
+}
+
+/// Communication libraries get the driver's refusal, and take the way that they take on stock.
+fn may_keep_for_vmm(address: usize, is_on: bool) -> bool {
+    if !config::is_sharing() || caller::family() != Some(Family::Program) {
+        return false;
+    }
+    let buffer = devices::count()
+        .and_then(|_| query::buffer(address))
+        .ok()
+        .flatten();
+    let Some(buffer) = buffer.filter(|it| matches!(it.kind, Kind::Vmm | Kind::Nccl)) else {
+        return false;
+    };
+    let has_no_pending_copy =
+        || sync_memops::is_kept_by_gpumem(address) || is_default_stream_idle();
+    let can_keep = !is_on || (patch::verify(Trust::WORK) && has_no_pending_copy());
+    if can_keep {
+        keep(buffer.range, is_on);
+    }
+    can_keep
+}
+
+/// Forwards a synchronous copy or memset, and waits for it if it touches such a buffer.
+#[inline(always)]
+fn forward_and_wait<const N: usize>(call: &Call<impl Arguments>, addresses: [usize; N]) -> i32 {
+    let (code, stream) = (call.forward(), call.resolve(StreamRef(0)));
+    let must_wait =
+        code == CUDA_SUCCESS && addresses.into_iter().any(sync_memops::is_kept_by_gpumem);
+    if !must_wait || stream.touches_capture() != Ok(false) {
+        return code;
+    }
+    let waited = RelaxedCapture::enter().and_then(|_relaxed| stream.synchronize());
+    waited
+        .err()
+        .and_then(|error| error.driver_code())
+        .unwrap_or(code)
+}
+
+pub fn copy(call: &Call<cuMemcpy>) -> i32 {
+    forward_and_wait(call, [call.arguments.0, call.arguments.1])
+}
+
+pub fn copy_from_array(call: &Call<cuMemcpyAtoD_v2>) -> i32 {
+    forward_and_wait(call, [call.arguments.0])
+}
+
+pub fn copy_to_array(call: &Call<cuMemcpyDtoA_v2>) -> i32 {
+    forward_and_wait(call, [call.arguments.2])
+}
+
+pub fn copy_to_peer(call: &Call<cuMemcpyPeer>) -> i32 {
+    forward_and_wait(call, [call.arguments.0, call.arguments.2])
+}
+
+pub fn copy_2d(call: &Call<cuMemcpy2D_v2>) -> i32 {
+    // SAFETY: the program gave a description there, which the driver is about to read.
+    let copy = unsafe { call.arguments.0.read() };
+    forward_and_wait(call, copy.map_or([0; 2], |it| [it.dstDevice, it.srcDevice]))
+}
+
+pub fn copy_3d(call: &Call<cuMemcpy3D_v2>) -> i32 {
+    // SAFETY: the program gave a description there, which the driver is about to read.
+    let copy = unsafe { call.arguments.0.read() };
+    forward_and_wait(call, copy.map_or([0; 2], |it| [it.dstDevice, it.srcDevice]))
+}
+
+pub fn fill<Value: Copy>(call: &Call<(usize, Value, usize)>) -> i32 {
+    forward_and_wait(call, [call.arguments.0])
+}
+
+pub fn fill_2d<Value: Copy>(call: &Call<(usize, usize, Value, usize, usize)>) -> i32 {
+    forward_and_wait(call, [call.arguments.0])
 }
 
 /// UCX sets the flag again for each buffer that is new to it, and the driver takes as long as a
@@ -54,28 +171,4 @@ pub fn set_context_flags(call: &Call<cuCtxSetFlags>) -> i32 {
     let code = call.forward();
     RESULT.set(flags().filter(|_| code == CUDA_SUCCESS));
     code
-}
-
-/// Earlier copies must have ended by then. The driver may wait for every kernel in this call, so it
-/// is made only while the context is idle and launches are held back.
-fn flag_context() -> Result<bool> {
-    let flags = Context::current_flags()?;
-    if flags & CU_CTX_SYNC_MEMOPS != 0 {
-        return Ok(true);
-    }
-    let (Some(context), Some(alive)) = (Context::current()?, contexts::keep_alive()) else {
-        return Ok(false);
-    };
-    let Some(_held_back) = launches::hold_back() else {
-        return Ok(false);
-    };
-    let (now, deadline) = (fence::now(), Instant::now() + PATIENCE);
-    while !fence::has_passed(&alive, context, now)? {
-        if Instant::now() >= deadline {
-            return Ok(false);
-        }
-        std::thread::sleep(Duration::from_micros(50));
-    }
-    let set = || Context::set_current_flags(flags | CU_CTX_SYNC_MEMOPS);
-    Ok(captures::while_none(set).transpose()?.is_some())
 }

@@ -1,10 +1,16 @@
-//! Makes VMM memory shareable that was asked for with no handle type.
+//! Makes VMM memory shareable that was asked for with no handle type, and keeps that to gpumem.
+//!
+//! A library that found the type would share the memory by itself, and keep its mapping when the
+//! program replaces that memory. On stock it is refused, and takes another way.
 
 use crate::base::config;
-use crate::driver::api::cuMemCreate;
+use crate::driver::api::*;
 use crate::driver::sys::*;
+use crate::driver::vmm::Physical;
 use crate::interpose::call::Call;
 use crate::interpose::track;
+use crate::registry::handles::{self, Origin};
+use crate::registry::vmm;
 
 pub fn create(call: &Call<cuMemCreate>) -> i32 {
     let (place, size, properties, flags) = call.arguments;
@@ -17,13 +23,83 @@ pub fn create(call: &Call<cuMemCreate>) -> i32 {
             && (asked.allocFlags.compressionType, asked.allocFlags.usage) == (0, 0)
     };
     let Some(mut shareable) = asked.filter(|asked| config::is_sharing() && is_plain(asked)) else {
-        return track::vmm::create(call);
+        return track::vmm::create(call, || call.forward());
     };
     shareable.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
-    track::vmm::create_by(call, || {
-        match call.forward_with((place, size, &raw const shareable, flags)) {
-            CUDA_SUCCESS => CUDA_SUCCESS,
-            _ => call.forward(),
+    track::vmm::create(call, || {
+        if call.forward_with((place, size, &raw const shareable, flags)) != CUDA_SUCCESS {
+            return call.forward();
         }
+        // SAFETY: a call that succeeds has written its result.
+        if let Some(handle) = unsafe { place.read() } {
+            handles::note_origin(handle, Origin::TypeAdded);
+        }
+        CUDA_SUCCESS
+    })
+}
+
+fn has_added_type(handle: u64) -> bool {
+    handles::origin_of(handle) == Some(Origin::TypeAdded)
+}
+
+pub fn export(call: &Call<cuMemExportToShareableHandle>) -> i32 {
+    match has_added_type(call.arguments.1) {
+        true => CUDA_ERROR_INVALID_VALUE,
+        false => track::vmm::export(call),
+    }
+}
+
+pub fn get_properties(call: &Call<cuMemGetAllocationPropertiesFromHandle>) -> i32 {
+    let (code, (place, handle)) = (call.forward(), call.arguments);
+    // SAFETY: a call that succeeds has written its result, and is still being handled.
+    unsafe {
+        if code == CUDA_SUCCESS
+            && has_added_type(handle)
+            && let Some(mut properties) = place.read()
+        {
+            properties.requestedHandleTypes = 0;
+            place.write(properties);
+        }
+    }
+    code
+}
+
+/// The driver binds only shareable memory to a multicast group that other processes can have.
+fn is_shared_group(group: u64) -> bool {
+    handles::origin_of(group) == Some(Origin::Imported) || Physical::is_exportable(group)
+}
+
+fn bind(is_type_added: bool, group: u64, forward: impl FnOnce() -> i32) -> i32 {
+    match is_type_added && is_shared_group(group) {
+        true => CUDA_ERROR_INVALID_VALUE,
+        false => forward(),
+    }
+}
+
+pub fn bind_address(call: &Call<cuMulticastBindAddr>) -> i32 {
+    let (group, _, address, ..) = call.arguments;
+    bind(vmm::has_added_type(address), group, || {
+        track::vmm::bind_multicast(call)
+    })
+}
+
+pub fn bind_address_on_device(call: &Call<cuMulticastBindAddr_v2>) -> i32 {
+    let (group, _, _, address, ..) = call.arguments;
+    bind(vmm::has_added_type(address), group, || {
+        track::vmm::bind_on_device(call)
+    })
+}
+
+pub fn bind_handle(call: &Call<cuMulticastBindMem>) -> i32 {
+    let (group, _, handle, ..) = call.arguments;
+    bind(has_added_type(handle), group, || {
+        track::vmm::bind_handles(call)
+    })
+}
+
+pub fn bind_handle_on_device(call: &Call<cuMulticastBindMem_v2>) -> i32 {
+    let (group, _, _, handle, ..) = call.arguments;
+    bind(has_added_type(handle), group, || {
+        track::vmm::bind_handles(call)
     })
 }

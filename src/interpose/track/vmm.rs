@@ -11,11 +11,13 @@ use crate::driver::pointer::{self, Attributes, Location, MemoryType};
 use crate::driver::sys::{CU_MEM_LOCATION_TYPE_DEVICE, CUDA_SUCCESS};
 use crate::interpose::call::{Arguments, Call, code_of, making_room};
 use crate::ipc::export;
-use crate::lifecycle::budget;
 use crate::lifecycle::free::{self, How};
 use crate::lifecycle::pressure::{self, Request};
+use crate::lifecycle::{budget, sync_memops};
 use crate::registry::events::{self, Operation, Source, Timer};
-use crate::registry::{self, Buffer, Claim, Kind, handles, imported, overlap};
+use crate::registry::handles::{self, Origin};
+use crate::registry::vmm::{self, HandleTypes};
+use crate::registry::{self, Buffer, Claim, Kind, imported, overlap};
 
 /// An unmap is searched for holes only up to this size.
 const MAX_HOLE_BYTES: usize = 1 << 41;
@@ -24,27 +26,39 @@ fn range_of(base: usize, size: usize) -> Range<usize> {
     base..base.saturating_add(size)
 }
 
-pub fn create(call: &Call<cuMemCreate>) -> i32 {
-    create_by(call, || call.forward())
+pub fn reserve(call: &Call<cuMemAddressReserve>) -> i32 {
+    let (code, (place, size, _, wanted, _)) = (call.forward(), call.arguments);
+    // SAFETY: a call that succeeds has written its result.
+    if code == CUDA_SUCCESS && unsafe { place.read() } == Some(wanted) {
+        vmm::note_placed(range_of(wanted, size));
+    }
+    code
 }
 
-pub fn create_by(call: &Call<cuMemCreate>, forward: impl Fn() -> i32) -> i32 {
-    let (place, size, properties, _) = call.arguments;
+pub fn unreserve(call: &Call<cuMemAddressFree>) -> i32 {
+    code_of(
+        call.try_forward()
+            .map(|()| vmm::note_unreserved(call.arguments.0)),
+    )
+}
+
+pub fn create(call: &Call<cuMemCreate>, forward: impl Fn() -> i32) -> i32 {
+    let (_, size, properties, _) = call.arguments;
     // SAFETY: the program gave the address of its properties, which the driver is about to read.
     let location = (!properties.is_null()).then(|| unsafe { properties.read_unaligned() }.location);
     let on_device = location.filter(|location| location.r#type == CU_MEM_LOCATION_TYPE_DEVICE);
     let device = on_device.map(|location| Device(location.id));
     let code = making_room(Request { size, device }, forward);
-    // SAFETY: a call that succeeds has written its result.
-    if let Some(Some(handle)) = (code == CUDA_SUCCESS).then(|| unsafe { place.read() }) {
-        handles::note_released(handle);
-        device.inspect(|&device| budget::note_allocation(device, size));
+    if let Some(device) = device.filter(|_| code == CUDA_SUCCESS) {
+        budget::note_allocation(device, size);
     }
     code
 }
 
 pub fn import(call: &Call<cuMemImportFromShareableHandle>) -> i32 {
-    call.creating(call.arguments.0, handles::note_imported)
+    call.creating(call.arguments.0, |handle| {
+        handles::note_origin(handle, Origin::Imported)
+    })
 }
 
 pub fn retain(call: &Call<cuMemRetainAllocationHandle>) -> i32 {
@@ -52,7 +66,9 @@ pub fn retain(call: &Call<cuMemRetainAllocationHandle>) -> i32 {
     pressure::release_if_cached(address);
     call.creating(place, |handle| {
         if imported::contains(address) {
-            handles::note_imported(handle);
+            handles::note_origin(handle, Origin::Imported);
+        } else if vmm::has_added_type(address) {
+            handles::note_origin(handle, Origin::TypeAdded);
         }
         handles::note_retained(handle, address);
     })
@@ -112,9 +128,14 @@ pub fn map(call: &Call<cuMemMap>) -> i32 {
         return code;
     }
     let range = range_of(base, size);
-    if handles::is_imported(handle) {
-        imported::mark(range.clone());
-    } else if trace::is_on()
+    let origin = handles::origin_of(handle);
+    match origin {
+        Some(Origin::Imported) => imported::mark(range.clone()),
+        Some(Origin::TypeAdded) => vmm::note_mapped(range.clone(), HandleTypes::Added),
+        None => vmm::note_mapped(range.clone(), HandleTypes::AsAsked),
+    }
+    if trace::is_on()
+        && origin != Some(Origin::Imported)
         && let Ok(location) = pointer::locate(base)
         && location.memory == MemoryType::Device
     {
@@ -143,6 +164,8 @@ pub fn unmap(call: &Call<cuMemUnmap>) -> i32 {
     code_of(free::run(claims, How::Destroy, || {
         pointer::while_nothing_is_asked(|| call.try_forward())?;
         imported::unmark(range.clone());
+        vmm::note_unmapped(range.clone());
+        sync_memops::end(&range);
         registry::forget_with_adjacent_runs(range.clone());
         Ok(())
     }))

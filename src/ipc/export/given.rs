@@ -16,6 +16,17 @@ const MIN_ENDED: usize = 1 << 17;
 
 type Named = (IpcHandle, Description);
 
+/// What is known of those who will open a handle of the driver's.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Receivers {
+    /// A repeated handle can be replaced by one of gpumem's, so a free may end their mappings.
+    AllRunGpumem,
+    /// They take no handle for one that they have open, so a free may end their mappings.
+    OpenForEachMessage,
+    /// They are not told whose the handle is, and keep their mappings as on stock.
+    Unknown,
+}
+
 #[derive(Default)]
 pub struct Given {
     /// By slot. The driver's own handle names `cudaMalloc` memory, and gpumem's a run.
@@ -30,27 +41,38 @@ pub struct Given {
 }
 
 impl Given {
-    pub fn add(&mut self, handle: &IpcHandle, description: Description) {
-        match description.transport() {
-            Some(Transport::Malloc(driver_handle))
-                if !self.malloc.contains_key(&handle.id.slot) =>
-            {
-                // The driver repeats a handle in a block that outlived its buffer. An MPI would
-                // take it for the one that it has open, so it gets gpumem's handle instead.
-                let hash = self.hasher.hash_one(driver_handle);
-                let mut bytes = driver_handle;
-                if self.ended.iter().any(|set| set.contains(&hash)) {
-                    self.note_ended(driver_handle);
-                    bytes = handle.lasting().to_bytes();
-                }
-                self.malloc.insert(handle.id.slot, bytes);
-                self.by_driver_handle.insert(bytes, handle.lasting());
-            }
-            Some(Transport::Vmm(Some(_))) => {
-                _ = self.runs.insert(handle.id.slot, (*handle, description))
-            }
-            _ => {}
+    pub fn add_run(&mut self, handle: &IpcHandle, description: Description) {
+        if let Some(Transport::Vmm(Some(_))) = description.transport() {
+            self.runs.insert(handle.id.slot, (*handle, description));
         }
+    }
+
+    /// Gives the bytes for the MPI, which stay the same for as long as the memory does.
+    pub fn add_malloc(
+        &mut self,
+        handle: &IpcHandle,
+        description: Description,
+        receivers: Receivers,
+    ) -> Option<[u8; 64]> {
+        if let Some(bytes) = self.driver_handle(handle.id.slot) {
+            return Some(bytes);
+        }
+        let Transport::Malloc(mut bytes) = description.transport()? else {
+            return None;
+        };
+        // The driver repeats a handle in a block that outlived its buffer. An MPI would take it for
+        // the one that it has open, so it gets gpumem's handle instead.
+        let hash = self.hasher.hash_one(bytes);
+        if receivers == Receivers::AllRunGpumem && self.ended.iter().any(|set| set.contains(&hash))
+        {
+            self.note_ended(bytes);
+            bytes = handle.lasting(0).to_bytes();
+        }
+        self.malloc.insert(handle.id.slot, bytes);
+        if receivers != Receivers::Unknown {
+            self.by_driver_handle.insert(bytes, handle.lasting(0));
+        }
+        Some(bytes)
     }
 
     pub fn end(&mut self, slot: u32, was_mapped: bool) {

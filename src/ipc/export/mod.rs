@@ -12,17 +12,19 @@ use std::ops::Range;
 use std::time::Instant;
 
 use exports::{Export, Exports};
+pub use given::Receivers;
 pub use slots::PeerMappings;
 use source::Source;
 pub use source::{export_fabric, why_not_exportable};
 pub use state::any;
 
+use super::protocol::description::Description;
 use super::protocol::handle::IpcHandle;
 pub use super::protocol::table::PeerUse;
 use super::{protocol, service};
 use crate::base::error::{Error, Result, invalid};
 use crate::driver::{Device, devices};
-use crate::registry::{self, Entry, Kind};
+use crate::registry::{self, Entry, Kind, vmm};
 
 pub fn live_count() -> usize {
     state::change_if_any(|exports| {
@@ -65,20 +67,35 @@ pub fn export(buffer: &Entry) -> Result<IpcHandle> {
     state::change(insert).ok_or_else(freed)?
 }
 
-/// Notes that an MPI may be getting this memory. For `cudaMalloc` memory it gives the bytes for
-/// `cuIpcGetMemHandle`, and enters them in the shared table.
-pub fn give(handle: &IpcHandle) -> Result<Option<[u8; 64]>> {
-    let give = |exports: &mut Exports| {
-        let description = exports.check(handle)?.description();
-        exports.given.add(handle, description);
-        let driver_handle = exports.given.driver_handle(handle.id.slot);
-        // The driver's handle stays the same when a cache recycles the block.
-        Ok(driver_handle.inspect(|bytes| exports.slots.table.index(bytes, &handle.lasting())))
-    };
-    state::change(give).unwrap_or(Err(Error::StaleHandle))
+/// Notes that a message may be on its way from this run, so that its handle outlasts a change.
+pub fn give_run(handle: &IpcHandle) -> Result<()> {
+    with_current(handle, |exports, run| exports.given.add_run(handle, run))
 }
 
-/// Gives what [`give`] gave for the `cudaMalloc` buffer at `range`.
+/// Gives the bytes that an MPI gets for `cudaMalloc` memory.
+pub fn give_malloc(handle: &IpcHandle, receivers: Receivers) -> Result<[u8; 64]> {
+    let give = |exports: &mut Exports, description| {
+        let bytes = exports.given.add_malloc(handle, description, receivers)?;
+        if let Some(handle) = exports.given.with_driver_handle(&bytes) {
+            exports.slots.table.index(&bytes, &handle);
+        }
+        Some(bytes)
+    };
+    with_current(handle, give)?.ok_or(Error::StaleHandle)
+}
+
+fn with_current<T>(
+    handle: &IpcHandle,
+    work: impl FnOnce(&mut Exports, Description) -> T,
+) -> Result<T> {
+    let checked = |exports: &mut Exports| {
+        let description = exports.check(handle)?.description();
+        Ok(work(exports, description))
+    };
+    state::change(checked).unwrap_or(Err(Error::StaleHandle))
+}
+
+/// Gives what [`give_malloc`] gave for the `cudaMalloc` buffer at `range`.
 pub fn driver_handle_given(range: &Range<usize>) -> Option<[u8; 64]> {
     state::change_if_any(|exports| (exports.given).driver_handle(exports.at(range)?.handle.id.slot))
 }
@@ -87,17 +104,8 @@ pub fn with_driver_handle(driver_handle: &[u8; 64]) -> Option<IpcHandle> {
     state::change_if_any(|exports| exports.given.with_driver_handle(driver_handle))
 }
 
-/// Gives the run that `handle` was given out for, while any of it is left.
-pub fn range_given(handle: &IpcHandle) -> Option<Range<usize>> {
-    state::change_if_any(|exports| Some(exports.given.run(handle)?.range()))
-}
-
 pub fn overlaps_another_given(run: &Range<usize>) -> bool {
     state::change_if_any(|exports| exports.given.overlaps_another(run))
-}
-
-pub fn is_exported_whole(range: &Range<usize>) -> bool {
-    state::change_if_any(|exports| exports.at(range).is_some())
 }
 
 /// Tells importers that they can no longer rely on the shared table alone.
@@ -113,8 +121,7 @@ pub fn is_ours(handle: &IpcHandle) -> bool {
 
 /// Gives the memory that one of our own handles names, if the handle is current.
 pub fn buffer_of(handle: &IpcHandle) -> Result<Range<usize>> {
-    let check = |exports: &mut Exports| Ok(exports.check(handle)?.range.clone());
-    state::change(check).unwrap_or(Err(Error::StaleHandle))
+    with_current(handle, |_, description| description.range())
 }
 
 #[inline(always)]
@@ -128,7 +135,7 @@ pub fn runs_touching(range: &Range<usize>) -> Vec<Range<usize>> {
     let is_changed = |export: &&Export| match export.source {
         Source::Run(within) => {
             let reservation = within.start as usize..(within.start + within.size) as usize;
-            registry::overlap(&reservation, range)
+            registry::overlap(&vmm::reach_of(reservation), range)
         }
         _ => false,
     };

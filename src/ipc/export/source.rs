@@ -134,7 +134,9 @@ impl Source {
             Kind::Pooled => pool_of(buffer).map(Source::Pool),
             Kind::Nccl | Kind::Gsan => segments_of(buffer).map(Source::Block),
             Kind::Vmm => {
-                let reservation = attributes_of(base)?.range;
+                // A run may cross into reservations that were placed against its first one.
+                let last = attributes_of(buffer.range.end - 1)?.range;
+                let reservation = attributes_of(base)?.range.start..last.end;
                 Ok(Source::Run(ReservationId {
                     start: reservation.start as u64,
                     size: reservation.len() as u64,

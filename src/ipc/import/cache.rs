@@ -1,14 +1,16 @@
-//! The bookkeeping of the mapping cache: who uses each mapping, and which ones must go.
+//! The bookkeeping of the mapping cache: which mappings exist, who leases them, and which must go.
 //! It closes nothing itself: what it ends waits in [`MappingCache::to_close`].
 
-use std::collections::VecDeque;
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::close_queue::{CloseQueue, Ended};
 use super::exporter::Exporter;
-use super::mapping::{CheckedBy, Key, Mapping, Refusal, Use};
+use super::ledger::{Holder, Lease, Ledger, Terms, Until};
+use super::mapping::{CheckedBy, Key, Mapping, Refusal};
 use super::memory::ImportedMemory;
 use crate::base::sync::{Map, Rank, SpinMutex, new_map};
 use crate::driver::Device;
@@ -45,14 +47,6 @@ impl Amount {
     }
 }
 
-/// What an unmap has ended a use of.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Unmapped {
-    /// Stock CUDA would have waited for the GPU in this call.
-    Malloc,
-    Other,
-}
-
 struct Subscription {
     exporter: Arc<Exporter>,
     /// We have read the table's log of releases up to here.
@@ -62,17 +56,14 @@ struct Subscription {
 
 pub struct MappingCache {
     all: slab::Slab<Mapping>,
+    /// A mapping that its exporter has released is no longer here, and stays only for its uses.
     by_key: Map<Key, usize>,
-    /// The oldest is first. The handles of a growing VMM run have one base, and CUDA gives a small
-    /// buffer the address of a freed one that is still open.
-    by_base: Map<usize, Vec<usize>>,
-    /// These unmaps may still come, and must succeed, though their mappings have ended.
-    late_unmaps: Map<usize, u64>,
-    /// The candidates for eviction come oldest first, and one that was used again gets a second chance.
-    eviction_queue: VecDeque<Key>,
-    /// The mapping that was acquired last is nearly always the one to be unmapped next.
-    latest: usize,
+    by_driver_handle: Map<[u8; 64], IpcHandle>,
+    /// The mapping that was acquired last is nearly always the one to be acquired next.
+    latest: Option<usize>,
     subscriptions: Map<u64, Subscription>,
+    unmaps: u64,
+    pub ledger: Ledger,
     pub to_close: CloseQueue,
     pub idle: Amount,
     pub idle_limit: Amount,
@@ -85,11 +76,11 @@ impl MappingCache {
         MappingCache {
             all: slab::Slab::new(),
             by_key: new_map(),
-            by_base: new_map(),
-            late_unmaps: new_map(),
-            eviction_queue: VecDeque::new(),
-            latest: 0,
+            by_driver_handle: new_map(),
+            latest: None,
             subscriptions: new_map(),
+            unmaps: 0,
+            ledger: Ledger::new(),
             to_close: CloseQueue::new(),
             idle: Amount::NONE,
             idle_limit: Amount::NONE,
@@ -118,29 +109,28 @@ impl MappingCache {
 
     /// Says whether some exporter lives but can no longer send us notices.
     pub fn has_lost_subscription(&self) -> bool {
-        let mut all = self.subscriptions.values();
-        all.any(|subscription| !subscription.exporter.is_subscribed())
+        let mut all = self.subscriptions.values().map(|it| &it.exporter);
+        all.any(|exporter| !exporter.is_subscribed() && exporter.table.is_exporter_alive())
     }
 
+    /// Takes a lease of a mapping that exists, and gives its addresses.
     #[inline(always)]
     pub fn acquire(
         &mut self,
         handle: &IpcHandle,
         device: Device,
-        how: Use,
+        terms: Terms,
         checked_by: CheckedBy,
     ) -> Result<Range<usize>, Refusal> {
-        let is_named = |mapping: &Mapping| {
+        let is_named = |&index: &usize| {
+            let mapping = &self.all[index];
             mapping.key.device == device && mapping.handle.names_same_memory(handle)
         };
-        let latest = self.all.get_mut(self.latest);
-        let mapping = match latest.filter(|latest| is_named(latest) && !latest.is_released) {
+        let index = match self.latest.filter(is_named) {
             Some(latest) => latest,
-            None => {
-                self.latest = self.look_up(handle, device)?;
-                &mut self.all[self.latest]
-            }
+            None => *self.latest.insert(self.look_up(handle, device)?),
         };
+        let mapping = &mut self.all[index];
         let table = &mapping.exporter.table;
         if !table.is_exporter_alive() {
             return Err(Refusal::ExporterExited);
@@ -148,10 +138,11 @@ impl MappingCache {
         if table.misses_frees() && checked_by == CheckedBy::Table {
             return Err(Refusal::MustAskExporter);
         }
-        if how != Use::Counted && !mapping.memory.may_stay_idle() {
+        let is_counted = terms.until == Until::Unmap;
+        if !is_counted && !mapping.memory.may_stay_idle() {
             return Err(Refusal::CannotBeHeld);
         }
-        let is_first_use = how == Use::Counted && mapping.uses == 0;
+        let is_first_use = is_counted && mapping.uses == 0;
         if is_first_use {
             table.add_user(handle.id);
         }
@@ -167,12 +158,38 @@ impl MappingCache {
         if mapping.handle.nonce != handle.nonce {
             mapping.follow_recycling(handle);
         }
-        match how {
-            Use::Counted => mapping.uses += 1,
-            Use::Held => *mapping.holds.get_or_insert(0) += 1,
-            Use::Forever => _ = mapping.holds.get_or_insert(0),
+        mapping.uses += u64::from(is_counted);
+        mapping.memory.is_held |= !is_counted;
+        let (range, is_malloc) = (mapping.memory.range.clone(), mapping.memory.is_malloc());
+        let address = range.start + handle.offset();
+        self.add_lease(address, terms, is_counted.then_some(index), is_malloc);
+        Ok(range)
+    }
+
+    #[inline(always)]
+    pub fn add_lease(
+        &mut self,
+        address: usize,
+        terms: Terms,
+        mapping: Option<usize>,
+        is_malloc: bool,
+    ) {
+        let Some(holder) = terms.holder else {
+            return;
+        };
+        if let Holder::Mpi(exporter) = holder
+            && let Some(subscription) = self.subscriptions.get(&exporter)
+        {
+            subscription.exporter.opens.fetch_add(1, Relaxed);
         }
-        Ok(mapping.memory.range.clone())
+        self.ledger.add(
+            address,
+            Lease {
+                holder,
+                mapping,
+                is_malloc,
+            },
+        );
     }
 
     #[inline(never)]
@@ -183,218 +200,190 @@ impl MappingCache {
         is_issued.then_some(index).ok_or(Refusal::NotIssued)
     }
 
-    /// Takes newly imported memory and its first use.
+    /// Takes newly imported memory and its first lease.
     pub fn insert(
         &mut self,
         handle: &IpcHandle,
         device: Device,
-        how: Use,
+        terms: Terms,
         memory: ImportedMemory,
     ) -> Result<Range<usize>, Refusal> {
         let key = Key::of(handle, device);
         let Some(subscription) = self.subscriptions.get_mut(&key.exporter) else {
-            self.to_close.push(memory, false);
+            self.to_close.push(memory);
             return Err(Refusal::ExporterExited);
         };
         if self.by_key.contains_key(&key) {
             // Another thread was first.
-            self.to_close.push(memory, false);
-            return self.acquire(handle, device, how, CheckedBy::Exporter);
+            self.to_close.push(memory);
+            return self.acquire(handle, device, terms, CheckedBy::Exporter);
         }
         if !subscription.devices.contains(&device) {
             subscription.devices.push(device);
         }
-        let mapping = Mapping::new(handle, device, subscription.exporter.clone(), memory);
-        if mapping.memory.view().is_some() {
-            self.evict_views_within(&mapping.memory.range);
+        let mapping = Mapping {
+            key,
+            handle: *handle,
+            exporter: subscription.exporter.clone(),
+            memory,
+            uses: 0,
+            last_used: 0,
+        };
+        if mapping.memory.view().is_some_and(|view| view.is_run) {
+            // The older views of a run that has grown would count its bytes again and again.
+            let Range { start, end } = mapping.memory.range;
+            self.remove_where(|old| {
+                old.is_idle() && old.memory.range.start == start && old.memory.range.end <= end
+            });
         }
-        let same_base = self.by_base.entry(mapping.memory.range.start).or_default();
+        if let Some(bytes) = mapping.memory.driver_handle {
+            self.by_driver_handle.insert(bytes, handle.lasting(0));
+        }
         self.idle.add(&mapping);
-        let index = self.all.insert(mapping);
-        self.by_key.insert(key, index);
-        same_base.push(index);
-        if let [first, .., _] = same_base[..] {
-            self.all[first].shares_base = true;
-            self.all[index].shares_base = true;
-        }
-        self.acquire(handle, device, how, CheckedBy::Exporter)
+        self.by_key.insert(key, self.all.insert(mapping));
+        self.acquire(handle, device, terms, CheckedBy::Exporter)
             .inspect_err(|_| self.end(key))
     }
 
-    /// The older views of a run that has grown would count its bytes again and again.
-    fn evict_views_within(&mut self, range: &Range<usize>) {
-        let same_base = self.by_base.get(&range.start).into_iter().flatten();
-        let is_covered = |&index: &usize| {
-            self.all[index].is_idle() && self.all[index].memory.range.end <= range.end
-        };
-        let covered: Vec<usize> = same_base.copied().filter(is_covered).collect();
-        covered.into_iter().for_each(|index| self.remove(index));
-    }
-
-    pub fn expect_late_unmaps(&mut self, base: usize, count: u64) {
-        if count > 0 {
-            *self.late_unmaps.entry(base).or_default() += count;
-        }
-    }
-
     pub fn has_mapping_at(&self, base: usize) -> bool {
-        self.by_base.contains_key(&base)
+        self.all.iter().any(|(_, it)| it.memory.range.start == base)
     }
 
+    /// Ends one lease of `holder` at `address`, or gives `None` if there is none.
     #[inline(always)]
-    pub fn expects_late_unmap(&self, base: usize) -> bool {
-        !self.late_unmaps.is_empty() && self.late_unmaps.contains_key(&base)
+    pub fn unmap(&mut self, address: usize, holder: Holder) -> Option<Lease> {
+        let all = &mut self.all;
+        let lease = self.ledger.end_one(address, |leases| match leases {
+            [(only, _)] => (only.holder == holder).then_some(0),
+            _ => choose_lease(leases, holder, all),
+        })?;
+        if let Some(index) = lease.mapping {
+            self.end_use(index, holder == Holder::Api);
+        } else if let Holder::Mpi(exporter) = holder {
+            self.end_open(exporter);
+        }
+        Some(lease)
     }
 
-    /// Ends one use of the mapping at `base`, or gives `None` if it has none.
+    /// What the program has closed holds no memory, so only the API's mappings `may_stay`.
     #[inline(always)]
-    pub fn unmap(&mut self, base: usize) -> Option<Unmapped> {
-        let is_plain = |latest: &Mapping| {
-            latest.memory.range.start == base && !latest.shares_base && latest.expects_unmap()
-        };
-        match self.all.get(self.latest) {
-            Some(latest) if is_plain(latest) && !self.expects_late_unmap(base) => {
-                Some(self.end_use(self.latest))
-            }
-            _ => self.unmap_by_base(base),
-        }
-    }
-
-    /// An unmap does not say whose it is. It ends a counted use first, because holders may never unmap.
-    #[inline(never)]
-    fn unmap_by_base(&mut self, base: usize) -> Option<Unmapped> {
-        let same_base = || self.by_base.get(&base).into_iter().flatten().copied();
-        let counted = same_base().filter(|&index| self.all[index].uses > 0);
-        // The longest view of a run stays to the last, as it covers the others.
-        let counted = counted.min_by_key(|&index| self.all[index].memory.range.end);
-        let held = same_base().find(|&index| self.all[index].holds > Some(0));
-        let late = self.late_unmaps.get_mut(&base);
-        if let Some(index) = counted {
-            // The unmap may be a holder's after all, so the mapping must last as a held one does.
-            if held.is_some() || late.is_some() {
-                self.all[index].holds.get_or_insert(0);
-            }
-            return Some(self.end_use(index));
-        }
-        match late {
-            Some(1) => _ = self.late_unmaps.remove(&base),
-            Some(count) => *count -= 1,
-            None => return held.map(|index| self.end_use(index)),
-        }
-        Some(Unmapped::Other)
-    }
-
-    #[inline(always)]
-    fn end_use(&mut self, index: usize) -> Unmapped {
+    fn end_use(&mut self, index: usize, may_stay: bool) {
         let mapping = &mut self.all[index];
-        let unmapped = match mapping.memory.is_malloc() {
-            true => Unmapped::Malloc,
-            false => Unmapped::Other,
-        };
-        if mapping.uses == 0 {
-            mapping.holds = mapping.holds.map(|holds| holds - 1);
-            return unmapped;
-        }
         mapping.uses -= 1;
         if mapping.uses > 0 {
-            return unmapped;
+            return;
         }
         mapping.exporter.table.remove_user(mapping.key.id);
+        self.unmaps += 1;
+        mapping.last_used = self.unmaps;
         let is_idle = mapping.is_idle();
         if is_idle {
             self.idle.add(mapping);
         }
-        if mapping.is_released || (is_idle && !mapping.memory.may_stay_idle()) {
+        let is_released =
+            self.latest != Some(index) && self.by_key.get(&mapping.key) != Some(&index);
+        if is_released || (is_idle && !(may_stay && mapping.memory.may_stay_idle())) {
             self.remove(index);
-        } else if is_idle {
-            mapping.used_since_queued = mapping.is_queued;
-            if !std::mem::replace(&mut mapping.is_queued, true) {
-                self.eviction_queue.push_back(mapping.key);
-            }
-            if self.idle.exceeds(self.idle_limit) {
-                self.evict_after_unmap(index);
-            }
+        } else if is_idle && self.idle.exceeds(self.idle_limit) {
+            self.evict_after_unmap(index);
         }
-        unmapped
+    }
+
+    /// The last close of a dead exporter's memory lets that go.
+    fn end_open(&mut self, id: u64) {
+        let Some(Subscription { exporter, .. }) = self.subscriptions.get(&id) else {
+            return;
+        };
+        let opens = exporter.opens.load(Relaxed).saturating_sub(1);
+        exporter.opens.store(opens, Relaxed);
+        if opens == 0 && !exporter.table.is_exporter_alive() {
+            self.catch_up(id);
+        }
     }
 
     #[inline(never)]
     fn evict_after_unmap(&mut self, index: usize) {
-        let (mapping, mut limit) = (&mut self.all[index], self.idle_limit);
-        let size = mapping.memory.range.len();
-        if size > limit.bytes {
+        let (memory, mut limit) = (&self.all[index].memory, self.idle_limit);
+        if memory.range.len() > limit.bytes {
             // A run that has outgrown the limit would be imported whole for every message.
-            if !mapping.memory.view().is_some_and(|view| view.is_run) {
+            if !memory.view().is_some_and(|view| view.is_run) {
                 return self.remove(index);
             }
-            (limit.bytes, mapping.used_since_queued) = (size, true);
+            limit.bytes = memory.range.len();
         }
         self.evict_beyond(limit);
     }
 
+    /// Ends the idle mappings that were used longest ago.
     pub fn evict_beyond(&mut self, limit: Amount) {
+        let idle = self.all.iter().filter(|(_, it)| it.is_idle());
+        let mut oldest: BinaryHeap<_> = idle
+            .map(|(index, it)| Reverse((it.last_used, index)))
+            .collect();
         while self.idle.exceeds(limit)
-            && let Some(key) = self.eviction_queue.pop_front()
+            && let Some(Reverse((_, index))) = oldest.pop()
         {
-            let Some(&index) = self.by_key.get(&key) else {
-                continue;
-            };
-            let mapping = &mut self.all[index];
-            if !mapping.is_idle() {
-                mapping.is_queued = false;
-            } else if std::mem::take(&mut mapping.used_since_queued) {
-                self.eviction_queue.push_back(key);
-            } else {
-                self.remove(index);
-            }
+            self.remove(index);
         }
+    }
+
+    fn remove_where(&mut self, is_over: impl Fn(&Mapping) -> bool) {
+        let over = self.all.iter().filter(|(_, mapping)| is_over(mapping));
+        let over: Vec<usize> = over.map(|(index, _)| index).collect();
+        over.into_iter().for_each(|index| self.remove(index));
     }
 
     #[inline(never)]
     fn remove(&mut self, index: usize) {
+        self.hide(index);
         let mapping = self.all.remove(index);
-        let base = mapping.memory.range.start;
         if mapping.is_idle() {
             self.idle.subtract(&mapping);
         }
-        if !mapping.is_released {
-            self.by_key.remove(&mapping.key);
-        }
-        if let Some(indices) = self.by_base.get_mut(&base) {
-            indices.retain(|&other| other != index);
-            if indices.is_empty() {
-                self.by_base.remove(&base);
-            }
-        }
         if mapping.uses > 0 {
             mapping.exporter.table.remove_user(mapping.key.id);
+            self.ledger.detach(mapping.memory.range.start, index);
         }
-        self.expect_late_unmaps(base, mapping.uses + mapping.holds.unwrap_or(0));
-        if self.eviction_queue.len() > 2 * self.all.len() + 64 {
-            let mut seen = std::collections::HashSet::new();
-            self.eviction_queue
-                .retain(|key| self.by_key.contains_key(key) && seen.insert(*key));
+        self.to_close.push(mapping.memory);
+    }
+
+    /// No handle leads to this mapping from now on.
+    fn hide(&mut self, index: usize) {
+        let Mapping {
+            key,
+            handle,
+            memory,
+            ..
+        } = &self.all[index];
+        self.latest.take_if(|latest| *latest == index);
+        if self.by_key.get(key) == Some(&index) {
+            self.by_key.remove(key);
         }
-        self.to_close.push(mapping.memory, mapping.holds.is_some());
+        if let Some(bytes) = &memory.driver_handle
+            && self.by_driver_handle.get(bytes) == Some(&handle.lasting(0))
+        {
+            self.by_driver_handle.remove(bytes);
+        }
     }
 
     /// The exporter has released this memory.
     fn end(&mut self, key: Key) {
-        if let Some(index) = self.by_key.remove(&key) {
-            self.all[index].is_released = true;
-            if self.all[index].uses == 0 {
-                self.remove(index);
-            }
+        match self.by_key.get(&key) {
+            Some(&index) if self.all[index].uses == 0 => self.remove(index),
+            Some(&index) => self.hide(index),
+            None => {}
         }
     }
 
-    /// Ends the mappings that `exporter` has released since the last call, or all if it has died.
+    /// Ends the mappings that `exporter` has released since the last call. If it has died, only
+    /// those stay that an MPI may still have open.
     pub fn catch_up(&mut self, exporter: u64) {
         let Some(subscription) = self.subscriptions.get_mut(&exporter) else {
             return;
         };
         let table = &subscription.exporter.table;
         let is_alive = table.is_exporter_alive();
+        let has_opens = subscription.exporter.opens.load(Relaxed) > 0;
         let ended: Vec<Key> = match table.releases_since(&mut subscription.cursor) {
             Some(released) if is_alive => {
                 let keys = |id| {
@@ -408,9 +397,8 @@ impl MappingCache {
                 released.into_iter().flat_map(keys).collect()
             }
             _ => {
-                let has_opens = subscription.exporter.opens.load(Relaxed) > 0;
                 let is_over = |(key, index): &(&Key, &usize)| {
-                    let is_wanted = is_alive || (has_opens && self.all[**index].was_opened);
+                    let is_wanted = is_alive || (has_opens && self.all[**index].memory.is_held);
                     key.exporter == exporter && (!is_wanted || table.is_released(key.id))
                 };
                 let over = self.by_key.iter().filter(is_over);
@@ -419,42 +407,25 @@ impl MappingCache {
         };
         ended.into_iter().for_each(|key| self.end(key));
         // Nothing is left to poll for once only this record refers to the exporter.
-        let is_over = |exporter: &Arc<Exporter>| {
-            !is_alive || (!exporter.is_subscribed() && Arc::strong_count(exporter) == 1)
+        let is_over = |exporter: &Arc<Exporter>| match is_alive {
+            true => !exporter.is_subscribed() && Arc::strong_count(exporter) == 1,
+            false => !has_opens,
         };
         if is_over(&self.subscriptions[&exporter].exporter) {
             self.subscriptions.remove(&exporter);
         }
     }
 
-    /// Counts an MPI's open of memory of `exporter`, unless that has died.
-    pub fn begin_open(&mut self, exporter: u64) -> Option<Arc<Exporter>> {
-        let exporter = self.exporter(exporter)?;
-        exporter.opens.fetch_add(1, Relaxed);
-        Some(exporter)
-    }
-
-    /// Says whether that has ended the mappings of an exporter that has died.
-    pub fn end_open(&mut self, exporter: &Exporter) -> bool {
-        let was_last = exporter.opens.fetch_sub(1, Relaxed) == 1;
-        let is_over = was_last && !exporter.table.is_exporter_alive();
-        if is_over {
-            let own = self.by_key.keys().filter(|key| key.exporter == exporter.id);
-            let own: Vec<Key> = own.copied().collect();
-            own.into_iter().for_each(|key| self.end(key));
-        }
-        is_over
-    }
-
-    pub fn mark_opened(&mut self, handle: &IpcHandle, device: Device) -> Option<&ImportedMemory> {
-        let mapping = &mut self.all[*self.by_key.get(&Key::of(handle, device))?];
-        mapping.was_opened = true;
-        Some(&mapping.memory)
-    }
-
-    pub fn find_in_tables(&self, driver_handle: &[u8; 64]) -> Option<IpcHandle> {
-        let mut all = self.subscriptions.values();
-        all.find_map(|subscription| subscription.exporter.table.look_up(driver_handle))
+    /// Gives gpumem's handle for CUDA's own, if that is mapped already or in a known exporter's table.
+    pub fn find_export(&self, driver_handle: &[u8; 64]) -> Option<IpcHandle> {
+        let is_current = |handle: &IpcHandle| {
+            let subscription = self.subscriptions.get(&handle.exporter);
+            subscription.is_some_and(|it| it.exporter.table.is_current(handle))
+        };
+        let mapped = self.by_driver_handle.get(driver_handle).copied();
+        let mut tables = self.subscriptions.values().map(|it| &it.exporter.table);
+        (mapped.filter(is_current))
+            .or_else(|| tables.find_map(|table| table.look_up(driver_handle)))
     }
 
     pub fn catch_up_with_all(&mut self) {
@@ -471,9 +442,7 @@ impl MappingCache {
 
     /// Takes out the mappings that have gone with their context, in use or not.
     pub fn take_vanished(&mut self, is_gone: impl Fn(&ImportedMemory) -> bool) -> Vec<Ended> {
-        let gone = self.all.iter().filter(|(_, one)| is_gone(&one.memory));
-        let gone: Vec<usize> = gone.map(|(index, _)| index).collect();
-        gone.into_iter().for_each(|index| self.remove(index));
+        self.remove_where(|mapping| is_gone(&mapping.memory));
         let mut taken = self.to_close.take_malloc(usize::MAX, &is_gone);
         taken.append(&mut self.to_close.take_others(&is_gone));
         taken
@@ -482,4 +451,25 @@ impl MappingCache {
     pub fn memory_of(&self, handle: &IpcHandle, device: Device) -> Option<&ImportedMemory> {
         Some(&self.all[*self.by_key.get(&Key::of(handle, device))?].memory)
     }
+}
+
+/// An unmap does not say which of its holder's leases it means. It ends a counted one first, because
+/// the others may never be unmapped.
+#[inline(never)]
+fn choose_lease(
+    leases: &[(Lease, u64)],
+    holder: Holder,
+    all: &mut slab::Slab<Mapping>,
+) -> Option<usize> {
+    let own = || (leases.iter().enumerate()).filter(|(_, (lease, _))| lease.holder == holder);
+    let held = own().find(|(_, (lease, _))| lease.mapping.is_none());
+    let counted = own().filter_map(|(position, (lease, _))| Some((position, lease.mapping?)));
+    // The longest view of a run stays to the last, as it covers the others.
+    let Some((position, index)) = counted.min_by_key(|&(_, index)| all[index].memory.range.end)
+    else {
+        return held.map(|(position, _)| position);
+    };
+    // The unmap may be meant for the held lease after all, so the mapping must last as that would.
+    all[index].memory.is_held |= held.is_some();
+    Some(position)
 }

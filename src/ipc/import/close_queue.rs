@@ -6,8 +6,6 @@ use super::memory::ImportedMemory;
 
 pub struct Ended {
     pub memory: ImportedMemory,
-    /// A holder may go on using the VMM segments that the exporter still has.
-    pub was_held: bool,
     pub since: Instant,
 }
 
@@ -27,7 +25,7 @@ impl CloseQueue {
         }
     }
 
-    pub fn push(&mut self, memory: ImportedMemory, was_held: bool) {
+    pub fn push(&mut self, memory: ImportedMemory) {
         let list = match memory.is_malloc() {
             true => {
                 self.malloc_bytes += memory.range.len();
@@ -37,7 +35,6 @@ impl CloseQueue {
         };
         list.push(Ended {
             memory,
-            was_held,
             since: Instant::now(),
         });
     }

@@ -82,21 +82,16 @@ fn run_once() -> Next {
 fn close(ended: Ended) {
     // A device reset may have gone unseen, or the program may have closed the mapping itself.
     if ended.memory.has_vanished() == Ok(true) {
-        return ended.memory.forget();
-    }
-    if let Some(view) = ended
-        .memory
-        .view()
-        .filter(|view| view.is_run && ended.was_held)
-    {
-        view.hold_segments();
+        ended.memory.forget();
     }
 }
 
 /// Closes the ended VMM and pool mappings, and the descriptor that may be waiting.
 pub fn close_others() {
+    let closing = CLOSING_OTHERS.lock();
     let descriptor = DESCRIPTOR_TO_CLOSE.lock().take();
     drop(descriptor);
+    drop(closing);
     close_ended_others();
 }
 
@@ -115,6 +110,12 @@ pub fn close_malloc_waiting(chosen: impl Fn(&ImportedMemory) -> bool) {
     let _alone = MALLOC_IMPORTS.lock();
     let ended = CACHE.lock().to_close.take_malloc(usize::MAX, chosen);
     ended.into_iter().for_each(close);
+}
+
+/// As [`close_malloc_waiting`], for all that the exporters have freed.
+pub fn close_backlog() {
+    CACHE.lock().catch_up_with_all();
+    close_malloc_waiting(|_| true);
 }
 
 /// Closes the ended `cudaMalloc` mappings if the GPU is idle, or becomes so within `patience`. It

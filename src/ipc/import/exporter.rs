@@ -16,6 +16,7 @@ use crate::ipc::protocol::handle::{ExportId, IpcHandle};
 use crate::ipc::protocol::messages::{self, Operation, Reply, Request};
 use crate::ipc::protocol::socket;
 use crate::ipc::protocol::table::SharedExportTable;
+use crate::ipc::service;
 
 pub struct Exporter {
     pub id: u64,
@@ -170,9 +171,7 @@ impl<'a> Client<'a> {
         let what = match errno {
             _ if is_alive == Some(false) => return exited(self.handle),
             Errno::CONNREFUSED | Errno::NOENT if is_alive.is_some() => {
-                "is running but cannot be reached: it has closed gpumem's descriptors, or this \
-                 thread has left its network namespace"
-                    .into()
+                "is running but cannot be reached: it has closed gpumem's descriptors".into()
             }
             Errno::CONNREFUSED | Errno::NOENT => {
                 "cannot be reached: it has exited, or is on another \
@@ -194,7 +193,13 @@ impl<'a> Client<'a> {
 }
 
 fn connect(exporter: u64, deadline: Instant) -> rustix::io::Result<PrivateFd> {
-    let direct = socket::connect(&socket::address_of(exporter)?, deadline);
+    let address = socket::address_of(exporter)?;
+    let mut direct = socket::connect(&address, deadline);
+    if matches!(direct, Err(Errno::CONNREFUSED))
+        && let Some(socket) = service::running().and_then(|service| service.new_socket(deadline))
+    {
+        direct = socket::connect_with(socket, &address, deadline);
+    }
     match (direct, &settings().socket_dir) {
         (Err(Errno::CONNREFUSED), Some(path)) => Directory::open(path)?.connect(exporter, deadline),
         (outcome, _) => outcome,

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::cache::{Amount, CACHE};
 use super::closing;
 use super::exporter::{Client, Exporter};
-use super::mapping::Use;
+use super::ledger::{Holder, Lease, Terms};
 use super::memory::ImportedMemory;
 use super::mirror::Import;
 use crate::base::config::settings;
@@ -33,7 +33,12 @@ pub enum Part {
     Remnant,
 }
 
-pub fn open(handle: &IpcHandle, device: Device, how: Use, part: Part) -> Result<ImportedMemory> {
+pub fn open(
+    handle: &IpcHandle,
+    device: Device,
+    terms: Terms,
+    part: Part,
+) -> Result<ImportedMemory> {
     let exporter = subscribe(handle, device)?;
     let mut client = Client::new(handle, Some(&exporter));
     let (description, fetch) = match part {
@@ -51,9 +56,16 @@ pub fn open(handle: &IpcHandle, device: Device, how: Use, part: Part) -> Result<
     };
     let _relaxed = RelaxedCapture::enter()?;
     let opened = match description.transport().ok_or_else(malformed_reply)? {
-        Transport::Malloc(driver_handle) => open_malloc(&exporter, &description, device, || {
-            ImportedMemory::open_malloc(&exporter, handle, &description, driver_handle, device)
-        }),
+        Transport::Malloc(driver_handle) => {
+            count_missed_captures(device)?;
+            // Nothing is then closed in the background. An MPI's own closes do it, as on stock.
+            if !launches::can_hold_back() && !matches!(terms.holder, Some(Holder::Mpi(_))) {
+                closing::close_backlog();
+            }
+            open_malloc(&exporter, &description, || {
+                ImportedMemory::open_malloc(&exporter, handle, &description, driver_handle, device)
+            })
+        }
         Transport::Pool => ImportedMemory::open_pool(&exporter, &mut client, device, &accessors()?),
         Transport::Vmm(within) => {
             CACHE.lock().catch_up(exporter.id);
@@ -62,8 +74,10 @@ pub fn open(handle: &IpcHandle, device: Device, how: Use, part: Part) -> Result<
                 closing::close_ended_others();
             }
             // A late unmap at this base could not be told from the unmap of a counted use.
-            let is_wanted_base =
-                |base| how != Use::Counted || !CACHE.lock().expects_late_unmap(base);
+            let is_wanted_base = |base| {
+                let is_late = |(lease, _): &(Lease, u64)| lease.holder == Holder::Api;
+                terms != Terms::COUNTED || !CACHE.lock().ledger.at(base).iter().any(is_late)
+            };
             let import = Import {
                 exporter: &exporter,
                 client: &mut client,
@@ -101,22 +115,22 @@ fn describe(exporter: &Exporter, client: &mut Client, handle: &IpcHandle) -> Res
     }
 }
 
+/// A context that is older than the interception has no fence until its captures are counted.
+fn count_missed_captures(device: Device) -> Result<()> {
+    if captures::is_history_unasked() {
+        let _entered = contexts::primary(device)?.enter()?;
+        let _ = Stream::new().and_then(|stream| captures::count_missed(&stream));
+    }
+    Ok(())
+}
+
 /// The driver may refuse a buffer while a freed one that overlaps it is open here. Only then are
 /// mappings closed first, because that waits for the GPU.
 fn open_malloc(
     exporter: &Exporter,
     description: &Description,
-    device: Device,
     open: impl Fn() -> Result<ImportedMemory>,
 ) -> Result<ImportedMemory> {
-    // A context that is older than the interception has no fence until its captures are counted.
-    if captures::is_history_unasked() {
-        let _entered = contexts::primary(device)?.enter()?;
-        let _ = Stream::new().and_then(|stream| captures::count_missed(&stream));
-    }
-    if !launches::can_hold_back() {
-        close_backlog();
-    }
     let mut deadline = None;
     loop {
         let alone = closing::MALLOC_IMPORTS.lock();
@@ -140,13 +154,6 @@ fn open_malloc(
         CACHE.lock().catch_up(exporter.id);
         closing::close_malloc_waiting(|memory| memory.was_malloc_at(exporter.id, &pages));
     }
-}
-
-/// Without the fence the background thread closes no `cudaMalloc` mapping, so the program's threads
-/// must, or the exporter's memory would never come back.
-fn close_backlog() {
-    CACHE.lock().catch_up_with_all();
-    closing::close_malloc_waiting(|_| true);
 }
 
 fn explain(

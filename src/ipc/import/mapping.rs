@@ -1,4 +1,4 @@
-//! One entry of the mapping cache, the ways to use it, and why a use may be refused.
+//! One entry of the mapping cache, and why a lease of it may be refused.
 
 use std::sync::Arc;
 
@@ -7,16 +7,6 @@ use super::memory::ImportedMemory;
 use crate::base::error::Error;
 use crate::driver::Device;
 use crate::ipc::protocol::handle::{self, ExportId, IpcHandle};
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Use {
-    /// The use lasts until its unmap, whatever the exporter does.
-    Counted,
-    /// The use may never be unmapped, and is over whenever the exporter frees the buffer.
-    Held,
-    /// The use is held, and will never be unmapped.
-    Forever,
-}
 
 /// Who says that a handle is current.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -74,41 +64,13 @@ pub struct Mapping {
     pub handle: IpcHandle,
     pub exporter: Arc<Exporter>,
     pub memory: ImportedMemory,
+    /// This counts the unmaps that must come before the mapping may go.
     pub uses: u64,
-    /// This is `None` if it was never held. A holder may go on using it after its unmap.
-    pub holds: Option<u64>,
-    /// The exporter has released it, and it stays only for its counted uses.
-    pub is_released: bool,
-    /// An MPI has opened it, so it outlasts its exporter until the MPI closes it.
-    pub was_opened: bool,
-    /// Another mapping has, or had, the same base.
-    pub shares_base: bool,
-    pub is_queued: bool,
-    pub used_since_queued: bool,
+    /// The cache's count of unmaps when the last of those came.
+    pub last_used: u64,
 }
 
 impl Mapping {
-    pub fn new(
-        handle: &IpcHandle,
-        device: Device,
-        exporter: Arc<Exporter>,
-        memory: ImportedMemory,
-    ) -> Mapping {
-        Mapping {
-            key: Key::of(handle, device),
-            handle: *handle,
-            exporter,
-            memory,
-            uses: 0,
-            holds: None,
-            is_released: false,
-            was_opened: false,
-            shares_base: false,
-            is_queued: false,
-            used_since_queued: false,
-        }
-    }
-
     /// A `cudaMalloc` block's next buffer may have another size. The mapping must not count as idle.
     #[cold]
     pub fn follow_recycling(&mut self, handle: &IpcHandle) {
@@ -122,12 +84,7 @@ impl Mapping {
     }
 
     #[inline]
-    pub fn expects_unmap(&self) -> bool {
-        self.uses > 0 || self.holds > Some(0)
-    }
-
-    #[inline]
     pub fn is_idle(&self) -> bool {
-        self.uses == 0 && self.holds.is_none()
+        self.uses == 0 && !self.memory.is_held
     }
 }

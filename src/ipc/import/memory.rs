@@ -22,6 +22,10 @@ pub struct ImportedMemory {
     /// The driver's id shows whether the end of a context has taken the mapping away.
     buffer_id: Option<u64>,
     kind: Kind,
+    /// A lease has been taken that only the exporter's free ends.
+    pub is_held: bool,
+    /// This is CUDA's own handle, for `cudaMalloc` memory.
+    pub driver_handle: Option<[u8; 64]>,
     _record: Option<ImportRecord>,
 }
 
@@ -35,14 +39,20 @@ enum Kind {
 }
 
 impl ImportedMemory {
-    fn new(range: Range<usize>, kind: Kind, record: ImportRecord) -> Result<ImportedMemory> {
-        registry::forget(range.clone());
-        let mut memory = ImportedMemory {
+    fn unchecked(range: Range<usize>, kind: Kind, record: Option<ImportRecord>) -> ImportedMemory {
+        ImportedMemory {
             range,
             buffer_id: None,
             kind,
-            _record: Some(record),
-        };
+            is_held: false,
+            driver_handle: None,
+            _record: record,
+        }
+    }
+
+    fn new(range: Range<usize>, kind: Kind, record: ImportRecord) -> Result<ImportedMemory> {
+        registry::forget(range.clone());
+        let mut memory = ImportedMemory::unchecked(range, kind, Some(record));
         memory.buffer_id = pointer::buffer_id(memory.range.start)?;
         Ok(memory)
     }
@@ -60,7 +70,9 @@ impl ImportedMemory {
         let base = sharing::open_ipc_handle(driver_handle)?;
         let kind = Kind::Malloc(context, exporter.id, description.range());
         let range = base..base.saturating_add(description.range().len());
-        ImportedMemory::new(range, kind, record)
+        let mut memory = ImportedMemory::new(range, kind, record)?;
+        memory.driver_handle = Some(driver_handle);
+        Ok(memory)
     }
 
     pub fn open_pool(
@@ -82,23 +94,13 @@ impl ImportedMemory {
     }
 
     pub fn of_view(view: View) -> ImportedMemory {
-        ImportedMemory {
-            range: view.range.clone(),
-            buffer_id: None,
-            kind: Kind::Vmm(view),
-            _record: None,
-        }
+        ImportedMemory::unchecked(view.range.clone(), Kind::Vmm(view), None)
     }
 
     /// No memory is behind it.
     #[cfg(all(test, loom))]
     pub fn empty(range: Range<usize>, record: ImportRecord) -> ImportedMemory {
-        ImportedMemory {
-            range,
-            buffer_id: None,
-            kind: Kind::Forgotten,
-            _record: Some(record),
-        }
+        ImportedMemory::unchecked(range, Kind::Forgotten, Some(record))
     }
 
     /// Asks the driver whether the mapping went with its context.
@@ -168,6 +170,8 @@ impl Drop for ImportedMemory {
                 let _entered = context.enter();
                 pool::close(pool, base);
             }),
+            // A holder may go on using the segments that the exporter still has.
+            Kind::Vmm(view) if self.is_held && view.is_run => view.hold_segments(),
             Kind::Vmm(view) => drop(view),
             Kind::Forgotten => {}
         }

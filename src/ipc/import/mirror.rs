@@ -27,15 +27,14 @@ struct Segment {
     // The fields drop in this order, so the exporter hears only once the memory is free.
     mapping: Mapping,
     record: ImportRecord,
-    /// A held mapping has ended around it, and its holder may use it until the exporter unmaps it.
-    is_held: bool,
 }
 
 struct Mirror {
     key: Option<MirrorKey>,
     segments: BTreeMap<usize, Segment>,
     views: Slab<Range<usize>>,
-    has_held_segments: bool,
+    /// A held mapping in it has ended, so each segment stays for as long as the exporter has it.
+    is_held: bool,
     reservation: Reservation,
 }
 
@@ -61,8 +60,6 @@ pub struct View {
     pub range: Range<usize>,
     /// The exporter's program made the segments, and may unmap them one by one.
     pub is_run: bool,
-    /// It starts this far into the exporter's reservation.
-    pub offset: usize,
 }
 
 /// What to import, and for whom.
@@ -120,7 +117,7 @@ impl Import<'_, '_> {
         let mut mirrors = MIRRORS.lock();
         let mirror = *mirrors.newest.get(&key)?;
         let base = mirrors.all[mirror].reservation.range().start + self.offset();
-        (self.is_wanted_base)(base).then(|| mirrors.add_view(mirror, base, self))
+        Some(mirrors.add_view(mirror, base, self))
     }
 
     /// Gives the key too, if the mirror has room for all of the exporter's reservation.
@@ -138,7 +135,7 @@ impl Import<'_, '_> {
             key: None,
             segments: BTreeMap::new(),
             views: Slab::new(),
-            has_held_segments: false,
+            is_held: false,
             reservation,
         });
         Ok((mirrors.add_view(mirror, base, self), key))
@@ -201,7 +198,6 @@ impl Mirrors {
             index: self.all[mirror].views.insert(range.clone()),
             range,
             is_run: import.within.is_some(),
-            offset: import.offset(),
         }
     }
 
@@ -261,7 +257,6 @@ impl Mirror {
         let segment = Segment {
             mapping: Mapping::new(range.clone(), physical)?,
             record,
-            is_held: false,
         };
         vmm::grant_access(range.clone(), accessors)?;
         self.segments.insert(range.start, segment);
@@ -271,7 +266,7 @@ impl Mirror {
 
     fn unmap_unless_held(&mut self, range: Range<usize>) {
         let all = self.segments.range(range);
-        let unneeded = all.filter(|(_, segment)| !segment.is_held || segment.record.is_released());
+        let unneeded = all.filter(|(_, segment)| !self.is_held || segment.record.is_released());
         let ranges: Vec<_> = unneeded.map(|(_, one)| one.mapping.range()).collect();
         for range in ranges {
             let segment = self.segments.remove(&range.start);
@@ -282,14 +277,9 @@ impl Mirror {
 }
 
 impl View {
-    /// Keeps each segment mapped beyond this view, for as long as the exporter has it.
-    pub fn hold_segments(&self) {
-        let mut mirrors = MIRRORS.lock();
-        let mirror = &mut mirrors.all[self.mirror];
-        mirror.has_held_segments = true;
-        for (_, segment) in mirror.segments.range_mut(self.range.clone()) {
-            segment.is_held = true;
-        }
+    /// Ends the view, and keeps each segment mapped for as long as the exporter has it.
+    pub fn hold_segments(self) {
+        MIRRORS.lock().all[self.mirror].is_held = true;
     }
 }
 
@@ -305,7 +295,7 @@ impl Drop for View {
 pub fn unmap_released_segments() {
     let mut mirrors = MIRRORS.lock();
     let all = mirrors.all.iter();
-    let held = all.filter(|(_, mirror)| mirror.has_held_segments);
+    let held = all.filter(|(_, mirror)| mirror.is_held);
     let held: Vec<_> = held
         .map(|(index, mirror)| (index, mirror.reservation.range()))
         .collect();

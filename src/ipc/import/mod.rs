@@ -5,20 +5,21 @@ mod close_queue;
 mod closing;
 pub(super) mod exporter;
 mod first_map;
+mod ledger;
 pub(super) mod mapping;
 pub(super) mod memory;
 mod mirror;
-pub mod opens;
 mod pool;
 
 use std::ops::Range;
 use std::time::Duration;
 
-use cache::{Amount, CACHE, Unmapped};
+use cache::{Amount, CACHE};
 use exporter::Client;
 use first_map::Part;
 pub use first_map::size_of;
-pub use mapping::Use;
+use ledger::Lease;
+pub use ledger::{Holder, Leases, Terms, Until};
 use mapping::{CheckedBy, Refusal};
 use memory::ImportedMemory;
 
@@ -38,56 +39,55 @@ pub struct Mapped {
 
 /// Maps from the cache alone. Where this gives nothing, [`map`] maps or says why not.
 #[inline(always)]
-pub fn map_warm(handle: &IpcHandle, device: Device, how: Use) -> Option<Range<usize>> {
+pub fn map_warm(handle: &IpcHandle, device: Device, terms: Terms) -> Option<Range<usize>> {
     if !patch::trusts(Trust::MEMORY) || handle.nonce == 0 {
         return None;
     }
-    map_cached(handle, device, how, CheckedBy::Table).ok()
+    map_cached(handle, device, terms, CheckedBy::Table).ok()
 }
 
 #[inline(always)]
 fn map_cached(
     handle: &IpcHandle,
     device: Device,
-    how: Use,
+    terms: Terms,
     checked_by: CheckedBy,
 ) -> Result<Range<usize>, Refusal> {
     let mut cache = CACHE.lock();
-    let range = cache.acquire(handle, device, how, checked_by)?;
+    let range = cache.acquire(handle, device, terms, checked_by)?;
     cache.hits += 1;
     Ok(range)
 }
 
-pub fn map(handle: &IpcHandle, device: Device, how: Use) -> Result<Mapped> {
+pub fn map(handle: &IpcHandle, device: Device, terms: Terms) -> Result<Mapped> {
     let cached = |range| Mapped {
         range,
         was_cached: true,
     };
     if export::is_ours(handle) {
         let range = export::buffer_of(handle)?;
-        let unmaps = u64::from(how != Use::Forever);
-        CACHE.lock().expect_late_unmaps(range.start, unmaps);
+        CACHE.lock().add_lease(range.start, terms, None, false);
         return Ok(cached(range));
     }
     if !patch::trusts(Trust::MEMORY) {
         forget_if_vanished(handle, device)?;
     }
-    let mut found = map_cached(handle, device, how, CheckedBy::Table);
+    let mut found = map_cached(handle, device, terms, CheckedBy::Table);
     if found == Err(Refusal::MustAskExporter) {
         let exporter = CACHE.lock().exporter(handle.exporter);
         Client::new(handle, exporter.as_deref()).ask::<Description>(Operation::Describe, 0)?;
-        found = map_cached(handle, device, how, CheckedBy::Exporter);
+        found = map_cached(handle, device, terms, CheckedBy::Exporter);
     }
     if found != Err(Refusal::NotMapped) {
         return found.map(cached).map_err(|why| why.into_error(handle));
     }
     // An exporter that cannot be reached may have been unable to send its notices too.
-    let memory = first_map::open(handle, device, how, Part::Whole);
+    let memory = first_map::open(handle, device, terms, Part::Whole);
     let memory = memory.inspect_err(|_| close_what_is_quick())?;
     let mut cache = CACHE.lock();
     let waiting = cache.to_close.len();
     cache.misses += 1;
-    let inserted = cache.insert(handle, device, how, memory);
+    let inserted = cache.insert(handle, device, terms, memory);
     if cache.to_close.len() > waiting {
         drop(cache);
         close_what_is_quick();
@@ -98,46 +98,32 @@ pub fn map(handle: &IpcHandle, device: Device, how: Use) -> Result<Mapped> {
     })
 }
 
-/// Gives gpumem's handle for CUDA's own, if an exporter that we know has it in its table.
-pub fn find_in_tables(driver_handle: &[u8; 64]) -> Option<IpcHandle> {
-    CACHE.lock().find_in_tables(driver_handle)
-}
-
-/// UCX counts its offsets from the start of the exporter's reservation.
-fn address_to_give(handle: &IpcHandle, memory: &ImportedMemory) -> usize {
-    let view = memory.view().filter(|_| handle.is_lasting());
-    (memory.range.start).wrapping_sub(view.map_or(0, |view| view.offset))
-}
-
-/// Makes an MPI's open of a mapping that it holds for ever, and gives the address.
-pub fn open_mapped(handle: &IpcHandle, device: Device) -> Result<usize> {
-    let mut cache = CACHE.lock();
-    let memory = cache.mark_opened(handle, device);
-    let address = address_to_give(handle, memory.ok_or(Error::StaleHandle)?);
-    let exporter = cache.begin_open(handle.exporter);
-    drop(cache);
-    opens::add_held(address, exporter.ok_or_else(|| exporter::exited(handle))?);
-    Ok(address)
+/// Gives gpumem's handle for CUDA's own, if an exporter that we know has that memory.
+pub fn find_export(driver_handle: &[u8; 64]) -> Option<IpcHandle> {
+    CACHE.lock().find_export(driver_handle)
 }
 
 /// Holds what is left of a run, as if the map had come before the exporter's unmap.
-fn hold_remnant(handle: &IpcHandle, device: Device) -> Result<ImportedMemory> {
-    let memory = first_map::open(handle, device, Use::Forever, Part::Remnant)?;
-    memory.view().inspect(|view| view.hold_segments());
-    Ok(memory)
+pub fn map_remnant(handle: &IpcHandle, device: Device, terms: Terms) -> Result<Range<usize>> {
+    let mut memory = first_map::open(handle, device, terms, Part::Remnant)?;
+    memory.is_held = true;
+    let address = memory.range.start + handle.offset();
+    CACHE.lock().add_lease(address, terms, None, false);
+    Ok(memory.range.clone())
 }
 
-pub fn map_remnant(handle: &IpcHandle, device: Device, how: Use) -> Result<Range<usize>> {
-    let range = hold_remnant(handle, device)?.range.clone();
-    (CACHE.lock()).expect_late_unmaps(range.start, u64::from(how == Use::Held));
-    Ok(range)
+/// Notes an open that was left to the driver, so that its close goes there too.
+pub fn note_drivers_open(address: usize, context: Context) {
+    let terms = Terms::of(Holder::Driver(context), Until::Unmap);
+    CACHE.lock().add_lease(address, terms, None, false);
 }
 
-pub fn open_remnant(handle: &IpcHandle, device: Device) -> Result<usize> {
-    let address = address_to_give(handle, &hold_remnant(handle, device)?);
-    let exporter = CACHE.lock().begin_open(handle.exporter);
-    opens::add_held(address, exporter.ok_or_else(|| exporter::exited(handle))?);
-    Ok(address)
+pub fn leases_at(address: usize) -> Leases {
+    CACHE.lock().ledger.at(address)
+}
+
+pub fn has_mapping_at(base: usize) -> bool {
+    CACHE.lock().has_mapping_at(base)
 }
 
 /// Without the interception a device reset goes unseen, and takes cached mappings with it.
@@ -158,24 +144,31 @@ fn forget_where(is_gone: impl Fn(&ImportedMemory) -> bool) {
 
 pub fn context_ended(context: Context) {
     forget_where(|memory| memory.context() == Some(context));
-    for (address, count) in opens::take_counted(context) {
-        (0..count).for_each(|_| _ = CACHE.lock().unmap(address));
+    let mut cache = CACHE.lock();
+    let owed = cache.ledger.owed_in(context);
+    owed.iter()
+        .for_each(|&(address, holder)| _ = cache.unmap(address, holder));
+    let has_ended_some = cache.to_close.len() > 0;
+    drop(cache);
+    if has_ended_some {
         closing::request();
     }
 }
 
+/// Ends one lease of `holder` at `address`.
 #[inline(always)]
-pub fn unmap(base: usize) -> Result<()> {
+pub fn unmap(address: usize, holder: Holder) -> Result<()> {
     let mut cache = CACHE.lock();
     let waiting = cache.to_close.len();
-    let Some(unmapped) = cache.unmap(base) else {
+    let Some(lease) = cache.unmap(address, holder) else {
         drop(cache);
-        return Err(not_mapped(base));
+        return Err(not_mapped(address));
     };
+    let has_ended_some = cache.to_close.len() > waiting;
     let is_behind = cache.to_close.malloc_bytes() > cache.idle_limit.bytes;
-    if cache.to_close.len() > waiting || (is_behind && unmapped == Unmapped::Malloc) {
-        drop(cache);
-        close_after_unmap(unmapped);
+    drop(cache);
+    if has_ended_some || (is_behind && lease.is_malloc) || holder != Holder::Api {
+        close_after_unmap(address, lease, has_ended_some);
     }
     Ok(())
 }
@@ -185,16 +178,31 @@ fn not_mapped(base: usize) -> Error {
     invalid!("{base:#x} is not the base of an IPC mapping in use")
 }
 
-/// Stock CUDA waits for the GPU whenever it closes `cudaMalloc` memory. We do so only if the context
-/// is never idle and so much has piled up that the exporter would starve, or if idleness cannot be told.
-#[cold]
-fn close_after_unmap(unmapped: Unmapped) {
-    close_what_is_quick();
+/// Stock CUDA waits for the GPU whenever it closes `cudaMalloc` memory, so such an unmap may wait too.
+#[inline(never)]
+fn close_after_unmap(address: usize, lease: Lease, has_ended_some: bool) {
+    match lease.holder {
+        // A descriptor holds its memory too.
+        Holder::Program(_) => closing::close_others(),
+        Holder::Mpi(_) if has_ended_some => closing::request(),
+        Holder::Mpi(_) | Holder::Driver(_) => {}
+        Holder::Api => close_what_is_quick(),
+    }
+    if !lease.is_malloc {
+        return;
+    }
     let cache = CACHE.lock();
     let is_behind = cache.to_close.malloc_bytes() > cache.idle_limit.bytes;
+    let is_this_one = |memory: &ImportedMemory| memory.range.start == address;
+    let is_overdue = matches!(lease.holder, Holder::Mpi(_))
+        && (cache.to_close.malloc().iter()).any(|ended| is_this_one(&ended.memory));
     drop(cache);
-    if unmapped == Unmapped::Malloc && (is_behind || !launches::can_hold_back()) {
-        closing::close_malloc_waiting(|_| true);
+    if is_behind || !launches::can_hold_back() {
+        // The background thread does not get its turn, and the exporter would starve.
+        closing::close_backlog();
+    } else if is_overdue {
+        // Stock gives the freed memory back in this call, however busy the GPU is.
+        closing::close_malloc_waiting(is_this_one);
     }
 }
 

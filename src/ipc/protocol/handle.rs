@@ -3,13 +3,15 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::base::error::{Error, Result, invalid};
+use crate::driver::PAGE;
 use crate::driver::sys::CUuuid;
 
 pub const MAGIC: [u8; 3] = *b"GPM";
 /// The version covers the handle, the messages and the shared table.
-pub const PROTOCOL: u8 = 2;
-/// A handle with this nonce is current until its memory is released, whoever owns that meanwhile.
-pub const LASTING: u64 = u64::MAX;
+pub const PROTOCOL: u8 = 3;
+/// A handle with a nonce from here up is current until its memory is released, whoever owns that
+/// meanwhile. The rest of such a nonce says at which page of the memory the handle opens.
+pub const LASTING: u64 = u64::MAX << 32;
 
 #[repr(C)]
 #[derive(Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
@@ -75,15 +77,24 @@ impl IpcHandle {
         bytes.starts_with(&MAGIC)
     }
 
-    /// For VMM memory, `cuIpcOpenMemHandle` of the result gives the start of the exporter's reservation.
-    pub fn lasting(self) -> IpcHandle {
-        let nonce = LASTING;
+    /// Gives the form that an MPI gets, whose open gives the address `offset` bytes into the memory.
+    pub fn lasting(self, offset: usize) -> IpcHandle {
+        let nonce = LASTING | (offset / PAGE) as u64;
         IpcHandle { nonce, ..self }
     }
 
     #[inline]
+    pub fn offset(&self) -> usize {
+        self.nonce.saturating_sub(LASTING) as usize * PAGE
+    }
+
+    #[inline]
     pub fn is_lasting(&self) -> bool {
-        self.nonce == LASTING
+        self.nonce >= LASTING
+    }
+
+    pub fn exporter(&self) -> u64 {
+        self.exporter
     }
 
     pub fn to_bytes(self) -> [u8; 64] {

@@ -67,7 +67,14 @@ pub fn pid_of_same_user(socket: &PrivateFd) -> Result<u32> {
 
 /// It connects only to a process of the same user.
 pub fn connect(address: &SocketAddrUnix, deadline: Instant) -> Result<PrivateFd> {
-    let socket = new()?;
+    connect_with(new()?, address, deadline)
+}
+
+pub fn connect_with(
+    socket: PrivateFd,
+    address: &SocketAddrUnix,
+    deadline: Instant,
+) -> Result<PrivateFd> {
     loop {
         match net::connect(socket.get()?, address) {
             Err(Errno::AGAIN) if Instant::now() >= deadline => return Err(Errno::TIMEDOUT),

@@ -69,14 +69,19 @@ const SIZE: usize = size_of::<Layout>();
 const _: () = assert!(size_of::<libc::pthread_mutex_t>() <= 64);
 
 impl SharedExportTable {
-    /// Only the pages of slots in use take memory.
-    pub fn create() -> Result<(SharedExportTable, PrivateFd)> {
+    pub fn check_file_limit() -> Result<()> {
         if max_file_bytes() < SIZE as u64 {
             return Err(Error::Limit(format!(
                 "sharing needs a sparse file of {} MiB in memory, which `ulimit -f` forbids",
                 SIZE.div_ceil(1 << 20)
             )));
         }
+        Ok(())
+    }
+
+    /// Only the pages of slots in use take memory.
+    pub fn create() -> Result<(SharedExportTable, PrivateFd)> {
+        SharedExportTable::check_file_limit()?;
         let failed = Error::system("cannot create the export table");
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
         let fd = PrivateFd::new(fs::memfd_create("gpumem-exports", flags).map_err(&failed)?);

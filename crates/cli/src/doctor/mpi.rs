@@ -4,11 +4,13 @@ use std::collections::BTreeMap;
 use std::env;
 use std::process::{Command, Stdio};
 
+use gpumem_callers::{Caller, Family, Opens, version_in};
+
 use super::findings::{Check, Verdict};
 
 pub const NAME: &str = "MPI";
 pub const FIND_THE_SLOW_TOOL: &str =
-    "See which of mpichversion, ompi_info and ucx_info is slow, or raise --timeout.";
+    "See which of mpichversion, ompi_info, ucx_info and fi_info is slow, or raise --timeout.";
 const HANDLE_CACHE: &str = "CH4_IPC_GPU_HANDLE_CACHE";
 
 fn output_of(program: &str, arguments: &[&str]) -> Option<String> {
@@ -24,10 +26,13 @@ fn value_after<'a>(text: &'a str, label: &str) -> Option<&'a str> {
 }
 
 pub fn checks(settings: &BTreeMap<String, String>) -> Vec<Check> {
-    let mut checks: Vec<Check> = [mpich(), open_mpi(), ucx()].into_iter().flatten().collect();
+    let mut checks: Vec<Check> = [mpich(), open_mpi(), ucx(), libfabric()]
+        .into_iter()
+        .flatten()
+        .collect();
     let is_off = |name: &&str| settings.get(*name).is_some_and(|value| value == "off");
     if checks.is_empty() {
-        let detail = "no mpichversion, ompi_info or ucx_info is on the path";
+        let detail = "no mpichversion, ompi_info, ucx_info or fi_info is on the path";
         checks.push(Check::new(Verdict::Note, NAME, detail));
     } else if let Some(name) = ["GPUMEM_SHARE", "GPUMEM_INTERCEPT"]
         .into_iter()
@@ -45,21 +50,28 @@ fn without_cuda(name: &str, version: &str) -> Check {
     Check::warning(name, detail, format!("Use a build of {name} with CUDA."))
 }
 
+/// Prints the library's row in the table of callers.
+fn row(name: &str, version: &str, caller: &Caller) -> Check {
+    let verdict = match caller.is_known_mpi() {
+        true => Verdict::Ok,
+        false => Verdict::Note,
+    };
+    Check::new(verdict, name, format!("{version}: {caller}"))
+}
+
 fn mpich() -> Option<Check> {
     let (name, text) = ("MPICH", output_of("mpichversion", &[])?);
     let version = value_after(&text, "Version:")?;
-    let mut numbers = version.split(|c: char| !c.is_ascii_digit());
-    let mut number = || numbers.next()?.parse::<u32>().ok();
-    let series = (number()?, number()?);
     // configure also finds CUDA by itself, so only an explicit "no" is certain.
     if text.contains("--without-cuda") || text.contains("--with-cuda=no") {
         return Some(without_cuda(name, version));
     }
-    if !((3, 4)..=(5, 0)).contains(&series) {
-        let detail = format!("{version} is not a version that gpumem knows; it may run as stock");
-        return Some(Check::new(Verdict::Note, name, detail));
-    }
-    let off = if series < (4, 2) { "0" } else { "disabled" };
+    // Vendors' derivatives begin with a name of their own.
+    let caller = Caller::of_mpi(&text);
+    let Opens::ForOneMessage { cache_off } = caller.opens else {
+        return Some(row(name, version, caller));
+    };
+    let off = cache_off.to_string_lossy();
     let variables = ["MPIR_CVAR", "MPIR_PARAM", "MPICH"].map(|it| format!("{it}_{HANDLE_CACHE}"));
     let set = (variables.iter()).find_map(|variable| Some((variable, env::var(variable).ok()?)));
     Some(match set.filter(|(_, value)| value.trim() != off) {
@@ -70,12 +82,7 @@ fn mpich() -> Option<Check> {
             ),
             format!("Unset {variable}."),
         ),
-        None => Check::ok(
-            name,
-            format!(
-                "{version}: `gpumem run` turns its handle cache off, so no old data arrives, and lets it send VMM memory"
-            ),
-        ),
+        None => row(name, version, caller),
     })
 }
 
@@ -92,30 +99,35 @@ fn open_mpi() -> Option<Check> {
         let detail = format!("{version} has CUDA support, but it is turned off");
         Check::warning(name, detail, "Set OMPI_MCA_opal_cuda_support=true.")
     } else {
-        Check::ok(name, format!("{version}: {SHARES}, over UCX and smcuda"))
+        row(
+            name,
+            version,
+            Caller::find(Family::OpenMpi, version_in(version)),
+        )
     })
 }
-
-const SHARES: &str =
-    "`gpumem run` shares its VMM memory as cudaMalloc memory, and gives freed memory back";
 
 fn ucx() -> Option<Check> {
     let (name, text) = ("UCX", output_of("ucx_info", &["-v"])?);
     let version = value_after(&text, "Library version:").or_else(|| value_after(&text, "version="));
     let version = version?.split_whitespace().next()?;
-    let mut numbers = version.split('.').map(|number| number.parse().unwrap_or(0));
-    let is_older = (numbers.next()?, numbers.next()?) < (1, 18);
+    let caller = Caller::find(Family::Ucx, version_in(version));
     Some(match text.contains("--without-cuda") {
         true => without_cuda(name, version),
-        false if is_older => Check::warning(
+        false if version_in(version)? < (1, 18) => Check::warning(
             name,
-            format!(
-                "{version} does not follow VMM memory: `gpumem run` gives freed cudaMalloc memory back, and leaves VMM memory as it is"
-            ),
+            format!("{version} takes VMM memory for the host's, with or without gpumem: {caller}"),
             "Use UCX 1.18 or later. Until then, set UCX_MEMTYPE_CACHE=n in a job that sends ncclMemAlloc or other VMM memory.",
         ),
-        false => Check::ok(name, format!("{version}: {SHARES}")),
+        false => row(name, version, caller),
     })
+}
+
+fn libfabric() -> Option<Check> {
+    let text = output_of("fi_info", &["--version"])?;
+    let version = value_after(&text, "libfabric:")?;
+    let caller = Caller::find(Family::Libfabric, version_in(version));
+    Some(row("libfabric", version, caller))
 }
 
 fn slurm() -> Option<Check> {

@@ -1,0 +1,112 @@
+/* An MPI gets a handle for the program's own VMM memory only while that handle stays right. */
+#include "answers.h"
+
+static const enum caller staging[] = {OPEN_MPI, LIBFABRIC};
+
+CASE(every_caller_gets_the_drivers_range_and_id)
+{
+    use_device(0);
+    char *run = buffer_new(VMM, 3 * PAGE).ptr;
+    struct message drivers = describe(NCCL_LIBRARY, run + PAGE + 8);
+    CHECK(drivers.base == run + PAGE && drivers.length == PAGE);
+    for (enum caller caller = PROGRAM; caller < FUTURE_UCX; caller++) {
+        doing("caller %d", caller);
+        describe(caller, run);
+        struct message found = describe(caller, run + PAGE + 8);
+        CHECK(found.base == drivers.base && found.length == PAGE && found.id == drivers.id);
+    }
+}
+
+CASE(ucx_gets_no_handle_for_memory_that_can_change)
+{
+    use_device(0);
+    /* Even a segment that fills its reservation can be extended by a second reservation. */
+    check_refused(UCX, buffer_new(VMM, PAGE).ptr);
+    check_refused(UCX, buffer_new(VMM, 3 * PAGE).ptr);
+    CHECK(describe(UCX, nccl_alloc(3 * PAGE)).is_capable);
+}
+
+CASE(a_message_on_its_way_survives_an_unmap_beside_it)
+{
+    static const enum caller callers[] = {OPEN_MPI, LIBFABRIC, MPICH_5_0};
+    use_device(0);
+    for (size_t i = 0; i < COUNT(callers); i++) {
+        doing("caller %d", callers[i]);
+        struct peer peer = peer_start(NULL);
+        char *run = buffer_new(VMM, 5 * PAGE).ptr;
+        struct message message = message_new(callers[i], run + 2 * PAGE, 2 * PAGE, 1);
+        CHECK_OK(cuMemUnmap(DEVICE_ADDRESS(run), 2 * PAGE));
+        CHECK_OK(cuMemUnmap(DEVICE_ADDRESS(run + 4 * PAGE), PAGE));
+        ON_PEER(peer, open_and_read, &message);
+        ON_PEER(peer, close_it, &message);
+        ON_PEER(peer, open_and_read, &message);
+
+        if (callers[i] == MPICH_5_0) {
+            struct message next = message_new(callers[i], run + 2 * PAGE, 2 * PAGE, 2);
+            CHECK(!same_handle(&next, &message));
+            ON_PEER(peer, open_and_read, &next);
+            ON_PEER(peer, close_it, &next);
+        } else {
+            check_refused(callers[i], run + 2 * PAGE);
+        }
+        CHECK_OK(cuMemUnmap(DEVICE_ADDRESS(run + 2 * PAGE), 2 * PAGE));
+        ON_PEER(peer, wait_until_unmapped, &message);
+        ON_PEER(peer, close_it, &message);
+        vmm_map(run, PAGE, SHAREABLE);
+        CHECK_OK(describe(callers[i], run).code);
+        peer_finish(peer);
+    }
+}
+
+/* Gives two pages, each in a reservation of its own. Only the first has memory. */
+static char *reserve_in_two_steps(void)
+{
+    CUdeviceptr first, second;
+    /* This keeps the range apart from the last one. */
+    vmm_reserve(PAGE);
+    CHECK_OK(cuMemAddressReserve(&first, PAGE, 0, 0, 0));
+    CHECK_OK(cuMemAddressReserve(&second, PAGE, 0, first + PAGE, 0));
+    if (second != first + PAGE) {
+        skip("the driver did not take the address hint");
+    }
+    vmm_map((char *)first, PAGE, SHAREABLE);
+    return (char *)first;
+}
+
+CASE(a_buffer_may_span_reservations_that_were_placed_together)
+{
+    static const enum caller callers[] = {OPEN_MPI, LIBFABRIC, MPICH_4_0};
+    struct peer peer = peer_start(NULL);
+    use_device(0);
+    for (size_t i = 0; i < 2 * COUNT(callers); i++) {
+        enum caller caller = callers[i / 2];
+        bool was_sent_before = i % 2;
+        doing("caller %d, sent before: %d", caller, was_sent_before);
+        char *range = reserve_in_two_steps();
+        if (was_sent_before) {
+            struct message first = message_new(caller, range, PAGE, 1);
+            ON_PEER(peer, open_and_read, &first);
+        }
+        vmm_map(range + PAGE, PAGE, SHAREABLE);
+        if (was_sent_before && caller != MPICH_4_0) {
+            check_refused(caller, range + MIB);
+            continue;
+        }
+        struct message across = message_new(caller, range + MIB, PAGE, 2);
+        ON_PEER(peer, open_and_read, &across);
+    }
+    peer_finish(peer);
+}
+
+CASE(a_message_from_a_large_arena_takes_the_mpis_other_way, .needs = SIMULATOR)
+{
+    enum { SEGMENTS = 500 };
+    use_device(0);
+    char *middle = buffer_new(VMM, SEGMENTS * PAGE).ptr + SEGMENTS / 2 * PAGE;
+    for (size_t i = 0; i < COUNT(staging); i++) {
+        uint64_t before = SIM(calls)(NULL);
+        check_refused(staging[i], middle);
+        CHECK(SIM(calls)(NULL) - before < SEGMENTS / 10);
+    }
+    CHECK_OK(describe(MPICH_4_0, middle).code);
+}

@@ -1,0 +1,85 @@
+//! What the job's launcher says about the ranks on this node.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::os::fd::BorrowedFd;
+use std::sync::OnceLock;
+
+/// The variables with the local rank and the number of local ranks: Open MPI's, Hydra's and PALS's.
+/// They come before Slurm's, which under one of them describe the launcher's own daemons.
+const LOCAL_RANKS: [(&str, &str); 3] = [
+    ("OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    ("MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+    ("PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE"),
+];
+/// Together these tell one job from the others on the node.
+const JOB_NAMES: [&str; 6] = [
+    "PMIX_NAMESPACE",
+    "OMPI_MCA_ess_base_jobid",
+    "PMI_PORT",
+    "PALS_APID",
+    "SLURM_JOB_ID",
+    "SLURM_STEP_ID",
+];
+
+/// This process's place among the job's ranks on this node.
+#[derive(Debug, Clone, Copy)]
+pub struct Placement {
+    /// All ranks of the job on this node have the same value.
+    pub job: u64,
+    pub rank: usize,
+    pub ranks: usize,
+}
+
+/// Gives `None` without a launcher, or under one that gpumem does not know.
+pub fn placement() -> Option<Placement> {
+    static PLACEMENT: OnceLock<Option<Placement>> = OnceLock::new();
+    *PLACEMENT.get_or_init(|| {
+        let read = |&(rank, ranks): &(&str, &str)| number(rank).zip(number(ranks));
+        let (rank, ranks) = LOCAL_RANKS.iter().find_map(read).or_else(slurm_ranks)?;
+        let mut job = DefaultHasher::new();
+        (JOB_NAMES.map(std::env::var_os), hydra_proxy()).hash(&mut job);
+        let job = job.finish();
+        Some(Placement { job, rank, ranks })
+    })
+}
+
+fn number(name: &str) -> Option<usize> {
+    std::env::var(name).ok()?.trim().parse().ok()
+}
+
+/// Hydra names no job, but one proxy process holds the other end of each local rank's socket.
+fn hydra_proxy() -> Option<i32> {
+    let fd = i32::try_from(number("PMI_FD")?).ok()?;
+    // SAFETY: the descriptor is only asked for its peer, which fails if it is closed or no socket.
+    let peer = rustix::net::sockopt::socket_peercred(unsafe { BorrowedFd::borrow_raw(fd) });
+    Some(peer.ok()?.pid.as_raw_nonzero().get())
+}
+
+fn slurm_ranks() -> Option<(usize, usize)> {
+    let list = std::env::var("SLURM_STEP_TASKS_PER_NODE").ok()?;
+    number("SLURM_LOCALID").zip(tasks_on_node(&list, number("SLURM_NODEID")?))
+}
+
+/// Reads a list such as `4(x2),3`, in which two nodes have four tasks and the third has three.
+fn tasks_on_node(list: &str, mut node: usize) -> Option<usize> {
+    for item in list.split(',') {
+        let (tasks, nodes) = item.split_once("(x").unwrap_or((item, "1"));
+        match node.checked_sub(nodes.trim_end_matches(')').parse().ok()?) {
+            Some(later) => node = later,
+            None => return tasks.parse().ok(),
+        }
+    }
+    None
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn slurms_list_gives_each_nodes_tasks() {
+        let tasks = [0, 1, 2, 3].map(|node| tasks_on_node("4(x2),3", node));
+        assert_eq!(tasks, [Some(4), Some(4), Some(3), None]);
+        assert_eq!(tasks_on_node("four", 0), None);
+    }
+}

@@ -1,0 +1,136 @@
+//! Finds out from the stack on whose behalf the driver was called.
+//!
+//! The answer is a row of the table in `gpumem-callers`. The walk reads only the frames that it needs,
+//! and each library is recognised once. An MPI that is linked into the program counts as the program.
+
+mod recognise;
+
+use std::ffi::{CStr, c_void};
+use std::ops::ControlFlow::{self, Break, Continue};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+pub use gpumem_callers::{Caller, Family, Handles, Opens, UNKNOWN};
+pub use recognise::at;
+
+use crate::base::libraries::Listing;
+use crate::base::loaded::file_name;
+use crate::base::sync::{Map, Mutex, Rank};
+use crate::base::unwind::{Frame, Unwinder};
+
+/// A library may call through one other, such as a profiler's wrapper.
+const LIBRARIES_TO_ASK: usize = 2;
+const MAX_FRAMES: usize = 64;
+/// UCX's detection reaches the driver through six functions in 1.22, where none is inlined.
+const DETECTION_FRAMES: usize = 8;
+
+/// What is known of the loaded libraries. It is learned anew when one is loaded or unloaded.
+#[derive(Default)]
+struct Known {
+    unwinder: Unwinder,
+    /// The family of each of the unwinder's libraries.
+    families: Vec<Family>,
+    /// The row of each library that has called, by its first address.
+    rows: Map<usize, &'static Caller>,
+    /// Whether each of these calls is in UCX's detection of memory types.
+    is_detection: Map<usize, bool>,
+}
+
+static LISTING: Listing = Listing::new();
+static KNOWN: Mutex<Option<Known>> = Mutex::new(Rank::Caller, None);
+
+fn with_known<T>(work: impl FnOnce(&mut Known) -> T) -> T {
+    let loaded = LISTING.list_if_changed();
+    let mut known = KNOWN.lock();
+    let known = known.get_or_insert_default();
+    if let Some(libraries) = loaded.and_then(|loaded| LISTING.put_into_use(loaded)) {
+        let names = libraries
+            .iter()
+            .map(|it| file_name(it.name.as_os_str().as_bytes()));
+        known.families = names.map(Family::of_file).collect();
+        known.unwinder.set_libraries(libraries);
+        known.rows.clear();
+        known.is_detection.clear();
+    }
+    work(known)
+}
+
+impl Known {
+    /// Shows `visit` the frames beyond gpumem's and CUDA's own, innermost first.
+    fn walk(&mut self, mut visit: impl FnMut(Frame, Family) -> ControlFlow<()>) {
+        let families = &self.families;
+        self.unwinder
+            .walk(MAX_FRAMES, |frame| match families[frame.library] {
+                Family::Relay => Continue(()),
+                family => visit(frame, family),
+            });
+    }
+
+    /// Gives the index of the calling library, or `None` if the stack cannot be read that far.
+    fn calling_library(&mut self) -> Option<usize> {
+        let (mut found, mut asked) = (None, 0);
+        self.walk(|frame, family| {
+            asked += usize::from(found.replace(frame.library) != Some(frame.library));
+            match family == Family::Program && asked < LIBRARIES_TO_ASK {
+                true => Continue(()),
+                false => Break(()),
+            }
+        });
+        found
+    }
+
+    /// Gives the caller's row, or else the first address and the path of a library that is new.
+    fn row(&mut self) -> Result<&'static Caller, (usize, PathBuf)> {
+        let Some(index) = self.calling_library() else {
+            return Ok(&UNKNOWN);
+        };
+        let library = &self.unwinder.libraries[index];
+        let row = self.rows.get(&library.range.start).copied();
+        row.ok_or_else(|| (library.range.start, library.name.clone()))
+    }
+}
+
+/// Gives the row of whoever made the call that is being handled. The caller may hold no lock.
+pub fn identify() -> &'static Caller {
+    with_known(Known::row).unwrap_or_else(|(start, path)| {
+        let row = recognise::library(path.as_os_str().as_bytes());
+        with_known(|known| known.rows.insert(start, row));
+        row
+    })
+}
+
+/// Gives the caller's family alone, which never needs the dynamic loader.
+pub fn family() -> Option<Family> {
+    with_known(|known| known.calling_library().map(|index| known.families[index]))
+}
+
+/// Whether UCX is only finding out what kind of memory an address has.
+pub fn is_ucx_detection() -> bool {
+    let mut calls = Vec::new();
+    with_known(|known| {
+        known.walk(|frame, _| {
+            calls.push(frame.call);
+            match calls.len() < DETECTION_FRAMES {
+                true => Continue(()),
+                false => Break(()),
+            }
+        })
+    });
+    calls.into_iter().any(|call| {
+        with_known(|known| known.is_detection.get(&call).copied()).unwrap_or_else(|| {
+            // `dladdr` takes the loader's lock, so it is called under none of ours.
+            let is_detection = is_in_function(call, c"ucp_memory_detect_slowpath");
+            with_known(|known| known.is_detection.insert(call, is_detection));
+            is_detection
+        })
+    })
+}
+
+fn is_in_function(code: usize, name: &CStr) -> bool {
+    // SAFETY: all-zero is a valid `Dl_info`, and a name in it is a C string of a loaded library.
+    unsafe {
+        let mut info: libc::Dl_info = std::mem::zeroed();
+        libc::dladdr(code as *const c_void, &mut info);
+        !info.dli_sname.is_null() && CStr::from_ptr(info.dli_sname) == name
+    }
+}

@@ -1,0 +1,183 @@
+//! `cuIpcGetMemHandle`: for VMM memory, which the driver refuses, and for an MPI's `cudaMalloc` memory.
+//!
+//! A refusal sends the caller the way that it takes on stock, so it is the answer wherever gpumem
+//! cannot show that a handle stays right and that its receiver can open it.
+
+use std::sync::Once;
+
+use super::sync_memops;
+use crate::alloc::{malloc, pool};
+use crate::base::error::{Error, Result};
+use crate::base::{config, program};
+use crate::caller::{Caller, Family, Handles, Opens};
+use crate::driver::api::cuIpcGetMemHandle;
+use crate::driver::pointer::{self, Attributes, MemoryType};
+use crate::driver::sys::*;
+use crate::driver::{Context, Device, PAGE, devices};
+use crate::interpose::call::Call;
+use crate::interpose::mpich_cache::identify_caller;
+use crate::interpose::track::foreign;
+use crate::ipc::export::{self, Receivers};
+use crate::ipc::{IpcHandle, neighbours, ranks};
+use crate::ops::{query, share};
+use crate::patch::{self, Trust};
+use crate::registry::{self, Entry, Kind, State, imported, vmm};
+
+/// A receiver takes about a millisecond for each segment of a run. With more than this, a first
+/// message would cost far more than its copy through the host.
+const SMALL_RUN_SEGMENTS: usize = 16;
+
+pub fn get(call: &Call<cuIpcGetMemHandle>) -> i32 {
+    let (place, address) = call.arguments;
+    if place.is_null() || !is_answering() || Context::current_device().is_err() {
+        return foreign::export(call);
+    }
+    let answer = match registry::find(address) {
+        Some(buffer) if buffer.kind == Kind::Malloc => of_malloc(&buffer, address),
+        _ => Ok(of_vmm(address).map(IpcHandle::to_bytes)),
+    };
+    match answer {
+        Ok(Some(reserved)) => {
+            // SAFETY: the call is still being handled.
+            unsafe { place.write(CUipcMemHandle { reserved }) };
+            CUDA_SUCCESS
+        }
+        Ok(None) => foreign::export(call),
+        Err(code) => code,
+    }
+}
+
+/// A handle stays right only if gpumem sees every call that could change its memory.
+fn is_answering() -> bool {
+    config::is_sharing() && patch::verify(Trust::SHARING) && devices::count().is_ok()
+}
+
+/// Whether the receiver could open a handle of memory on `device` that stock would not have shared.
+fn can_receive(caller: &Caller, device: Device) -> bool {
+    match caller.handles {
+        // A refusal would fail the message, so a handle can only do better.
+        Handles::AllRuns => true,
+        // Without a job, the receivers are the program's own children, which inherit gpumem.
+        Handles::FirstSegments if !program::has_mpi() || !ranks::are_known() => true,
+        _ => ranks::all_can_map(device),
+    }
+}
+
+/// The handle stays the driver's own. The export lets a peer hear of the free, and lets a cache recycle
+/// the block: the peer's MPI then has an idle mapping of the same memory, with gpumem or without.
+fn of_malloc(buffer: &Entry, address: usize) -> Result<Option<[u8; 64]>, i32> {
+    if buffer.state != State::Live || !program::has_mpi() {
+        return Ok(None);
+    }
+    let given = export::driver_handle_given(&buffer.range);
+    let is_chunk = pool::is_chunk(buffer.range.start);
+    let suits_every_caller =
+        |bytes| !is_chunk && !malloc::is_on() && !IpcHandle::is_gpumems(&bytes);
+    if given.is_some_and(suits_every_caller) {
+        return Ok(given);
+    }
+    let caller = identify_caller();
+    if is_chunk {
+        // UCX tries a first open, and copies through the host if that fails. The others abort.
+        if caller.family != Family::Ucx && !can_receive(caller, buffer.location.device) {
+            return Err(CUDA_ERROR_INVALID_VALUE);
+        }
+        sync_memops::note_handle(caller, address);
+    }
+    match caller.is_known_mpi() {
+        true => Ok(given.or_else(|| unless_failed(export_malloc(buffer, caller)))),
+        false => Ok(None),
+    }
+}
+
+fn export_malloc(buffer: &Entry, caller: &Caller) -> Result<[u8; 64]> {
+    let handle = share::export_buffer(buffer)?;
+    neighbours::let_importers_ask();
+    let receivers = match caller.opens {
+        Opens::ForOneMessage { .. } => Receivers::OpenForEachMessage,
+        _ if ranks::all_run_gpumem() => Receivers::AllRunGpumem,
+        _ => Receivers::Unknown,
+    };
+    export::give_malloc(&handle, receivers)
+}
+
+/// Gives the segment at `address`, if it is this process's own VMM memory on a device.
+fn own_segment(address: usize) -> Option<Attributes> {
+    let found = pointer::attributes(address).ok()??;
+    let is_on_device = found.location.memory == MemoryType::Device && !found.is_on_host;
+    let is_vmm = found.context.is_none() && found.pool.is_none() && found.handle_types != 0;
+    (is_on_device && is_vmm && !imported::contains(address)).then_some(found)
+}
+
+fn of_vmm(address: usize) -> Option<IpcHandle> {
+    let segment = own_segment(address)?;
+    let caller = identify_caller();
+    let buffer = buffer_for(caller.handles, address, &segment)?;
+    if !can_receive(caller, buffer.location.device) {
+        return None;
+    }
+    let handle = unless_failed(share::export_buffer(&buffer))?;
+    sync_memops::note_handle(caller, address);
+    Some(match caller.is_known_mpi() {
+        true => handle.lasting(segment.mapping.start.checked_sub(buffer.range.start)?),
+        false => handle,
+    })
+}
+
+/// Gives the buffer around `segment`, if it is of a kind that the caller gets handles for.
+fn buffer_for(handles: Handles, address: usize, segment: &Attributes) -> Option<Entry> {
+    let recorded = registry::find(address);
+    let is_block = recorded.as_ref().is_some_and(|it| it.kind == Kind::Nccl);
+    // These tests come first, since finding a buffer takes a query for each of its segments.
+    let is_candidate = match handles {
+        Handles::None => false,
+        // UCX shares fabric memory by itself, and between nodes too.
+        Handles::Blocks => is_block && segment.handle_types & CU_MEM_HANDLE_TYPE_FABRIC == 0,
+        Handles::SmallSteadyRuns => is_block || is_small_run(recorded, segment),
+        Handles::AllRuns => true,
+        Handles::FirstSegments => segment.mapping.start == segment.range.start,
+    };
+    if !is_candidate {
+        return None;
+    }
+    let buffer = query::buffer(address).ok()??;
+    let is_right = match handles {
+        // Open MPI would drop the older handle's mapping, even while a message is using it.
+        Handles::SmallSteadyRuns => !export::overlaps_another_given(&buffer.range),
+        // An offset from the reservation's start could lead beyond a gap, where the handle maps nothing.
+        Handles::FirstSegments => {
+            buffer.range.start == segment.range.start
+                && !vmm::has_memory_in(&(buffer.range.end..segment.range.end))
+        }
+        _ => true,
+    };
+    (is_right && matches!(buffer.kind, Kind::Nccl | Kind::Vmm)).then_some(buffer)
+}
+
+fn is_small_run(recorded: Option<Entry>, segment: &Attributes) -> bool {
+    if recorded.is_some_and(|run| run.range.len() <= SMALL_RUN_SEGMENTS * PAGE) {
+        return true;
+    }
+    let run = registry::run_around(segment.clone(), SMALL_RUN_SEGMENTS + 1);
+    run.is_ok_and(|run| run.len() <= SMALL_RUN_SEGMENTS)
+}
+
+/// Whether UCX may be told that it can have a legacy handle for `address`. It aborts if the handle is
+/// then refused, so the export is made here.
+pub fn is_promised_to_ucx(address: usize) -> bool {
+    registry::find(address).is_some_and(|buffer| buffer.kind == Kind::Nccl)
+        && is_answering()
+        && identify_caller().handles == Handles::Blocks
+        && of_vmm(address).is_some()
+}
+
+/// Logs a failure that has a remedy once, since the MPI will meet it again with each message.
+fn unless_failed<T>(outcome: Result<T>) -> Option<T> {
+    static WARNING: Once = Once::new();
+    match &outcome {
+        Ok(_) => {}
+        Err(error @ (Error::Unsupported(_) | Error::StaleHandle)) => log::debug!("{error}"),
+        Err(error) => WARNING.call_once(|| log::warn!("memory is shared as on stock: {error}")),
+    }
+    outcome.ok()
+}

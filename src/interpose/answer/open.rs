@@ -1,0 +1,105 @@
+//! The receiver's side of CUDA's own IPC: `cuIpcOpenMemHandle` and `cuIpcCloseMemHandle`.
+
+use crate::base::error::Error;
+use crate::base::{config, program};
+use crate::driver::api::*;
+use crate::driver::sys::*;
+use crate::driver::{Context, Device};
+use crate::interpose::call::Call;
+use crate::interpose::mpich_cache::identify_caller;
+use crate::interpose::track::{foreign, free};
+use crate::ipc::{IpcHandle, import, ranks};
+use crate::ops::cuda_ipc::{self, Closed};
+use crate::patch::{self, Trust};
+
+type Open = Call<cuIpcOpenMemHandle_v2>;
+type Close = Call<cuIpcCloseMemHandle>;
+
+/// Senders must know before their first message that this rank can receive.
+pub fn initialize(call: &Call<cuInit>) -> i32 {
+    let code = call.forward();
+    if code == CUDA_SUCCESS && config::is_sharing() && patch::trusts(Trust::SHARING) {
+        ranks::join();
+    }
+    code
+}
+
+/// Gives the current context, if gpumem may answer in it.
+fn sharing_context() -> Option<(Context, Device)> {
+    if !config::is_sharing() {
+        return None;
+    }
+    Some((Context::current().ok()??, Context::current_device().ok()?))
+}
+
+pub fn open(call: &Open) -> i32 {
+    open_or(call, foreign::open)
+}
+
+pub fn open_untrusted(call: &Open) -> i32 {
+    open_or(call, Call::forward)
+}
+
+fn open_or(call: &Open, by_driver: fn(&Open) -> i32) -> i32 {
+    let (place, CUipcMemHandle { reserved }, flags) = call.arguments;
+    let is_valid = !place.is_null() && flags <= CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS;
+    let Some((context, device)) = sharing_context().filter(|_| is_valid) else {
+        return by_driver(call);
+    };
+    let opened = match IpcHandle::is_gpumems(&reserved) {
+        true => Some(cuda_ipc::open(&reserved, context, device)),
+        false if flags != 0 && program::has_mpi() && patch::trusts(Trust::SHARING) => {
+            cuda_ipc::open_malloc(&reserved, identify_caller().opens, context, device).map(Ok)
+        }
+        false => None,
+    };
+    match opened {
+        Some(Ok(address)) => {
+            // SAFETY: the call is still being handled.
+            unsafe { place.write(address) };
+            CUDA_SUCCESS
+        }
+        Some(Err(error)) => {
+            log::error!("cuIpcOpenMemHandle: {error}");
+            code_for(&error)
+        }
+        None => {
+            let code = by_driver(call);
+            // SAFETY: a call that succeeds has written its result.
+            if let Some(Some(address)) = (code == CUDA_SUCCESS).then(|| unsafe { place.read() }) {
+                import::note_drivers_open(address, context);
+            }
+            code
+        }
+    }
+}
+
+fn code_for(error: &Error) -> i32 {
+    match error {
+        Error::Driver { code, .. } => *code,
+        Error::OutOfMemory(_) => CUDA_ERROR_OUT_OF_MEMORY,
+        Error::InvalidArgument(_) | Error::StaleHandle => CUDA_ERROR_INVALID_VALUE,
+        _ => CUDA_ERROR_MAP_FAILED,
+    }
+}
+
+pub fn close(call: &Close) -> i32 {
+    close_or(call, free::close_import)
+}
+
+pub fn close_untrusted(call: &Close) -> i32 {
+    close_or(call, Call::forward)
+}
+
+fn close_or(call: &Close, by_driver: fn(&Close) -> i32) -> i32 {
+    let Some((context, _)) = sharing_context() else {
+        return by_driver(call);
+    };
+    match cuda_ipc::close(call.arguments.0, context, || {
+        identify_caller().is_known_mpi()
+    }) {
+        Closed::ByGpumem => CUDA_SUCCESS,
+        Closed::Unmatched => CUDA_ERROR_INVALID_VALUE,
+        Closed::ForDriver => by_driver(call),
+    }
+}

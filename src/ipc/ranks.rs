@@ -1,0 +1,94 @@
+//! Whether the job's other ranks on this node could open a handle of gpumem's.
+//!
+//! An MPI does not say who will receive a handle, so every rank must be able to. Each rank that can
+//! listens on a name made from its job, its number and what it vouches for. A connection to that name
+//! is the proof, and needs no answer, so a busy or stopped rank delays nobody.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Once;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Instant;
+
+use rustix::net::SocketAddrUnix;
+
+use super::protocol::handle::PROTOCOL;
+use super::protocol::socket;
+use super::protocol::table::SharedExportTable;
+use super::service;
+use crate::base::error::{Error, Result};
+use crate::base::launcher::{self, Placement};
+use crate::driver::{Device, devices};
+
+#[derive(Debug, Clone, Copy)]
+enum Fact {
+    RunsGpumem,
+    SeesTheSameDevices,
+}
+
+const FAILED: &str = "cannot listen for the node's other ranks";
+
+fn address(place: Placement, rank: usize, fact: Fact) -> Result<SocketAddrUnix> {
+    let mut uuids = match fact {
+        Fact::RunsGpumem => Vec::new(),
+        Fact::SeesTheSameDevices => devices::all()?.iter().map(|info| info.uuid).collect(),
+    };
+    uuids.sort_unstable();
+    let (user, mut name) = (rustix::process::geteuid().as_raw(), DefaultHasher::new());
+    (user, PROTOCOL, place.job, rank, uuids).hash(&mut name);
+    socket::address_of(name.finish()).map_err(Error::system(FAILED))
+}
+
+/// Tells the other ranks that this one opens gpumem's handles. CUDA must be initialised.
+pub fn join() {
+    static JOINED: Once = Once::new();
+    let Some(place) = launcher::placement().filter(|place| place.ranks > 1) else {
+        return;
+    };
+    let listen = |fact| {
+        SharedExportTable::check_file_limit()?;
+        let listener = socket::listen(&address(place, place.rank, fact)?);
+        service::start()?.add_listener(listener.map_err(Error::system(FAILED))?)
+    };
+    JOINED.call_once(|| {
+        let facts = [Fact::RunsGpumem, Fact::SeesTheSameDevices];
+        if let Err(error) = facts.into_iter().try_for_each(listen) {
+            log::info!("the MPI will share memory as stock does: {error}");
+        }
+    });
+}
+
+/// A "yes" is for good. After a "no" the next call asks again, since a rank may start CUDA late.
+fn holds_for_all(fact: Fact) -> bool {
+    /// For each fact, the ranks below this number have vouched for it.
+    static CONFIRMED: [AtomicUsize; 2] = [const { AtomicUsize::new(0) }; 2];
+    let Some(place) = launcher::placement() else {
+        return false;
+    };
+    let confirmed = &CONFIRMED[fact as usize];
+    for rank in confirmed.load(Relaxed)..place.ranks {
+        let is_listening = |address| socket::connect(&address, Instant::now()).is_ok();
+        if rank != place.rank && !address(place, rank, fact).is_ok_and(is_listening) {
+            log::debug!("local rank {rank} does not vouch for {fact:?}");
+            return false;
+        }
+        confirmed.fetch_max(rank + 1, Relaxed);
+    }
+    true
+}
+
+/// Whether a launcher has said how many ranks there are. If not, nothing holds for all of them.
+pub fn are_known() -> bool {
+    launcher::placement().is_some()
+}
+
+/// Whether every rank runs this version of gpumem, and can be reached.
+pub fn all_run_gpumem() -> bool {
+    holds_for_all(Fact::RunsGpumem)
+}
+
+/// Whether every rank can also map memory of `owner`, whichever device it uses.
+pub fn all_can_map(owner: Device) -> bool {
+    let reaches_owner = |device: Device| device == owner || device.can_access(owner) == Ok(true);
+    holds_for_all(Fact::SeesTheSameDevices)
+        && devices::each().is_ok_and(|mut all| all.all(reaches_owner))
+}
