@@ -134,7 +134,6 @@ fn memory_released_during_its_first_map_is_let_go() {
 #[test]
 fn a_release_is_not_missed_by_an_importer_that_is_awake_already() {
     check(|pair| {
-        // Slot 0 of generation 0 is what an unwritten line of the log reads as.
         let handle = pair.export(BUFFER);
         pair.export(OTHER_BUFFER);
         assert!(pair.maps_first(&handle, Terms::COUNTED));

@@ -63,7 +63,7 @@ pub struct Service {
     /// A message here makes the thread take up the new endpoints.
     waker: PrivateFd,
     new_endpoints: Mutex<Vec<Endpoint>>,
-    handlers: [OnceLock<Handler>; 7],
+    handlers: [OnceLock<Handler>; 6],
 }
 
 static SERVICE: OnceLock<Service> = OnceLock::new();

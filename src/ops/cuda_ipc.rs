@@ -1,4 +1,4 @@
-//! CUDA's own opens and closes, on the mapping cache and its ledger.
+//! Sharing through CUDA's own IPC calls, on gpumem's exports, its mapping cache and its ledger.
 
 use std::time::Instant;
 
@@ -6,12 +6,26 @@ use super::share;
 use crate::alloc::cache::LARGEST_SMALL;
 use crate::base::config::settings;
 use crate::base::error::{Error, Result};
-use crate::caller::Opens;
+use crate::caller::{Caller, Opens};
 use crate::driver::sys::CUDA_ERROR_INVALID_CONTEXT;
 use crate::driver::{Context, Device};
+use crate::ipc::export::{self, Receivers};
 use crate::ipc::import::{self, Holder, Terms, Until};
-use crate::ipc::{IpcHandle, export, neighbours, ranks};
+use crate::ipc::{IpcHandle, neighbours, ranks};
 use crate::order::{captures, contexts};
+use crate::registry::Entry;
+
+/// Gives a known MPI the driver's handle, by which an importer with gpumem can now find this process.
+pub fn export_malloc(buffer: &Entry, caller: &Caller) -> Result<[u8; 64]> {
+    let handle = share::export_buffer(buffer)?;
+    neighbours::let_importers_ask();
+    let receivers = match caller.opens {
+        Opens::ForOneMessage { .. } => Receivers::OpenForEachMessage,
+        _ if ranks::all_run_gpumem() => Receivers::AllRunGpumem,
+        _ => Receivers::Unknown,
+    };
+    export::give_malloc(&handle, receivers)
+}
 
 /// Opens a handle of gpumem's. Only a known MPI is given a lasting one.
 pub fn open(bytes: &[u8; 64], context: Context, device: Device) -> Result<usize> {

@@ -9,7 +9,7 @@ use super::sync_memops;
 use crate::alloc::{malloc, pool};
 use crate::base::error::{Error, Result};
 use crate::base::{config, program};
-use crate::caller::{Caller, Family, Handles, Opens};
+use crate::caller::{Caller, Family, Handles};
 use crate::driver::api::cuIpcGetMemHandle;
 use crate::driver::pointer::{self, Attributes, MemoryType};
 use crate::driver::sys::*;
@@ -17,9 +17,8 @@ use crate::driver::{Context, Device, PAGE, devices};
 use crate::interpose::call::Call;
 use crate::interpose::mpich_cache::identify_caller;
 use crate::interpose::track::foreign;
-use crate::ipc::export::{self, Receivers};
-use crate::ipc::{IpcHandle, neighbours, ranks};
-use crate::ops::{query, share};
+use crate::ipc::{IpcHandle, export, ranks};
+use crate::ops::{cuda_ipc, query, share};
 use crate::patch::{self, Trust};
 use crate::registry::{self, Entry, Kind, State, imported, vmm};
 
@@ -85,20 +84,9 @@ fn of_malloc(buffer: &Entry, address: usize) -> Result<Option<[u8; 64]>, i32> {
         sync_memops::note_handle(caller, address);
     }
     match caller.is_known_mpi() {
-        true => Ok(given.or_else(|| unless_failed(export_malloc(buffer, caller)))),
+        true => Ok(given.or_else(|| unless_failed(cuda_ipc::export_malloc(buffer, caller)))),
         false => Ok(None),
     }
-}
-
-fn export_malloc(buffer: &Entry, caller: &Caller) -> Result<[u8; 64]> {
-    let handle = share::export_buffer(buffer)?;
-    neighbours::let_importers_ask();
-    let receivers = match caller.opens {
-        Opens::ForOneMessage { .. } => Receivers::OpenForEachMessage,
-        _ if ranks::all_run_gpumem() => Receivers::AllRunGpumem,
-        _ => Receivers::Unknown,
-    };
-    export::give_malloc(&handle, receivers)
 }
 
 /// Gives the segment at `address`, if it is this process's own VMM memory on a device.

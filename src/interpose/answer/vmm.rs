@@ -10,7 +10,7 @@ use crate::driver::vmm::Physical;
 use crate::interpose::call::Call;
 use crate::interpose::track;
 use crate::registry::handles::{self, Origin};
-use crate::registry::vmm;
+use crate::registry::{self, vmm};
 
 pub fn create(call: &Call<cuMemCreate>) -> i32 {
     let (place, size, properties, flags) = call.arguments;
@@ -65,41 +65,32 @@ pub fn get_properties(call: &Call<cuMemGetAllocationPropertiesFromHandle>) -> i3
 }
 
 /// The driver binds only shareable memory to a multicast group that other processes can have.
-fn is_shared_group(group: u64) -> bool {
-    handles::origin_of(group) == Some(Origin::Imported) || Physical::is_exportable(group)
-}
-
 fn bind(is_type_added: bool, group: u64, forward: impl FnOnce() -> i32) -> i32 {
-    match is_type_added && is_shared_group(group) {
+    let is_imported = || handles::origin_of(group) == Some(Origin::Imported);
+    match is_type_added && (is_imported() || Physical::is_exportable(group)) {
         true => CUDA_ERROR_INVALID_VALUE,
         false => forward(),
     }
 }
 
 pub fn bind_address(call: &Call<cuMulticastBindAddr>) -> i32 {
-    let (group, _, address, ..) = call.arguments;
-    bind(vmm::has_added_type(address), group, || {
-        track::vmm::bind_multicast(call)
-    })
+    let (group, _, address, size, _) = call.arguments;
+    registry::mark_exposed(address..address.saturating_add(size));
+    bind(vmm::has_added_type(address), group, || call.forward())
 }
 
 pub fn bind_address_on_device(call: &Call<cuMulticastBindAddr_v2>) -> i32 {
     let (group, _, _, address, ..) = call.arguments;
-    bind(vmm::has_added_type(address), group, || {
-        track::vmm::bind_on_device(call)
-    })
+    let forward = || track::vmm::bind_on_device(call);
+    bind(vmm::has_added_type(address), group, forward)
 }
 
 pub fn bind_handle(call: &Call<cuMulticastBindMem>) -> i32 {
-    let (group, _, handle, ..) = call.arguments;
-    bind(has_added_type(handle), group, || {
-        track::vmm::bind_handles(call)
-    })
+    let forward = || track::vmm::bind_handles(call);
+    bind(has_added_type(call.arguments.2), call.arguments.0, forward)
 }
 
 pub fn bind_handle_on_device(call: &Call<cuMulticastBindMem_v2>) -> i32 {
-    let (group, _, _, handle, ..) = call.arguments;
-    bind(has_added_type(handle), group, || {
-        track::vmm::bind_handles(call)
-    })
+    let forward = || track::vmm::bind_handles(call);
+    bind(has_added_type(call.arguments.3), call.arguments.0, forward)
 }

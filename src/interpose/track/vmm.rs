@@ -87,13 +87,6 @@ pub fn set_access(call: &Call<cuMemSetAccess>) -> i32 {
 }
 
 /// A bind lets other GPUs write to the memory.
-pub fn bind_multicast(call: &Call<cuMulticastBindAddr>) -> i32 {
-    let (.., address, size, _) = call.arguments;
-    registry::mark_exposed(range_of(address, size));
-    call.forward()
-}
-
-/// As [`bind_multicast`], for the binds that name a device.
 pub fn bind_on_device<Group: Copy>(call: &Call<(Group, Device, usize, usize, usize, u64)>) -> i32 {
     let (.., address, size, _) = call.arguments;
     registry::mark_exposed(range_of(address, size));

@@ -1,16 +1,16 @@
 //! The exporter's answers to its importers. They run on the service thread.
 
+use std::ops::Range;
 use std::sync::{Arc, Once};
 
-use super::exports::{Export, Exports};
-use super::source::Source;
+use super::exports::Exports;
+use super::source::{Segment, Source};
 use super::state;
 use crate::base::error::{Error, Result};
 use crate::base::process::{self, PrivateFd};
 use crate::driver::sharing::Pool;
 use crate::driver::stream::RelaxedCapture;
-use crate::ipc::protocol::description::Description;
-use crate::ipc::protocol::handle::not_issued;
+use crate::ipc::protocol::handle::{ExportId, not_issued};
 use crate::ipc::protocol::messages::{Fetched, Operation, Reply, Request};
 use crate::ipc::protocol::socket;
 use crate::ipc::service::{self, Connection, Service, Then};
@@ -20,7 +20,6 @@ pub fn register(service: &Service) {
     service.answer(Operation::Describe, describe);
     service.answer(Operation::Fetch, fetch);
     service.answer(Operation::DescribeRemnant, describe_remnant);
-    service.answer(Operation::FetchRemnant, fetch_remnant);
 }
 
 /// The lock keeps a free from overtaking the answer.
@@ -68,83 +67,61 @@ fn describe(request: &Request, client: &Arc<PrivateFd>) -> Result<Then> {
     Ok(reply(client, &description, None))
 }
 
-fn fetch(request: &Request, client: &Arc<PrivateFd>) -> Result<Then> {
-    let (fetched, fd) = with_exports(|exports| {
-        let export = exports.check(&request.handle)?;
-        let address = export.range.start.saturating_add(request.offset as usize);
-        match export.range.contains(&address) {
-            true => memory_at(exports, export, address),
-            false => Err(not_issued()),
-        }
-    })?;
-    Ok(reply(client, &fetched, fd))
-}
-
-fn remnant(exports: &Exports, request: &Request) -> Result<Description> {
-    exports.given.run(&request.handle).ok_or(Error::StaleHandle)
-}
-
 fn describe_remnant(request: &Request, client: &Arc<PrivateFd>) -> Result<Then> {
-    let description = with_exports(|exports| remnant(exports, request))?;
-    Ok(reply(client, &description, None))
+    let run = with_exports(|exports| exports.given.run(&request.handle).ok_or(Error::StaleHandle))?;
+    Ok(reply(client, &run, None))
 }
 
-fn fetch_remnant(request: &Request, client: &Arc<PrivateFd>) -> Result<Then> {
+fn fetch(request: &Request, client: &Arc<PrivateFd>) -> Result<Then> {
+    let address_in = |buffer: &Range<usize>| {
+        let address = buffer.start.saturating_add(request.offset as usize);
+        buffer
+            .contains(&address)
+            .then_some(address)
+            .ok_or_else(not_issued)
+    };
     let (fetched, fd) = with_exports(|exports| {
-        let run = remnant(exports, request)?.range();
-        let address = run.start.saturating_add(request.offset as usize);
-        if !run.contains(&address) {
-            return Err(not_issued());
+        if let Some(run) = exports.given.run(&request.handle).map(|run| run.range()) {
+            return segment_or_hole(exports, address_in(&run)?..run.end);
         }
-        let hole_to = |end: usize| Ok((Fetched::hole(end.min(run.end) - address), None));
-        let Some(next) = exports.first_segment_from(address..run.end) else {
-            return hole_to(run.end);
-        };
-        let range = &next.segment.range;
-        if range.start > address {
-            return hole_to(range.start);
-        }
-        match (range.end <= run.end).then(|| next.segment.export()) {
-            None | Some(Err(Error::StaleHandle)) => hole_to(range.end),
-            Some(exported) => exported.map(|(driver_handle, fd)| {
-                let (id, size) = (next.id, range.len() as u64);
-                let fetched = Fetched {
-                    id,
-                    size,
-                    driver_handle,
-                };
-                (fetched, fd)
-            }),
+        let export = exports.check(&request.handle)?;
+        let (id, address) = (export.handle.id, address_in(&export.range)?);
+        match &export.source {
+            Source::Pool(pool) => {
+                let fd = PrivateFd::new(pool.export()?);
+                let name = Pool::export_pointer(export.range.start)?;
+                Ok((Fetched::new(id, export.range.len(), name), Some(fd)))
+            }
+            Source::Block(segments) => {
+                let found = segments.iter().find(|it| it.range.contains(&address));
+                segment(id, found.ok_or_else(not_issued)?)
+            }
+            Source::Malloc(_) | Source::Run(_) => Err(not_issued()),
         }
     })?;
     Ok(reply(client, &fetched, fd))
 }
 
-fn memory_at(
-    exports: &Exports,
-    export: &Export,
-    address: usize,
-) -> Result<(Fetched, Option<PrivateFd>)> {
-    let fetched = |id, size: usize, driver_handle| Fetched {
-        id,
-        size: size as u64,
-        driver_handle,
-    };
-    let found = match &export.source {
-        Source::Malloc(_) => None,
-        Source::Pool(pool) => {
-            let fd = PrivateFd::new(pool.export()?);
-            let name = Pool::export_pointer(export.range.start)?;
-            let whole = fetched(export.handle.id, export.range.len(), name);
-            return Ok((whole, Some(fd)));
-        }
-        Source::Block(segments) => segments
-            .get(segments.partition_point(|segment| segment.range.end <= address))
-            .map(|segment| (export.handle.id, segment)),
-        Source::Run(_) => { exports.segments_in(&(address..address + 1)).next() }
-            .map(|exported| (exported.id, &exported.segment)),
-    };
-    let (id, segment) = found.ok_or_else(not_issued)?;
+fn segment(id: ExportId, segment: &Segment) -> Result<(Fetched, Option<PrivateFd>)> {
     let (fabric_handle, fd) = segment.export()?;
-    Ok((fetched(id, segment.range.len(), fabric_handle), fd))
+    Ok((Fetched::new(id, segment.range.len(), fabric_handle), fd))
+}
+
+/// Gives what a run has at the start of `rest`, which reaches to the run's end.
+fn segment_or_hole(exports: &Exports, rest: Range<usize>) -> Result<(Fetched, Option<PrivateFd>)> {
+    let hole_to = |end: usize| {
+        let size = end.min(rest.end) - rest.start;
+        Ok((Fetched::new(Fetched::HOLE, size, [0; 64]), None))
+    };
+    let Some(next) = exports.first_segment_from(rest.clone()) else {
+        return hole_to(rest.end);
+    };
+    let range = &next.segment.range;
+    if range.start > rest.start {
+        return hole_to(range.start);
+    }
+    match (range.end <= rest.end).then(|| segment(next.id, &next.segment)) {
+        None | Some(Err(Error::StaleHandle)) => hole_to(range.end),
+        Some(found) => found,
+    }
 }

@@ -83,9 +83,9 @@ impl Slots {
         }
     }
 
-    fn importers_of(&self, slot: u32) -> impl Iterator<Item = (usize, &Importer)> {
+    fn importers_of(&self, slot: u32) -> impl Iterator<Item = &Importer> {
         let all = self.importers.iter();
-        all.filter(move |(number, _)| self.table.has_importer(slot, *number))
+        all.filter_map(move |(number, it)| self.table.has_importer(slot, number).then_some(it))
     }
 
     fn is_mapped(&self, slot: u32) -> bool {
@@ -97,11 +97,9 @@ impl Slots {
     pub fn release(&mut self, id: ExportId, device: Device, range: Range<usize>) -> PeerMappings {
         let (peer_use, slot) = (self.table.release(id), id.slot);
         let mut is_mapped = false;
-        for (number, importer) in self.importers_of(slot) {
+        for importer in self.importers_of(slot) {
             is_mapped = true;
-            if !self.table.is_polling(number) {
-                let _ = socket::send(&importer.socket, &Notice::RELEASED, None);
-            }
+            let _ = socket::send(&importer.socket, &Notice::RELEASED, None);
         }
         if !is_mapped {
             self.taken.remove(slot as usize);
@@ -166,7 +164,6 @@ impl Slots {
 
     pub fn remove_importer(&mut self, number: usize) {
         self.importers.remove(number);
-        self.table.set_polling(number, false);
         for (slot, ()) in &self.taken {
             self.table.remove_importer(slot as u32, number);
         }

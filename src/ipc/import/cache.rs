@@ -7,7 +7,6 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::close_queue::{CloseQueue, Ended};
 use super::exporter::Exporter;
 use super::ledger::{Holder, Lease, Ledger, Terms, Until};
 use super::mapping::{CheckedBy, Key, Mapping, Refusal};
@@ -49,9 +48,8 @@ impl Amount {
 
 struct Subscription {
     exporter: Arc<Exporter>,
-    /// We have read the table's log of releases up to here.
-    cursor: u64,
-    devices: Vec<Device>,
+    /// The exporter had made this many releases when its slots were last read.
+    releases: u64,
 }
 
 pub struct MappingCache {
@@ -64,7 +62,7 @@ pub struct MappingCache {
     subscriptions: Map<u64, Subscription>,
     unmaps: u64,
     pub ledger: Ledger,
-    pub to_close: CloseQueue,
+    pub to_close: Vec<ImportedMemory>,
     pub idle: Amount,
     pub idle_limit: Amount,
     pub hits: u64,
@@ -81,7 +79,7 @@ impl MappingCache {
             subscriptions: new_map(),
             unmaps: 0,
             ledger: Ledger::new(),
-            to_close: CloseQueue::new(),
+            to_close: Vec::new(),
             idle: Amount::NONE,
             idle_limit: Amount::NONE,
             hits: 0,
@@ -99,9 +97,8 @@ impl MappingCache {
 
     pub fn add_exporter(&mut self, exporter: Arc<Exporter>) {
         let subscription = Subscription {
-            cursor: exporter.table.release_count(),
+            releases: exporter.table.release_count(),
             exporter,
-            devices: Vec::new(),
         };
         self.subscriptions
             .insert(subscription.exporter.id, subscription);
@@ -209,7 +206,7 @@ impl MappingCache {
         memory: ImportedMemory,
     ) -> Result<Range<usize>, Refusal> {
         let key = Key::of(handle, device);
-        let Some(subscription) = self.subscriptions.get_mut(&key.exporter) else {
+        let Some(subscription) = self.subscriptions.get(&key.exporter) else {
             self.to_close.push(memory);
             return Err(Refusal::ExporterExited);
         };
@@ -217,9 +214,6 @@ impl MappingCache {
             // Another thread was first.
             self.to_close.push(memory);
             return self.acquire(handle, device, terms, CheckedBy::Exporter);
-        }
-        if !subscription.devices.contains(&device) {
-            subscription.devices.push(device);
         }
         let mapping = Mapping {
             key,
@@ -384,28 +378,20 @@ impl MappingCache {
         let table = &subscription.exporter.table;
         let is_alive = table.is_exporter_alive();
         let has_opens = subscription.exporter.opens.load(Relaxed) > 0;
-        let ended: Vec<Key> = match table.releases_since(&mut subscription.cursor) {
-            Some(released) if is_alive => {
-                let keys = |id| {
-                    let devices = subscription.devices.iter();
-                    devices.map(move |&device| Key {
-                        exporter,
-                        id,
-                        device,
-                    })
-                };
-                released.into_iter().flat_map(keys).collect()
-            }
-            _ => {
-                let is_over = |(key, index): &(&Key, &usize)| {
-                    let is_wanted = is_alive || (has_opens && self.all[**index].memory.is_held);
-                    key.exporter == exporter && (!is_wanted || table.is_released(key.id))
-                };
-                let over = self.by_key.iter().filter(is_over);
-                over.map(|(&key, _)| key).collect()
-            }
-        };
-        ended.into_iter().for_each(|key| self.end(key));
+        let releases = table.release_count();
+        if std::mem::replace(&mut subscription.releases, releases) != releases || !is_alive {
+            let is_over = |(key, index): &(&Key, &usize)| {
+                let is_wanted = || is_alive || (has_opens && self.all[**index].memory.is_held);
+                key.exporter == exporter && (!is_wanted() || table.is_released(key.id))
+            };
+            let over: Vec<Key> = self
+                .by_key
+                .iter()
+                .filter(is_over)
+                .map(|(&key, _)| key)
+                .collect();
+            over.into_iter().for_each(|key| self.end(key));
+        }
         // Nothing is left to poll for once only this record refers to the exporter.
         let is_over = |exporter: &Arc<Exporter>| match is_alive {
             true => !exporter.is_subscribed() && Arc::strong_count(exporter) == 1,
@@ -433,19 +419,32 @@ impl MappingCache {
         exporters.into_iter().for_each(|id| self.catch_up(id));
     }
 
-    /// Tells the exporters whether we read their logs without notices, and reads them.
-    pub fn set_polling(&mut self, is_polling: bool) {
-        let all = self.subscriptions.values();
-        all.for_each(|subscription| subscription.exporter.set_polling(is_polling));
-        self.catch_up_with_all();
+    /// Takes out the mappings that have gone with their context, in use or not.
+    pub fn take_vanished(
+        &mut self,
+        is_gone: impl Fn(&ImportedMemory) -> bool,
+    ) -> Vec<ImportedMemory> {
+        self.remove_where(|mapping| is_gone(&mapping.memory));
+        self.take_ended(usize::MAX, is_gone)
     }
 
-    /// Takes out the mappings that have gone with their context, in use or not.
-    pub fn take_vanished(&mut self, is_gone: impl Fn(&ImportedMemory) -> bool) -> Vec<Ended> {
-        self.remove_where(|mapping| is_gone(&mapping.memory));
-        let mut taken = self.to_close.take_malloc(usize::MAX, &is_gone);
-        taken.append(&mut self.to_close.take_others(&is_gone));
-        taken
+    /// Takes out at most `limit` of the chosen mappings that wait to be closed, oldest first.
+    pub fn take_ended(
+        &mut self,
+        limit: usize,
+        chosen: impl Fn(&ImportedMemory) -> bool,
+    ) -> Vec<ImportedMemory> {
+        self.to_close
+            .extract_if(.., |it| chosen(it))
+            .take(limit)
+            .collect()
+    }
+
+    /// Whether more `cudaMalloc` memory waits to be closed than may stay idle.
+    #[inline]
+    pub fn is_behind(&self) -> bool {
+        let waiting = self.to_close.iter().filter(|memory| memory.is_malloc());
+        waiting.map(|memory| memory.range.len()).sum::<usize>() > self.idle_limit.bytes
     }
 
     pub fn memory_of(&self, handle: &IpcHandle, device: Device) -> Option<&ImportedMemory> {

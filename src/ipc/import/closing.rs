@@ -7,7 +7,6 @@ use std::sync::atomic::{AtomicBool, Ordering::*};
 use std::time::{Duration, Instant};
 
 use super::cache::CACHE;
-use super::close_queue::Ended;
 use super::memory::ImportedMemory;
 use super::mirror;
 use crate::base::process::PrivateFd;
@@ -15,11 +14,10 @@ use crate::base::sync::{Mutex, Rank};
 use crate::base::worker::{Idle, Next, Worker};
 use crate::order::{contexts, launches};
 
-/// An ended `cudaMalloc` mapping waits this long, so that one idle check serves several, and this is
-/// also the time between checks.
-const MALLOC_DELAY: Duration = Duration::from_millis(5);
+/// While a `cudaMalloc` mapping waits for an idle GPU, this is the time between two looks.
+const BUSY_PAUSE: Duration = Duration::from_millis(5);
 /// When memory is short, launches are held back this long for the context's work to run out.
-pub const DRAIN_TIME: Duration = Duration::from_millis(30);
+const DRAIN_TIME: Duration = Duration::from_millis(30);
 /// The table of an exporter that can send no notices is read this often.
 const POLL_WITHOUT_NOTICES: Duration = Duration::from_millis(100);
 
@@ -54,35 +52,43 @@ pub fn close_descriptor_later(fd: PrivateFd) {
     }
 }
 
+fn has_malloc_to_close() -> bool {
+    launches::can_hold_back() && CACHE.lock().to_close.iter().any(ImportedMemory::is_malloc)
+}
+
 fn run_once() -> Next {
-    let due = || {
-        let oldest = CACHE.lock().to_close.malloc().first()?.since;
-        launches::can_hold_back().then(|| oldest + MALLOC_DELAY)
-    };
-    CACHE.lock().catch_up_with_all();
-    close_others();
-    if IS_URGENT.swap(false, Relaxed) {
-        close_malloc_when_idle(DRAIN_TIME);
-    } else if due().is_some_and(|due| due <= Instant::now()) {
-        close_malloc_when_idle(Duration::ZERO);
-    }
-    // While this thread comes back soon anyway, exporters can spare their frees the cost of a notice.
-    let waiting = due();
-    CACHE.lock().set_polling(waiting.is_some());
-    close_others();
-    let now = Instant::now();
-    match waiting.or_else(due) {
-        Some(due) if due > now => Next::At(due),
-        Some(_) => Next::At(now + MALLOC_DELAY),
-        None if CACHE.lock().has_lost_subscription() => Next::At(now + POLL_WITHOUT_NOTICES),
-        None => Next::WhenRequested,
+    close_released(IS_URGENT.swap(false, Relaxed));
+    if has_malloc_to_close() {
+        Next::At(Instant::now() + BUSY_PAUSE)
+    } else if CACHE.lock().has_lost_subscription() {
+        Next::At(Instant::now() + POLL_WITHOUT_NOTICES)
+    } else {
+        Next::WhenRequested
     }
 }
 
-fn close(ended: Ended) {
+/// Closes what the exporters have released. If that `is_urgent`, it waits a little for an idle GPU.
+pub fn close_released(is_urgent: bool) {
+    CACHE.lock().catch_up_with_all();
+    close_others();
+    close_malloc_when_idle(if is_urgent {
+        DRAIN_TIME
+    } else {
+        Duration::ZERO
+    });
+}
+
+/// Has the background thread close what the calling thread could not.
+pub fn leave_the_rest() {
+    if !CACHE.lock().to_close.is_empty() {
+        request();
+    }
+}
+
+fn close(memory: ImportedMemory) {
     // A device reset may have gone unseen, or the program may have closed the mapping itself.
-    if ended.memory.has_vanished() == Ok(true) {
-        ended.memory.forget();
+    if memory.has_vanished() == Ok(true) {
+        memory.forget();
     }
 }
 
@@ -99,8 +105,9 @@ pub fn close_others() {
 pub fn close_ended_others() {
     let alive = contexts::keep_alive();
     let _closing = CLOSING_OTHERS.lock();
-    let may_close = |memory: &ImportedMemory| alive.is_some() || memory.context().is_none();
-    let ended = CACHE.lock().to_close.take_others(may_close);
+    let may_close =
+        |it: &ImportedMemory| !it.is_malloc() && (alive.is_some() || it.context().is_none());
+    let ended = CACHE.lock().take_ended(usize::MAX, may_close);
     ended.into_iter().for_each(close);
     mirror::unmap_released_segments();
 }
@@ -108,7 +115,9 @@ pub fn close_ended_others() {
 /// Closes the chosen `cudaMalloc` mappings on a thread of the program, whatever the GPU is doing.
 pub fn close_malloc_waiting(chosen: impl Fn(&ImportedMemory) -> bool) {
     let _alone = MALLOC_IMPORTS.lock();
-    let ended = CACHE.lock().to_close.take_malloc(usize::MAX, chosen);
+    let ended = CACHE
+        .lock()
+        .take_ended(usize::MAX, |it| it.is_malloc() && chosen(it));
     ended.into_iter().for_each(close);
 }
 
@@ -122,7 +131,7 @@ pub fn close_backlog() {
 /// lets go of the program's work after each one, so that no launch waits for more than one close.
 pub fn close_malloc_when_idle(patience: Duration) {
     let (mut deadline, mut held_back) = (Instant::now() + patience, None);
-    while launches::can_hold_back() && !CACHE.lock().to_close.malloc().is_empty() {
+    while has_malloc_to_close() {
         if close_one_if_idle(&mut held_back) {
             (deadline, held_back) = (Instant::now() + patience, None);
         } else if Instant::now() >= deadline {
@@ -141,7 +150,7 @@ fn close_one_if_idle(held_back: &mut Option<launches::HeldBack>) -> bool {
     *held_back = held_back.take().or_else(launches::hold_back);
     let is_idle = held_back.as_ref().is_some_and(|held| held.is_idle(&alive));
     if is_idle {
-        let ended = CACHE.lock().to_close.take_malloc(1, |_| true);
+        let ended = CACHE.lock().take_ended(1, ImportedMemory::is_malloc);
         ended.into_iter().for_each(close);
     }
     is_idle

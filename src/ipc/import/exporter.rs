@@ -69,12 +69,6 @@ impl Exporter {
         self.is_subscribed.store(false, Relaxed);
     }
 
-    pub fn set_polling(&self, is_polling: bool) {
-        if self.is_subscribed() {
-            self.table.set_polling(self.number, is_polling);
-        }
-    }
-
     /// Call this before the last check of the handle.
     pub fn record_import(self: &Arc<Self>, id: ExportId) -> ImportRecord {
         let mut imports = self.imports.lock();

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::cache::{Amount, CACHE};
 use super::closing;
 use super::exporter::{Client, Exporter};
-use super::ledger::{Holder, Lease, Terms};
+use super::ledger::{Holder, Terms};
 use super::memory::ImportedMemory;
 use super::mirror::Import;
 use crate::base::config::settings;
@@ -41,12 +41,9 @@ pub fn open(
 ) -> Result<ImportedMemory> {
     let exporter = subscribe(handle, device)?;
     let mut client = Client::new(handle, Some(&exporter));
-    let (description, fetch) = match part {
-        Part::Whole => (describe(&exporter, &mut client, handle)?, Operation::Fetch),
-        Part::Remnant => (
-            client.ask(Operation::DescribeRemnant, 0)?.0,
-            Operation::FetchRemnant,
-        ),
+    let description = match part {
+        Part::Whole => describe(&exporter, &mut client, handle)?,
+        Part::Remnant => client.ask(Operation::DescribeRemnant, 0)?.0,
     };
     let owner = devices::with_uuid(&handle.device)?;
     let accessors = || -> Result<Vec<Device>> {
@@ -73,20 +70,14 @@ pub fn open(
                 // Segments that the exporter has replaced would be in the way.
                 closing::close_ended_others();
             }
-            // A late unmap at this base could not be told from the unmap of a counted use.
-            let is_wanted_base = |base| {
-                let is_late = |(lease, _): &(Lease, u64)| lease.holder == Holder::Api;
-                terms != Terms::COUNTED || !CACHE.lock().ledger.at(base).iter().any(is_late)
-            };
             let import = Import {
                 exporter: &exporter,
                 client: &mut client,
                 buffer: description.range(),
                 within,
-                fetch,
+                allows_holes: part == Part::Remnant,
                 device,
                 accessors: &accessors()?,
-                is_wanted_base: &is_wanted_base,
                 close: closing::close_descriptor_later,
             };
             import.open().map(ImportedMemory::of_view)

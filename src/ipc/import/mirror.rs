@@ -8,7 +8,7 @@ use std::sync::Arc;
 use slab::Slab;
 
 use super::exporter::{Client, Exporter, ImportRecord};
-use crate::base::error::Result;
+use crate::base::error::{Error, Result};
 use crate::base::process::PrivateFd;
 use crate::base::sync::{Map, Mutex, Rank, new_map};
 use crate::driver::Device;
@@ -17,9 +17,6 @@ use crate::driver::vmm::{self, Mapping, Physical, Reservation};
 use crate::ipc::protocol::description::ReservationId;
 use crate::ipc::protocol::messages::{Fetched, Operation, malformed_reply};
 use crate::registry::{self, imported, overlap};
-
-/// After this many unwanted addresses, any address is taken.
-const MAX_ADDRESSES_TO_TRY: usize = 64;
 
 type MirrorKey = (u64, ReservationId, Device);
 
@@ -69,11 +66,10 @@ pub struct Import<'a, 'b> {
     /// These are the exporter's addresses.
     pub buffer: Range<usize>,
     pub within: Option<ReservationId>,
-    /// This is how a segment is asked for.
-    pub fetch: Operation,
+    /// The holder's message may lie in what is left of a run.
+    pub allows_holes: bool,
     pub device: Device,
     pub accessors: &'a [Device],
-    pub is_wanted_base: &'a dyn Fn(usize) -> bool,
     /// The last close of a descriptor takes as long as all the rest, so the caller decides who does it.
     pub close: fn(PrivateFd),
 }
@@ -123,10 +119,10 @@ impl Import<'_, '_> {
     /// Gives the key too, if the mirror has room for all of the exporter's reservation.
     fn view_in_new_mirror(&self) -> Result<(View, Option<MirrorKey>)> {
         let whole = self.within.map(|within| within.size as usize);
-        let whole = whole.and_then(|size| self.reserve(size, self.offset()).ok());
+        let whole = whole.and_then(|size| Reservation::new(size, 0).ok());
         let (reservation, offset, key) = match whole {
             Some(reservation) => (reservation, self.offset(), self.key()),
-            None => (self.reserve(self.buffer.len(), 0)?, 0, None),
+            None => (Reservation::new(self.buffer.len(), 0)?, 0, None),
         };
         let base = reservation.range().start + offset;
         imported::mark(reservation.range());
@@ -141,18 +137,6 @@ impl Import<'_, '_> {
         Ok((mirrors.add_view(mirror, base, self), key))
     }
 
-    fn reserve(&self, size: usize, offset: usize) -> Result<Reservation> {
-        let mut unwanted = Vec::new();
-        loop {
-            let reservation = Reservation::new(size, 0)?;
-            let base = reservation.range().start + offset;
-            if (self.is_wanted_base)(base) || unwanted.len() == MAX_ADDRESSES_TO_TRY {
-                return Ok(reservation);
-            }
-            unwanted.push(reservation);
-        }
-    }
-
     /// It fetches one segment at a time, so that descriptors do not pile up.
     fn fill(&mut self, view: &View) -> Result<Filled> {
         let mut next = view.range.start;
@@ -162,11 +146,14 @@ impl Import<'_, '_> {
                 return Ok(Filled::Completely);
             }
             let offset = next - view.range.start;
-            let (fetched, fd) = self.client.ask::<Fetched>(self.fetch, offset)?;
+            let (fetched, fd) = self.client.ask::<Fetched>(Operation::Fetch, offset)?;
             let end = next.checked_add(fetched.size as usize);
             let end = end.filter(|&end| next < end && end <= view.range.end);
             let range = next..end.ok_or_else(malformed_reply)?;
-            if fetched.is_hole() && self.fetch == Operation::FetchRemnant {
+            if fetched.id == Fetched::HOLE {
+                if !self.allows_holes {
+                    return Err(Error::StaleHandle);
+                }
                 next = range.end;
                 continue;
             }

@@ -1,7 +1,6 @@
 //! Mapping and unmapping peers' buffers, through the mapping cache.
 
 pub(super) mod cache;
-mod close_queue;
 mod closing;
 pub(super) mod exporter;
 mod first_map;
@@ -139,7 +138,7 @@ fn forget_if_vanished(handle: &IpcHandle, device: Device) -> Result<()> {
 
 fn forget_where(is_gone: impl Fn(&ImportedMemory) -> bool) {
     let gone = CACHE.lock().take_vanished(is_gone);
-    gone.into_iter().for_each(|ended| ended.memory.forget());
+    gone.into_iter().for_each(ImportedMemory::forget);
 }
 
 pub fn context_ended(context: Context) {
@@ -148,11 +147,8 @@ pub fn context_ended(context: Context) {
     let owed = cache.ledger.owed_in(context);
     owed.iter()
         .for_each(|&(address, holder)| _ = cache.unmap(address, holder));
-    let has_ended_some = cache.to_close.len() > 0;
     drop(cache);
-    if has_ended_some {
-        closing::request();
-    }
+    closing::leave_the_rest();
 }
 
 /// Ends one lease of `holder` at `address`.
@@ -165,9 +161,9 @@ pub fn unmap(address: usize, holder: Holder) -> Result<()> {
         return Err(not_mapped(address));
     };
     let has_ended_some = cache.to_close.len() > waiting;
-    let is_behind = cache.to_close.malloc_bytes() > cache.idle_limit.bytes;
+    let is_behind = lease.is_malloc && cache.is_behind();
     drop(cache);
-    if has_ended_some || (is_behind && lease.is_malloc) || holder != Holder::Api {
+    if has_ended_some || is_behind || holder != Holder::Api {
         close_after_unmap(address, lease, has_ended_some);
     }
     Ok(())
@@ -192,10 +188,10 @@ fn close_after_unmap(address: usize, lease: Lease, has_ended_some: bool) {
         return;
     }
     let cache = CACHE.lock();
-    let is_behind = cache.to_close.malloc_bytes() > cache.idle_limit.bytes;
+    let is_behind = cache.is_behind();
     let is_this_one = |memory: &ImportedMemory| memory.range.start == address;
-    let is_overdue = matches!(lease.holder, Holder::Mpi(_))
-        && (cache.to_close.malloc().iter()).any(|ended| is_this_one(&ended.memory));
+    let is_overdue =
+        matches!(lease.holder, Holder::Mpi(_)) && cache.to_close.iter().any(is_this_one);
     drop(cache);
     if is_behind || !launches::can_hold_back() {
         // The background thread does not get its turn, and the exporter would starve.
@@ -209,26 +205,20 @@ fn close_after_unmap(address: usize, lease: Lease, has_ended_some: bool) {
 fn close_what_is_quick() {
     closing::close_ended_others();
     closing::close_malloc_when_idle(Duration::ZERO);
-    if CACHE.lock().to_close.len() > 0 {
-        closing::request();
-    }
+    closing::leave_the_rest();
 }
 
 /// Lets go of released memory now, for an allocation that needs the room. A `cudaMalloc` mapping in
 /// a context that stays busy is left to the background thread.
 pub fn close_released() {
-    CACHE.lock().catch_up_with_all();
-    closing::close_others();
-    closing::close_malloc_when_idle(closing::DRAIN_TIME);
-    if CACHE.lock().to_close.len() > 0 {
-        closing::request();
-    }
+    closing::close_released(true);
+    closing::leave_the_rest();
 }
 
 pub fn trim() {
     CACHE.lock().evict_beyond(Amount::NONE);
     close_released();
-    if CACHE.lock().to_close.len() > 0 && !launches::can_hold_back() {
+    if !launches::can_hold_back() {
         closing::close_malloc_waiting(|_| true);
     }
 }

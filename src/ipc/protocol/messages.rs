@@ -11,7 +11,8 @@ pub enum Operation {
     /// The reply brings the shared table and the importer's number in it. The connection then stays
     /// open for [`Notice`]s.
     Subscribe = 1,
-    /// The reply brings the VMM segment at the request's offset, or the pool.
+    /// The reply brings the VMM segment at the request's offset, or the pool. For a run that has
+    /// lost segments it may be a hole.
     Fetch = 2,
     /// The reply brings the [`Description`], and vouches that the handle is current.
     Describe = 3,
@@ -21,8 +22,6 @@ pub enum Operation {
     Identify = 5,
     /// As [`Self::Describe`], for a run that may have lost segments.
     DescribeRemnant = 6,
-    /// As [`Self::Fetch`], for such a run. The reply may be a hole.
-    FetchRemnant = 7,
 }
 
 #[repr(C)]
@@ -51,7 +50,6 @@ impl Request {
             ReleaseCaches,
             Identify,
             DescribeRemnant,
-            FetchRemnant,
         ];
         all.into_iter().find(|&one| one as u64 == self.operation)
     }
@@ -81,21 +79,19 @@ pub struct Fetched {
 }
 
 impl Fetched {
-    const HOLE: ExportId = ExportId {
+    /// This id stands for addresses that have no memory.
+    pub const HOLE: ExportId = ExportId {
         slot: u32::MAX,
         generation: 0,
     };
 
-    pub fn hole(size: usize) -> Fetched {
+    pub fn new(id: ExportId, size: usize, driver_handle: [u8; 64]) -> Fetched {
+        let size = size as u64;
         Fetched {
-            id: Fetched::HOLE,
-            size: size as u64,
-            ..Fetched::zeroed()
+            id,
+            size,
+            driver_handle,
         }
-    }
-
-    pub fn is_hole(&self) -> bool {
-        self.id == Fetched::HOLE
     }
 }
 
@@ -143,7 +139,7 @@ impl Reply {
     }
 }
 
-/// A notice tells an importer to read the table's log. A full socket drops it, which is harmless
+/// A notice tells an importer to look at its slots in the table. A full socket drops it, which is harmless
 /// because the importer then has one to read already.
 #[repr(transparent)]
 #[derive(Clone, Copy, PartialEq, Eq, Pod, Zeroable)]

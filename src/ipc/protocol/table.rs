@@ -19,7 +19,6 @@ pub const SLOTS: usize = 1 << 20;
 /// An exporter can have this many importers at once.
 pub const MAX_IMPORTERS: usize = 640;
 const INDEX_LENGTH: usize = 1024;
-const LOG_LENGTH: u64 = 4096;
 /// The kernel sets this in a robust mutex's first word when its owner dies.
 const FUTEX_OWNER_DIED: u32 = 0x4000_0000;
 
@@ -30,11 +29,8 @@ struct Layout {
     life: [AtomicU32; 16],
     /// This is nonzero if the exporter can miss frees, so that only it can vouch for a handle.
     misses_frees: AtomicU64,
-    /// An importer sets its word while it reads the log by itself, and so needs no notices.
-    is_polling: [AtomicU32; MAX_IMPORTERS],
+    /// While this count stands still, an importer need not look at its slots.
     releases: AtomicU64,
-    /// The log has the latest releases, by their number.
-    log: [AtomicU64; LOG_LENGTH as usize],
     /// This has masked handles, by a hash of the driver's handle for the same memory.
     index: [[AtomicU64; 8]; INDEX_LENGTH],
     slots: [Slot; SLOTS],
@@ -227,15 +223,13 @@ impl SharedExportTable {
         }
     }
 
-    /// Ends the id, and logs that for the importers. Only one thread at a time may call it.
+    /// Ends the id, and counts that for the importers. Only one thread at a time may call it.
     pub fn release(&self, id: ExportId) -> PeerUse {
         let peer_use = self.revoke(id);
         let next = u64::from(id.generation.wrapping_add(1)) << 32;
         self.slot(id.slot).users.store(next, SeqCst);
-        let layout = self.layout();
-        let number = layout.releases.load(Relaxed);
-        layout.log[(number % LOG_LENGTH) as usize].store(bytemuck::cast(id), SeqCst);
-        layout.releases.store(number.wrapping_add(1), SeqCst);
+        let count = self.release_count().wrapping_add(1);
+        self.layout().releases.store(count, SeqCst);
         peer_use
     }
 
@@ -284,30 +278,8 @@ impl SharedExportTable {
         word.load(SeqCst) & bit != 0
     }
 
-    /// An importer that stops polling must read the log once more.
-    pub fn set_polling(&self, importer: usize, is_polling: bool) {
-        self.layout().is_polling[importer % MAX_IMPORTERS].store(is_polling.into(), SeqCst);
-    }
-
-    pub fn is_polling(&self, importer: usize) -> bool {
-        self.layout().is_polling[importer % MAX_IMPORTERS].load(SeqCst) != 0
-    }
-
     pub fn release_count(&self) -> u64 {
         self.layout().releases.load(SeqCst)
-    }
-
-    /// Gives the releases since `cursor` and moves it on, or `None` if the log no longer has them all.
-    pub fn releases_since(&self, cursor: &mut u64) -> Option<Vec<ExportId>> {
-        let first = std::mem::replace(cursor, self.release_count());
-        let read = |number: u64| {
-            bytemuck::cast(self.layout().log[(number % LOG_LENGTH) as usize].load(SeqCst))
-        };
-        let released = (first..*cursor)
-            .take(LOG_LENGTH as usize)
-            .map(read)
-            .collect();
-        (self.release_count().wrapping_sub(first) < LOG_LENGTH).then_some(released)
     }
 }
 
@@ -334,17 +306,6 @@ mod tests {
         assert_eq!(table.revoke(new), PeerUse::InUse);
         table.remove_user(new);
         assert_eq!(table.revoke(new), PeerUse::Unused);
-    }
-
-    #[test]
-    fn a_reader_that_fell_behind_the_log_is_told() {
-        let (table, _fd) = SharedExportTable::create().unwrap();
-        let (mut cursor, first) = (0, table.id_at(9));
-        table.release(first);
-        assert_eq!(table.releases_since(&mut cursor), Some(vec![first]));
-        (0..LOG_LENGTH).for_each(|_| _ = table.release(table.id_at(9)));
-        assert_eq!(table.releases_since(&mut cursor), None);
-        assert_eq!(table.releases_since(&mut cursor), Some(vec![]));
     }
 
     #[test]
