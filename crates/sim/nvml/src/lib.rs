@@ -126,3 +126,22 @@ extern "C" fn nvmlDeviceGetFieldValues(device: usize, count: u32, fields: Out<[C
 extern "C" fn nvmlDeviceGetNvLinkRemotePciInfo_v2(device: usize) -> Code {
     guard(|| index_of(device).and(Err(NOT_SUPPORTED)))
 }
+
+/// `nvmlGpuFabricInfo_t`. A state of 0 says that the card belongs to no fabric.
+#[repr(C)]
+#[derive(Default)]
+struct FabricInfo {
+    cluster: [u8; 16],
+    status: Code,
+    clique: u32,
+    state: u8,
+}
+
+/// UCX 1.18 and 1.19 ask this to learn whether NVLink reaches other nodes.
+#[unsafe(no_mangle)]
+extern "C" fn nvmlDeviceGetGpuFabricInfo(device: usize, out: Out<FabricInfo>) -> Code {
+    guard(|| {
+        index_of(device)?;
+        give(out, FabricInfo::default())
+    })
+}

@@ -162,6 +162,33 @@ static void nvml_finds_the_index_of_a_uuid(void)
     EXPECT(index, 1);
 }
 
+static void nvml_puts_no_card_in_a_fabric(void)
+{
+    void *nvml = dlopen("libnvidia-ml.so.1", RTLD_NOW);
+    int (*init)(void);
+    int (*by_index)(unsigned, void **);
+    int (*get_fabric)(void *, void *);
+    const int invalid_argument = 2;
+    void *device;
+    struct {
+        unsigned char cluster[16];
+        int status;
+        unsigned clique;
+        unsigned char state;
+    } fabric;
+
+    *(void **)&init = dlsym(nvml, "nvmlInit_v2");
+    *(void **)&by_index = dlsym(nvml, "nvmlDeviceGetHandleByIndex_v2");
+    *(void **)&get_fabric = dlsym(nvml, "nvmlDeviceGetGpuFabricInfo");
+    memset(&fabric, 0xff, sizeof fabric);
+    OK(init());
+    OK(by_index(0, &device));
+    EXPECT(get_fabric(NULL, &fabric), invalid_argument);
+    OK(get_fabric(device, &fabric));
+    OK(fabric.status);
+    EXPECT(fabric.state, 0);
+}
+
 static void a_late_exit_handler_finds_the_runtime_gone(void)
 {
     EXPECT(cudaFree(NULL), cudaErrorCudartUnloading);
@@ -177,5 +204,6 @@ int main(void)
     rows_are_copied_by_their_pitch();
     the_default_stream_follows_the_build();
     nvml_finds_the_index_of_a_uuid();
+    nvml_puts_no_card_in_a_fabric();
     return 0;
 }
