@@ -8,6 +8,19 @@ use crate::model::ticket::{HANDLE_DESCRIPTOR, Purpose, Ticket};
 const DMA_BUF: u32 = 1;
 const HOST_PAGE: usize = 4096;
 
+/// Where the pages behind a region end. VMM mappings that touch count as one, up to `limit`.
+fn end_of_pages(gpu: &Gpu, base: usize, region: &Region, limit: usize) -> usize {
+    let mut end = (base + region.size).next_multiple_of(PAGE);
+    while region.kind == Kind::Mapped
+        && end < limit
+        && let Some(next) = gpu.memory.regions.get(&end)
+        && next.kind == Kind::Mapped
+    {
+        end += next.size;
+    }
+    end
+}
+
 entry_points!(
     #[export(cuIpcGetMemHandle = 4010)]
     fn get(gpu: &mut Gpu, out: Out<Ticket>, address: usize) -> Status {
@@ -41,6 +54,8 @@ entry_points!(
             matches!(region.kind, Kind::Plain | Kind::Mapped),
             INVALID_VALUE,
         )?;
+        let end = address.checked_add(size).ok_or(INVALID_VALUE)?;
+        ensure(end <= end_of_pages(gpu, base, region, end), INVALID_VALUE)?;
         let ticket = Ticket {
             handle_types: HANDLE_DESCRIPTOR,
             ..Ticket::for_region(base, region, gpu.driver.process)?

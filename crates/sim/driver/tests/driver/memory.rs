@@ -85,6 +85,53 @@ fn a_mapping_is_whole_and_keeps_its_allocation_alive() {
     });
 }
 
+/// Maps a new page for device 0 into a reservation.
+fn map_page_at(address: usize) {
+    let handle = get!(cuMemCreate(2 * MIB, &properties(0), 0));
+    ok!(cuMemMap(address, 2 * MIB, 0, handle, 0));
+    ok!(cuMemRelease(handle));
+    assert_eq!(grant(address, 2 * MIB, 0), 0);
+}
+
+#[test]
+fn a_hint_joins_two_reservations_for_a_copy() {
+    on_gpu(&[], || {
+        let first = get!(cuMemAddressReserve(2 * MIB, 0, 0, 0));
+        let (border, beyond) = (first + 2 * MIB, first + 4 * MIB);
+        assert_eq!(get!(cuMemAddressReserve(2 * MIB, 0, beyond, 0)), beyond);
+        assert_eq!(get!(cuMemAddressReserve(2 * MIB, 0, border, 0)), border);
+        assert_ne!(get!(cuMemAddressReserve(2 * MIB, 0, border, 0)), border);
+        map_page_at(first);
+        let write = || cu!(cuMemcpyHtoD_v2(border - 1, &[7u8, 8], 2));
+        assert_eq!(write(), INVALID_VALUE);
+        map_page_at(border);
+        assert_eq!((write(), byte_at(border - 1), byte_at(border)), (0, 7, 8));
+        let range_start = 11;
+        assert_eq!(get!(cuPointerGetAttribute(range_start, border + 1)), border);
+    });
+}
+
+#[test]
+fn a_dma_buf_has_no_unmapped_address() {
+    on_gpu(&[], || {
+        let export = |address: usize, size: usize| {
+            cu!(cuMemGetHandleForAddressRange(
+                &mut 0i32, address, size, 1, 0
+            ))
+        };
+        let range = get!(cuMemAddressReserve(8 * MIB, 0, 0, 0));
+        for offset in [0, 2 * MIB, 6 * MIB] {
+            map_page_at(range + offset);
+        }
+        assert_eq!(export(range + MIB, 3 * MIB), 0);
+        assert_eq!(export(range + MIB, 4 * MIB), INVALID_VALUE);
+        assert_eq!(export(range, 8 * MIB), INVALID_VALUE);
+        let plain = get!(cuMemAlloc_v2(4 * MIB - 100));
+        assert_eq!(export(plain, 4 * MIB), 0);
+        assert_eq!(export(plain, 5 * MIB), INVALID_VALUE);
+    });
+}
+
 #[test]
 fn a_reset_ends_only_what_the_context_owns() {
     on_gpu(&[], || {
