@@ -89,7 +89,8 @@ record: build
 bundle: build
 	@$(SETUP) nvcc rmm
 	@$(SETUP) openmpi || echo "The bundle gets no Open MPI"
-	@$(SETUP) older-ucx || echo "The bundle gets no older UCX"
+	@$(SETUP) ucx || echo "The bundle gets only one UCX"
+	@$(SETUP) libfabric || echo "The bundle gets no libfabric with CUDA"
 	MPICH_DIR='$(MPICH_DIR)' scripts/bundle.sh $(BUILD) $(BUNDLE)
 
 # The stages of `make test`, in order
@@ -184,7 +185,7 @@ OPENMPI_DIR := $(abspath $(BUILD))-openmpi
 test-openmpi: build
 	meson install -C $(BUILD) --no-rebuild --quiet --destdir $(OPENMPI_DIR)/prefix;
 	PKG_CONFIG_PATH=$(OPENMPI_DIR)/prefix/lib/pkgconfig \
-		tests/mpi/test-openmpi.sh $(OPENMPI_DIR) $(or $(OPENMPI_STAGES),open-mpi beside-ucx leak pool)
+		tests/mpi/test-openmpi.sh $(OPENMPI_DIR) $(or $(OPENMPI_STAGES),open-mpi beside-ucx leak pool random)
 
 # Longer tests, which `make test` leaves out
 
@@ -232,7 +233,7 @@ test-asan: build
 
 # The first run builds MPICH. docs/mpich.md describes the stages.
 MPICH_DIR ?= $(abspath build/mpich)
-MPICH_STAGES ?= cases preloaded pool datatypes stock example own-tests
+MPICH_STAGES ?= cases preloaded pool random datatypes stock example own-tests
 
 test-mpich: tools
 	@$(SETUP) nvcc

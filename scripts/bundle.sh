@@ -52,15 +52,9 @@ compile bench/peers/rmm.cpp rmm.so c++ "${peer[@]}" -isystem "$rmm/librmm/includ
 cp "$compiled"/{cub,rmm}.so bench/peers/{peer.h,torch.cpp} "$bundle/peers"
 
 if [ -x "$TOOLS_DIR/openmpi/bin/mpiexec" ]; then
-    tests/mpi/pack-openmpi.sh "$bundle/openmpi" "$TOOLS_DIR/openmpi"
+    tests/mpi/pack-openmpi.sh "$bundle/openmpi" "$TOOLS_DIR"
     PKG_CONFIG_PATH=$bundle/prefix/lib/pkgconfig \
         tests/mpi/build-programs.sh "$bundle/openmpi" "$cuda" "$TOOLS_DIR/nccl"
-    if [ -d "$TOOLS_DIR/older-ucx" ]; then
-        mkdir "$bundle/openmpi/older-ucx"
-        (cd "$TOOLS_DIR/older-ucx/lib" && cp --parents --dereference libuc[mpst].so.0 \
-            ucx/lib{ucm_cuda,uct_cuda,uct_cma}.so.0 "$bundle/openmpi/older-ucx")
-        cp "$TOOLS_DIR/cuda12/lib/libcudart.so.12" "$bundle/openmpi/older-ucx"
-    fi
 fi
 
 # `make test-mpich` has built these.

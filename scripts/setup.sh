@@ -4,9 +4,10 @@
 #   setup.sh TOOLS_DIR PART...
 #
 # cuda* and nccl become TOOLS_DIR/PART/{include,lib}; nvcc joins cuda13; rmm becomes
-# TOOLS_DIR/rmm; aarch64-PART becomes TOOLS_DIR/aarch64/PART, from that architecture's wheels. The
-# parts that are not on PyPI come from conda-forge into TOOLS_DIR/PART, and any other goes into the
-# virtualenv TOOLS_DIR/venv. Several checkouts may share one TOOLS_DIR.
+# TOOLS_DIR/rmm; aarch64-PART becomes TOOLS_DIR/aarch64/PART, from that architecture's wheels; ucx
+# becomes TOOLS_DIR/ucx/VERSION. libfabric, which needs cuda13, is built into TOOLS_DIR/libfabric.
+# The other parts that are not on PyPI come from conda-forge into TOOLS_DIR/PART, and the rest go
+# into the virtualenv TOOLS_DIR/venv. Several checkouts may share one TOOLS_DIR.
 set -eu
 
 lists=$(dirname "$0")/requirements
@@ -50,7 +51,18 @@ for part; do
         ln -sfn lib "$tools/cuda13/lib64"
         ;;
     rmm) pip_install --no-deps --upgrade --target "$tools/rmm" --requirement "$list" ;;
-    openmpi | older-ucx | qemu | glibc-* | old-python | rattler-build)
+    ucx)
+        rm -rf "$tools/ucx"
+        grep -v '^#' "$list" | while read -r wheel; do
+            pip_install --no-deps --no-compile --target "$tools/ucx/${wheel#*==}" "$wheel"
+        done
+        ;;
+    libfabric)
+        pip_install --no-deps --upgrade --target "$tools/libfabric/nvml" --requirement "$list"
+        "$(dirname "$0")/../tests/mpi/build-libfabric.sh" "$tools/libfabric" "$tools/cuda13" \
+            "$tools/libfabric/nvml/nvidia/cu13/include"
+        ;;
+    openmpi | qemu | glibc-* | old-python | rattler-build)
         micromamba create --yes --quiet --prefix "$tools/$part" --channel conda-forge --file "$list"
         ;;
     *) pip_install --requirement "$list" ;;

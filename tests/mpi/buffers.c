@@ -16,6 +16,7 @@ const char *const kind_names[KINDS] = {
     "pool",       "cudaMallocAsync", "managed",            "pinned", "host",
 };
 int rank;
+void (*after_failure)(void);
 static int device;
 
 static void start_cuda(void)
@@ -49,6 +50,9 @@ void fail(const char *format, ...)
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
     printf("FAIL rank %d: %s\n", rank, text);
+    if (after_failure != NULL) {
+        after_failure();
+    }
     _Exit(1);
 }
 
@@ -104,7 +108,7 @@ static size_t whole_segments(size_t size)
     return (size + SEGMENT - 1) / SEGMENT * SEGMENT;
 }
 
-void map_segment(char *at, enum kind kind)
+void map_memory(char *at, size_t size, enum kind kind)
 {
     CUmemAllocationProp properties = {
         .type = CU_MEM_ALLOCATION_TYPE_PINNED,
@@ -113,10 +117,15 @@ void map_segment(char *at, enum kind kind)
     };
     CUmemAccessDesc access = {properties.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
     CUmemGenericAllocationHandle handle;
-    MUST(cuMemCreate(&handle, SEGMENT, &properties, 0));
-    MUST(cuMemMap((CUdeviceptr)at, SEGMENT, 0, handle, 0));
+    MUST(cuMemCreate(&handle, size, &properties, 0));
+    MUST(cuMemMap((CUdeviceptr)at, size, 0, handle, 0));
     MUST(cuMemRelease(handle));
-    MUST(cuMemSetAccess((CUdeviceptr)at, SEGMENT, &access, 1));
+    MUST(cuMemSetAccess((CUdeviceptr)at, size, &access, 1));
+}
+
+void map_segment(char *at, enum kind kind)
+{
+    map_memory(at, SEGMENT, kind);
 }
 
 static void *map_by_hand(size_t size, enum kind kind)

@@ -42,6 +42,8 @@ void start(int *argc, char ***argv, int thread_level);
 
 /* Prints a line that starts with FAIL, and ends the job. */
 _Noreturn void fail(const char *format, ...) __attribute__((format(printf, 1, 2)));
+/* A program may set this, to have `fail` call it after that line. */
+extern void (*after_failure)(void);
 
 /* Success is 0 in MPI, CUDA and NCCL alike. */
 #define MUST(call) ((call) == 0 ? (void)0 : fail("error from %s", #call))
@@ -60,6 +62,8 @@ void buffer_free(struct buffer buffer);
 /* Maps a new segment, which goes away with its mapping. */
 #define SEGMENT (2 * MIB)
 void map_segment(char *at, enum kind kind);
+/* Maps one segment whose size is a multiple of SEGMENT. */
+void map_memory(char *at, size_t size, enum kind kind);
 
 /* A pattern depends on the seed and on each word's offset. Sizes are multiples of 8. */
 void write_pattern(void *ptr, size_t size, uint32_t seed);

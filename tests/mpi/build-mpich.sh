@@ -9,6 +9,7 @@
 # MPICH_QUICK=1 builds in half the time, and makes host messages slower.
 set -euo pipefail
 
+here=$(realpath "$(dirname "$0")")
 mkdir -p "$1"
 cd "$1"
 top=$PWD cuda=$2 libcuda=$3
@@ -24,27 +25,9 @@ for tool in autoreconf automake libtool g++; do
     }
 done
 
-# Uses the machine's own Debian mirror, with lists of our own so that no root is needed.
-download() {
-    local mirror
-    # shellcheck disable=SC2016
-    mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sed -n 1p)
-    [ -n "$mirror" ] || {
-        echo "apt knows no Debian mirror: set MPICH_TARBALL to MPICH's source"
-        return 1
-    }
-    mkdir -p apt/lists/partial apt/parts
-    echo "deb-src [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror" \
-        "${DEBIAN_RELEASE:-bookworm} main" >apt/sources.list
-    local options=(-oDir::Etc::SourceList="$top/apt/sources.list" -oDir::Etc::SourceParts="$top/apt/parts"
-        -oDir::State::Lists="$top/apt/lists" -oDir::Cache="$top/apt")
-    apt-get "${options[@]}" update
-    apt-get "${options[@]}" source --tar-only mpich
-}
-
 # Neither edit touches MPL: they make yaksa, the datatype engine, build quickly and with CUDA 13.
 unpack() {
-    [ -n "${MPICH_TARBALL:-}" ] || download
+    [ -n "${MPICH_TARBALL:-}" ] || "$here/debian-source.sh" "${DEBIAN_RELEASE:-bookworm}" mpich
     mkdir -p "$source"
     tar xf "${MPICH_TARBALL:-$(echo mpich_*.orig.tar.*z)}" --strip-components=1 -C "$source"
     cd "$(find "$source" -type d -name yaksa -print -quit)"

@@ -1,14 +1,18 @@
 #!/bin/bash
 # Copies what jobs need of conda-forge's Open MPI and UCX into DIR/stock, which runs from anywhere
-# with the settings in launch.py.
+# with the settings in launch.py. The libraries that ranks preload in place of conda-forge's go
+# into DIR/ucx/VERSION and DIR/libfabric, if they are installed.
 #
-#   pack-openmpi.sh DIR CONDA_PREFIX
+#   pack-openmpi.sh DIR TOOLS_DIR
 set -euo pipefail
+shopt -s nullglob
 
-stock=$(realpath -m "$1")/stock
-rm -rf "$stock"
+top=$(realpath -m "$1") tools=$(realpath "$2")
+stock=$top/stock
+shrink=$(realpath "$(dirname "$0")")/shrink_library.py
+rm -rf "$top"/{stock,ucx,libfabric}
 mkdir -p "$stock"
-cd "$2"
+cd -P "$tools/openmpi"
 
 cp --parents --dereference bin/{mpiexec,prterun} lib/libmpi.so.40 lib/openmpi/mca_*.so \
     lib/ucx/lib{ucm_cuda,uct_cuda,uct_cma}.so.0 "$stock"
@@ -18,3 +22,18 @@ find "$stock" -type f -exec strip --strip-unneeded {} +
 ln -s libmpi.so.40 "$stock/lib/libmpi.so"
 cp --parents --recursive include/{mpi.h,mpi_portable_platform.h,uc[mpst]} etc/{*-mca-params.conf,ucx} \
     share/{openmpi,pmix,prte}/*.txt "$stock"
+
+for wheel in "$tools"/ucx/*; do
+    packed=$top/ucx/$(basename "$wheel" | cut -d. -f1-3)
+    mkdir -p "$packed/ucx"
+    for library in libuc{m,p,s,t}.so.0 ucx/lib{ucm_cuda,uct_cuda,uct_cma}.so.0; do
+        python3 "$shrink" "$wheel/libucx/lib/$library" "$packed/$library"
+    done
+    # Each wheel's CUDA runtime has a hash in its name, and several wheels have the same one.
+    for runtime in "$wheel"/libucx_cu12.libs/libcudart-*; do
+        python3 "$shrink" "$runtime" "$stock/lib/${runtime##*/}"
+    done
+done
+if [ -d "$tools/libfabric/lib" ]; then
+    cp -R "$tools/libfabric/lib" "$top/libfabric"
+fi

@@ -14,7 +14,9 @@ import sys
 import tempfile
 from pathlib import Path
 
+import random_jobs
 import timings
+import transports
 from launch import Job, Mpich, OpenMpi, run_all
 from ways import CUDA_FIRST, OVER_SMCUDA, OVER_UCX, PRELOADED, WITH_CACHE, is_quiet, report, ways
 
@@ -151,14 +153,11 @@ def older_ucx(options: argparse.Namespace) -> bool:
     """The same cases, over a UCX that copies VMM memory through the host, as stock does."""
     names = preload_cases(options.sim)
     names = [it for it in names if not it.startswith("given-back/") or it.endswith("/cudaMalloc")]
-    # Its cache takes VMM memory for the host's, and it warns of that memory and of its own age.
-    env = OVER_UCX | CUDA_FIRST | {"UCX_MEMTYPE_CACHE": "n", "UCX_LOG_LEVEL": "error"}
     jobs = []
     for mpi in options.openmpi:
-        older = mpi.folder / "older-ucx"
-        command = ["env", f"LD_PRELOAD={older}/libucp.so.0", f"UCX_MODULE_DIR={older}/ucx"]
-        command += [*WITH_CACHE, "programs/cases-shared", *names]
-        jobs.append(Job(mpi, "stock", 3, command, env, options.timeout))
+        oldest = transports.wheels_of_ucx(mpi)[0]
+        command = [*oldest.prefix, *WITH_CACHE, "programs/cases-shared", *names]
+        jobs.append(Job(mpi, "stock", 3, command, oldest.env, options.timeout))
     return all_pass(jobs, options.ranks)
 
 
@@ -311,6 +310,7 @@ STAGES = {
     **MPICH_STAGES,
     **OPEN_MPI_STAGES,
     "pool": pool,
+    "random": random_jobs.stage,
     "datatypes": datatypes,
     "frameworks": frameworks,
     "pool-arrays": pool_arrays,
@@ -320,7 +320,15 @@ STAGES = {
     "halo": timings.halo,
     "columns": timings.columns,
 }
-WITHOUT_GPU = {"cases", "preloaded", "preload-bench", "new-buffers", "pool", *OPEN_MPI_STAGES}
+WITHOUT_GPU = {
+    "cases",
+    "preloaded",
+    "preload-bench",
+    "new-buffers",
+    "pool",
+    "random",
+    *OPEN_MPI_STAGES,
+}
 
 
 def main() -> None:
@@ -334,6 +342,7 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=os.cpu_count(), help="how many run at once")
     parser.add_argument("--timeout", type=int, default=120, help="for a job that stock may hang in")
     parser.add_argument("--rounds", type=int, default=3, help="of the benchmark")
+    random_jobs.add_options(parser)
     options = parser.parse_args()
     passed = True
     for stage in options.stages:

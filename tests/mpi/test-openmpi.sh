@@ -1,5 +1,5 @@
 #!/bin/bash
-# Installs conda-forge's Open MPI and UCX under TOOLS_DIR, and runs them on the simulator of the gpumem
+# Installs Open MPI, UCX and libfabric under TOOLS_DIR, and runs them on the simulator of the gpumem
 # that pkg-config finds. tests/gpu/checks/open-mpi.sh runs the same on a GPU.
 #
 #   test-openmpi.sh DIR [run.py's arguments]
@@ -18,8 +18,10 @@ skip() {
 [ "$(uname -m)" = x86_64 ] || skip "the pinned UCX is for x86-64"
 unshare --map-root-user --net true || skip "they need a network namespace"
 "$setup" "$TOOLS_DIR" openmpi || skip "micromamba could not install Open MPI"
+"$setup" "$TOOLS_DIR" ucx || echo "The other versions of UCX could not be installed"
+"$setup" "$TOOLS_DIR" libfabric || echo "libfabric could not be built"
 
-"$here/pack-openmpi.sh" "$folder" "$TOOLS_DIR/openmpi"
+"$here/pack-openmpi.sh" "$folder" "$TOOLS_DIR"
 "$here/build-programs.sh" "$folder" "$TOOLS_DIR/cuda13" "$TOOLS_DIR/nccl"
 
 PATH=$(pkg-config --variable=prefix gpumem)/bin:$PATH
