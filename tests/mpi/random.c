@@ -3,8 +3,9 @@
  *   random [--first-seed N] [--seeds N] [--steps N] [--patience SECONDS] [--verbose]
  *          [--without FEATURE_OR_KIND]...
  *
- * It prints "ok seed N" after each seed, and "stopped at seed N, step N" when it fails. A seed takes
- * the same steps alone as among others, given the same number of ranks and the same --without. */
+ * It prints "ok seed N" after each seed, and "stopped at seed N, step N" when it fails. A seed
+ * takes the same steps alone as among others, given the same number of ranks and the same
+ * --without. */
 #include "random/choices.h"
 #include "random/contents.h"
 #include "random/kernels.h"
@@ -39,9 +40,9 @@ static bool never_waits(enum kind kind)
 
 static void begin_allocation_step(const char *verb, const struct place *place, struct shape shape)
 {
-    begin_step("%s rank %d's place %d as %s: %d x %zu bytes, segments %#" PRIx64, verb, place->owner,
-               place->number, kind_names[shape.kind], shape.capacity, shape.segment_size,
-               shape.mapped);
+    begin_step("%s rank %d's place %d as %s: %d x %zu bytes, segments %#" PRIx64, verb,
+               place->owner, place->number, kind_names[shape.kind], shape.capacity,
+               shape.segment_size, shape.mapped);
 }
 
 static bool reallocate(void)
@@ -136,9 +137,9 @@ static bool take_any_step(void)
         bool (*take)(void);
         size_t weight;
     } steps[] = {
-        {begin_message, 14}, {repeat_message, 14}, {add_receiver, 3}, {advance_message, 8},
-        {finish_message, 28}, {reallocate, 7},     {grow, 10},        {shrink, 4},
-        {replace, 10},       {change_device_work, 4}, {use_window, 4}, {close_window, 1},
+        {begin_message, 14},  {repeat_message, 14},    {add_receiver, 3}, {advance_message, 8},
+        {finish_message, 28}, {reallocate, 7},         {grow, 10},        {shrink, 4},
+        {replace, 10},        {change_device_work, 4}, {use_window, 4},   {close_window, 1},
     };
     size_t total = 0, chosen = 0;
     for (size_t i = 0; i < COUNT(steps); i++) {
@@ -230,9 +231,12 @@ static uint64_t number(const char *text)
 static struct settings read_settings(int argc, char **argv)
 {
     static const struct option options[] = {
-        {"first-seed", required_argument, NULL, 'f'}, {"seeds", required_argument, NULL, 'n'},
-        {"steps", required_argument, NULL, 's'},      {"patience", required_argument, NULL, 'p'},
-        {"without", required_argument, NULL, 'w'},    {"verbose", no_argument, NULL, 'v'},
+        {"first-seed", required_argument, NULL, 'f'},
+        {"seeds", required_argument, NULL, 'n'},
+        {"steps", required_argument, NULL, 's'},
+        {"patience", required_argument, NULL, 'p'},
+        {"without", required_argument, NULL, 'w'},
+        {"verbose", no_argument, NULL, 'v'},
         {0},
     };
     struct settings settings = {.first_seed = 1, .seeds = 1, .steps = 100, .patience = 60};

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 import mps
 import transports
-from launch import Job
+from launch import Job, Mpich
 from transports import Transport
 from ways import PRELOADED, WITH_CACHE
 
@@ -25,7 +25,7 @@ STOCK_CANNOT = {
     "smcuda": ["windows"],
     "libfabric": ["windows", "held-messages", "busy-ranges"],
     "ucx": ["held-messages"],
-    "mpich": ["ncclMemAlloc", "vmm", "untyped-vmm", "cudaMallocAsync", "held-messages"],
+    "mpich": ["ncclMemAlloc", "vmm", "untyped-vmm", "cudaMallocAsync"],
 }
 STOCK_CANNOT_WHEN_HIDDEN = {"libfabric": ["cudaMalloc"]}
 
@@ -58,7 +58,7 @@ LAYOUTS = [
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("the random stage")
-    group.add_argument("--seeds", type=int, default=12, help="how many each job runs")
+    group.add_argument("--seeds", type=int, default=20, help="how many each job runs")
     group.add_argument("--first-seed", type=int, default=1)
     group.add_argument("--only", default="", help="a pattern for TRANSPORT/LAYOUT/WAY")
     group.add_argument("--without", action="append", default=[], help="a feature or a kind")
@@ -100,7 +100,8 @@ def complaint(job: Job, on_stock: str) -> str:
 
 def where_it_stopped(job: Job) -> str:
     stop = re.search(r"stopped at (seed \d+, step \d+)", job.output)
-    return f"{job.verdict} at {stop[1]}" if stop else job.verdict
+    verdict = "does not end" if "a step does not end" in job.output else job.verdict
+    return f"{verdict} at {stop[1]}" if stop else verdict
 
 
 @dataclass
@@ -168,6 +169,8 @@ class Trial:
         self.lines += [f"     | {line}" for line in lines[0 if self.options.verbose else -20 :]]
         if stop := re.search(r"stopped at seed (\d+)", jobs[-1].output):
             repeat = f"random --only {self.name(way)} --first-seed {stop[1]} --seeds 1 --verbose"
+            repeat += "".join(f" --without {name}" for name in self.options.without)
+            repeat += " --mps" if self.options.mps else ""
             self.lines.append(f"     To repeat that seed alone: {repeat}")
 
     def run_stock(self, seeds: range) -> tuple[list[range], str]:
@@ -193,8 +196,8 @@ class Trial:
         if not fault and expects_ipc and not opened and "cudaMalloc" not in self.options.without:
             fault = "no rank opened an IPC handle"
         notes = [f"{sum(map(len, stretches))} of {len(seeds)} seeds", *failures]
-        notes += [f"UCX {version}" for version in re.findall(r"has UCX (.*)", output)[:1]]
-        notes = notes if self.transport.family == "ucx" else notes[: 1 + len(failures)]
+        if self.transport.family == "ucx":
+            notes += re.findall(r"has (UCX .*)", output)[:1]
         notes += [f"{opened} handles opened"] if self.options.sim else []
         self.report("stock", fault, jobs, ", ".join(notes))
         return [stretch for stretch in stretches if stretch], output
@@ -245,7 +248,7 @@ def plan(options: argparse.Namespace, found: list[Transport], env: dict[str, str
             continue
         for transport in found:
             trial = Trial(options, transport, layout, devices, env)
-            if layout.hides_peers and transport.name.startswith("mpich"):
+            if layout.hides_peers and isinstance(transport.mpi, Mpich):
                 print(f"skip random {transport.name}/hidden: stock MPICH aborts in MPI_Init")
             elif trial.chosen_ways():
                 trials.append(trial)

@@ -14,6 +14,8 @@ OVER_LIBFABRIC = {
     "OMPI_MCA_osc": "^ucx",
     "OMPI_MCA_opal_common_ofi_provider_include": "shm",
     "FI_PROVIDER": "shm",
+    # Open MPI 5 crashes when it finds a stale registration beside one that is in use.
+    "OMPI_MCA_mpi_leave_pinned": "0",
 }
 
 

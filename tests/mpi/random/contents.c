@@ -76,7 +76,8 @@ static void expect(const struct landing *landing, const char *part, size_t start
     while (found[start + end - 1] == expected[end - 1]) {
         end--;
     }
-    bool is_unwritten = memcmp(found + start + first, landing->before + start + first, end - first) == 0;
+    bool is_unwritten =
+        memcmp(found + start + first, landing->before + start + first, end - first) == 0;
     fail("wrong data: bytes %zu to %zu of the %zu %s%s", first, end - 1, size, part,
          is_unwritten ? " were never written" : "");
 }

@@ -9,22 +9,23 @@
 
 enum { TRIGGERED_ROUNDS = 8, ALLOWED_WAIT_MICROSECONDS = 3000 };
 
-static const char await_flag_ptx[] = ".version 7.0\n"
-                                     ".target sm_75\n"
-                                     ".address_size 64\n"
-                                     ".visible .entry await_flag(.param .u64 at, .param .u32 goal)\n"
-                                     "{\n"
-                                     "    .reg .pred %early;\n"
-                                     "    .reg .u32 %goal, %now;\n"
-                                     "    .reg .u64 %at;\n"
-                                     "    ld.param.u64 %at, [at];\n"
-                                     "    ld.param.u32 %goal, [goal];\n"
-                                     "again:\n"
-                                     "    ld.volatile.u32 %now, [%at];\n"
-                                     "    setp.lt.u32 %early, %now, %goal;\n"
-                                     "    @%early bra again;\n"
-                                     "    ret;\n"
-                                     "}\n";
+static const char await_flag_ptx[] =
+    ".version 7.0\n"
+    ".target sm_75\n"
+    ".address_size 64\n"
+    ".visible .entry await_flag(.param .u64 at, .param .u32 goal)\n"
+    "{\n"
+    "    .reg .pred %early;\n"
+    "    .reg .u32 %goal, %now;\n"
+    "    .reg .u64 %at;\n"
+    "    ld.param.u64 %at, [at];\n"
+    "    ld.param.u32 %goal, [goal];\n"
+    "again:\n"
+    "    ld.volatile.u32 %now, [%at];\n"
+    "    setp.lt.u32 %early, %now, %goal;\n"
+    "    @%early bra again;\n"
+    "    ret;\n"
+    "}\n";
 
 /* Work on the stream waits until the flag, in pinned memory, has reached the goal. */
 struct gate {

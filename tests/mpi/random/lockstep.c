@@ -37,7 +37,7 @@ static void say_position(void)
 
 static void on_signal(int number)
 {
-    static const char late[] = "FAIL: a step does not end\n";
+    static const char late[] = "a step does not end\n";
     say_position();
     if (number == SIGALRM) {
         _exit(write(STDOUT_FILENO, late, sizeof late - 1) < 0 ? 2 : 1);

@@ -93,7 +93,8 @@ static struct shape any_range(enum kind kind)
 struct shape any_shape(void)
 {
     enum kind kind = any_kind();
-    return is_mapped_by_hand(kind) ? any_range(kind) : (struct shape){kind, any_buffer_size(), 1, 1, 0};
+    return is_mapped_by_hand(kind) ? any_range(kind)
+                                   : (struct shape){kind, any_buffer_size(), 1, 1, 0};
 }
 
 static size_t size_of(const struct place *place)
@@ -127,7 +128,9 @@ static char *reserve_pair(size_t half)
     while (lower == NULL && count < MOST_TRIES) {
         char *newest = tried[count++] = reserve(half, NULL);
         for (int i = 0; i < count; i++) {
-            lower = tried[i] + half == newest ? tried[i] : newest + half == tried[i] ? newest : lower;
+            lower = tried[i] + half == newest   ? tried[i]
+                    : newest + half == tried[i] ? newest
+                                                : lower;
         }
     }
     if (lower == NULL) {
@@ -177,7 +180,8 @@ void allocate_place(struct place *place, struct shape shape)
         return;
     }
     place->reservations = shape.unreserved ? 2 : 1;
-    place->base = shape.unreserved ? reserve_pair(size_of(place) / 2) : reserve(size_of(place), NULL);
+    place->base =
+        shape.unreserved ? reserve_pair(size_of(place) / 2) : reserve(size_of(place), NULL);
     map_segments(place, shape.mapped);
 }
 

@@ -105,7 +105,8 @@ static struct span any_run(struct place *place)
 /* The sizes lie on both sides of those at which the MPIs change protocol. */
 static size_t any_size(size_t room)
 {
-    static const size_t limits[] = {256, 16 * KIB, 256 * KIB, 256 * KIB, MIB, MIB, 3 * MIB, 5 * MIB};
+    static const size_t limits[] = {256, 16 * KIB, 256 * KIB, 256 * KIB,
+                                    MIB, MIB,      3 * MIB,   5 * MIB};
     if (one_in(6)) {
         size_t most = one_in(2) ? LARGEST_MESSAGE : 4 * MIB;
         return MIN(room, most);
@@ -169,8 +170,9 @@ static bool takes_part(const struct message *message)
 
 static void begin_message_step(const char *verb, const struct message *message)
 {
-    begin_step("%s message %d, of %zu bytes from %s to %s", verb, message->tag, message->source.size,
-               describe(message->source).chars, describe(message->landing.span).chars);
+    begin_step("%s message %d, of %zu bytes from %s to %s", verb, message->tag,
+               message->source.size, describe(message->source).chars,
+               describe(message->landing.span).chars);
     allow_usual_waits(false);
 }
 
@@ -204,7 +206,8 @@ static bool takes_a_message(const struct place *place)
 /* A source that another message is sending comes with its pattern, and any other with NULL. */
 static bool launch(struct span source, pattern_t pattern, struct span target)
 {
-    if (flying == MOST_IN_FLIGHT || !takes_a_message(source.place) || !takes_a_message(target.place)) {
+    if (flying == MOST_IN_FLIGHT || !takes_a_message(source.place) ||
+        !takes_a_message(target.place)) {
         return false;
     }
     if ((pattern == NULL && !is_free(source)) || !is_free(target)) {
@@ -324,7 +327,8 @@ static bool open_window(void)
             return false;
         }
     }
-    begin_step("open a window, from %s and %s", describe(exposed[0]).chars, describe(exposed[1]).chars);
+    begin_step("open a window, from %s and %s", describe(exposed[0]).chars,
+               describe(exposed[1]).chars);
     allow_usual_waits(true);
     MUST(MPI_Win_create(address_of(exposed[rank]), exposed[rank].size, 1, MPI_INFO_NULL,
                         MPI_COMM_WORLD, &window));
