@@ -55,6 +55,11 @@ if [ -x "$TOOLS_DIR/openmpi/bin/mpiexec" ]; then
     tests/mpi/pack-openmpi.sh "$bundle/openmpi" "$TOOLS_DIR"
     PKG_CONFIG_PATH=$bundle/prefix/lib/pkgconfig \
         tests/mpi/build-programs.sh "$bundle/openmpi" "$cuda" "$TOOLS_DIR/nccl"
+    # The versions of UCX are much alike, so together they compress to a fifth.
+    if [ -d "$bundle/openmpi/ucx" ]; then
+        (cd "$bundle/openmpi" && python3 -m tarfile --create ucx.tar.xz ucx libucx_cu12.libs &&
+            rm -r ucx libucx_cu12.libs)
+    fi
 fi
 
 # `make test-mpich` has built these.

@@ -74,9 +74,16 @@ needs_open_mpi() {
 needs_mpich() {
     [ -d "$BUNDLE/mpich" ] || skip "the bundle has no MPICH: run make test-mpich before make bundle"
 }
+# Gives this stage's run_mpi an Open MPI with the other versions of UCX, which are packed.
+unpack_ucx() {
+    [ -e "$BUNDLE/openmpi/ucx.tar.xz" ] || return
+    open_mpi_folder=$PWD/openmpi
+    python3 -m tarfile --extract "$BUNDLE/openmpi/ucx.tar.xz" "$open_mpi_folder"
+    ln -s "$BUNDLE"/openmpi/* "$open_mpi_folder"
+}
 # run_mpi ARGUMENT...: tests/mpi/run.py on the bundle's MPIs. MPICH_VERSIONS chooses among them.
 run_mpi() {
-    local mpis=(--openmpi "$BUNDLE/openmpi") version driver
+    local mpis=(--openmpi "${open_mpi_folder:-$BUNDLE/openmpi}") version driver
     [ -d "$BUNDLE/openmpi" ] || mpis=()
     for version in ${MPICH_VERSIONS-$(ls "$BUNDLE/mpich" 2>/dev/null)}; do
         mpis+=(--mpich "$BUNDLE/mpich/$version")
@@ -88,7 +95,7 @@ run_mpi() {
         UCX_MODULE_DIR=$BUNDLE/openmpi/stock/lib/ucx PYTHONPATH=$BUNDLE/site${PYTHONPATH:+:$PYTHONPATH} \
         python3 "$BUNDLE/mpi/run.py" "${mpis[@]}" ${SIMULATED:+--sim} "$@"
 }
-export -f skip needs_gpu needs_module needs_open_mpi needs_mpich run_mpi
+export -f skip needs_gpu needs_module needs_open_mpi needs_mpich unpack_ucx run_mpi
 
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT

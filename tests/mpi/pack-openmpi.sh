@@ -10,7 +10,7 @@ shopt -s nullglob
 top=$(realpath -m "$1") tools=$(realpath "$2")
 stock=$top/stock
 shrink=$(realpath "$(dirname "$0")")/shrink_library.py
-rm -rf "$top"/{stock,ucx,libfabric}
+rm -rf "$top"/{stock,ucx,libucx_cu12.libs,libfabric}
 mkdir -p "$stock"
 cd -P "$tools/openmpi"
 
@@ -25,13 +25,13 @@ cp --parents --recursive include/{mpi.h,mpi_portable_platform.h,uc[mpst]} etc/{*
 
 for wheel in "$tools"/ucx/*; do
     packed=$top/ucx/$(basename "$wheel" | cut -d. -f1-3)
-    mkdir -p "$packed/ucx"
+    mkdir -p "$packed/ucx" "$top/libucx_cu12.libs"
     for library in libuc{m,p,s,t}.so.0 ucx/lib{ucm_cuda,uct_cuda,uct_cma}.so.0; do
         python3 "$shrink" "$wheel/libucx/lib/$library" "$packed/$library"
     done
-    # Each wheel's CUDA runtime has a hash in its name, and several wheels have the same one.
+    # The run path of each libucm_cuda leads here. A runtime's name has a hash, so none clash.
     for runtime in "$wheel"/libucx_cu12.libs/libcudart-*; do
-        python3 "$shrink" "$runtime" "$stock/lib/${runtime##*/}"
+        python3 "$shrink" "$runtime" "$top/libucx_cu12.libs/${runtime##*/}"
     done
 done
 if [ -d "$tools/libfabric/lib" ]; then

@@ -3,6 +3,7 @@
 # alone
 # timeout: 580
 needs_open_mpi
+unpack_ucx || echo "The bundle has only one UCX"
 read -ra options <<<"--seeds 20 ${RANDOM_OPTIONS:-}"
 status=0
 [ -n "$SIMULATED" ] || run_mpi random --mps "${options[@]}" || status=1
