@@ -3,7 +3,8 @@
  *   latency [ROW...]
  *
  * A row is host, queries, or KIND after kept/ (16 MiB), small/ (2 MiB), new/ (2 MiB, reallocated),
- * same/ (as new/, but kept) or held/ (in MiB, not a time). With none, it prints the table of the relinked MPICH. */
+ * same/ (as new/, but kept), held/ (in MiB, not a time) or over/ (a ratio to cudaMalloc memory, at
+ * three sizes). With none, it prints the table of the relinked MPICH. */
 #include "buffers.h"
 
 #include <cuda.h>
@@ -78,6 +79,28 @@ static void device_messages(enum kind kind, size_t size)
     }
     /* Stock MPICH would serve the next size from a stale mapping, so these are never freed. */
     report(kind_names[kind], size, &samples);
+}
+
+/* The two kinds take turns in short batches, so that a change of the GPU's clocks meets both. */
+static void over_plain(enum kind kind, size_t size)
+{
+    enum { BATCH = 20 };
+    double ratios[WARM_UP + SAMPLES], seconds[2];
+    struct buffer buffers[] = {buffer_new(PLAIN, size), buffer_new(kind, size)};
+    for (int sample = 0; sample < WARM_UP + SAMPLES; sample++) {
+        for (int turn = 0; turn < 2; turn++) {
+            int which = (sample + turn) % 2;
+            double began = MPI_Wtime();
+            for (int i = 0; i < BATCH; i++) {
+                round_trip(buffers[which].ptr, buffers[which].ptr, size);
+            }
+            seconds[which] = MPI_Wtime() - began;
+        }
+        ratios[sample] = seconds[1] / seconds[0];
+    }
+    if (rank == 0) {
+        printf("%s over cudaMalloc %zu\t%.4f\n", kind_names[kind], size, median(ratios + WARM_UP, SAMPLES));
+    }
 }
 
 /* A new buffer has to be filled, so a copy into it is timed too, whether or not it is new. */
@@ -208,6 +231,10 @@ static void row(const char *name)
         exchange(title, kind, true);
     } else if (kind < KINDS && strncmp(name, "same/", 5) == 0) {
         exchange(name, kind, false);
+    } else if (kind < KINDS && strncmp(name, "over/", 5) == 0) {
+        over_plain(kind, 32 * KIB);
+        over_plain(kind, 2 * MIB);
+        over_plain(kind, 16 * MIB);
     } else if (kind < KINDS && strncmp(name, "held/", 5) == 0) {
         held(kind);
     } else {

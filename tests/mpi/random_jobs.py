@@ -137,7 +137,7 @@ class Trial:
     def run_job(self, way: str, seeds: range) -> Job:
         env = self.transport.env | self.env | {"GPUMEM_SIM_DEVICES": str(self.layout.devices)}
         # On a GPU, streams that share a queue would wait behind the one that is held.
-        env |= {"CUDA_DEVICE_MAX_CONNECTIONS": "32"}
+        env |= {"CUDA_DEVICE_MAX_CONNECTIONS": "8" if self.options.mps else "32"}
         if len(self.devices) > 1:
             env |= {"CUDA_VISIBLE_DEVICES": ",".join(self.devices[: self.layout.devices])}
         if self.transport.family == "mpich" and not self.must_beat_stock(way):
@@ -282,6 +282,8 @@ def stage(options: argparse.Namespace) -> bool:
     if options.sim or not shutil.which(mps.CONTROL):
         print(f"skip random under MPS: needs a real GPU and {mps.CONTROL}")
         return True
+    # All clients of an MPS server share about a hundred connections to the device.
+    options.ranks = min(options.ranks, 4 * RANKS)
     with mps.daemon() as env:
         passed = run_trials(options, env)
         if not mps.has_served(env):

@@ -4,7 +4,9 @@ import argparse
 import re
 import statistics
 from collections import defaultdict
+from contextlib import nullcontext
 
+import mps
 from launch import Job
 from ways import Way, is_quiet, report, ways
 
@@ -64,13 +66,21 @@ def against_stock(way: Way, command: list[str], rounds: int) -> bool:
 def preload_bench(options: argparse.Namespace) -> bool:
     """Print one-way microseconds with and without `gpumem run`, which take turns."""
     passed = True
-    for way in (way for way in ways(options, timed=True) if not way.is_relinked):
-        rows = ["host", "small/cudaMalloc", "kept/cudaMalloc", "held/cudaMalloc"]
-        rows += ["queries"] if way.title == "UCX" else []
-        # Stock MPICH fails in each of these.
-        rows += ["new/cudaMalloc", "kept/vmm", "kept/stock-ncclMemAlloc", "kept/ncclMemAlloc"]
-        rows += ["new/ncclMemAlloc", "new/vmm", "held/stock-ncclMemAlloc"]
-        passed &= against_stock(way, ["programs/latency", *rows], options.rounds)
+    with mps.daemon() if options.mps else nullcontext({}) as env:
+        for way in ways(options, timed=True):
+            if way.is_relinked or not re.search(options.only or "", way.title):
+                continue
+            way.env |= env
+            rows = ["host", "small/cudaMalloc", "kept/cudaMalloc", "held/cudaMalloc"]
+            rows += ["queries"] if way.title == "UCX" else []
+            # Stock MPICH fails in each of these.
+            rows += ["new/cudaMalloc", "over/ncclMemAlloc", "kept/ncclMemAlloc", "kept/vmm"]
+            rows += ["kept/stock-ncclMemAlloc", "new/ncclMemAlloc", "new/vmm"]
+            rows += ["held/stock-ncclMemAlloc"]
+            passed &= against_stock(way, ["programs/latency", *rows], options.rounds)
+        if options.mps and not mps.has_served(env):
+            print("FAIL no job has reached the MPS daemon")
+            return False
     return passed
 
 

@@ -1,4 +1,7 @@
-# Unmodified MPI libraries, with and without `gpumem run`.
-# timeout: 240
+# Unmodified MPI libraries under MPS, with and without `gpumem run`.
+# MPI_OPTIONS holds more options for tests/mpi/run.py, such as --only or --rounds.
+# timeout: 400
+needs_gpu
 needs_open_mpi
-run_mpi preload-bench
+read -ra options <<<"${MPI_OPTIONS:-}"
+run_mpi preload-bench --mps "${options[@]}"
