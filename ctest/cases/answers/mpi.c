@@ -248,7 +248,7 @@ CASE(an_mpis_late_close_gives_the_memory_back_as_on_stock, .env = {"GPUMEM_MALLO
 {
     struct peer peer = peer_start(NULL);
     use_device(0);
-    char *ptr = cuda_alloc(SIZE);
+    char *ptr = cuda_alloc(128 * MIB);
     struct message message = message_new(OPEN_MPI, ptr, SIZE, 1);
     /* The peer then knows the exporter, and need not find it within 100 ms. */
     struct message introduction = message_new(OPEN_MPI, nccl_alloc(PAGE), PAGE, 2);

@@ -283,16 +283,14 @@ impl MappingCache {
         }
     }
 
-    /// The last close of a dead exporter's memory lets that go.
+    /// An MPI's close may overtake the notice of the free, or be the last of a dead exporter's.
     fn end_open(&mut self, id: u64) {
         let Some(Subscription { exporter, .. }) = self.subscriptions.get(&id) else {
             return;
         };
         let opens = exporter.opens.load(Relaxed).saturating_sub(1);
         exporter.opens.store(opens, Relaxed);
-        if opens == 0 && !exporter.table.is_exporter_alive() {
-            self.catch_up(id);
-        }
+        self.catch_up(id);
     }
 
     #[inline(never)]
@@ -440,11 +438,11 @@ impl MappingCache {
             .collect()
     }
 
-    /// Whether more `cudaMalloc` memory waits to be closed than may stay idle.
+    /// This much `cudaMalloc` memory waits to be closed.
     #[inline]
-    pub fn is_behind(&self) -> bool {
+    pub fn backlog(&self) -> usize {
         let waiting = self.to_close.iter().filter(|memory| memory.is_malloc());
-        waiting.map(|memory| memory.range.len()).sum::<usize>() > self.idle_limit.bytes
+        waiting.map(|memory| memory.range.len()).sum()
     }
 
     pub fn memory_of(&self, handle: &IpcHandle, device: Device) -> Option<&ImportedMemory> {

@@ -3,6 +3,7 @@
 //! VMM and pool mappings close at once. Closing a `cudaMalloc` mapping waits for the GPU and blocks
 //! launches meanwhile, so it is done only while the process has no GPU work (see [`launches`]).
 
+use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, Ordering::*};
 use std::time::{Duration, Instant};
 
@@ -14,8 +15,9 @@ use crate::base::sync::{Mutex, Rank};
 use crate::base::worker::{Idle, Next, Worker};
 use crate::order::{contexts, launches};
 
-/// While a `cudaMalloc` mapping waits for an idle GPU, this is the time between two looks.
-const BUSY_PAUSE: Duration = Duration::from_millis(5);
+/// A close would hold up the exporter's next allocation and message, so it first waits this long for
+/// a pause. This is also the time between two looks at a busy GPU.
+const MALLOC_DELAY: Duration = Duration::from_millis(5);
 /// When memory is short, launches are held back this long for the context's work to run out.
 const DRAIN_TIME: Duration = Duration::from_millis(30);
 /// The table of an exporter that can send no notices is read this often.
@@ -57,25 +59,20 @@ fn has_malloc_to_close() -> bool {
 }
 
 fn run_once() -> Next {
-    close_released(IS_URGENT.swap(false, Relaxed));
-    if has_malloc_to_close() {
-        Next::At(Instant::now() + BUSY_PAUSE)
-    } else if CACHE.lock().has_lost_subscription() {
-        Next::At(Instant::now() + POLL_WITHOUT_NOTICES)
-    } else {
-        Next::WhenRequested
-    }
-}
-
-/// Closes what the exporters have released. If that `is_urgent`, it waits a little for an idle GPU.
-pub fn close_released(is_urgent: bool) {
+    thread_local!(static DUE: Cell<Option<Instant>> = const { Cell::new(None) });
     CACHE.lock().catch_up_with_all();
     close_others();
-    close_malloc_when_idle(if is_urgent {
-        DRAIN_TIME
-    } else {
-        Duration::ZERO
-    });
+    let (is_urgent, now) = (IS_URGENT.swap(false, Relaxed), Instant::now());
+    let mut due = DUE.take();
+    if due.take_if(|due| *due <= now).is_some() || is_urgent {
+        close_malloc_when_idle(is_urgent);
+    }
+    DUE.set(has_malloc_to_close().then(|| due.unwrap_or(now + MALLOC_DELAY)));
+    let gets_no_notices = CACHE.lock().has_lost_subscription();
+    let next = DUE
+        .get()
+        .or(gets_no_notices.then(|| now + POLL_WITHOUT_NOTICES));
+    next.map_or(Next::WhenRequested, Next::At)
 }
 
 /// Has the background thread close what the calling thread could not.
@@ -127,9 +124,10 @@ pub fn close_backlog() {
     close_malloc_waiting(|_| true);
 }
 
-/// Closes the ended `cudaMalloc` mappings if the GPU is idle, or becomes so within `patience`. It
-/// lets go of the program's work after each one, so that no launch waits for more than one close.
-pub fn close_malloc_when_idle(patience: Duration) {
+/// Closes the ended `cudaMalloc` mappings if the GPU is idle or, if that `is_urgent`, soon becomes so.
+/// It lets go of the program's work after each one, so that no launch waits for more than one close.
+pub fn close_malloc_when_idle(is_urgent: bool) {
+    let patience = DRAIN_TIME * u32::from(is_urgent);
     let (mut deadline, mut held_back) = (Instant::now() + patience, None);
     while has_malloc_to_close() {
         if close_one_if_idle(&mut held_back) {

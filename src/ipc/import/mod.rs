@@ -11,13 +11,11 @@ mod mirror;
 mod pool;
 
 use std::ops::Range;
-use std::time::Duration;
 
 use cache::{Amount, CACHE};
 use exporter::Client;
 use first_map::Part;
 pub use first_map::size_of;
-use ledger::Lease;
 pub use ledger::{Holder, Leases, Terms, Until};
 use mapping::{CheckedBy, Refusal};
 use memory::ImportedMemory;
@@ -26,10 +24,13 @@ use super::export;
 use super::protocol::description::Description;
 use super::protocol::handle::IpcHandle;
 use super::protocol::messages::Operation;
-use crate::base::error::{Error, Result, invalid};
+use crate::base::error::{Result, invalid};
 use crate::driver::{Context, Device};
 use crate::order::launches;
 use crate::patch::{self, Trust};
+
+/// Stock gives a freed buffer back in the MPI's close. gpumem leaves at most this much for later.
+const BEYOND_STOCK_BYTES: usize = 64 << 20;
 
 pub struct Mapped {
     pub range: Range<usize>,
@@ -156,62 +157,55 @@ pub fn context_ended(context: Context) {
 pub fn unmap(address: usize, holder: Holder) -> Result<()> {
     let mut cache = CACHE.lock();
     let waiting = cache.to_close.len();
-    let Some(lease) = cache.unmap(address, holder) else {
-        drop(cache);
-        return Err(not_mapped(address));
-    };
+    let lease = cache.unmap(address, holder);
     let has_ended_some = cache.to_close.len() > waiting;
-    let is_behind = lease.is_malloc && cache.is_behind();
     drop(cache);
-    if has_ended_some || is_behind || holder != Holder::Api {
-        close_after_unmap(address, lease, has_ended_some);
+    let lease =
+        lease.ok_or_else(|| invalid!("{address:#x} is not the base of an IPC mapping in use"))?;
+    if has_ended_some {
+        close_what_is_quick();
+    }
+    if lease.is_malloc && (has_ended_some || waiting > 0) {
+        catch_up_on_closes(address, holder);
+    } else if let Holder::Program(_) = holder {
+        // A descriptor holds its memory too.
+        closing::close_others();
     }
     Ok(())
 }
 
-#[cold]
-fn not_mapped(base: usize) -> Error {
-    invalid!("{base:#x} is not the base of an IPC mapping in use")
-}
-
-/// Stock CUDA waits for the GPU whenever it closes `cudaMalloc` memory, so such an unmap may wait too.
+/// Stock CUDA waits for the GPU whenever it closes `cudaMalloc` memory, so such an unmap may wait
+/// too, where the exporter would otherwise go short of memory.
 #[inline(never)]
-fn close_after_unmap(address: usize, lease: Lease, has_ended_some: bool) {
-    match lease.holder {
-        // A descriptor holds its memory too.
-        Holder::Program(_) => closing::close_others(),
-        Holder::Mpi(_) if has_ended_some => closing::request(),
-        Holder::Mpi(_) | Holder::Driver(_) => {}
-        Holder::Api => close_what_is_quick(),
-    }
-    if !lease.is_malloc {
-        return;
-    }
+fn catch_up_on_closes(address: usize, holder: Holder) {
     let cache = CACHE.lock();
-    let is_behind = cache.is_behind();
-    let is_this_one = |memory: &ImportedMemory| memory.range.start == address;
-    let is_overdue =
-        matches!(lease.holder, Holder::Mpi(_)) && cache.to_close.iter().any(is_this_one);
+    let is_late = cache
+        .to_close
+        .iter()
+        .any(|memory| memory.range.start == address);
+    let allowance = match holder {
+        Holder::Mpi(_) if is_late => BEYOND_STOCK_BYTES,
+        _ => cache.idle_limit.bytes,
+    };
+    let is_behind = cache.backlog() > allowance;
     drop(cache);
     if is_behind || !launches::can_hold_back() {
-        // The background thread does not get its turn, and the exporter would starve.
         closing::close_backlog();
-    } else if is_overdue {
-        // Stock gives the freed memory back in this call, however busy the GPU is.
-        closing::close_malloc_waiting(is_this_one);
     }
 }
 
 fn close_what_is_quick() {
     closing::close_ended_others();
-    closing::close_malloc_when_idle(Duration::ZERO);
+    closing::close_malloc_when_idle(false);
     closing::leave_the_rest();
 }
 
 /// Lets go of released memory now, for an allocation that needs the room. A `cudaMalloc` mapping in
 /// a context that stays busy is left to the background thread.
 pub fn close_released() {
-    closing::close_released(true);
+    CACHE.lock().catch_up_with_all();
+    closing::close_others();
+    closing::close_malloc_when_idle(true);
     closing::leave_the_rest();
 }
 
