@@ -41,10 +41,14 @@ impl Side {
     }
 }
 
-fn on_host(gpu: &Gpu, address: usize) -> bool {
-    gpu.memory
-        .find(address)
-        .is_none_or(|(_, region)| region.block.is_none())
+/// Whether a synchronous copy or memset of this memory returns only once it has ended.
+fn must_wait(gpu: &mut Gpu, address: usize) -> bool {
+    const CTX_SYNC_MEMOPS: u32 = 0x80;
+    let found = gpu.memory.find(address);
+    found.is_none_or(|(_, region)| region.block.is_none() || region.sync_memops)
+        || gpu
+            .context(0)
+            .is_ok_and(|(_, context)| context.flags & CTX_SYNC_MEMOPS != 0)
 }
 
 fn check_device(gpu: &Gpu, address: usize, size: usize) -> Status {
@@ -107,7 +111,7 @@ fn queue_fill(
 
 fn fill(gpu: &mut Gpu, start: usize, pattern: &[u8], count: usize) -> Status {
     let task = queue_fill(gpu, start, pattern, count, 0)?;
-    if on_host(gpu, start) {
+    if must_wait(gpu, start) {
         finish(gpu, 0, task)
     } else {
         Ok(())
@@ -131,7 +135,7 @@ entry_points!(
     #[export(cuMemcpy = 4000, cuMemcpy_ptds = 7000)]
     fn copy(gpu: &mut Gpu, to: usize, from: usize, size: usize) -> Status {
         let task = queue_copy(gpu, to, from, size, 0)?;
-        if on_host(gpu, to) || on_host(gpu, from) {
+        if must_wait(gpu, to) || must_wait(gpu, from) {
             finish(gpu, 0, task)
         } else {
             Ok(())

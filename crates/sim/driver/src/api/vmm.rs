@@ -81,9 +81,15 @@ fn reserved_end(gpu: &Gpu, start: usize, size: usize) -> Status<usize> {
     Ok(start + size)
 }
 
-/// The addresses of the mappings in a range, which must not cut through any.
+/// The addresses of the mappings in a range, which must not cut through any. The range may go on
+/// into an adjacent reservation.
 fn whole_mappings(gpu: &Gpu, start: usize, size: usize) -> Status<Vec<usize>> {
-    let end = reserved_end(gpu, start, size)?;
+    ensure(size != 0, INVALID_VALUE)?;
+    let (mut checked, end) = (start, start.checked_add(size).ok_or(INVALID_VALUE)?);
+    while checked < end {
+        let (base, length) = gpu.memory.reservation(checked).ok_or(INVALID_VALUE)?;
+        checked = reserved_end(gpu, checked, end.min(base + length) - checked)?;
+    }
     let cuts = |border| {
         gpu.memory
             .find(border)

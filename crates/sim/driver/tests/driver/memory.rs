@@ -94,7 +94,7 @@ fn map_page_at(address: usize) {
 }
 
 #[test]
-fn a_hint_joins_two_reservations_for_a_copy() {
+fn a_hint_joins_two_reservations_for_a_copy_and_an_unmap() {
     on_gpu(&[], || {
         let first = get!(cuMemAddressReserve(2 * MIB, 0, 0, 0));
         let (border, beyond) = (first + 2 * MIB, first + 4 * MIB);
@@ -108,6 +108,8 @@ fn a_hint_joins_two_reservations_for_a_copy() {
         assert_eq!((write(), byte_at(border - 1), byte_at(border)), (0, 7, 8));
         let range_start = 11;
         assert_eq!(get!(cuPointerGetAttribute(range_start, border + 1)), border);
+        ok!(cuMemUnmap(first, 4 * MIB));
+        assert_eq!((write(), used()), (INVALID_VALUE, 0));
     });
 }
 

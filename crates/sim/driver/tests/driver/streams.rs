@@ -32,6 +32,25 @@ fn the_legacy_stream_waits_only_for_blocking_streams() {
 }
 
 #[test]
+fn sync_memops_makes_a_memset_wait() {
+    on_gpu(&[], || {
+        let [plain, flagged] = [8; 2].map(|size| get!(cuMemAlloc_v2(size)));
+        let (of_pointer, of_context) = (6, 0x80);
+        ok!(cuPointerSetAttribute(&1, of_pointer, flagged));
+        let ticket = hold(0);
+        ok!(cuMemsetD8_v2(plain, 1, 1));
+        assert_eq!(cu!(cuStreamQuery(0usize)), NOT_READY);
+        gpumem_sim_release(ticket);
+        for address in [flagged, plain] {
+            write_later(0, address, 2, 20);
+            ok!(cuMemsetD8_v2(address, 1, 1));
+            ok!(cuStreamQuery(0usize));
+            ok!(cuCtxSetFlags(of_context));
+        }
+    });
+}
+
+#[test]
 fn a_context_event_covers_every_stream() {
     on_gpu(&[], || {
         let [first, second, waiter] = [NON_BLOCKING; 3].map(|flags| get!(cuStreamCreate(flags)));
