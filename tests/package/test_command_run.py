@@ -111,6 +111,45 @@ def test_address_sanitizer_builds_run_and_still_find_faults(gpumem, lib_dir, tmp
         assert run(program, env={"LD_PRELOAD": preloads(lib_dir)}) == ""
 
 
+RACES = """
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdlib.h>
+int shared;
+void *write_shared(void *) { shared++; return 0; }
+int main(int count, char **) {
+    void *runtime = dlopen("libcudart.so.13", RTLD_NOW), *buffer;
+    int (*allocate)(void **, size_t) = dlsym(runtime, "cudaMalloc");
+    int (*release)(void *) = dlsym(runtime, "cudaFree");
+    for (int i = 0; i < 100; i++)
+        if (allocate(&buffer, 4096) || release(buffer))
+            return 1;
+    pthread_t thread;
+    pthread_create(&thread, 0, write_shared, 0);
+    if (count > 1)
+        write_shared(0);
+    return pthread_join(thread, 0);
+}
+"""
+
+
+def test_thread_sanitizer_reports_the_programs_races_alone(gpumem, tmp_path):
+    program = compiled(tmp_path, RACES, "-fsanitize=thread", "-ldl")
+    if "FATAL" in attempt(program).stdout:
+        pytest.skip("ThreadSanitizer cannot start on this kernel")
+    command = [gpumem, "run", "--sim", "--cache", program]
+    assert run(*command) == ""
+    assert "write_shared" in attempt(*command, "race").stdout
+
+
+def test_a_weak_reference_to_the_driver_finds_no_device(gpumem, tmp_path):
+    source = """
+    __attribute__((weak)) int cuInit(unsigned);
+    int main(void) { return cuInit && cuInit(0) == 0; }
+    """
+    assert run(gpumem, "run", "--sim", compiled(tmp_path, source)) == ""
+
+
 def test_a_loader_that_probes_for_the_driver_finds_none(gpumem, tmp_path):
     source = """
     #include <dlfcn.h>

@@ -101,12 +101,19 @@ pub extern "C" fn __asan_default_options() -> *const c_char {
     c"verify_asan_link_order=0".as_ptr()
 }
 
+/// ThreadSanitizer cannot see gpumem's locks, and would take its calls of the C library for races.
+#[unsafe(no_mangle)]
+pub extern "C" fn __tsan_default_suppressions() -> *const c_char {
+    c"called_from_lib:libgpumem.so\n".as_ptr()
+}
+
 /// Only linked calls reach this function: `exports.txt` hides it from `dlsym`.
 #[unsafe(no_mangle)]
 pub extern "C" fn cuInit(flags: c_uint) -> c_int {
     // SAFETY: the names are C strings, and the symbol is a `cuInit`.
     unsafe {
-        let driver = real_dlopen()(c"libcuda.so.1".as_ptr(), libc::RTLD_NOW);
+        // A weak reference also arrives here, from a program that has no driver to go on with.
+        let driver = real_dlopen()(c"libcuda.so.1".as_ptr(), libc::RTLD_NOW | libc::RTLD_NOLOAD);
         // Another preloaded library may stand before the driver, which a plug-in keeps out of sight.
         let mut init = libc::dlsym(libc::RTLD_NEXT, c"cuInit".as_ptr());
         if init.is_null() && !driver.is_null() {
