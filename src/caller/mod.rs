@@ -18,8 +18,6 @@ use crate::base::loaded::file_name;
 use crate::base::sync::{Map, Mutex, Rank};
 use crate::base::unwind::{Frame, Unwinder};
 
-/// A library may call through one other, such as a profiler's wrapper.
-const LIBRARIES_TO_ASK: usize = 2;
 const MAX_FRAMES: usize = 64;
 /// UCX's detection reaches the driver through six functions in 1.22, where none is inlined.
 const DETECTION_FRAMES: usize = 8;
@@ -66,15 +64,19 @@ impl Known {
             });
     }
 
-    /// Gives the index of the calling library, or `None` if the stack cannot be read that far.
+    /// Gives the index of the calling library, or `None` if the stack does not show who is asking.
+    /// Other code that a known library has called may be a profiler's wrapper, which asks for that
+    /// library, or the program's callback, which does not.
     fn calling_library(&mut self) -> Option<usize> {
-        let (mut found, mut asked) = (None, 0);
+        let mut found = None;
         self.walk(|frame, family| {
-            asked += usize::from(found.replace(frame.library) != Some(frame.library));
-            match family == Family::Program && asked < LIBRARIES_TO_ASK {
-                true => Continue(()),
-                false => Break(()),
+            let is_innermost = *found.get_or_insert(frame.library) == frame.library;
+            match (is_innermost, family) {
+                (true, Family::Program) => return Continue(()),
+                (true, _) | (false, Family::Program) => {}
+                (false, _) => found = None,
             }
+            Break(())
         });
         found
     }

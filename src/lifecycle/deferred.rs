@@ -39,13 +39,17 @@ static OWNER: Registration = Registration::new(&DeferredFrees);
 pub enum Call {
     Waits,
     Returns,
+    /// gpumem releases the memory by itself. A new buffer at its addresses would make the peer close
+    /// the old mapping, and so wait for its GPU where stock does not.
+    None,
 }
 
 /// Takes over a buffer whose export has just ended under a peer's mapping, if the peer needs that.
 #[cold]
 pub fn keep(buffer: &Buffer, peers: PeerMappings, call: Call) -> KeepOutcome {
     // In a shared page even an idle mapping makes the peer's driver refuse the next buffer there.
-    let is_needed = peers == PeerMappings::InUse || !buffer.range().len().is_multiple_of(PAGE);
+    let shares_page = !buffer.range().len().is_multiple_of(PAGE);
+    let is_needed = peers == PeerMappings::InUse || shares_page || call == Call::None;
     let is_possible = buffer.entry.kind == Kind::Malloc && is_needed && WORKER.is_running();
     let Some(context) = buffer.context.filter(|_| is_possible) else {
         return KeepOutcome::Declined;

@@ -99,7 +99,7 @@ fn notify(claim: &mut Claim, how: How) -> KeepOutcome {
         How::Free => deferred::keep(&claim.buffer, peers, deferred::Call::Waits),
         How::InStreamOrder => deferred::keep(&claim.buffer, peers, deferred::Call::Returns),
         How::Evict if peers == PeerMappings::Idle => {
-            deferred::keep(&claim.buffer, peers, deferred::Call::Returns)
+            deferred::keep(&claim.buffer, peers, deferred::Call::None)
         }
         _ => KeepOutcome::Declined,
     };

@@ -8,10 +8,11 @@ use crate::base::config::settings;
 use crate::base::error::{Error, Result};
 use crate::caller::{Caller, Opens};
 use crate::driver::sys::CUDA_ERROR_INVALID_CONTEXT;
-use crate::driver::{Context, Device};
+use crate::driver::{Context, Device, devices, pointer};
 use crate::ipc::export::{self, Receivers};
 use crate::ipc::import::{self, Holder, Terms, Until};
 use crate::ipc::{IpcHandle, neighbours, ranks};
+use crate::lifecycle::pressure;
 use crate::order::{captures, contexts};
 use crate::registry::Entry;
 
@@ -38,8 +39,7 @@ pub fn open(bytes: &[u8; 64], context: Context, device: Device) -> Result<usize>
         return Err(Error::Driver { call, code });
     }
     if !handle.is_lasting() {
-        let terms = Terms::of(Holder::Program(context), Until::Unmap);
-        return Ok(share::map(&handle, device.0, terms)?.start);
+        return open_for_program(&handle, Holder::Program(context), device);
     }
     loop {
         let began = Instant::now();
@@ -53,11 +53,31 @@ pub fn open(bytes: &[u8; 64], context: Context, device: Device) -> Result<usize>
     }
 }
 
+fn open_for_program(handle: &IpcHandle, holder: Holder, device: Device) -> Result<usize> {
+    match share::map(handle, device.0, Terms::of(holder, Until::Unmap)) {
+        Err(Error::StaleHandle) => {}
+        outcome => return Ok(outcome?.start),
+    }
+    // The program named the run's first segment, which may have outlived the others.
+    let base = import::map_remnant(handle, device, Terms::of(holder, Until::Free))?.start;
+    if pointer::buffer_id(base)?.is_none() {
+        import::unmap(base, holder)?;
+        return Err(Error::StaleHandle);
+    }
+    Ok(base)
+}
+
 fn open_for_mpi(handle: &IpcHandle, device: Device) -> Result<usize> {
     let terms = Terms::of(Holder::Mpi(handle.exporter()), Until::Free);
     let range = match share::map_warm(&handle.to_bytes(), device.0, terms) {
         Some(range) => range,
-        None => share::map_or_hold_rest(handle, device.0, terms)?,
+        None => {
+            // A third rank may need the memory that this mapping holds after the exporter's free.
+            if let Some(owner) = devices::with_uuid(&handle.device())? {
+                pressure::let_neighbours_ask(owner);
+            }
+            share::map_or_hold_rest(handle, device.0, terms)?
+        }
     };
     Ok(range.start + handle.offset())
 }

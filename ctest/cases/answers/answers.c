@@ -36,35 +36,40 @@ const char *setting_read_by(enum caller caller)
     return value ? value : "unset";
 }
 
-void call_as(enum caller caller, step_fn *step, void *state)
+void call_back(enum caller caller, step_fn *step, void *state)
 {
-    use_device(0);
-    if (caller == PROGRAM) {
-        return step(state);
-    }
-    if (caller == MPICH_4_0 || caller == MPICH_5_0) {
-        setting_read_by(caller);
-    }
     ((void (*)(step_fn *, void *))symbol_of(caller, "call_from_here"))(step, state);
 }
 
-static void ask(void *state)
+static void prepare(enum caller caller)
 {
-    struct message *it = state;
-    CUdeviceptr address = DEVICE_ADDRESS(it->ptr);
-    CHECK_OK(cuMemGetAddressRange((CUdeviceptr *)&it->base, &it->length, address));
-    CHECK_OK(cuPointerGetAttribute(&it->id, CU_POINTER_ATTRIBUTE_BUFFER_ID, address));
-    CHECK_OK(cuPointerGetAttribute(&it->is_capable, CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
-                                   address));
-    bool names_base = it->caller == MPICH_4_0 || it->caller == MPICH_5_0 || it->caller == LIBFABRIC;
-    it->code = cuIpcGetMemHandle(&it->handle, names_base ? DEVICE_ADDRESS(it->base) : address);
+    use_device(0);
+    if (caller == MPICH_4_0 || caller == MPICH_5_0) {
+        setting_read_by(caller);
+    }
+}
+
+CUresult call_by(enum caller caller, void *function, const uintptr_t arguments[3])
+{
+    prepare(caller);
+    if (caller == PROGRAM) {
+        CUresult (*call)(uintptr_t, uintptr_t, uintptr_t) = function;
+        return call(arguments[0], arguments[1], arguments[2]);
+    }
+    CUresult (*call)(void *, const uintptr_t *) = symbol_of(caller, "call_driver");
+    return call(function, arguments);
 }
 
 struct message describe(enum caller caller, char *ptr)
 {
-    struct message message = {.caller = caller, .ptr = ptr};
-    call_as(caller, ask, &message);
-    return message;
+    struct message it = {.caller = caller, .ptr = ptr};
+    CHECK_OK(CALL_BY(caller, cuMemGetAddressRange, &it.base, &it.length, ptr));
+    CHECK_OK(CALL_BY(caller, cuPointerGetAttribute, &it.id, CU_POINTER_ATTRIBUTE_BUFFER_ID, ptr));
+    CHECK_OK(CALL_BY(caller, cuPointerGetAttribute, &it.is_capable,
+                     CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE, ptr));
+    bool names_base = caller == MPICH_4_0 || caller == MPICH_5_0 || caller == LIBFABRIC;
+    it.code = CALL_BY(caller, cuIpcGetMemHandle, &it.handle, names_base ? it.base : ptr, 0);
+    return it;
 }
 
 void check_refused(enum caller caller, char *ptr)
@@ -89,22 +94,17 @@ bool same_handle(const struct message *one, const struct message *other)
     return memcmp(&one->handle, &other->handle, sizeof one->handle) == 0;
 }
 
-static void open_handle(void *state)
-{
-    struct message *it = state;
-    it->code = cuIpcOpenMemHandle((CUdeviceptr *)&it->opened, it->handle,
-                                  CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
-}
-
-static void close_handle(void *state)
-{
-    struct message *it = state;
-    it->code = cuIpcCloseMemHandle(DEVICE_ADDRESS(it->opened));
-}
-
 void try_open(void *state)
 {
-    call_as(((struct message *)state)->caller, open_handle, state);
+    struct message *it = state;
+    prepare(it->caller);
+    if (it->caller == PROGRAM) {
+        it->code = cuIpcOpenMemHandle((CUdeviceptr *)&it->opened, it->handle,
+                                      CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
+        return;
+    }
+    CUresult (*call)(void *, void *, void *) = symbol_of(it->caller, "open_handle");
+    it->code = call(cuIpcOpenMemHandle, &it->opened, &it->handle);
 }
 
 void read_again(void *state)
@@ -122,7 +122,8 @@ void open_and_read(void *state)
 
 void try_close(void *state)
 {
-    call_as(((struct message *)state)->caller, close_handle, state);
+    struct message *it = state;
+    it->code = CALL_BY(it->caller, cuIpcCloseMemHandle, it->opened, 0, 0);
 }
 
 void close_it(void *state)

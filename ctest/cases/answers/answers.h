@@ -40,7 +40,12 @@ struct message {
 void *symbol_of(enum caller caller, const char *name);
 /* What `caller` finds in the variable for MPICH's handle cache, or "unset". */
 const char *setting_read_by(enum caller caller);
-void call_as(enum caller caller, step_fn *step, void *state);
+/* Runs `step` as a callback of the program's, beneath `caller`. */
+void call_back(enum caller caller, step_fn *step, void *state);
+/* Has `caller` itself call a driver function with up to three integers or pointers. */
+CUresult call_by(enum caller caller, void *function, const uintptr_t arguments[3]);
+#define CALL_BY(caller, function, a, b, c) \
+    call_by(caller, function, (uintptr_t[]){(uintptr_t)(a), (uintptr_t)(b), (uintptr_t)(c)})
 
 /* Asks for the range, the attributes and the handle, as `caller` does. */
 struct message describe(enum caller caller, char *ptr);

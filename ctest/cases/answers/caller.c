@@ -1,4 +1,5 @@
 /* Stands for a library that calls the driver. gpumem knows it by its file's name and its version. */
+#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -38,6 +39,24 @@ void call_from_here(void (*step)(void *), void *state)
 {
     step(state);
     __asm__ volatile("");
+}
+
+int call_driver(int (*function)(uintptr_t, uintptr_t, uintptr_t), const uintptr_t *arguments)
+{
+    int code = function(arguments[0], arguments[1], arguments[2]);
+    __asm__ volatile("");
+    return code;
+}
+
+struct handle {
+    char bytes[64];
+};
+
+int open_handle(int (*function)(void *, struct handle, unsigned), void *base, struct handle *handle)
+{
+    int code = function(base, *handle, 1);
+    __asm__ volatile("");
+    return code;
 }
 
 /* UCX's own name. */

@@ -44,7 +44,7 @@ CASE(a_recycled_blocks_dma_buf_is_kept_for_ucxs_detection_alone, .keeps_all = tr
     CHECK(cuda_alloc(SIZE) == registration.ptr);
     CHECK_EQ(detect(registration.ptr, SIZE), first);
     CHECK_NE(detect(registration.ptr, PAGE), first);
-    call_as(UCX, export_and_close, &registration);
+    call_back(UCX, export_and_close, &registration);
     CHECK_NE(registration.file, first);
 }
 

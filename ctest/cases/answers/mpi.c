@@ -260,6 +260,69 @@ CASE(an_mpis_late_close_gives_the_memory_back_as_on_stock, .env = {"GPUMEM_MALLO
     peer_finish(peer);
 }
 
+static void open_in_a_callback(void *state)
+{
+    call_back(UCX, open_and_read, state);
+}
+
+static void read_after_a_pause(void *state)
+{
+    sleep_ms(100);
+    read_again(state);
+}
+
+CASE(an_open_in_an_mpis_callback_is_the_programs_own, .env = {"GPUMEM_MALLOC_CACHE=off"})
+{
+    struct peer peer = peer_start(NULL);
+    use_device(0);
+    struct message message = message_new(UCX, cuda_alloc(SIZE), SIZE, 1);
+    message.caller = PROGRAM;
+    ON_PEER(peer, open_in_a_callback, &message);
+    CHECK_OK(cudaFree(message.ptr));
+    ON_PEER(peer, read_after_a_pause, &message);
+    ON_PEER(peer, close_it, &message);
+    peer_finish(peer);
+}
+
+static void receive_beside_a_kernel(void *state)
+{
+    static struct gate gate;
+    static struct message last;
+    struct message *it = state;
+    if (!it->ptr) {
+        return gate_open(&gate);
+    }
+    if (!last.ptr) {
+        use_device(0);
+        gate_close(&gate);
+    } else if (last.base == it->base) {
+        /* Open MPI closes the older handle of an address first. */
+        close_it(&last);
+    }
+    try_open(it);
+    CHECK_OK(it->code);
+    last = *it;
+}
+
+CASE(a_released_chunk_makes_no_receiver_wait_for_its_kernel, .env = {"GPUMEM_POOL=on"})
+{
+    struct peer peer = peer_start(NULL);
+    cudaMemPool_t pool;
+    use_device(0);
+    CHECK_OK(cudaDeviceGetDefaultMemPool(&pool, 0));
+    for (uint32_t round = 0; round < 3; round++) {
+        char *block;
+        CHECK_OK(cudaMallocAsync((void **)&block, 128 * MIB, NULL));
+        struct message message = message_new(OPEN_MPI, block, KIB, round);
+        ON_PEER(peer, receive_beside_a_kernel, &message);
+        CHECK_OK(cudaFreeAsync(block, NULL));
+        CHECK_OK(cudaDeviceSynchronize());
+        CHECK_OK(cudaMemPoolTrimTo(pool, 0));
+    }
+    ON_PEER(peer, receive_beside_a_kernel, &(struct message){0});
+    peer_finish(peer);
+}
+
 CASE(a_peer_that_does_not_share_uses_the_drivers_handle)
 {
     struct peer peer = peer_start(LIST("GPUMEM_SHARE=off"));

@@ -98,6 +98,59 @@ CASE(a_buffer_may_span_reservations_that_were_placed_together)
     peer_finish(peer);
 }
 
+static void copy_across_the_end(void *state)
+{
+    struct message *it = state;
+    char bytes[2];
+    CHECK_EQ(cuMemcpyDtoH(bytes, DEVICE_ADDRESS(it->opened + PAGE - 1), 2), CUDA_ERROR_INVALID_VALUE);
+}
+
+CASE(no_wrong_bytes_come_from_reservations_that_touch_by_chance, .needs = SIMULATOR)
+{
+    struct peer peer = peer_start(NULL);
+    use_device(0);
+    char *first = vmm_reserve(PAGE), *second = vmm_reserve(PAGE);
+    CHECK_EQ(second, first + PAGE);
+    vmm_map(first, PAGE, SHAREABLE);
+    vmm_map(second, PAGE, SHAREABLE);
+    for (size_t i = 0; i < COUNT(staging); i++) {
+        check_refused(staging[i], first);
+    }
+    /* MPICH has no other way, so such a message must fail, as it does on stock. */
+    struct message lower = message_new(MPICH_5_0, first, PAGE, 1);
+    struct message other = message_new(MPICH_5_0, buffer_new(VMM, PAGE).ptr, PAGE, 2);
+    ON_PEER(peer, open_and_read, &lower);
+    ON_PEER(peer, open_and_read, &other);
+    ON_PEER(peer, copy_across_the_end, &lower);
+    peer_finish(peer);
+}
+
+static void allocate_as_much(void *state)
+{
+    use_device(0);
+    CHECK_OK(cudaFree(cuda_alloc(((struct message *)state)->length)));
+}
+
+CASE(a_third_rank_gets_the_memory_that_a_receiver_still_maps, .needs = SIMULATOR,
+     .env = {"GPUMEM_MALLOC_CACHE=off"})
+{
+    struct peer receiver = peer_start(NULL), third = peer_start(NULL);
+    size_t available, total;
+    use_device(0);
+    CHECK_OK(cuMemGetInfo(&available, &total));
+    size_t size = available / PAGE * 6 / 10 * PAGE;
+    char *range = vmm_reserve(size);
+    for (int round = 0; round < 10; round++) {
+        vmm_map(range, size, SHAREABLE);
+        struct message message = message_new(OPEN_MPI, range, KIB, 1);
+        ON_PEER(receiver, open_and_read, &message);
+        CHECK_OK(cuMemUnmap(DEVICE_ADDRESS(range), size));
+        ON_PEER(third, allocate_as_much, &message);
+    }
+    peer_finish(receiver);
+    peer_finish(third);
+}
+
 CASE(a_message_from_a_large_arena_takes_the_mpis_other_way, .needs = SIMULATOR)
 {
     enum { SEGMENTS = 500 };

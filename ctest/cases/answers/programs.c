@@ -95,7 +95,9 @@ CASE(the_handle_changes_with_the_memory, .keeps_all = true)
     vmm_map(range + PAGE, PAGE, SHAREABLE);
     check_changed(peer, &last, range, 2 * PAGE);
     CHECK_OK(cuMemUnmap(DEVICE_ADDRESS(range + PAGE), PAGE));
-    ON_PEER(peer, is_refused_as_stale, &last);
+    last.size = PAGE;
+    ON_PEER(peer, open_and_read, &last);
+    ON_PEER(peer, close_it, &last);
     vmm_map(range + PAGE, PAGE, SHAREABLE);
     check_changed(peer, &last, range, 2 * PAGE);
 
@@ -107,6 +109,10 @@ CASE(the_handle_changes_with_the_memory, .keeps_all = true)
     CHECK_OK(cuMemMap(DEVICE_ADDRESS(range + PAGE), PAGE, 0, memory, 0));
     CHECK_OK(cuMemSetAccess(DEVICE_ADDRESS(range + PAGE), PAGE, &access, 1));
     check_changed(peer, &last, range, 2 * PAGE);
+
+    doing("the segment that the handle names has gone");
+    CHECK_OK(cuMemUnmap(DEVICE_ADDRESS(range), PAGE));
+    ON_PEER(peer, is_refused_as_stale, &last);
 
     doing("a recycled block");
     char *block = nccl_alloc(PAGE);

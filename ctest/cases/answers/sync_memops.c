@@ -62,20 +62,22 @@ CASE(sync_memops_of_vmm_memory_is_set_beside_other_work_and_ends_with_it, .keeps
     use_device(0);
     char *other = cuda_alloc(SIZE);
     for (enum kind kind = NCCL; kind <= VMM; kind += VMM - NCCL) {
-        struct buffer buffer = buffer_new(kind, SIZE);
+        struct buffer buffer = buffer_new(kind, PAGE);
         gate_close(&gate);
         CHECK_OK(set(buffer.ptr, 1));
         gate_open(&gate);
-        CHECK(is_set(buffer.ptr + PAGE) && !is_set(other));
-        check_calls_wait(buffer.ptr + PAGE, other);
+        CHECK(is_set(buffer.ptr + MIB) && !is_set(other));
+        check_calls_wait(buffer.ptr + MIB, other);
         check_calls_do_not_wait(other);
         CHECK_OK(set(buffer.ptr, 0));
         check_calls_do_not_wait(buffer.ptr);
         CHECK_OK(set(buffer.ptr, 1));
         buffer_free(buffer);
-        CHECK(!is_set(buffer_new(kind, SIZE).ptr));
+        CHECK(!is_set(buffer_new(kind, PAGE).ptr));
     }
     CHECK(cuCtxGetFlags(&flags) == 0 && !(flags & CU_CTX_SYNC_MEMOPS));
+    doing("a run of several segments");
+    CHECK_EQ(set(buffer_new(VMM, SIZE).ptr, 1), CUDA_ERROR_NOT_SUPPORTED);
 }
 
 CASE(sync_memops_of_a_pools_block_leaves_its_chunk_alone, .env = {"GPUMEM_POOL=on"})
@@ -103,17 +105,16 @@ CASE(a_recycled_block_has_no_sync_memops_from_its_last_owner, .keeps_all = true)
     check_calls_do_not_wait(block);
 }
 
-static void begin_message(void *state)
+static CUresult set_by_open_mpi(char *ptr)
 {
-    struct message *it = state;
-    CHECK_OK(cuIpcGetMemHandle(&it->handle, DEVICE_ADDRESS(it->ptr)));
-    it->code = set(it->ptr, 1);
+    unsigned on = 1;
+    return CALL_BY(OPEN_MPI, cuPointerSetAttribute, &on, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, ptr);
 }
 
-static void register_with_card(void *state)
+static void begin_message(struct message *it)
 {
-    struct message *it = state;
-    it->code = set(it->ptr, 1);
+    CHECK_OK(CALL_BY(OPEN_MPI, cuIpcGetMemHandle, &it->handle, it->ptr, 0));
+    it->code = set_by_open_mpi(it->ptr);
 }
 
 CASE(open_mpis_message_sets_nothing_and_is_staged_behind_a_pending_copy, .env = {"GPUMEM_POOL=on"})
@@ -124,18 +125,17 @@ CASE(open_mpis_message_sets_nothing_and_is_staged_behind_a_pending_copy, .env = 
     CHECK_OK(cudaMallocAsync((void **)&messages[1].ptr, SIZE, NULL));
     for (size_t i = 0; i < COUNT(messages); i++) {
         CHECK_OK(cudaDeviceSynchronize());
-        call_as(OPEN_MPI, begin_message, &messages[i]);
+        begin_message(&messages[i]);
         CHECK_OK(messages[i].code);
         check_calls_do_not_wait(messages[i].ptr);
 
         may_end = false;
         CHECK_OK(cudaLaunchHostFunc(NULL, wait_until_it_may_end, NULL));
         CHECK_OK(cudaMemset(messages[i].ptr, 1, KIB));
-        call_as(OPEN_MPI, begin_message, &messages[i]);
+        begin_message(&messages[i]);
         CHECK_EQ(messages[i].code, CUDA_ERROR_NOT_SUPPORTED);
         may_end = true;
     }
     CHECK_OK(cudaDeviceSynchronize());
-    call_as(OPEN_MPI, register_with_card, &messages[0]);
-    CHECK_EQ(messages[0].code, CUDA_ERROR_NOT_SUPPORTED);
+    CHECK_EQ(set_by_open_mpi(messages[0].ptr), CUDA_ERROR_NOT_SUPPORTED);
 }

@@ -130,8 +130,12 @@ fn buffer_for(handles: Handles, address: usize, segment: &Attributes) -> Option<
     }
     let buffer = query::buffer(address).ok()??;
     let is_right = match handles {
-        // Open MPI would drop the older handle's mapping, even while a message is using it.
-        Handles::SmallSteadyRuns => !export::overlaps_another_given(&buffer.range),
+        // A message may go on into a reservation that touches the run by chance. And Open MPI would
+        // drop an older handle's mapping, even while a message is using it.
+        Handles::SmallSteadyRuns => {
+            (is_block || !vmm::has_memory_in(&(buffer.range.end..buffer.range.end + 1)))
+                && !export::overlaps_another_given(&buffer.range)
+        }
         // An offset from the reservation's start could lead beyond a gap, where the handle maps nothing.
         Handles::FirstSegments => {
             buffer.range.start == segment.range.start

@@ -18,7 +18,7 @@ use crate::lifecycle::sync_memops::{self, Keeper};
 use crate::ops::query;
 use crate::order::{barrier, captures};
 use crate::patch::{self, Trust};
-use crate::registry::{self, Kind};
+use crate::registry::{self, Entry, Kind};
 
 thread_local! {
     /// The address for which Open MPI has just been given a handle that stock refuses.
@@ -90,7 +90,14 @@ fn may_keep_for_vmm(address: usize, is_on: bool) -> bool {
         .and_then(|_| query::buffer(address))
         .ok()
         .flatten();
-    let Some(buffer) = buffer.filter(|it| matches!(it.kind, Kind::Vmm | Kind::Nccl)) else {
+    // In a run of several segments, the call does not say which of them the program means.
+    let is_one_buffer = |it: &Entry| match it.kind {
+        Kind::Vmm => {
+            matches!(pointer::attributes(address), Ok(Some(found)) if found.mapping == it.range)
+        }
+        kind => kind == Kind::Nccl,
+    };
+    let Some(buffer) = buffer.filter(is_one_buffer) else {
         return false;
     };
     let has_no_pending_copy =

@@ -69,10 +69,8 @@ fn run_once() -> Next {
     }
     DUE.set(has_malloc_to_close().then(|| due.unwrap_or(now + MALLOC_DELAY)));
     let gets_no_notices = CACHE.lock().has_lost_subscription();
-    let next = DUE
-        .get()
-        .or(gets_no_notices.then(|| now + POLL_WITHOUT_NOTICES));
-    next.map_or(Next::WhenRequested, Next::At)
+    let poll = gets_no_notices.then(|| now + POLL_WITHOUT_NOTICES);
+    DUE.get().or(poll).map_or(Next::WhenRequested, Next::At)
 }
 
 /// Has the background thread close what the calling thread could not.
@@ -112,9 +110,8 @@ pub fn close_ended_others() {
 /// Closes the chosen `cudaMalloc` mappings on a thread of the program, whatever the GPU is doing.
 pub fn close_malloc_waiting(chosen: impl Fn(&ImportedMemory) -> bool) {
     let _alone = MALLOC_IMPORTS.lock();
-    let ended = CACHE
-        .lock()
-        .take_ended(usize::MAX, |it| it.is_malloc() && chosen(it));
+    let is_chosen = |it: &ImportedMemory| it.is_malloc() && chosen(it);
+    let ended = CACHE.lock().take_ended(usize::MAX, is_chosen);
     ended.into_iter().for_each(close);
 }
 

@@ -11,9 +11,9 @@ use super::exporter::{Client, Exporter, ImportRecord};
 use crate::base::error::{Error, Result};
 use crate::base::process::PrivateFd;
 use crate::base::sync::{Map, Mutex, Rank, new_map};
-use crate::driver::Device;
 use crate::driver::stream::RelaxedCapture;
 use crate::driver::vmm::{self, Mapping, Physical, Reservation};
+use crate::driver::{Device, PAGE};
 use crate::ipc::protocol::description::ReservationId;
 use crate::ipc::protocol::messages::{Fetched, Operation, malformed_reply};
 use crate::registry::{self, imported, overlap};
@@ -118,11 +118,12 @@ impl Import<'_, '_> {
 
     /// Gives the key too, if the mirror has room for all of the exporter's reservation.
     fn view_in_new_mirror(&self) -> Result<(View, Option<MirrorKey>)> {
-        let whole = self.within.map(|within| within.size as usize);
-        let whole = whole.and_then(|size| Reservation::new(size, 0).ok());
+        // An empty last page makes a copy that leaves the mirror fail, and not read another mapping.
+        let reserve = |size: usize| Reservation::new(size.saturating_add(PAGE), 0);
+        let whole = (self.within).and_then(|within| reserve(within.size as usize).ok());
         let (reservation, offset, key) = match whole {
             Some(reservation) => (reservation, self.offset(), self.key()),
-            None => (Reservation::new(self.buffer.len(), 0)?, 0, None),
+            None => (reserve(self.buffer.len())?, 0, None),
         };
         let base = reservation.range().start + offset;
         imported::mark(reservation.range());

@@ -179,12 +179,10 @@ pub fn unmap(address: usize, holder: Holder) -> Result<()> {
 #[inline(never)]
 fn catch_up_on_closes(address: usize, holder: Holder) {
     let cache = CACHE.lock();
-    let is_late = cache
-        .to_close
-        .iter()
-        .any(|memory| memory.range.start == address);
+    let is_late = cache.to_close.iter().any(|it| it.range.start == address);
     let allowance = match holder {
         Holder::Mpi(_) if is_late => BEYOND_STOCK_BYTES,
+        Holder::Mpi(_) if !cache.has_mapping_at(address) => usize::MAX,
         _ => cache.idle_limit.bytes,
     };
     let is_behind = cache.backlog() > allowance;

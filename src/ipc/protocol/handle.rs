@@ -93,6 +93,10 @@ impl IpcHandle {
         self.nonce >= LASTING
     }
 
+    pub fn device(&self) -> CUuuid {
+        self.device
+    }
+
     pub fn exporter(&self) -> u64 {
         self.exporter
     }
