@@ -12,7 +12,7 @@ use crate::base::worker::{Idle, Next, Worker};
 use crate::driver::PAGE;
 use crate::driver::loader::log_failed_release;
 use crate::driver::stream::RelaxedCapture;
-use crate::driver::{Context, Device};
+use crate::driver::{Context, Device, pointer};
 use crate::ipc::export::{self, PeerMappings};
 use crate::order::fence::{self, Epoch};
 use crate::order::{captures, contexts};
@@ -51,7 +51,9 @@ pub fn keep(buffer: &Buffer, peers: PeerMappings, call: Call) -> KeepOutcome {
     let shares_page = !buffer.range().len().is_multiple_of(PAGE);
     let is_needed = peers == PeerMappings::InUse || shares_page || call == Call::None;
     let is_possible = buffer.entry.kind == Kind::Malloc && is_needed && WORKER.is_running();
-    let Some(context) = buffer.context.filter(|_| is_possible) else {
+    // After a late start, a record can name a green context, whose wait would not cover the others.
+    let owner = || pointer::attributes(buffer.range().start).ok()??.context;
+    let Some(context) = buffer.context.filter(|_| is_possible).and_then(|_| owner()) else {
         return KeepOutcome::Declined;
     };
     let prepare = |alive| {

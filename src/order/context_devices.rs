@@ -18,7 +18,7 @@ fn place_of(context: Context) -> &'static AtomicUsize {
 }
 
 #[inline(always)]
-fn recall(context: Context) -> Option<Device> {
+pub(super) fn recall(context: Context) -> Option<Device> {
     let word = place_of(context).load(Relaxed);
     (word >> DEVICE_BITS == context.0).then_some(Device(i32::from(word as u8)))
 }

@@ -123,6 +123,19 @@ pub fn any_peer_access() -> bool {
     HAS_PEER_ACCESS.load(SeqCst)
 }
 
+/// The context that owns what is allocated while `current` is this thread's, and its device. An unknown
+/// context is a green one: its memory is the primary one's, whose waits cover its work.
+#[inline(always)]
+pub fn owner_for(current: Context) -> Result<(Context, Device)> {
+    #[cold]
+    fn ask(current: Context) -> Result<(Context, Device)> {
+        let device = Context::current_device()?;
+        let known = find(current).or_else(|| find_primary(device));
+        Ok((known.map_or(current, |known| known.context), device))
+    }
+    context_devices::recall(current).map_or_else(|| ask(current), |device| Ok((current, device)))
+}
+
 pub fn find(context: Context) -> Option<Known> {
     first(|known| known.context == context)
 }

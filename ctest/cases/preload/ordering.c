@@ -38,6 +38,35 @@ CASE(a_free_waits_for_non_blocking_streams)
     check_free_waits_for(stream, cuda_alloc(SIZE));
 }
 
+static CUcontext new_green_context(void)
+{
+    CUdevResource all;
+    CUdevResourceDesc description;
+    CUgreenCtx green;
+    CUcontext context;
+    CHECK_OK(cuDeviceGetDevResource(0, &all, CU_DEV_RESOURCE_TYPE_SM));
+    CHECK_OK(cuDevResourceGenerateDesc(&description, &all, 1));
+    CHECK_OK(cuGreenCtxCreate(&green, description, 0, CU_GREEN_CTX_DEFAULT_STREAM));
+    CHECK_OK(cuCtxFromGreenCtx(&context, green));
+    return context;
+}
+
+CASE(a_free_waits_for_the_primary_context_and_all_green_ones)
+{
+    use_device(0);
+    CUcontext contexts[] = {NULL, new_green_context(), new_green_context()};
+    CHECK_OK(cuCtxGetCurrent(&contexts[0]));
+    for (size_t working = 0; working < COUNT(contexts); working++) {
+        CHECK_OK(cuCtxSetCurrent(contexts[working]));
+        cudaStream_t stream = new_stream();
+        for (size_t freeing = 0; freeing < COUNT(contexts); freeing++) {
+            doing("work in context %zu, a free in context %zu", working, freeing);
+            CHECK_OK(cuCtxSetCurrent(contexts[freeing]));
+            check_free_waits_for(stream, cuda_alloc(SIZE));
+        }
+    }
+}
+
 CASE(a_free_waits_for_peers_with_access, .devices = 2)
 {
     char *ptr = cuda_alloc(SIZE);

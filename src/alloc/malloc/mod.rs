@@ -20,7 +20,7 @@ use crate::lifecycle::owner::{Freed, KeepOutcome, Owner, Registration};
 use crate::lifecycle::{budget, release};
 use crate::order::contexts::{self, KeepAlive, Known};
 use crate::order::fence::{self, Epoch};
-use crate::order::{barrier, captures, context_devices};
+use crate::order::{barrier, captures};
 use crate::patch::{self, Trust};
 use crate::registry::Kind;
 use crate::registry::events::{Operation, Timer};
@@ -75,7 +75,7 @@ pub fn allocate(requested: usize, create: impl FnOnce(usize) -> Option<usize>) -
     let context = Context::current().ok()??;
     // This is the cheapest call that fails after a kernel's fault, as `cuMemAlloc` must.
     StreamRef(0).is_capturing().ok()?;
-    let device = context_devices::of(context).ok()?;
+    let (context, device) = contexts::owner_for(context).ok()?;
     let key = key_of(device, context, fit);
     let taken = CACHE
         .take(&mut CACHE.table(), key, fit.least, requested)

@@ -10,7 +10,7 @@ use crate::driver::sys::CUDA_SUCCESS;
 use crate::interpose::call::{Arguments, Call};
 use crate::lifecycle::budget;
 use crate::lifecycle::pressure::Request;
-use crate::order::context_devices;
+use crate::order::contexts;
 use crate::patch;
 use crate::registry::events::{Operation, Timer};
 use crate::registry::{self, Buffer, Kind};
@@ -19,15 +19,16 @@ use crate::registry::{self, Buffer, Kind};
 #[inline(always)]
 fn record(timer: Timer, base: usize, size: usize, kind: Kind) {
     let range = base..base.saturating_add(size);
-    let context = match kind {
+    let owner = match kind {
         Kind::Pooled => Ok(None),
-        _ => Context::current(),
+        _ => Context::current().and_then(|current| current.map(contexts::owner_for).transpose()),
     };
-    let Ok(context) = context else {
+    let Ok(owner) = owner else {
         return lose_track_of(range);
     };
-    let location = match (kind, context) {
-        (Kind::Malloc, Some(context)) => context_devices::of(context).map(Location::on),
+    let context = owner.map(|(context, _)| context);
+    let location = match (kind, owner) {
+        (Kind::Malloc, Some((_, device))) => Ok(Location::on(device)),
         _ => pointer::locate(base),
     };
     let Ok(location) = location else {

@@ -18,29 +18,12 @@ fn limit_of_current(gpu: &mut Gpu, limit: u32) -> Status<&mut usize> {
 entry_points!(
     #[export(cuDevicePrimaryCtxRetain = 7000)]
     fn retain_primary(gpu: &mut Gpu, out: Out<Handle>, ordinal: i32) -> Status {
-        let device = gpu.device(ordinal)?;
-        let (handle, flags) = (device.primary, device.primary_flags);
-        out.set(handle)?;
-        device.primary_retains += 1;
-        gpu.contexts
-            .0
-            .entry(handle)
-            .or_insert_with(|| Context::new(ordinal as usize, flags));
-        Ok(())
+        out.set_with(|| gpu.retain_primary(ordinal))
     }
 
     #[export(cuDevicePrimaryCtxRelease = 7000, cuDevicePrimaryCtxRelease_v2 = 11000)]
     fn release_primary(gpu: &mut Gpu, ordinal: i32) -> Status {
-        let device = gpu.device(ordinal)?;
-        device.primary_retains = device
-            .primary_retains
-            .checked_sub(1)
-            .ok_or(INVALID_CONTEXT)?;
-        if device.primary_retains > 0 {
-            Ok(())
-        } else {
-            reset_primary(gpu, ordinal)
-        }
+        gpu.release_primary(ordinal)
     }
 
     #[export(cuDevicePrimaryCtxReset = 7000, cuDevicePrimaryCtxReset_v2 = 11000)]

@@ -60,7 +60,7 @@ entry_points!(
         let (context, _) = gpu.context(context)?;
         ensure(gpu.events.get(event)?.context == context, INVALID_HANDLE)?;
         gpu.captures.forbid(|capture| capture.context == context)?;
-        let tasks = gpu.work.of_context(context);
+        let tasks = gpu.work_of(context);
         let event = gpu.events.get(event)?;
         (event.tasks, event.stream, event.capture) = (tasks, None, 0);
         Ok(())

@@ -13,13 +13,13 @@ pub const FREEABLE: &[Kind] = &[
     Kind::PoolImport,
 ];
 
-/// The checks of every blocking allocation. The region belongs to the current context.
+/// The checks of every blocking allocation. The region belongs to the current context, or its primary.
 pub fn new_region(gpu: &mut Gpu, kind: Kind, size: usize) -> Status<Region> {
     gpu.wait_for_frees(0)?;
     let (context, device) = gpu.current()?;
     gpu.forbid_in_strict_capture()?;
     ensure(size != 0, INVALID_VALUE)?;
-    Ok(Region::new(kind, size, device, context))
+    Ok(Region::new(kind, size, device, gpu.owner_for(context)))
 }
 
 /// Removes a region once all work of its context has ended. Pools and graphs have no context.

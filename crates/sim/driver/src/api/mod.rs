@@ -7,6 +7,7 @@ mod device;
 mod endpoint;
 mod event;
 mod graph;
+mod green;
 mod host;
 mod ipc;
 mod kernel;
@@ -40,6 +41,7 @@ pub fn entries() -> impl Iterator<Item = &'static Entry> {
         endpoint::ENTRIES,
         event::ENTRIES,
         graph::ENTRIES,
+        green::ENTRIES,
         host::ENTRIES,
         ipc::ENTRIES,
         kernel::ENTRIES,

@@ -7,6 +7,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 pub struct Context {
     pub device: usize,
+    /// A green context is a part of this one.
+    pub primary: Option<Handle>,
     /// Unlike the handle, this changes when a primary context is made again.
     pub id: u64,
     pub flags: u32,
@@ -33,6 +35,7 @@ impl Context {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         Self {
             device,
+            primary: None,
             id: NEXT_ID.fetch_add(1, Relaxed),
             flags,
             limits: [1024, 8_650_752, 8 << 20],
@@ -85,12 +88,43 @@ impl Gpu {
             .position(|device| device.primary == handle)
     }
 
+    pub fn retain_primary(&mut self, ordinal: i32) -> Status<Handle> {
+        let device = self.device(ordinal)?;
+        let (handle, flags) = (device.primary, device.primary_flags);
+        device.primary_retains += 1;
+        let new = || Context::new(ordinal as usize, flags);
+        self.contexts.0.entry(handle).or_insert_with(new);
+        Ok(handle)
+    }
+
+    pub fn release_primary(&mut self, ordinal: i32) -> Status {
+        let device = self.device(ordinal)?;
+        let left = device.primary_retains.checked_sub(1);
+        device.primary_retains = left.ok_or(INVALID_CONTEXT)?;
+        if let (0, handle) = (device.primary_retains, device.primary) {
+            self.destroy_context(handle);
+        }
+        Ok(())
+    }
+
+    /// The context that owns what is allocated under `handle`.
+    pub fn owner_for(&self, handle: Handle) -> Handle {
+        let primary = self.contexts.0.get(&handle).and_then(|it| it.primary);
+        primary.unwrap_or(handle)
+    }
+
+    /// The unfinished work of `context`, and of its green contexts.
+    pub fn work_of(&self, context: Handle) -> Vec<TaskId> {
+        let is_part = |other| other == context || self.owner_for(other) == context;
+        self.work.in_contexts(is_part)
+    }
+
     pub fn fault(&mut self, context: Handle) -> Status {
         self.context(context)?.1.fault
     }
 
     pub fn wait_for_context(&mut self, context: Handle) {
-        let tasks = self.work.of_context(context);
+        let tasks = self.work_of(context);
         self.wait_for(&tasks);
         self.memory.remove_spent(None);
     }

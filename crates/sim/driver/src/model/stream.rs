@@ -135,7 +135,9 @@ impl Gpu {
         }
         let mut tasks = self.predecessors(stream)?;
         tasks.extend(after);
-        tasks.extend(&self.context(stream.context)?.1.awaited);
+        for context in [stream.context, self.owner_for(stream.context)] {
+            tasks.extend(&self.context(context)?.1.awaited);
+        }
         let task = self.schedule(stream.context, &tasks, op);
         self.streams.get(handle)?.tail = task;
         Ok(task)

@@ -78,10 +78,10 @@ impl Work {
         tasks.iter().all(|task| !self.tasks.contains_key(task))
     }
 
-    pub fn of_context(&self, context: Handle) -> Vec<TaskId> {
+    pub fn in_contexts(&self, is_chosen: impl Fn(Handle) -> bool) -> Vec<TaskId> {
         self.tasks
             .iter()
-            .filter(|(_, task)| task.context == context)
+            .filter(|(_, task)| is_chosen(task.context))
             .map(|(&id, _)| id)
             .collect()
     }
