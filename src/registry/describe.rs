@@ -96,7 +96,10 @@ fn segment_beside(segment: &Attributes, neighbour: usize) -> Result<Option<Attri
         let is_segment = other.context.is_none() && other.pool.is_none();
         // A block of gpumem's that a reservation was placed against stays a buffer of its own.
         let is_block = find(neighbour).is_some_and(|it| matches!(it.kind, Kind::Nccl | Kind::Gsan));
-        is_segment && !is_block && other.mapping.contains(&neighbour)
+        // Such a reservation's other end can also touch a peer's memory by chance.
+        let is_alike = imported::contains(neighbour) == imported::contains(segment.mapping.start);
+        let is_same_buffer = segment.range.contains(&neighbour) || (is_alike && !is_block);
+        is_segment && is_same_buffer && other.mapping.contains(&neighbour)
     };
     Ok(pointer::attributes(neighbour)?.filter(is_beside))
 }

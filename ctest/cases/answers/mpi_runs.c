@@ -73,6 +73,24 @@ static char *reserve_in_two_steps(void)
     return (char *)first;
 }
 
+CASE(a_run_stops_at_imported_memory_in_the_next_reservation)
+{
+    struct peer peer = peer_start(NULL);
+    CUmemGenericAllocationHandle own, imported;
+    int fd;
+    use_device(0);
+    CUmemAllocationProp properties = vmm_properties(SHAREABLE);
+    char *range = reserve_in_two_steps();
+    CHECK_OK(cuMemCreate(&own, PAGE, &properties, 0));
+    CHECK_OK(cuMemExportToShareableHandle(&fd, own, SHAREABLE, 0));
+    CHECK_OK(cuMemImportFromShareableHandle(&imported, (void *)(intptr_t)fd, SHAREABLE));
+    CHECK_OK(cuMemMap(DEVICE_ADDRESS(range + PAGE), PAGE, 0, imported, 0));
+    CHECK_BOUNDS(range, range, PAGE);
+    struct message message = message_new(MPICH_4_0, range, PAGE, 1);
+    ON_PEER(peer, open_and_read, &message);
+    peer_finish(peer);
+}
+
 CASE(a_buffer_may_span_reservations_that_were_placed_together)
 {
     static const enum caller callers[] = {OPEN_MPI, LIBFABRIC, MPICH_4_0};
