@@ -57,6 +57,7 @@ pub struct Worker {
     run_once: fn() -> Next,
     idle: Idle,
     has_thread: OnceLock<bool>,
+    has_stopped: AtomicBool,
     /// This is only a hint for a thread that is awake: before it parks, it runs once in any case.
     requested: CachePadded<AtomicBool>,
     /// A futex, which is 1 while the thread will not look again soon unless it is woken.
@@ -70,20 +71,22 @@ impl Worker {
             run_once,
             idle,
             has_thread: OnceLock::new(),
+            has_stopped: AtomicBool::new(false),
             requested: CachePadded(AtomicBool::new(false)),
             parked: AtomicU32::new(0),
         }
     }
 
-    /// The first call starts the thread.
+    /// Whether the thread will serve a request. The first call starts it.
     #[inline]
     pub fn is_running(&'static self) -> bool {
-        *self.has_thread.get_or_init(|| {
+        let has_thread = self.has_thread.get_or_init(|| {
             let started = process::spawn(self.name, || self.run());
             started
                 .inspect_err(|error| log::warn!("{error}; not caching"))
                 .is_ok()
-        })
+        });
+        *has_thread && !self.has_stopped.load(Relaxed)
     }
 
     /// Call this after queueing work under a lock that the run takes too.
@@ -97,6 +100,7 @@ impl Worker {
     }
 
     fn run(&self) {
+        let _stop = process::OnDrop(|| self.has_stopped.store(true, Relaxed));
         let mut last_request = Instant::now();
         let mut next = Next::WhenRequested;
         loop {
@@ -141,5 +145,21 @@ impl Worker {
         let timeout = timeout.and_then(|timeout| timeout.try_into().ok());
         let _ = futex::wait(&self.parked, Flags::PRIVATE, 1, timeout.as_ref());
         self.parked.store(0, SeqCst);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_worker_that_has_panicked_is_not_running() {
+        static WORKER: Worker = Worker::new("gpumem-test", || panic!("on purpose"), Idle::Parks);
+        let deadline = Instant::now() + Duration::from_secs(60);
+        while WORKER.is_running() {
+            assert!(Instant::now() < deadline);
+            std::thread::yield_now();
+        }
+        assert_eq!(WORKER.has_thread.get(), Some(&true));
     }
 }
