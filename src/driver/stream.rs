@@ -77,6 +77,14 @@ impl StreamRef {
         Ok(status != sys::CU_STREAM_CAPTURE_STATUS_NONE)
     }
 
+    /// Captures nothing on this stream of gpumem's, and gives the id that the driver gave that capture.
+    pub fn next_capture_id(self) -> Result<u64> {
+        cuStreamBeginCapture_v2(self, sys::CU_STREAM_CAPTURE_MODE_RELAXED)?;
+        let id = output(|id| cuStreamGetCaptureInfo_v2(self.0, &mut 0, id, None, None, None));
+        cuGraphDestroy(output(|graph| cuStreamEndCapture(self, graph))?)?;
+        id
+    }
+
     /// Whether work on it would go into a capture, or end one.
     pub fn touches_capture(self) -> Result<bool> {
         match self.is_capturing() {
@@ -97,15 +105,6 @@ impl Stream {
     pub fn new() -> Result<Stream> {
         let handle = output(|stream| cuStreamCreate(stream, sys::CU_STREAM_NON_BLOCKING))?;
         Ok(Stream(StreamRef(handle)))
-    }
-
-    /// Captures nothing, and gives the id that the driver gave that capture.
-    pub fn next_capture_id(&self) -> Result<u64> {
-        let stream = self.0;
-        cuStreamBeginCapture_v2(stream, sys::CU_STREAM_CAPTURE_MODE_RELAXED)?;
-        let id = output(|id| cuStreamGetCaptureInfo_v2(stream.0, &mut 0, id, None, None, None));
-        cuGraphDestroy(output(|graph| cuStreamEndCapture(stream, graph))?)?;
-        id
     }
 }
 
@@ -137,11 +136,6 @@ impl Event {
         cuEventRecord(self.0, stream.0)
     }
 
-    /// Completes with the work on all of the context's streams. Invalidates any capture there.
-    pub fn record_context(&self, context: Context) -> Result<()> {
-        cuCtxRecordEvent(context, self.0)
-    }
-
     /// Needs [`RelaxedCapture`], or it invalidates a global-mode capture.
     pub fn is_complete(&self) -> Result<bool> {
         is_ready(cuEventQuery(self.0))
@@ -163,7 +157,7 @@ impl LastingEvent {
         cuEventRecord(self.0, stream.0)
     }
 
-    /// As [`Event::record_context`].
+    /// The event completes with the work on all of the context's streams. This invalidates any capture there.
     pub fn record_context(self, context: Context) -> Result<()> {
         cuCtxRecordEvent(context, self.0)
     }
@@ -172,6 +166,11 @@ impl LastingEvent {
     pub fn order_context(self, context: Context) -> Result<()> {
         self.record_context(context)?;
         cuCtxWaitEvent(context, self.0)
+    }
+
+    /// As [`Event::is_complete`].
+    pub fn is_complete(self) -> Result<bool> {
+        is_ready(cuEventQuery(self.0))
     }
 
     pub fn synchronize(self) -> Result<()> {

@@ -1,10 +1,10 @@
 //! The end of a context, and of the memory that goes with it.
 
 use super::free::{self, How};
-use super::{owner, pressure, release};
+use super::{owner, pressure};
 use crate::driver::{Context, Device, pointer};
 use crate::ipc::import;
-use crate::order::{barrier, captures, contexts, fence};
+use crate::order::contexts;
 use crate::patch::{self, Trust};
 use crate::registry::{self, Buffer, Claim, Kind};
 
@@ -60,10 +60,6 @@ pub fn may_destroy_contexts<E>(destroy: impl FnOnce() -> Result<Vec<Context>, E>
 
 fn forget_objects_of(context: Context) {
     contexts::remove(context);
-    captures::context_ended(context);
-    fence::context_ended(context);
-    barrier::context_ended(context);
-    release::context_ended(context);
     owner::all().for_each(|owner| owner.context_ended(context));
     import::context_ended(context);
 }

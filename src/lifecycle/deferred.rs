@@ -11,7 +11,6 @@ use crate::base::sync::{Mutex, Rank};
 use crate::base::worker::{Idle, Next, Worker};
 use crate::driver::PAGE;
 use crate::driver::loader::log_failed_release;
-use crate::driver::stream::RelaxedCapture;
 use crate::driver::{Context, Device, pointer};
 use crate::ipc::export::{self, PeerMappings};
 use crate::order::fence::{self, Epoch};
@@ -56,15 +55,8 @@ pub fn keep(buffer: &Buffer, peers: PeerMappings, call: Call) -> KeepOutcome {
     let Some(context) = buffer.context.filter(|_| is_possible).and_then(|_| owner()) else {
         return KeepOutcome::Declined;
     };
-    let prepare = |alive| {
-        let (_relaxed, _entered) = (RelaxedCapture::enter()?, context.enter()?);
-        let stream = release::prepare(&alive, context)?;
-        match captures::is_history_unasked() {
-            true => captures::count_missed(&stream),
-            false => Ok(()),
-        }
-    };
-    if !matches!(contexts::keep_alive().map(prepare), Some(Ok(()))) {
+    let prepare = |alive| contexts::own_stream(&alive, context);
+    if !matches!(contexts::keep_alive().map(prepare), Some(Ok(_))) {
         return KeepOutcome::Declined;
     }
     let wait = || {

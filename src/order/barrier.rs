@@ -8,14 +8,13 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use super::captures;
 use super::contexts::{self, KeepAlive};
 use super::fence::{self, Epoch};
+use super::objects::{self, event_in};
 use crate::base::error::{Result, retry_once};
 use crate::base::program;
-use crate::base::sync::{Mutex, Rank};
 use crate::driver::Context;
-use crate::driver::stream::{LastingEvent, RelaxedCapture};
+use crate::driver::stream::RelaxedCapture;
 use crate::patch::{self, Trust};
 
-static LAST: Mutex<Option<(Context, LastingEvent)>> = Mutex::new(Rank::Fence, None);
 static IS_IN_USE: AtomicBool = AtomicBool::new(false);
 
 /// All later work in `context` then follows the work from before any epoch below the result.
@@ -23,14 +22,11 @@ pub fn insert(context: Context) -> Option<Epoch> {
     if !patch::trusts(Trust::ANSWERS) || program::may_bypass_streams() {
         return None;
     }
-    let mut last = LAST.lock();
+    let mut all = objects::ALL.lock();
     // A context that is added after the check below waits for this lock, and then for the event.
     IS_IN_USE.store(true, SeqCst);
     let record_and_wait = || -> Result<Epoch> {
-        let event = match *last {
-            Some((_, event)) => event,
-            None => last.insert((context, LastingEvent::new(context)?)).1,
-        };
+        let event = event_in(&mut all.entry(context).or_default().barrier, context)?;
         let epoch = fence::tick();
         event.order_context(context).map(|()| epoch)
     };
@@ -42,8 +38,9 @@ pub fn insert(context: Context) -> Option<Epoch> {
 
 /// Waits for the work before the last barrier, as stock has done in that free.
 pub fn wait(_: &KeepAlive) -> Result<()> {
-    let last = IS_IN_USE.load(SeqCst).then(|| *LAST.lock()).flatten();
-    last.map_or(Ok(()), |(_, event)| {
+    let find = || objects::ALL.lock().values().find_map(|it| it.barrier);
+    let last = IS_IN_USE.load(SeqCst).then(find).flatten();
+    last.map_or(Ok(()), |event| {
         let _relaxed = RelaxedCapture::enter()?;
         retry_once(|| event.synchronize())
     })
@@ -58,9 +55,4 @@ pub fn wait_before_sharing() {
         // It fails only after a kernel's fault, which has ended that work.
         let _ = wait(&alive);
     }
-}
-
-/// Its event has gone with it.
-pub fn context_ended(context: Context) {
-    LAST.lock().take_if(|(own, _)| *own == context);
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::*};
 use crate::base::error::Result;
 use crate::base::process::{self, OnDrop};
 use crate::base::sync::{CachePadded, Mutex, Rank, RwLock};
-use crate::driver::stream::{self, Stream};
+use crate::driver::stream;
 use crate::driver::{Context, StreamRef, sys};
 use crate::patch;
 
@@ -193,7 +193,7 @@ pub fn context_ended(context: Context) {
 
 /// Counts the captures from before the interception. The driver numbers captures and graphs from 1,
 /// so the id of an empty capture of ours shows how many we missed; it is usually none.
-pub fn count_missed(ours: &Stream) -> Result<()> {
+pub fn count_missed(ours: StreamRef) -> Result<()> {
     let Some(_probing) = PROBE.try_write() else {
         return Ok(());
     };

@@ -4,10 +4,13 @@ use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
-use super::{captures, context_devices};
+use smallvec::SmallVec;
+
+use super::{captures, context_devices, objects};
 use crate::base::error::Result;
 use crate::base::sync::{CachePadded, Mutex, Rank, ReadGuard, RwLock, WriteGuard};
-use crate::driver::{Context, Device};
+use crate::driver::stream::RelaxedCapture;
+use crate::driver::{Context, Device, StreamRef};
 use crate::patch;
 
 #[derive(Debug, Clone, Copy)]
@@ -100,7 +103,10 @@ pub fn add(context: Context, device: Device, is_primary: bool) -> bool {
     true
 }
 
+/// Forgets `context`, which has been destroyed, with its captures and gpumem's objects in it.
 pub fn remove(context: Context) {
+    objects::forget(context);
+    captures::context_ended(context);
     let mut all = KNOWN.lock();
     context_devices::forget(context);
     all.retain(|known| known.context != context);
@@ -148,14 +154,22 @@ pub fn first(wanted: impl Fn(&Known) -> bool) -> Option<Known> {
     KNOWN.lock().iter().copied().find(wanted)
 }
 
-/// Appends to `into`, which a caller on a hot path can reuse.
-pub fn collect(wanted: impl Fn(&Known) -> bool, into: &mut Vec<Context>) {
+pub fn list(wanted: impl Fn(&Known) -> bool) -> SmallVec<[Context; 8]> {
     let all = KNOWN.lock();
-    into.extend(
-        all.iter()
-            .filter(|known| wanted(known))
-            .map(|known| known.context),
-    );
+    let chosen = all.iter().filter(|known| wanted(known));
+    chosen.map(|known| known.context).collect()
+}
+
+/// Gives gpumem's own stream in `context`. Call this early, since creating a stream while kernels run
+/// can hang NCCL.
+pub fn own_stream(_: &KeepAlive, context: Context) -> Result<StreamRef> {
+    let _relaxed = RelaxedCapture::enter()?;
+    let stream = objects::stream_in(context)?;
+    if captures::is_history_unasked() {
+        let _entered = context.enter()?;
+        captures::count_missed(stream)?;
+    }
+    Ok(stream)
 }
 
 /// The device's primary context, created and kept as the CUDA runtime does.

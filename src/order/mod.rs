@@ -6,3 +6,4 @@ pub mod context_devices;
 pub mod contexts;
 pub mod fence;
 pub mod launches;
+mod objects;

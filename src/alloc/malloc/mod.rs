@@ -212,7 +212,7 @@ fn create_block(
         .ok()?
         != 0;
     has_pools.then(|| CACHE.prepare(device))?.ok()?;
-    release::prepare(&contexts::keep_alive_soon()?, context?).ok()?;
+    contexts::own_stream(&contexts::keep_alive_soon()?, context?).ok()?;
     let is_reused = CACHE.note_miss(key) || policy().keep == Keep::Always;
     let size = if is_reused { fit.roomy } else { fit.least };
     if size > budget::of(device)?.cap(policy().cap) {
@@ -272,8 +272,7 @@ fn wait_for(context: Context) -> bool {
 
 #[cold]
 fn wait_for_peers(device: Device) -> bool {
-    let mut peers = Vec::new();
-    contexts::collect(|known| known.is_peer_of(device), &mut peers);
+    let peers = contexts::list(|known| known.is_peer_of(device));
     peers.into_iter().all(wait_for)
 }
 

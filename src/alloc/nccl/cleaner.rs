@@ -62,7 +62,7 @@ impl Cleaner {
             self.is_prepared.store(true, Relaxed);
             if has_history && let Ok(_entered) = zeroer.context.enter() {
                 // After a failure the history stays unknown, and the next miss asks again.
-                let _ = captures::count_missed(&zeroer.stream);
+                let _ = captures::count_missed(*zeroer.stream);
             }
         }
     }

@@ -20,7 +20,7 @@ use crate::lifecycle::free::{self, How};
 use crate::lifecycle::owner::{Freed, KeepOutcome, Owner, Registration};
 use crate::lifecycle::{budget, pressure, release};
 use crate::order::contexts::{self, KeepAlive};
-use crate::order::{captures, fence};
+use crate::order::fence;
 use crate::patch::{self, Trust};
 use crate::registry::{self, Buffer, Claimed, Kind};
 
@@ -41,10 +41,7 @@ pub fn create(context: Context, device: Device, size: usize) -> Result<Memory> {
     pressure::let_neighbours_ask(device);
     let (_relaxed, _entered) = (RelaxedCapture::enter()?, context.enter()?);
     let ending = || Error::Unsupported("a context is being destroyed".into());
-    let stream = release::prepare(&contexts::keep_alive_soon().ok_or_else(ending)?, context)?;
-    if captures::is_history_unasked() {
-        captures::count_missed(&stream)?;
-    }
+    contexts::own_stream(&contexts::keep_alive_soon().ok_or_else(ending)?, context)?;
     let base = output(|base| api::cuMemAlloc_v2(base, size))?;
     let driver_id = pointer::buffer_id(base).ok().flatten().unwrap_or(0);
     let memory = Memory {

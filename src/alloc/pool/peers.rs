@@ -38,9 +38,8 @@ pub fn link() -> Result<()> {
         let Some(owner) = contexts::find_primary(device) else {
             continue;
         };
-        let (owner, mut accessors) = (owner.context, Vec::new());
-        contexts::collect(|known| known.device == peer, &mut accessors);
-        for accessor in accessors {
+        let owner = owner.context;
+        for accessor in contexts::list(|known| known.device == peer) {
             if !links
                 .iter()
                 .any(|it| (it.accessor, it.owner) == (accessor, owner))

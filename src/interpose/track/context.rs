@@ -93,7 +93,7 @@ pub fn destroy_green(call: &Call<cuGreenCtxDestroy>) -> i32 {
     code_of(may_destroy_contexts(|| {
         call.try_forward()?;
         let mut ended: Vec<Context> = green.iter().map(|known| known.context).collect();
-        contexts::collect(is_ended_primary, &mut ended);
+        ended.extend(contexts::list(is_ended_primary));
         Ok(ended)
     }))
 }

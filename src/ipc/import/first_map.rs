@@ -110,7 +110,7 @@ fn describe(exporter: &Exporter, client: &mut Client, handle: &IpcHandle) -> Res
 fn count_missed_captures(device: Device) -> Result<()> {
     if captures::is_history_unasked() {
         let _entered = contexts::primary(device)?.enter()?;
-        let _ = Stream::new().and_then(|stream| captures::count_missed(&stream));
+        let _ = Stream::new().and_then(|stream| captures::count_missed(*stream));
     }
     Ok(())
 }
