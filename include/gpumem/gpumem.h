@@ -144,6 +144,20 @@ typedef struct {
    */
   uint64_t pool_hits;
   uint64_t pool_misses;
+  /**
+   * The cache of pinned host memory, as the first fields.
+   */
+  uint64_t pinned_live_bytes;
+  uint64_t pinned_cached_bytes;
+  uint64_t pinned_hits;
+  uint64_t pinned_misses;
+  /**
+   * The cache of managed memory, likewise.
+   */
+  uint64_t managed_live_bytes;
+  uint64_t managed_cached_bytes;
+  uint64_t managed_hits;
+  uint64_t managed_misses;
 } gpumem_stats_t;
 
 #define GPUMEM_SUCCESS 0
@@ -378,7 +392,7 @@ gpumem_status_t gpumem_get_stats(gpumem_stats_t *stats, size_t size);
 
 /**
  * Gives back all cached blocks and idle mappings. It may wait for GPU work that came before their
- * frees.
+ * frees. Pinned and managed blocks go only if the process has no GPU work.
  */
 gpumem_status_t gpumem_trim(void);
 

@@ -1,11 +1,13 @@
 //! Plain device and host memory, with the CUDA runtime's conventions but without the runtime.
 
+use super::malloc::pinned;
 use crate::base::error::{Error, Result, invalid};
 use crate::driver::api::observed;
 use crate::driver::loader::output;
 use crate::driver::{Context, Device};
 use crate::lifecycle::free;
 use crate::order::contexts;
+use crate::registry::State;
 
 pub fn allocate(device: Device, size: usize) -> Result<usize> {
     allocate_in(contexts::primary(device)?, size)
@@ -51,7 +53,7 @@ pub fn allocate_host(size: usize) -> Result<usize> {
     if size == 0 {
         Ok(0)
     } else {
-        in_a_context(|| output(|address| observed::cuMemHostAlloc(address, size, 0)))
+        in_a_context(|| pinned::allocate_own(size))
     }
 }
 
@@ -59,7 +61,15 @@ pub fn free_host(address: usize) -> Result<()> {
     if address == 0 {
         return Ok(());
     }
-    in_a_context(|| observed::cuMemFreeHost(address)).map_err(|error| {
+    if let Some(claim) = &mut pinned::claim(address) {
+        return pinned::free_own(claim);
+    }
+    // The driver would free a block that is in the cache, and refuses any interior pointer.
+    let target = address
+        | usize::from(
+            pinned::block_around(address).is_some_and(|it| it.entry.state == State::Cached),
+        );
+    in_a_context(|| observed::cuMemFreeHost(target)).map_err(|error| {
         name_bad_pointer(
             error,
             address,

@@ -3,6 +3,7 @@
 pub mod clock;
 pub mod config;
 pub mod error;
+pub mod host_memory;
 pub mod launcher;
 pub mod libraries;
 pub mod loaded;

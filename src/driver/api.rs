@@ -11,7 +11,7 @@ use std::ffi::{c_char, c_void};
 use super::handles::{Context, Device, Pool, StreamRef};
 use super::sys::{
     CUDA_MEMCPY2D, CUDA_MEMCPY3D, CUipcMemHandle, CUmemAccessDesc, CUmemAllocationProp,
-    CUmemPoolProps, CUmemPoolPtrExportData,
+    CUmemLocation, CUmemPoolProps, CUmemPoolPtrExportData,
 };
 
 /// A place that the driver writes to. The program may pass NULL, or an unaligned address.
@@ -115,6 +115,9 @@ intercepted! {
     safe cuMemAlloc_v2: (address: Out<usize>, size: usize);
     handled cuMemAllocPitch_v2: (address: Out<usize>, pitch: Out<usize>, width: usize, height: usize, element: u32);
     handled cuMemAllocManaged: (address: Out<usize>, size: usize, flags: u32);
+    handled cuMemAdvise: (address: usize, size: usize, advice: i32, device: Device);
+    handled cuMemAdvise_v2: (address: usize, size: usize, advice: i32, location: CUmemLocation);
+    handled cuStreamAttachMemAsync | cuStreamAttachMemAsync_ptsz: (stream: StreamRef, address: usize, size: usize, flags: u32);
     handled cuMemAllocAsync | cuMemAllocAsync_ptsz: (address: Out<usize>, size: usize, stream: StreamRef);
     safe cuMemAllocFromPoolAsync | cuMemAllocFromPoolAsync_ptsz: (address: Out<usize>, size: usize, pool: Pool, stream: StreamRef);
     safe cuMemFree_v2: (address: usize);

@@ -6,7 +6,7 @@
 pub struct Device(pub i32);
 
 #[repr(transparent)]
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Context(pub usize);
 
 /// A stream that may be the program's.

@@ -103,6 +103,22 @@ impl<A: Arguments> Call<A> {
         code
     }
 
+    /// Forwards an allocation with other `arguments`, and gives the address that it wrote to `place`.
+    #[inline(always)]
+    pub fn create(&self, place: Out<usize>, arguments: A) -> Option<usize> {
+        // SAFETY: a call that succeeds has written its result.
+        (self.forward_with(arguments) == sys::CUDA_SUCCESS).then(|| unsafe { place.read() })?
+    }
+
+    /// Answers an allocation with the address from `serve`, or gives `None` for the driver to answer.
+    #[inline(always)]
+    pub fn answer(&self, place: Out<usize>, serve: impl FnOnce() -> Option<usize>) -> Option<i32> {
+        let address = (!place.is_null()).then(serve)??;
+        // SAFETY: the call is still being handled.
+        unsafe { place.write(address) };
+        Some(sys::CUDA_SUCCESS)
+    }
+
     /// Names the default stream that stream 0 stands for in this call.
     pub fn resolve(&self, stream: StreamRef) -> StreamRef {
         StreamRef(match stream.0 {

@@ -12,7 +12,7 @@ use crate::base::trace::{self, Cause};
 use crate::driver::loader::{self, Library};
 use crate::driver::stream::RelaxedCapture;
 use crate::driver::{self, devices, sys};
-use crate::lifecycle::pressure;
+use crate::lifecycle::upkeep;
 use crate::order::captures;
 use crate::patch::{self, Trust};
 
@@ -106,7 +106,7 @@ fn spare_open_captures() {
 fn patch_once(driver: Library) -> &'static Result<(), String> {
     PATCHED.get().unwrap_or_else(|| {
         patch::on_probing_thread(spare_open_captures);
-        patch::on_end_of_reuse(pressure::release_all_soon);
+        patch::on_end_of_reuse(upkeep::release_all_soon);
         // Planned outside the cell, for which a constructor that holds the loader's lock may wait.
         let targets = table::targets();
         let plan = patch::plan(driver, &targets);

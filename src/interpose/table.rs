@@ -4,10 +4,10 @@ use std::cell::Cell;
 use std::ffi::CStr;
 use std::sync::atomic::AtomicUsize;
 
-use super::answer::{self, pool, sync_memops};
+use super::answer::{self, host, pool, sync_memops};
 use super::call::{Arguments, Call, Receiver};
 use super::dispatch::dispatch;
-use super::track::{capture, checkpoint, context, foreign, free, memory, vmm};
+use super::track::{capture, checkpoint, context, foreign, vmm};
 use crate::driver::api;
 use crate::driver::loader::Unobserved;
 use crate::patch::{Target, Trust};
@@ -63,16 +63,19 @@ pub fn targets() -> Vec<Target> {
         MEMORY answer::open::initialize: [cuInit]
 
         MEMORY answer::memory::allocate: [cuMemAlloc_v2]
-        MEMORY memory::allocate_pitched: [cuMemAllocPitch_v2]
-        MEMORY memory::allocate_managed: [cuMemAllocManaged]
+        MEMORY answer::memory::allocate_pitched: [cuMemAllocPitch_v2]
+        MEMORY answer::memory::allocate_managed: [cuMemAllocManaged]
+        ACCESS answer::memory::advise: [cuMemAdvise, cuMemAdvise_v2]
+        ACCESS answer::memory::attach | answer::memory::attach: [cuStreamAttachMemAsync, cuStreamAttachMemAsync_ptsz]
         MEMORY pool::allocate: [cuMemAllocAsync, cuMemAllocAsync_ptsz]
         MEMORY pool::allocate_from: [cuMemAllocFromPoolAsync, cuMemAllocFromPoolAsync_ptsz]
         MEMORY pool::free | pool::free_untrusted: [cuMemFree_v2]
         MEMORY pool::free_in_order | pool::free_in_order_untrusted: [cuMemFreeAsync, cuMemFreeAsync_ptsz]
-        MEMORY memory::allocate_host: [cuMemAllocHost_v2]
-        MEMORY memory::allocate_host_with_flags: [cuMemHostAlloc]
-        MEMORY memory::register_host: [cuMemHostRegister, cuMemHostRegister_v2]
-        MEMORY free::host: [cuMemFreeHost, cuMemHostUnregister]
+        MEMORY host::allocate: [cuMemAllocHost_v2]
+        MEMORY host::allocate_with_flags: [cuMemHostAlloc]
+        MEMORY host::register: [cuMemHostRegister, cuMemHostRegister_v2]
+        MEMORY host::free | host::free: [cuMemFreeHost]
+        MEMORY host::unregister: [cuMemHostUnregister]
         ACCESS answer::memory::get_info: [cuMemGetInfo_v2]
 
         ACCESS pool::create: [cuMemPoolCreate]

@@ -1,53 +1,81 @@
-//! One budget for each device, which all caches share. It counts the device memory that they pin.
+//! One budget for each device, which all caches share, and one for pinned host memory.
 //!
-//! The caches never pin more than the device has free beside them, less a reserve. So they are
-//! empty before the device is full, and a driver call that gpumem cannot retry still finds room.
+//! The caches never hold more than is free beside them, less a reserve. So they are empty before the
+//! memory is full, and a driver call that gpumem cannot retry still finds room.
 
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-use super::owner::{self, MAX_OWNERS};
+use super::owner::{self, MAX_OWNERS, Memory};
 use crate::base::clock::{Time, coarse_time};
 use crate::base::config::settings;
 use crate::base::error::Result;
 use crate::base::sync::get_or_try_init;
+use crate::base::{host_memory, launcher, program};
 use crate::driver::stream::RelaxedCapture;
 use crate::driver::{Device, api, devices};
 use crate::order::contexts;
 use crate::registry::OwnerId;
 
-const DEFAULT_CAP: usize = 4 << 30;
-/// The reserve is the device's memory divided by this.
+/// A device's cap is no larger than this unless the user has asked for `--cache`.
+const UNASKED_CAP: usize = 4 << 30;
+// Each of these limits is a process's part of the memory, divided by this.
+const DEVICE_CAP_DIVISOR: usize = 4;
+const HOST_CAP_DIVISOR: usize = 16;
 const RESERVE_DIVISOR: usize = 32;
+const WASTE_DIVISOR: usize = 256;
 /// Other processes allocate too, so an allocation measures again after this long.
 const MEASUREMENT_LIFE: Duration = Duration::from_millis(100);
 
 #[repr(align(128))]
 pub struct Budget {
-    pinned: [AtomicUsize; MAX_OWNERS],
-    device: Device,
+    /// The bytes in the pages that each store's cached blocks lie in.
+    held: [AtomicUsize; MAX_OWNERS],
+    memory: Memory,
     cap: usize,
     reserve: usize,
-    /// The driver's last answer, less what has been allocated since. Frees are not added.
-    device_free: AtomicUsize,
+    /// Live blocks may be larger than was asked for by this much in all, which cannot be taken back.
+    pub waste_limit: usize,
+    /// The last measurement, less what has been allocated since. Frees are not added.
+    free: AtomicUsize,
+    /// The number of [`Pause`]s.
+    pauses: AtomicUsize,
     is_exact: AtomicBool,
     /// This is a [`Time`].
     measured_at: AtomicU64,
+}
+
+/// Nothing is cached on a device while one of these lives.
+pub struct Pause(Option<&'static Budget>);
+
+impl Pause {
+    pub fn on(device: Device) -> Pause {
+        Pause(of(device).inspect(|budget| _ = budget.pauses.fetch_add(1, Relaxed)))
+    }
+}
+
+impl Drop for Pause {
+    fn drop(&mut self) {
+        (self.0).inspect(|budget| _ = budget.pauses.fetch_sub(1, Relaxed));
+    }
 }
 
 static BUDGETS: OnceLock<Vec<Budget>> = OnceLock::new();
 
 /// Call this before a cache takes its first block.
 pub fn prepare() -> Result<()> {
-    let new = |(index, info): (usize, &devices::Info)| Budget {
-        pinned: Default::default(),
-        device: Device(index as i32),
-        cap: (settings().cache_max).unwrap_or(DEFAULT_CAP.min(info.total_memory / 4)),
-        reserve: info.total_memory / RESERVE_DIVISOR,
-        device_free: AtomicUsize::new(0),
-        is_exact: AtomicBool::new(false),
-        measured_at: AtomicU64::new(0),
+    let most = match program::is_preloaded() && settings().malloc_cache {
+        true => usize::MAX,
+        false => UNASKED_CAP,
+    };
+    let new = |(index, info): (usize, &devices::Info)| {
+        let memory = Memory::Device(Device(index as i32));
+        Budget::new(
+            memory,
+            info.total_memory,
+            most.min(info.total_memory / DEVICE_CAP_DIVISOR),
+        )
     };
     let all = || Ok(devices::all()?.iter().enumerate().map(new).collect());
     get_or_try_init(&BUDGETS, all).map(drop)
@@ -58,7 +86,21 @@ pub fn of(device: Device) -> Option<&'static Budget> {
     BUDGETS.get()?.get(device.0 as usize)
 }
 
-/// The caches shrink if this leaves the device too full for them. No lock may be held.
+/// The node's ranks have equal parts of its memory.
+#[inline(always)]
+pub fn of_host() -> &'static Budget {
+    static HOST: OnceLock<Budget> = OnceLock::new();
+    HOST.get_or_init(|| {
+        let part = host_memory::measure().total / local_ranks();
+        Budget::new(Memory::Host, part, part / HOST_CAP_DIVISOR)
+    })
+}
+
+fn local_ranks() -> usize {
+    launcher::placement().map_or(1, |place| place.ranks.max(1))
+}
+
+/// As [`Budget::note_allocation`], if a cache is in use.
 #[inline]
 pub fn note_allocation(device: Device, size: usize) {
     if let Some(budget) = of(device) {
@@ -67,27 +109,44 @@ pub fn note_allocation(device: Device, size: usize) {
 }
 
 impl Budget {
-    #[inline(always)]
-    pub fn set_pinned(&self, owner: OwnerId, bytes: usize) {
-        self.pinned[usize::from(owner.0) % MAX_OWNERS].store(bytes, Relaxed);
+    fn new(memory: Memory, total: usize, default_cap: usize) -> Budget {
+        Budget {
+            held: Default::default(),
+            memory,
+            cap: settings().cache_max.unwrap_or(default_cap),
+            reserve: total / RESERVE_DIVISOR,
+            waste_limit: total / WASTE_DIVISOR,
+            free: AtomicUsize::new(0),
+            pauses: AtomicUsize::new(0),
+            is_exact: AtomicBool::new(false),
+            measured_at: AtomicU64::new(0),
+        }
     }
 
     #[inline(always)]
-    fn pinned_by(&self, owner: OwnerId) -> usize {
-        self.pinned[usize::from(owner.0) % MAX_OWNERS].load(Relaxed)
+    pub fn set_held(&self, owner: OwnerId, bytes: usize) {
+        self.held[usize::from(owner.0) % MAX_OWNERS].store(bytes, Relaxed);
     }
 
     #[inline(always)]
-    fn total_pinned(&self) -> usize {
-        self.pinned.iter().map(|bytes| bytes.load(Relaxed)).sum()
+    fn held_by(&self, owner: OwnerId) -> usize {
+        self.held[usize::from(owner.0) % MAX_OWNERS].load(Relaxed)
+    }
+
+    #[inline(always)]
+    fn total_held(&self) -> usize {
+        self.held.iter().map(|bytes| bytes.load(Relaxed)).sum()
     }
 
     #[inline(always)]
     fn limit(&self, cap: usize) -> usize {
-        cap.min(self.device_free.load(Relaxed).saturating_sub(self.reserve))
+        match self.pauses.load(Relaxed) {
+            0 => cap.min(self.free.load(Relaxed).saturating_sub(self.reserve)),
+            _ => 0,
+        }
     }
 
-    /// Whether the device has that much free beyond its reserve. It may ask the driver.
+    /// Whether that much is free beyond the reserve. It may measure.
     pub fn can_spare(&self, size: usize) -> bool {
         let fits = || size <= self.limit(usize::MAX);
         fits() || {
@@ -102,66 +161,71 @@ impl Budget {
         own_cap.unwrap_or(self.cap)
     }
 
-    /// The most that `owner` may pin as things stand.
+    /// The most that `owner` may hold as things stand.
     #[inline(always)]
     pub fn allowance(&self, owner: OwnerId, own_cap: Option<usize>) -> usize {
-        let others = self.total_pinned().saturating_sub(self.pinned_by(owner));
+        let others = self.total_held().saturating_sub(self.held_by(owner));
         let limit = self.limit(self.cap.max(self.cap(own_cap)));
         limit.saturating_sub(others).min(self.cap(own_cap))
     }
 
-    /// Has the other owners give way for `size` more bytes of `owner`'s. No lock may be held.
+    /// Has the other owners give way for `size` more bytes of `owner`'s, and says whether that much
+    /// could fit at all. No lock may be held.
     #[cold]
-    pub fn make_room(&self, owner: OwnerId, size: usize, own_cap: Option<usize>) {
+    pub fn make_room(&self, owner: OwnerId, size: usize, own_cap: Option<usize>) -> bool {
         let cap = self.cap.max(self.cap(own_cap));
         if self.limit(cap) < cap && !self.is_exact.load(Relaxed) {
             self.measure();
         }
         // The owner's own blocks go first, unless the others leave it less than half.
         let limit = self.limit(cap);
-        if size <= limit.min(self.cap(own_cap)) {
-            let share = (self.pinned_by(owner) + size).min(limit / 2).max(size);
+        let could_fit = size <= limit.min(self.cap(own_cap));
+        if could_fit {
+            let share = (self.held_by(owner) + size).min(limit / 2).max(size);
             self.shrink(|other| other != owner, limit - share);
         }
+        could_fit
     }
 
     fn shrink(&self, is_chosen: impl Fn(OwnerId) -> bool, target: usize) {
-        let chosen = || owner::all_with_ids().filter(|&(id, _)| is_chosen(id));
-        for (id, owner) in chosen() {
-            let pinned: usize = chosen().map(|(id, _)| self.pinned_by(id)).sum();
-            if pinned > target {
-                owner.shrink(
-                    self.device,
-                    self.pinned_by(id).saturating_sub(pinned - target),
-                );
+        let chosen = || owner::stores_with_ids().filter(|&(id, _)| is_chosen(id));
+        for (id, store) in chosen() {
+            let held: usize = chosen().map(|(id, _)| self.held_by(id)).sum();
+            if held > target {
+                store.shrink(self.memory, self.held_by(id).saturating_sub(held - target));
             }
         }
     }
 
-    /// Memory has gone back to the device, so there may be more room than was thought.
+    /// Memory has gone back, so there may be more room than was thought.
     pub fn note_release(&self) {
         self.is_exact.store(false, Relaxed);
     }
 
+    /// The caches shrink if this leaves the memory too full for them. No lock may be held.
     #[inline(never)]
-    fn note_allocation(&self, size: usize) {
-        let left = self.device_free.load(Relaxed).saturating_sub(size);
-        self.device_free.store(left, Relaxed);
+    pub fn note_allocation(&self, size: usize) {
+        let left = self.free.load(Relaxed).saturating_sub(size);
+        self.free.store(left, Relaxed);
         self.is_exact.store(false, Relaxed);
         let age = coarse_time().since(Time(self.measured_at.load(Relaxed)));
-        let pinned = self.total_pinned();
-        if pinned > 0 && (age > MEASUREMENT_LIFE || pinned > self.limit(usize::MAX)) {
+        let held = self.total_held();
+        if held > 0 && (age > MEASUREMENT_LIFE || held > self.limit(usize::MAX)) {
             self.measure();
             self.shrink(|_| true, self.limit(usize::MAX));
         } else if age > MEASUREMENT_LIFE {
             // The next block that is offered to a cache will have the device measured.
-            self.device_free.store(0, Relaxed);
+            self.free.store(0, Relaxed);
         }
     }
 
     fn measure(&self) {
-        if let Some(free) = free_memory(self.device) {
-            self.device_free.store(free, Relaxed);
+        let free = match self.memory {
+            Memory::Device(device) => free_memory(device),
+            Memory::Host => Some(host_memory::measure().available / local_ranks()),
+        };
+        if let Some(free) = free {
+            self.free.store(free, Relaxed);
             self.is_exact.store(true, Relaxed);
             self.measured_at.store(coarse_time().0, Relaxed);
         }

@@ -60,6 +60,6 @@ pub fn may_destroy_contexts<E>(destroy: impl FnOnce() -> Result<Vec<Context>, E>
 
 fn forget_objects_of(context: Context) {
     contexts::remove(context);
-    owner::all().for_each(|owner| owner.context_ended(context));
+    owner::stores().for_each(|store| store.context_ended(context));
     import::context_ended(context);
 }

@@ -5,12 +5,12 @@
 
 use std::time::{Duration, Instant};
 
-use super::owner::{self, Freed, KeepOutcome, Owner, Registration};
+use super::owner::{self, KeepOutcome, Memory, Registration, Store};
 use super::release;
+use super::upkeep::WORKER;
 use crate::base::sync::{Mutex, Rank};
-use crate::base::worker::{Idle, Next, Worker};
+use crate::base::worker::Next;
 use crate::driver::PAGE;
-use crate::driver::loader::log_failed_release;
 use crate::driver::{Context, Device, pointer};
 use crate::ipc::export::{self, PeerMappings};
 use crate::order::fence::{self, Epoch};
@@ -30,8 +30,7 @@ struct DeferredFree {
 }
 
 static DEFERRED: Mutex<Vec<DeferredFree>> = Mutex::new(Rank::DeferredFrees, Vec::new());
-static WORKER: Worker = Worker::new("gpumem-deferred", free_unmapped, Idle::Parks);
-static OWNER: Registration = Registration::new(&DeferredFrees);
+static OWNER: Registration = Registration::new(&DeferredFrees, None);
 
 /// Whether the program's call waits for the GPU, as `cudaFree` does.
 #[derive(PartialEq, Eq)]
@@ -91,24 +90,30 @@ pub fn keep(buffer: &Buffer, peers: PeerMappings, call: Call) -> KeepOutcome {
 }
 
 fn free_unmapped() -> Next {
+    if DEFERRED.lock().is_empty() {
+        return Next::WhenRequested;
+    }
     let Some(alive) = contexts::keep_alive() else {
         return Next::Poll;
     };
     let mut deferred = DEFERRED.lock();
     let still_mapped = export::still_mapped();
-    let is_unused = |free: &mut DeferredFree| {
+    deferred.retain(|free| {
+        let base = free.buffer.range().start;
         let has_passed = |freed_at| fence::has_passed(&alive, free.context, freed_at) == Ok(true);
-        !still_mapped.contains(&free.buffer.entry.range.start)
-            && free.freed_at.is_none_or(has_passed)
-    };
-    for free in deferred.extract_if(.., is_unused) {
-        let (base, claim) = (
-            free.buffer.range().start,
-            registry::claim_range(free.buffer),
-        );
-        log_failed_release(release::free_without_waiting(&alive, free.context, base));
-        claim.complete();
-    }
+        if still_mapped.contains(&base) || !free.freed_at.is_none_or(has_passed) {
+            return true;
+        }
+        let claim = registry::claim_range(free.buffer.clone());
+        let outcome = release::free_without_waiting(&alive, free.context, base);
+        // The next run tries again, unless a reset that went unseen has taken the memory.
+        let stays = outcome.is_err() && pointer::buffer_id(base) != Ok(None);
+        match stays {
+            true => claim.mark_cached(),
+            false => claim.complete(),
+        }
+        stays
+    });
     match deferred.is_empty() {
         true => Next::WhenRequested,
         false => Next::Poll,
@@ -117,26 +122,22 @@ fn free_unmapped() -> Next {
 
 struct DeferredFrees;
 
-/// Its buffers are never live, and it can promise none of their bytes.
-impl Owner for DeferredFrees {
-    fn keep(&self, _: Freed) -> KeepOutcome {
-        KeepOutcome::Declined
-    }
+/// Peers decide when this memory comes back, so the store promises none of its bytes.
+impl Store for DeferredFrees {
+    fn shrink(&self, _: Memory, _: usize) {}
 
-    fn forget(&self, _: u32) {}
-
-    fn shrink(&self, _: Device, target: usize) {
+    fn give_way(&self, _: Device) {
         let is_expected = |free: &DeferredFree| free.expected_by > Some(Instant::now());
         while free_unmapped() != Next::WhenRequested {
-            if target > 0 || !DEFERRED.lock().iter().any(is_expected) {
+            if !DEFERRED.lock().iter().any(is_expected) {
                 return WORKER.request();
             }
             std::thread::sleep(Duration::from_millis(1));
         }
     }
 
-    fn cached_bytes(&self, _: Device) -> usize {
-        0
+    fn maintain(&self) -> Next {
+        free_unmapped()
     }
 
     fn context_ended(&self, context: Context) {

@@ -63,11 +63,12 @@ fn notify(claim: &mut Claim, how: How) -> KeepOutcome {
     if kind == Kind::Foreign {
         registry::imported::unmark(range.clone());
     }
-    if !kind.is_owned_device_memory() {
+    let has_hooks = kind.is_owned_device_memory();
+    if !has_hooks && kind != Kind::Pinned {
         return KeepOutcome::Declined;
     }
     let timer = Timer::start();
-    if how != How::Evict && free_hooks::any() {
+    if how != How::Evict && has_hooks && free_hooks::any() {
         free_hooks::fire(range.clone(), export::is_exported(&range));
         // A hook may have handed the buffer to a peer.
         claim.refresh();

@@ -12,3 +12,4 @@ pub mod owner;
 pub mod pressure;
 pub mod release;
 pub mod sync_memops;
+pub mod upkeep;

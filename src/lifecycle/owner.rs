@@ -1,13 +1,21 @@
-//! The one interface of whatever owns memory. The registry records each buffer's owner.
+//! The two interfaces of an allocator: it may own live buffers, and it may store freed memory.
 
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use crate::base::worker::Next;
 use crate::driver::{Context, Device};
 use crate::registry::events::Timer;
 use crate::registry::{Claim, OwnerId, Ownership};
 
 pub(super) const MAX_OWNERS: usize = 8;
+
+/// Memory that has a budget of its own.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Memory {
+    Device(Device),
+    Host,
+}
 
 /// A buffer that the program has freed. Its free hooks have run, and its handle is refused.
 pub struct Freed<'a> {
@@ -24,7 +32,7 @@ pub enum KeepOutcome {
     Declined,
 }
 
-/// No lock is held when one of these is called, but for [`Owner::context_ended`].
+/// Hears of the end of each buffer that the registry records as its own. No lock is held meanwhile.
 pub trait Owner: Sync {
     /// Offers memory of which peers have at most idle mappings. An owner that keeps it calls
     /// [`Claim::mark_cached`] before anybody can take it.
@@ -35,37 +43,61 @@ pub trait Owner: Sync {
         KeepOutcome::Declined
     }
 
-    /// The live buffer in `slot` has gone, so the owner drops its record and frees nothing.
+    /// The driver no longer has the live buffer in `slot`, so the owner drops its record.
     fn forget(&self, slot: u32);
+}
 
-    /// Gives back cached memory until it pins at most `bytes`. It waits for none of the program's
-    /// GPU work.
-    fn shrink(&self, device: Device, bytes: usize);
+/// Holds memory that the program has freed. No lock is held when one of these methods is called,
+/// but for [`Store::context_ended`].
+pub trait Store: Sync {
+    /// Gives back cached memory until at most `bytes` are held. It waits for none of the program's
+    /// GPU work, and so may leave more.
+    fn shrink(&self, memory: Memory, bytes: usize);
+
+    /// An allocation needs the room, so the store gives back all that it can without such a wait.
+    fn give_way(&self, device: Device) {
+        self.shrink(Memory::Device(device), 0);
+    }
 
     /// An allocation of `_size` bytes has failed. If stock would have had the memory that unfinished
-    /// work keeps this owner from giving back, it waits for that work. `_retry` shrinks the owners,
-    /// repeats the allocation, and says whether that has ended the need.
+    /// work keeps this store from giving back, it waits for that work. `_retry` has the stores give
+    /// way, repeats the allocation, and says whether that has ended the need.
     fn wait_for_work(&self, _: Device, _size: usize, _retry: &mut dyn FnMut() -> bool) {}
 
-    /// The bytes that the device would gain if it shrank to nothing. It takes constant time.
-    fn cached_bytes(&self, device: Device) -> usize;
+    /// The bytes that the device is sure to gain when the store gives way. It takes constant time.
+    fn cached_bytes(&self, _: Device) -> usize {
+        0
+    }
 
     /// The context's streams, events and allocations have gone with it.
     fn context_ended(&self, _: Context) {}
+
+    /// Does the store's part of a run of the `gpumem-cache` thread, and says when it needs the next.
+    fn maintain(&self) -> Next {
+        Next::WhenRequested
+    }
 }
 
-static OWNERS: [OnceLock<&dyn Owner>; MAX_OWNERS] = [const { OnceLock::new() }; MAX_OWNERS];
+static REGISTERED: [OnceLock<Parts>; MAX_OWNERS] = [const { OnceLock::new() }; MAX_OWNERS];
 
-/// An allocator has one of these. Its first buffer adds it to the owners.
+#[derive(Clone, Copy)]
+struct Parts {
+    store: &'static dyn Store,
+    owner: Option<&'static dyn Owner>,
+}
+
+/// An allocator has one of these. Its first buffer adds it to the others.
 pub struct Registration {
-    owner: &'static dyn Owner,
+    parts: Parts,
     id: OnceLock<OwnerId>,
 }
 
 impl Registration {
-    pub const fn new(owner: &'static dyn Owner) -> Registration {
-        let id = OnceLock::new();
-        Registration { owner, id }
+    pub const fn new(store: &'static dyn Store, owner: Option<&'static dyn Owner>) -> Registration {
+        Registration {
+            parts: Parts { store, owner },
+            id: OnceLock::new(),
+        }
     }
 
     #[inline(always)]
@@ -73,7 +105,7 @@ impl Registration {
         static COUNT: AtomicUsize = AtomicUsize::new(0);
         *self.id.get_or_init(|| {
             let index = COUNT.fetch_add(1, Relaxed);
-            OWNERS[index].get_or_init(|| self.owner);
+            REGISTERED[index].get_or_init(|| self.parts);
             OwnerId(index as u8)
         })
     }
@@ -86,19 +118,27 @@ impl Registration {
             slot,
         }
     }
+
+    /// Gives the slot, if the buffer with this `ownership` is this allocator's.
+    #[inline(always)]
+    pub fn slot_of(&self, ownership: Option<Ownership>) -> Option<usize> {
+        let is_ours = |it: &Ownership| self.id.get() == Some(&it.owner);
+        ownership.filter(is_ours).map(|it| it.slot as usize)
+    }
 }
 
 #[inline(always)]
 pub fn get(id: OwnerId) -> Option<&'static dyn Owner> {
-    OWNERS.get(usize::from(id.0))?.get().copied()
+    REGISTERED.get(usize::from(id.0))?.get()?.owner
 }
 
-pub fn all_with_ids() -> impl Iterator<Item = (OwnerId, &'static dyn Owner)> {
-    (0..MAX_OWNERS as u8)
-        .map(OwnerId)
-        .filter_map(|id| Some((id, get(id)?)))
+pub fn stores_with_ids() -> impl Iterator<Item = (OwnerId, &'static dyn Store)> {
+    let with_id = |(index, parts): (usize, &OnceLock<Parts>)| {
+        Some((OwnerId(index as u8), parts.get()?.store))
+    };
+    REGISTERED.iter().enumerate().filter_map(with_id)
 }
 
-pub fn all() -> impl Iterator<Item = &'static dyn Owner> {
-    all_with_ids().map(|(_, owner)| owner)
+pub fn stores() -> impl Iterator<Item = &'static dyn Store> {
+    stores_with_ids().map(|(_, store)| store)
 }

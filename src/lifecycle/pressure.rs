@@ -2,38 +2,31 @@
 
 use std::time::{Duration, Instant};
 
-use super::{budget, dma_bufs, owner};
+use super::budget::{self, Pause};
+use super::dma_bufs;
+use super::owner::{self, Memory};
 use crate::base::error::{Error, Result};
-use crate::base::process;
 use crate::base::trace::{self, OutOfMemory};
 use crate::driver::{Context, Device, devices};
-use crate::ipc::{export, import, neighbours};
+use crate::ipc::neighbours::memory::{self as neighbours, GaveWay};
+use crate::ipc::{export, import};
 use crate::registry::{self, State};
 
 /// Peers get this long to let go of freed memory before an allocation fails for want of it.
 const PEER_TIMEOUT: Duration = Duration::from_millis(250);
 
 pub fn release_caches_on(device: Device) {
-    owner::all().for_each(|owner| owner.shrink(device, 0));
+    owner::stores().for_each(|store| store.give_way(device));
 }
 
 pub fn release_caches() {
     dma_bufs::close_all();
-    if owner::all().next().is_some() {
+    owner::stores().for_each(|store| store.shrink(Memory::Host, 0));
+    if owner::stores().next().is_some() {
         devices::each()
             .into_iter()
             .flatten()
             .for_each(release_caches_on);
-    }
-}
-
-/// Empties the caches on another thread, so the caller may hold any lock.
-pub fn release_all_soon() {
-    let release = || _ = process::unless_exiting(release_caches);
-    if (owner::all().next().is_some() || dma_bufs::is_in_use())
-        && let Err(error) = process::spawn("gpumem-flush", release)
-    {
-        log::warn!("{error}; cached memory stays until it is idle");
     }
 }
 
@@ -45,12 +38,23 @@ pub fn release_if_cached(address: usize) {
 }
 
 pub fn cached_bytes(device: Device) -> usize {
-    owner::all().map(|owner| owner.cached_bytes(device)).sum()
+    owner::stores()
+        .map(|store| store.cached_bytes(device))
+        .sum()
 }
 
 /// From now on, this user's other processes may ask this one to empty its caches on `device`.
 pub fn let_neighbours_ask(device: Device) {
-    neighbours::join(device, release_caches_on);
+    neighbours::join(device, give_way_to_neighbour);
+}
+
+fn give_way_to_neighbour(device: Device) -> GaveWay {
+    let (pause, before) = (Pause::on(device), cached_bytes(device));
+    release_caches_on(device);
+    GaveWay {
+        has_released: cached_bytes(device) < before,
+        _until_served: Box::new(pause),
+    }
 }
 
 /// What an allocation asks for, as far as that is known.
@@ -119,22 +123,26 @@ fn trace_failure(requested: usize, device: Option<Device>, cached: usize) {
 /// As [`retry_with_room`], where a failure is not yet the program's. The cheapest come first.
 pub fn try_remedies<T>(request: Request, mut allocate: impl FnMut() -> Result<T>) -> Result<T> {
     let is_short = |outcome: &Result<T>| outcome.as_ref().is_err_and(Error::is_out_of_memory);
+    let device = request.device.or_else(|| Context::current_device().ok());
+    let _pause = device.map(Pause::on);
     release_caches();
     import::close_released();
     let mut outcome = allocate();
-    let device = request.device.or_else(|| Context::current_device().ok());
     let could_fit =
         |&device: &Device| devices::get(device).is_ok_and(|info| request.size < info.total_memory);
     let Some(device) = device.filter(|device| is_short(&outcome) && could_fit(device)) else {
         return outcome;
     };
-    if neighbours::ask_to_release(device) > 0 {
+    // Those who answer cache nothing more until this list goes. Others may begin to cache meanwhile.
+    let mut asked = Vec::new();
+    while is_short(&outcome) && asked.last().is_none_or(neighbours::Asked::has_gained) {
+        asked.push(neighbours::ask_to_release(device));
         release_caches_on(device);
         outcome = allocate();
     }
-    for owner in owner::all() {
+    for store in owner::stores() {
         if is_short(&outcome) {
-            owner.wait_for_work(device, request.size, &mut || {
+            store.wait_for_work(device, request.size, &mut || {
                 release_caches_on(device);
                 outcome = allocate();
                 !is_short(&outcome)

@@ -11,7 +11,8 @@ use crate::driver::sys::CUDA_ERROR_INVALID_CONTEXT;
 use crate::driver::{Context, Device, devices, pointer};
 use crate::ipc::export::{self, Receivers};
 use crate::ipc::import::{self, Holder, Terms, Until};
-use crate::ipc::{IpcHandle, neighbours, ranks};
+use crate::ipc::neighbours::exporters;
+use crate::ipc::{IpcHandle, ranks};
 use crate::lifecycle::pressure;
 use crate::order::{captures, contexts};
 use crate::registry::Entry;
@@ -19,7 +20,7 @@ use crate::registry::Entry;
 /// Gives a known MPI the driver's handle, by which an importer with gpumem can now find this process.
 pub fn export_malloc(buffer: &Entry, caller: &Caller) -> Result<[u8; 64]> {
     let handle = share::export_buffer(buffer)?;
-    neighbours::let_importers_ask();
+    exporters::let_importers_ask();
     let receivers = match caller.opens {
         Opens::ForOneMessage { .. } => Receivers::OpenForEachMessage,
         _ if ranks::all_run_gpumem() => Receivers::AllRunGpumem,
@@ -100,7 +101,7 @@ pub fn open_malloc(
         Opens::ForOneMessage { .. } => !ranks::are_known() || ranks::all_run_gpumem(),
     };
     let handle = match import::find_export(bytes) {
-        None if ask_around => neighbours::find_exporter(bytes)?,
+        None if ask_around => exporters::find_exporter(bytes)?,
         found => found?,
     };
     // The next buffer in a small one's place gets the same handle, so its mapping must stay.

@@ -10,6 +10,8 @@ use crate::registry;
 pub struct Statistics {
     pub nccl: Usage,
     pub malloc: Usage,
+    pub pinned: Usage,
+    pub managed: Usage,
     pub pool: pools::Usage,
     pub mappings: import::Counts,
     pub fabric_fallbacks: usize,
@@ -21,7 +23,9 @@ pub struct Statistics {
 pub fn collect() -> Statistics {
     Statistics {
         nccl: nccl::usage(),
-        malloc: malloc::usage(),
+        malloc: malloc::device::usage(),
+        pinned: malloc::pinned::usage(),
+        managed: malloc::managed::usage(),
         pool: pools::usage(),
         mappings: import::counts(),
         fabric_fallbacks: nccl::fabric_fallbacks(),

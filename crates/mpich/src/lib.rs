@@ -11,7 +11,6 @@ mod frees;
 mod gpumem;
 mod libmpi;
 mod mpl;
-mod pinned;
 mod series;
 mod symbol;
 mod versions;

@@ -111,11 +111,12 @@ TEST(growing_messages_park_few_buffers, .needs = SIMULATOR, .modes = INTERCEPT_O
     for (size_t size = 4 * KIB; size <= 64 * 4 * KIB; size += 4 * KIB) {
         stage_through_host_function(stream, size);
     }
-    CHECK_EQ(usage_now().driver.host_allocations, 7);
+    CHECK_LE(stats().pinned_misses, 7);
+    CHECK_EQ(usage_now().driver.host_allocations, 0);
 }
 
 /* MPIX_Send_enqueue does this, though CUDA allows no call inside a host function. */
-TEST(a_buffer_freed_in_a_host_function_is_used_again, .modes = INTERCEPT_ON)
+TEST(a_buffer_freed_in_a_host_function_is_used_again, .env = {"GPUMEM_CACHE_MAX=0"})
 {
     void *buffers[2];
     use_device(0);
@@ -125,6 +126,8 @@ TEST(a_buffer_freed_in_a_host_function_is_used_again, .modes = INTERCEPT_ON)
         buffers[i] = stage_through_host_function(stream, PAGE - i);
     }
     CHECK_EQ(buffers[1], buffers[0]);
-    CHECK_OK(CALL(int, finalize, void)());
-    CHECK_UNKNOWN(buffers[0]);
+    CHECK_OK(CALL(int, malloc_host, void **, size_t)(&buffers[1], KIB));
+    free_pinned(buffers[1]);
+    CHECK_OK(gpumem_trim());
+    CHECK(!driver_holds(buffers[0]));
 }

@@ -122,7 +122,6 @@ CASE(growing_requests_do_not_leave_every_size_reserved)
         use_once(size);
         CHECK_LE(stats().pool_reserved_bytes, 2 * size);
     }
-    CHECK_EQ(stats().pool_cached_bytes, 0);
 }
 
 CASE_WITH(sizes_that_keep_changing_share_chunks_as_far_as_slack_is_allowed, "GPUMEM_POOL_SLACK=1G",

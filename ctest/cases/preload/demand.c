@@ -21,21 +21,57 @@ static void allocate_and_free(enum kind kind, size_t count, size_t size)
     }
 }
 
-BY_DEFAULT(a_size_is_kept_once_it_has_been_asked_for_again_and_no_more_often)
+BY_DEFAULT(nothing_is_kept_until_the_program_allocates_after_a_free)
 {
     for (enum kind kind = NCCL; kind <= PLAIN; kind++) {
         doing("%s memory", kind_name(kind));
         allocate_and_free(kind, 2, 4 * MIB);
         CHECK_EQ(cached_bytes(), 0);
         allocate_and_free(kind, BUFFERS, 4 * MIB);
-        CHECK_EQ(cached_bytes(), 2 * 4 * MIB);
+        CHECK_EQ(cached_bytes(), BUFFERS * 4 * MIB);
         wait_until_clean();
         allocate_and_free(kind, 2, 4 * MIB);
         CHECK_EQ(kind == NCCL ? stats().hits : stats().malloc_hits, 2);
-        allocate_and_free(kind, BUFFERS, 8 * MIB);
-        CHECK_EQ(cached_bytes(), 2 * 4 * MIB);
         CHECK_OK(gpumem_trim());
+        doing("%s memory that is far larger than any before it", kind_name(kind));
+        allocate_and_free(kind, 2, 64 * MIB);
+        CHECK_EQ(cached_bytes(), 0);
     }
+}
+
+CASE(a_request_takes_the_closest_fit_up_to_twice_its_size)
+{
+    char *blocks[] = {cuda_alloc(8 * MIB), cuda_alloc(12 * MIB), cuda_alloc(40 * MIB)};
+    for (size_t i = 0; i < COUNT(blocks); i++) {
+        CHECK_OK(cudaFree(blocks[i]));
+    }
+    CHECK(cuda_alloc(6 * MIB) == blocks[0]);
+    CHECK(cuda_alloc(6 * MIB) == blocks[1]);
+    CHECK(cuda_alloc(18 * MIB) != blocks[2]);
+    CHECK(cuda_alloc(20 * MIB) == blocks[2]);
+    CHECK_BOUNDS(blocks[2], blocks[2], 20 * MIB);
+}
+
+/* The sizes shrink from level to level and differ in each round, as a multigrid set-up's do. */
+BY_DEFAULT(changing_sizes_stay_near_the_programs_own_peak, .needs = SIMULATOR)
+{
+    char *live[BUFFERS] = {0};
+    size_t sizes[BUFFERS] = {0}, used = 0, peak = 0;
+    uint64_t random = random_start(0);
+    for (int step = 0; step < 1000; step++) {
+        size_t slot = random_below(&random, BUFFERS);
+        CHECK_OK(cudaFree(live[slot]));
+        used -= sizes[slot];
+        sizes[slot] = PAGE * (1 + random_below(&random, 128 >> step / 20 % 6));
+        live[slot] = cuda_alloc(sizes[slot]);
+        used += sizes[slot];
+        peak = used > peak ? used : peak;
+        gpumem_sim_counts_t held;
+        CHECK_OK(SIM(counts)(&held));
+        CHECK_LE(held.bytes, peak + (peak / 4 > 32 * MIB ? peak / 4 : 32 * MIB));
+        CHECK_LE(stats().malloc_rounding_waste_bytes, 8 * GIB / 256);
+    }
+    CHECK_LE(stats().malloc_misses, 400);
 }
 
 /* A framework empties its own cache long after it last grew. */
@@ -61,7 +97,7 @@ BY_DEFAULT(no_request_takes_more_of_the_device_than_under_stock, .exclusive = tr
             CHECK_OK(cudaFree(ptr));
         }
     }
-    CHECK_EQ(stats().malloc_hits, COUNT(sizes));
+    CHECK_LE(COUNT(sizes), stats().malloc_hits);
 }
 
 CASE(small_blocks_count_for_the_pages_that_they_pin, .needs = SIMULATOR,

@@ -17,27 +17,27 @@ IN_BOTH_WAIT_MODES(a_freed_block_serves_the_next_request_in_its_bin)
     CHECK_EQ(stats().malloc_cached_bytes, 4 * MIB);
     CHECK_UNKNOWN(first);
     CHECK_OK(cudaDeviceSynchronize());
-    CHECK(cuda_alloc(2 * MIB) != first);
+    CHECK(cuda_alloc(MIB) != first);
     CHECK(cuda_alloc(4 * MIB - 10) == first);
 
     gpumem_stats_t after = stats();
     CHECK_EQ(after.malloc_hits, 1);
     CHECK_EQ(after.malloc_misses, 2);
     CHECK_EQ(after.malloc_live_blocks, 2);
-    CHECK_EQ(after.malloc_live_bytes, 2 * MIB + 4 * MIB);
+    CHECK_EQ(after.malloc_live_bytes, MIB + 4 * MIB);
     CHECK_EQ(after.malloc_rounding_waste_bytes, 10);
     CHECK_EQ(after.malloc_cached_bytes + after.malloc_pending_bytes, 0);
 }
 
-CASE(rounding_is_the_drivers_own_and_large_requests_pass_through)
+CASE(rounding_is_the_drivers_own_and_a_block_above_the_cap_is_not_kept, .env = {"GPUMEM_CACHE_MAX=1G"})
 {
     uint64_t random = random_start(0);
     for (int i = 0; i < 40; i++) {
         size_t requested = MIB + random_below(&random, MIB << i % 8);
         CHECK_EQ(held_for(requested), (requested + PAGE - 1) / PAGE * PAGE);
+        CHECK_OK(gpumem_trim());
     }
-    CHECK_EQ(held_for(GIB), GIB);
-    CHECK_EQ(held_for(GIB + 1), 0);
+    CHECK(driver_holds(cached_block(GIB)));
     CHECK(!driver_holds(cached_block(GIB + 1)));
 }
 
@@ -177,8 +177,8 @@ CASE(the_debug_log_has_a_line_for_each_event, .needs = SIMULATOR, .env = {"CCCL_
     CHECK_LOGGED("debug", "keep 600 of 1024");
     CHECK_OK(gpumem_trim());
     CHECK_LOGGED("debug", "release");
-    cuda_alloc(GIB + 1);
-    CHECK_LOGGED("debug", "pass 1073741825 bytes");
+    CHECK_EQ(cudaMalloc((void **)&ptr, 1024 * GIB), cudaErrorMemoryAllocation);
+    CHECK_LOGGED("debug", "pass 1099511627776 bytes");
 }
 
 IN_BOTH_WAIT_MODES(what_is_reported_free_includes_the_cache_and_can_be_allocated, .exclusive = true)

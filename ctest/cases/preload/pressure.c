@@ -200,8 +200,7 @@ CASE(another_process_gives_way_when_it_is_asked, .exclusive = true,
     struct peer peer;
     void *ptr;
     size_t wanted = start_busy_peer(&peer) - CACHED / 2;
-    /* A starved peer may miss its 100 ms. It would not give way unasked within this wait. */
-    WAIT_UNTIL(cudaMalloc(&ptr, wanted) == cudaSuccess);
+    CHECK_OK(cudaMalloc(&ptr, wanted));
     CHECK_EQ(peer_stats(peer).malloc_cached_bytes, 0);
     peer_kill(peer);
 }
@@ -214,4 +213,53 @@ CASE(a_stopped_process_is_not_waited_for, .exclusive = true)
     peer_stop(peer);
     CHECK_EQ(cudaMalloc(&ptr, wanted), cudaErrorMemoryAllocation);
     peer_kill(peer);
+}
+
+enum { CROWD = 6 };
+
+static void step_churn_in_a_crowd(void *rank)
+{
+    uint64_t random = random_start(*(int *)rank);
+    char *blocks[4];
+    size_t available, total;
+    CHECK_OK(cudaMemGetInfo(&available, &total));
+    for (long round = 0; round < rounds(300, 5000); round++) {
+        size_t count = 1 + random_below(&random, COUNT(blocks));
+        for (size_t i = 0; i < count; i++) {
+            blocks[i] = cuda_alloc(total / 100 * 16 / count / PAGE * PAGE);
+        }
+        usleep(random_below(&random, 1000));
+        for (size_t i = 0; i < count; i++) {
+            CHECK_OK(cudaFree(blocks[i]));
+        }
+    }
+}
+
+TEST(ranks_that_nearly_fill_a_device_never_starve_each_other, .modes = INTERCEPT_ON,
+     .needs = SIMULATOR)
+{
+    struct peer ranks[CROWD];
+    for (int rank = 0; rank < CROWD; rank++) {
+        ranks[rank] = peer_start(NULL);
+    }
+    for (int rank = 0; rank < CROWD; rank++) {
+        PEER_BEGIN(ranks[rank], step_churn_in_a_crowd, &rank);
+    }
+    for (int rank = 0; rank < CROWD; rank++) {
+        PEER_WAIT(ranks[rank], &(int){0});
+        peer_finish(ranks[rank]);
+    }
+}
+
+CASE(a_deferred_free_that_fails_is_repeated, .needs = SIMULATOR)
+{
+    struct peer peer = peer_start(NULL);
+    struct share share = share_new(PLAIN, 4 * MIB, 1);
+    ON_PEER(peer, step_map, &share);
+    step_free(&share);
+    CHECK(driver_holds(share.ptr));
+    CHECK_OK(SIM(fail)("cuMemFreeAsync", 1, CUDA_ERROR_UNKNOWN));
+    ON_PEER(peer, step_unmap, &share);
+    WAIT_UNTIL(!driver_holds(share.ptr));
+    peer_finish(peer);
 }

@@ -56,6 +56,7 @@ TEST(one_small_shadow_stays_mapped_until_it_is_idle_or_in_the_way,
      .env = {SMALL_STATE}, .idle_ms = 2000)
 {
     use_device(0);
+    CHECK(!driver_has_mapped(allocate_and_free(PAGE).shadow));
     for (int round = 0; round < 2; round++) {
         CHECK_EQ(driver_has_mapped(allocate_and_free(PAGE).shadow), gpumem_is_intercepting());
     }

@@ -38,6 +38,14 @@ class Stats(NamedTuple):
     pool_cached_bytes: int
     pool_hits: int
     pool_misses: int
+    pinned_live_bytes: int
+    pinned_cached_bytes: int
+    pinned_hits: int
+    pinned_misses: int
+    managed_live_bytes: int
+    managed_cached_bytes: int
+    managed_hits: int
+    managed_misses: int
 
 
 def stats() -> Stats:

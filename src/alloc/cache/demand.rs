@@ -1,5 +1,8 @@
-//! The evidence that a freed block will be asked for again: a request of its size has followed a
-//! free of that size within the idle time. Each such request lets the cache keep one block.
+//! The evidence that a freed block will be asked for again.
+//!
+//! A program that frees its memory once, or a framework that empties its own cache, should give it
+//! back as under stock. So a block stays only if, within the idle time, the program has allocated
+//! at least half its size after freeing as much.
 
 use std::time::Duration;
 
@@ -7,50 +10,51 @@ use crate::base::clock::Time;
 
 #[derive(Debug, Default)]
 pub struct Demand {
-    /// Frees that the cache did not keep, and the time of the last.
-    released: u32,
-    released_at: Time,
-    /// Requests that followed a free, and the time of the last such free.
-    credits: u32,
-    reused_from: Time,
+    /// The largest block of the recent frees, and the time of the last of them.
+    freed: usize,
+    freed_at: Time,
+    /// The most that a request has shown to be wanted again, and the time of the free before it.
+    wanted: usize,
+    wanted_at: Time,
 }
 
 impl Demand {
-    /// A request has come for a block that was freed at `freed_at`.
-    #[inline(always)]
-    pub fn note_reuse(&mut self, freed_at: Time) {
-        self.credits = self.credits.saturating_add(1);
-        self.reused_from = self.reused_from.max(freed_at);
-    }
-
-    /// Says whether a cache that had kept everything would have served this request.
-    pub fn note_miss(&mut self, now: Time, idle: Duration) -> bool {
-        let was_wanted = self.released > 0 && now.is_within(idle, self.released_at);
-        self.released = if was_wanted { self.released - 1 } else { 0 };
-        if was_wanted {
-            self.note_reuse(self.released_at);
+    pub const fn new() -> Demand {
+        Demand {
+            freed: 0,
+            freed_at: Time(0),
+            wanted: 0,
+            wanted_at: Time(0),
         }
-        was_wanted
+    }
+
+    /// Gives the time of this free, which is later than that of any before it.
+    #[inline(always)]
+    pub fn note_free(&mut self, size: usize, now: Time, idle: Duration) -> Time {
+        let is_recent = now.is_within(idle, self.freed_at);
+        self.freed = size.max(if is_recent { self.freed } else { 0 });
+        self.freed_at = now.max(Time(self.freed_at.0 + 1));
+        self.freed_at
+    }
+
+    /// A cached block of `size` bytes has been reused.
+    #[inline(always)]
+    pub fn note_hit(&mut self, size: usize) {
+        (self.wanted, self.wanted_at) = (self.wanted.max(size), self.freed_at);
+    }
+
+    pub fn note_miss(&mut self, size: usize, now: Time, idle: Duration) {
+        if !now.is_within(idle, self.wanted_at) {
+            self.wanted = 0;
+        }
+        if now.is_within(idle, self.freed_at) {
+            self.note_hit(size.min(self.freed));
+        }
     }
 
     #[inline(always)]
-    pub fn is_expected(&self, now: Time, idle: Duration) -> bool {
-        self.credits > 0 && now.is_within(idle, self.reused_from)
-    }
-
-    #[inline(always)]
-    pub fn note_keep(&mut self) {
-        self.credits = self.credits.saturating_sub(1);
-    }
-
-    pub fn note_release(&mut self, now: Time, idle: Duration) {
-        self.credits = if self.is_expected(now, idle) {
-            self.credits - 1
-        } else {
-            0
-        };
-        self.released = self.released.saturating_add(1);
-        self.released_at = now;
+    pub fn is_expected(&self, size: usize, now: Time, idle: Duration) -> bool {
+        size / 2 <= self.wanted && self.wanted > 0 && now.is_within(idle, self.wanted_at)
     }
 }
 
@@ -65,22 +69,25 @@ mod tests {
     }
 
     #[test]
-    fn each_request_that_follows_a_free_lets_one_block_stay() {
-        let mut demand = Demand::default();
-        assert!(!demand.note_miss(at(0), IDLE) && !demand.is_expected(at(0), IDLE));
-        demand.note_release(at(1), IDLE);
-        assert!(demand.note_miss(at(2), IDLE) && !demand.note_miss(at(2), IDLE));
-        assert!(demand.is_expected(at(3), IDLE));
-        demand.note_keep();
-        assert!(!demand.is_expected(at(3), IDLE));
+    fn a_request_after_a_free_vouches_for_twice_the_smaller_of_the_two() {
+        for (freed, requested) in [(100, 4000), (4000, 100)] {
+            let mut demand = Demand::new();
+            demand.note_miss(4000, at(0), IDLE);
+            demand.note_free(freed, at(1), IDLE);
+            assert!(!demand.is_expected(1, at(1), IDLE));
+            demand.note_miss(requested, at(2), IDLE);
+            assert!(demand.is_expected(200, at(3), IDLE) && !demand.is_expected(202, at(3), IDLE));
+        }
     }
 
     #[test]
     fn evidence_older_than_the_idle_time_counts_for_nothing() {
-        let mut demand = Demand::default();
-        demand.note_release(at(0), IDLE);
-        assert!(!demand.note_miss(at(10), IDLE));
-        demand.note_reuse(at(10));
-        assert!(!demand.is_expected(at(20), IDLE));
+        let mut demand = Demand::new();
+        demand.note_free(100, at(0), IDLE);
+        demand.note_miss(100, at(10), IDLE);
+        assert!(!demand.is_expected(100, at(10), IDLE));
+        demand.note_free(100, at(10), IDLE);
+        demand.note_miss(100, at(11), IDLE);
+        assert!(demand.is_expected(100, at(19), IDLE) && !demand.is_expected(100, at(20), IDLE));
     }
 }

@@ -1,4 +1,12 @@
-//! What the caches of whole blocks share: keeping, reusing and releasing them within the budget.
+//! The one cache of whole blocks. Each kind of memory has an instance, with a small [`Backend`].
+//!
+//! The policy is the same for all of them:
+//! - Nothing is kept until the program has allocated after a free (`demand.rs`).
+//! - A request takes the closest fit, up to twice its size, while the live blocks' waste is small.
+//! - Live and cached blocks together pass the program's own peak by a quarter at most, and the cached
+//!   ones stay within the budget. Each goes once it is idle.
+//!
+//! A block is never split or joined, so it stays one allocation of the driver's.
 
 mod demand;
 mod pages;
@@ -8,7 +16,7 @@ mod table;
 use std::sync::OnceLock;
 
 pub use demand::Demand;
-pub use pages::LARGEST_SMALL;
+pub use pages::{ALIGNMENT, LARGEST_SMALL, bytes_taken};
 pub use table::{Block, Key, Usage};
 use table::{Slot, Table};
 
@@ -17,11 +25,11 @@ use crate::base::config::{Keep, settings};
 use crate::base::error::Result;
 use crate::base::sync::{CachePadded, Mutex, Rank, SpinGuard, SpinMutex, prefetch};
 use crate::base::trace;
-use crate::base::worker::Worker;
-use crate::driver::pointer::Location;
+use crate::base::worker::{Next, Worker};
+use crate::driver::pointer::{Location, MemoryType};
 use crate::driver::{Context, Device, PAGE};
 use crate::lifecycle::budget::{self, Budget};
-use crate::lifecycle::owner::{Freed, KeepOutcome, Registration};
+use crate::lifecycle::owner::{Freed, KeepOutcome, Memory, Registration, Store};
 use crate::lifecycle::pressure;
 use crate::order::contexts::KeepAlive;
 use crate::order::fence::Epoch;
@@ -35,8 +43,17 @@ pub struct Backend {
     pub worker: &'static Worker,
     /// Says whether a cached block is still there, which an unseen reset could have changed.
     pub exists: fn(&Block) -> bool,
-    /// Gives a block back without waiting for the GPU. After a failure the block is intact.
+    /// Gives a block back to the driver. After a failure the block is intact.
     pub release: fn(&KeepAlive, &Block) -> Result<()>,
+    /// Ends what is left of a block once the driver no longer has it.
+    pub clean_up: fn(&Block),
+}
+
+impl Backend {
+    /// The driver can give pinned and managed memory back only by waiting for the device.
+    fn release_waits(&self) -> bool {
+        matches!(self.kind, Kind::Pinned | Kind::Managed)
+    }
 }
 
 pub struct Cache {
@@ -74,13 +91,30 @@ pub struct Terms {
     pub keep: Keep,
     /// The block is kept only until [`Cache::replace_spent`] gets to it. That needs an epoch.
     pub is_spent: bool,
+    /// The driver cannot take the block now, so it stays even where there is no room.
+    pub is_forced: bool,
+}
+
+impl Terms {
+    /// For a block whose earlier work has ended.
+    #[inline(always)]
+    pub fn clean(keep: Keep) -> Terms {
+        Terms {
+            epoch: None,
+            own_cap: None,
+            keep,
+            is_spent: false,
+            is_forced: false,
+        }
+    }
 }
 
 impl Cache {
     pub const fn new(backend: Backend) -> Cache {
+        let table = Table::new(matches!(backend.kind, Kind::Pinned));
         Cache {
             backend,
-            table: CachePadded(SpinMutex::new(Rank::CacheTable, Table::new())),
+            table: CachePadded(SpinMutex::new(Rank::CacheTable, table)),
             releasing: Mutex::new(Rank::CacheRelease, ()),
             log: OnceLock::new(),
         }
@@ -97,9 +131,17 @@ impl Cache {
     }
 
     #[inline(always)]
-    fn publish(&self, device: Device, pinned: usize) {
-        if let Some(budget) = budget::of(device) {
-            budget.set_pinned(self.backend.owner.id(), pinned);
+    pub fn budget(&self, device: Device) -> Option<&'static Budget> {
+        match self.backend.kind {
+            Kind::Pinned => Some(budget::of_host()),
+            _ => budget::of(device),
+        }
+    }
+
+    #[inline(always)]
+    fn publish(&self, device: Device, held: usize) {
+        if let Some(budget) = self.budget(device) {
+            budget.set_held(self.backend.owner.id(), held);
         }
     }
 
@@ -111,7 +153,13 @@ impl Cache {
         device: Device,
         context: Option<Context>,
     ) -> Buffer {
-        let buffer = Buffer::new(base..base + size, Location::on(device), self.backend.kind);
+        let memory = match self.backend.kind {
+            Kind::Pinned => MemoryType::Host,
+            Kind::Managed => MemoryType::Managed,
+            _ => MemoryType::Device,
+        };
+        let location = Location { memory, device };
+        let buffer = Buffer::new(base..base + size, location, self.backend.kind);
         buffer
             .in_context(context)
             .owned(self.backend.owner.ownership(slot as u32))
@@ -131,7 +179,7 @@ impl Cache {
         self.log.get().inspect(|log| log(&block, operation));
     }
 
-    /// Takes a clean block of at least `size` bytes. The caller passes it on to [`Self::hand_out`].
+    /// Takes a clean block of `key`'s bin with at least `size` bytes. The caller passes it on to [`Self::hand_out`].
     #[inline(always)]
     pub fn take<'a>(
         &self,
@@ -140,9 +188,18 @@ impl Cache {
         size: usize,
         requested: usize,
     ) -> Option<Slot<'a>> {
-        let slot = table.take(key, size, requested)?;
-        self.publish(key.device, slot.pinned());
+        let budget = self.budget(key.device)?;
+        let slot = table.take(key, size, requested, budget.waste_limit)?;
+        budget.set_held(self.backend.owner.id(), slot.held());
         Some(slot)
+    }
+
+    /// As [`Self::take`], where a block of a larger bin will do.
+    pub fn take_closest(&self, key: Key, size: usize, requested: usize) -> Option<Taken> {
+        let (budget, mut table) = (self.budget(key.device)?, self.table());
+        let slot = table.take_closest(key, size, requested, budget.waste_limit)?;
+        budget.set_held(self.backend.owner.id(), slot.held());
+        Some(slot.into())
     }
 
     /// Adds a block that the driver has just made. The caller passes it on to [`Self::hand_out`].
@@ -151,10 +208,16 @@ impl Cache {
         Taken { slot, base }
     }
 
-    /// Says whether the request shows that its block is likely to be reused.
-    pub fn note_miss(&self, key: Key) -> bool {
+    /// Call this before the driver makes a block of `size` bytes. It releases the blocks that would
+    /// then be beyond the program's peak, and says whether the new one is likely to be reused.
+    pub fn note_miss(&self, device: Device, size: usize, keep: Keep) -> bool {
         let (now, idle) = (coarse_time(), settings().cache_idle);
-        self.table().note_miss(key, now, idle)
+        let is_expected = self.table().note_miss(device, size, now, idle);
+        if keep == Keep::Reused {
+            let room = self.table().totals(device).room_after(bytes_taken(size));
+            self.shrink_to(device, room);
+        }
+        is_expected || keep == Keep::Always
     }
 
     /// Records the first `visible` bytes of a live block as the program's buffer. If the registry
@@ -178,46 +241,77 @@ impl Cache {
         Ok(())
     }
 
-    /// Keeps a freed block if it is likely to be asked for again, and if the budget has room.
+    /// Whether [`Self::keep`] is likely to keep the block. A free asks this before it waits for the GPU,
+    /// since the driver's free would wait a second time, and then for later work too.
+    #[inline(always)]
+    pub fn would_keep(&self, freed: &Freed, own_cap: Option<usize>, keep: Keep) -> bool {
+        let (index, device) = (
+            freed.slot as usize,
+            freed.claim.buffer.entry.location.device,
+        );
+        let Some(budget) = self.budget(device) else {
+            return false;
+        };
+        let (now, idle) = (coarse_time(), settings().cache_idle);
+        let mut table = self.table();
+        let mut slot = table.slot(index);
+        let size = slot.block().size;
+        let is_wanted = keep == Keep::Always || slot.demand().is_expected(size, now, idle);
+        if is_wanted && self.has_room(&slot, budget, own_cap, keep) {
+            return true;
+        }
+        slot.demand().note_free(size, now, idle);
+        drop(table);
+        let could_fit = is_wanted && budget.make_room(self.backend.owner.id(), size, own_cap);
+        budget.note_release();
+        could_fit
+    }
+
+    #[inline(always)]
+    fn has_room(&self, slot: &Slot, budget: &Budget, own_cap: Option<usize>, keep: Keep) -> bool {
+        let held = slot.held_if_cached();
+        held <= budget.allowance(self.backend.owner.id(), own_cap)
+            && (keep == Keep::Always || held <= slot.room_if_cached())
+    }
+
+    /// Keeps a freed block if it is likely to be asked for again, and if there is room.
     #[inline(always)]
     pub fn keep(&self, freed: Freed, terms: Terms) -> KeepOutcome {
         let (index, device) = (
             freed.slot as usize,
             freed.claim.buffer.entry.location.device,
         );
-        let Some(budget) = budget::of(device) else {
+        let Some(budget) = self.budget(device) else {
             return KeepOutcome::Declined;
         };
-        let (now, idle, owner) = (
-            coarse_time(),
-            settings().cache_idle,
-            self.backend.owner.id(),
-        );
+        let (now, idle) = (coarse_time(), settings().cache_idle);
         let mut table = self.table();
         let mut slot = table.slot(index);
-        let is_wanted = terms.keep == Keep::Always || slot.demand().is_expected(now, idle);
-        if !is_wanted || slot.pinned_if_cached() > budget.allowance(owner, terms.own_cap) {
+        let size = slot.block().size;
+        let freed_at = slot.demand().note_free(size, now, idle);
+        let is_wanted = terms.keep == Keep::Always || slot.demand().is_expected(size, now, idle);
+        let fits =
+            |slot: &Slot| is_wanted && self.has_room(slot, budget, terms.own_cap, terms.keep);
+        if !fits(&slot) && !terms.is_forced {
             drop(table);
             if is_wanted {
-                self.make_room(budget, index, terms.own_cap);
+                self.make_room(budget, index, terms.own_cap, terms.keep);
             }
             table = self.table();
             slot = table.slot(index);
-            if !is_wanted || slot.pinned_if_cached() > budget.allowance(owner, terms.own_cap) {
-                slot.demand().note_release(now, idle);
+            if !fits(&slot) {
                 budget.note_release();
                 return KeepOutcome::Declined;
             }
         }
-        // The table is locked, or the block's next owner could come first. The registry's lock
-        // precedes the stores below, since it would wait for their lines to leave the other core.
+        // Marking it under the table's lock keeps this from overwriting the next owner's record. The
+        // registry's lock precedes the stores below, since it would wait for their lines to leave the other core.
         freed.claim.mark_cached();
-        slot.demand().note_keep();
         if terms.is_spent {
             slot.mark_spent();
         }
-        slot.put(terms.epoch, now);
-        budget.set_pinned(owner, slot.pinned());
+        slot.put(terms.epoch, freed_at);
+        budget.set_held(self.backend.owner.id(), slot.held());
         if self.has_listeners() {
             self.report(*slot.block(), Operation::FreeToCache, freed.timer);
         }
@@ -231,15 +325,14 @@ impl Cache {
 
     /// Releases older blocks until the one in `slot` fits, unless it never could.
     #[cold]
-    fn make_room(&self, budget: &Budget, slot: usize, own_cap: Option<usize>) {
+    fn make_room(&self, budget: &Budget, slot: usize, own_cap: Option<usize>, keep: Keep) {
         let (owner, Block { device, size, .. }) =
             (self.backend.owner.id(), self.table().block(slot));
         let size = size.next_multiple_of(PAGE);
         budget.make_room(owner, size, own_cap);
         let is_over = |table: &mut Table| {
-            let allowance = budget.allowance(owner, own_cap);
-            table.totals(device).pending_bytes + size <= allowance
-                && table.slot(slot).pinned_if_cached() > allowance
+            table.totals(device).pending_bytes + size <= budget.allowance(owner, own_cap)
+                && !self.has_room(&table.slot(slot), budget, own_cap, keep)
         };
         if is_over(&mut self.table()) {
             self.release_each(|table| {
@@ -251,25 +344,51 @@ impl Cache {
     /// Call this before the first block on `device`. It fails where nothing can be cached.
     pub fn prepare(&self, device: Device) -> Result<()> {
         budget::prepare()?;
-        pressure::let_neighbours_ask(device);
+        if !self.backend.release_waits() {
+            pressure::let_neighbours_ask(device);
+        }
         Ok(())
     }
 
+    /// Drops the record of a live block that the driver no longer has.
     pub fn forget(&self, slot: u32) {
-        self.table().remove(slot as usize);
+        let block = self.table().remove(slot as usize);
+        (self.backend.clean_up)(&block);
+    }
+}
+
+impl Store for Cache {
+    fn shrink(&self, memory: Memory, bytes: usize) {
+        match (memory, self.backend.kind == Kind::Pinned) {
+            (Memory::Device(device), false) => self.shrink_to(device, bytes),
+            (Memory::Host, true) => self.shrink_to(Device(0), bytes),
+            _ => {}
+        }
     }
 
-    pub fn releasable_bytes(&self, device: Device) -> usize {
-        self.table().totals(device).footprint.releasable
+    /// Cached managed memory may lie on the host, and the driver moves it there when it needs the room.
+    fn cached_bytes(&self, device: Device) -> usize {
+        match self.backend.release_waits() {
+            true => 0,
+            false => self.table().totals(device).footprint.releasable,
+        }
     }
 
-    /// The context's cached blocks have gone with it.
-    pub fn forget_cached_in(&self, context: Context) {
+    fn context_ended(&self, context: Context) {
         let mut table = self.table();
-        for mut block in table.remove_cached_in(context) {
-            self.publish(block.device, table.totals(block.device).footprint.pinned);
+        let gone = table.remove_cached_in(context);
+        for block in &gone {
+            self.publish(block.device, table.totals(block.device).footprint.held);
+        }
+        drop(table);
+        for mut block in gone {
             block.requested = block.size;
             self.report(block, Operation::Release, Timer::UNTIMED);
+            (self.backend.clean_up)(&block);
         }
+    }
+
+    fn maintain(&self) -> Next {
+        self.release_idle()
     }
 }

@@ -8,11 +8,23 @@ use crate::driver::PAGE;
 
 /// A larger allocation has its pages to itself.
 pub const LARGEST_SMALL: usize = PAGE / 2;
+pub const ALIGNMENT: usize = 512;
+
+/// The memory that the driver gives an allocation of `size` bytes.
+#[inline(always)]
+pub fn bytes_taken(size: usize) -> usize {
+    let step = if size > LARGEST_SMALL {
+        PAGE
+    } else {
+        ALIGNMENT
+    };
+    size.saturating_add(step - 1) & !(step - 1)
+}
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Footprint {
     /// The pages that hold a cached block.
-    pub pinned: usize,
+    pub held: usize,
     /// Those of them that hold no live one.
     pub releasable: usize,
 }
@@ -40,9 +52,9 @@ struct Page {
 impl Page {
     #[inline(always)]
     fn footprint(&self) -> Footprint {
-        let pinned = usize::from(self.cached > 0) * PAGE;
-        let releasable = usize::from(self.live == 0) * pinned;
-        Footprint { pinned, releasable }
+        let held = usize::from(self.cached > 0) * PAGE;
+        let releasable = usize::from(self.live == 0) * held;
+        Footprint { held, releasable }
     }
 }
 
@@ -80,12 +92,12 @@ impl Pages {
         }
     }
 
-    /// The bytes that caching a block here would pin beyond those pinned already.
+    /// The bytes that caching a block here would hold beyond those held already.
     #[inline(always)]
     pub fn cost(&self, place: Place) -> usize {
         match place {
             Place::OwnPages { bytes } => bytes,
-            Place::SharedPage { index } => PAGE - self.all[index].footprint().pinned,
+            Place::SharedPage { index } => PAGE - self.all[index].footprint().held,
         }
     }
 
@@ -94,10 +106,10 @@ impl Pages {
         let (before, after) = match place {
             Place::OwnPages { bytes } => {
                 let footprint = |state| {
-                    let pinned = usize::from(state == Use::Cached) * bytes;
+                    let held = usize::from(state == Use::Cached) * bytes;
                     Footprint {
-                        pinned,
-                        releasable: pinned,
+                        held,
+                        releasable: held,
                     }
                 };
                 (footprint(from), footprint(to))
@@ -115,7 +127,7 @@ impl Pages {
                 (before, after)
             }
         };
-        total.pinned = total.pinned + after.pinned - before.pinned;
+        total.held = total.held + after.held - before.held;
         total.releasable = total.releasable + after.releasable - before.releasable;
     }
 }
@@ -140,11 +152,11 @@ mod tests {
             (0, Live, Absent, 3, 3),
             (1, Cached, Absent, 2, 2),
         ];
-        for (block, from, to, pinned, releasable) in steps {
+        for (block, from, to, held, releasable) in steps {
             pages.change(places[block], from, to, &mut total);
             assert_eq!(
-                (total.pinned, total.releasable),
-                (pinned * PAGE, releasable * PAGE)
+                (total.held, total.releasable),
+                (held * PAGE, releasable * PAGE)
             );
         }
         assert!(pages.all.is_empty() && pages.by_number.is_empty());

@@ -9,23 +9,40 @@ use crate::base::config::settings;
 use crate::base::error::Result;
 use crate::base::worker::Next;
 use crate::driver::{Context, Device};
+use crate::ipc::neighbours;
 use crate::lifecycle::budget;
 use crate::lifecycle::free::{self, How};
 use crate::order::contexts::{self, KeepAlive};
-use crate::order::fence;
+use crate::order::{fence, launches};
 use crate::registry::events::Operation;
 use crate::registry::{self, Buffer, State};
+
+/// Whether a release may wait for the program's GPU work.
+#[derive(PartialEq, Eq)]
+enum Waiting {
+    Allowed,
+    Forbidden,
+}
 
 impl Cache {
     /// Releases each block that `next` takes off the lists.
     pub fn release_each(&self, next: impl FnMut(&mut Table) -> Option<usize>) {
-        self.release_each_after(next, |_| ());
+        self.release_each_after(next, |_| (), Waiting::Forbidden);
+    }
+
+    /// Releases every clean block, inside a call of the program's that waits for the device anyway.
+    pub fn release_all_waiting(&self, device: Device) {
+        if self.table().totals(device).blocks > 0 {
+            let next = |table: &mut Table| table.pop_clean_since(device, Time::MAX);
+            self.release_each_after(next, |_| (), Waiting::Allowed);
+        }
     }
 
     fn release_each_after(
         &self,
         mut next: impl FnMut(&mut Table) -> Option<usize>,
         mut before: impl FnMut(usize),
+        waiting: Waiting,
     ) {
         // The driver refuses every release inside a stream's host function.
         let alive = Context::current()
@@ -36,11 +53,21 @@ impl Cache {
         };
         let _releasing = self.releasing.lock();
         let mut failed = Vec::new();
-        while let Some(slot) = { next(&mut self.table()) } {
+        let needs_idle_gpu = self.backend.release_waits() && waiting == Waiting::Forbidden;
+        loop {
+            // The program's work is let go between two blocks.
+            let held_back = needs_idle_gpu.then(launches::hold_back).flatten();
+            if needs_idle_gpu && !held_back.as_ref().is_some_and(|it| it.is_idle(&alive)) {
+                break;
+            }
+            let Some(slot) = ({ next(&mut self.table()) }) else {
+                break;
+            };
             before(slot);
             if !self.release(&alive, slot) {
                 failed.push(slot);
             }
+            neighbours::memory::note_progress();
         }
         for slot in failed {
             let mut table = self.table();
@@ -60,14 +87,15 @@ impl Cache {
         let oldest = |table: &mut Table| {
             std::mem::take(&mut is_first).then(|| table.pop_spent_since(device, Time::MAX))?
         };
-        self.release_each_after(oldest, |slot| {
+        let replace = |slot| {
             let spent = self.table().block(slot);
             let has_room = budget::of(device).is_some_and(|it| it.can_spare(spent.size));
             if let Some(Ok(block)) = has_room.then(|| create(&spent)) {
                 created = Some(block.size);
                 self.add_clean(slot, block);
             }
-        });
+        };
+        self.release_each_after(oldest, replace, Waiting::Forbidden);
         created.inspect(|&size| budget::note_allocation(device, size));
     }
 
@@ -80,7 +108,18 @@ impl Cache {
         let mut table = self.table();
         let mut slot = table.slot(slot);
         slot.put(None, coarse_time());
-        self.publish(block.device, slot.pinned());
+        self.publish(block.device, slot.held());
+    }
+
+    /// Gives back a block that the table no longer has, and that the program never got.
+    #[cold]
+    pub fn discard(&self, block: &Block) {
+        let release = |alive| (self.backend.release)(&alive, block);
+        match contexts::keep_alive_soon().map(release) {
+            Some(Ok(())) => (self.backend.clean_up)(block),
+            _ => log::warn!("the block at {:#x} could not be given back", block.base),
+        }
+        registry::forget(block.base..block.base + block.size);
     }
 
     /// Says whether the block has gone.
@@ -109,24 +148,29 @@ impl Cache {
             .inspect(|log| log(&block, Operation::Release));
         let mut table = self.table();
         table.remove(slot);
-        self.publish(block.device, table.totals(block.device).footprint.pinned);
-        budget::of(block.device).inspect(|budget| budget.note_release());
+        self.publish(block.device, table.totals(block.device).footprint.held);
+        drop(table);
+        (self.backend.clean_up)(&block);
+        (self.budget(block.device)).inspect(|budget| budget.note_release());
         true
     }
 
-    /// Releases the oldest clean blocks until at most `bytes` are pinned.
-    pub fn shrink(&self, device: Device, bytes: usize) {
-        let is_over = |table: &Table| table.totals(device).footprint.pinned > bytes;
+    /// Releases clean blocks until at most `bytes` are held. The largest go first, since each block that
+    /// goes costs a call now and a miss later, whatever its size.
+    pub fn shrink_to(&self, device: Device, bytes: usize) {
+        let is_over = |table: &Table| table.totals(device).footprint.held > bytes;
         // Blocks that another thread is releasing still count, so this waits for them too.
         if is_over(&self.table()) {
-            self.release_each(|table| {
-                is_over(table).then(|| table.pop_clean_since(device, Time::MAX))?
-            });
+            self.release_each(|table| is_over(table).then(|| table.pop_largest_clean(device))?);
         }
     }
 
     /// Releases what has been idle for long enough, and says when to look again.
     pub fn release_idle(&self) -> Next {
+        // Without an idle GPU to be sure of, such blocks go in the program's next free.
+        if self.backend.release_waits() && !launches::can_hold_back() {
+            return Next::WhenRequested;
+        }
         let idle = settings().cache_idle;
         let time_left = |table: &Table, device| {
             Some(idle.saturating_sub(coarse_time().since(table.oldest_clean_free(device)?)))

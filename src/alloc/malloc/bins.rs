@@ -1,11 +1,11 @@
-//! How the `cudaMalloc` cache rounds a request, and its `CCCL_ALLOC_*` settings.
+//! How a request is rounded, and the `CCCL_ALLOC_*` settings.
 
-use crate::alloc::cache::LARGEST_SMALL;
+use crate::alloc::cache::{ALIGNMENT, LARGEST_SMALL};
 use crate::base::config::{self, parse};
 use crate::driver::PAGE;
 
-const SMALLEST: usize = 512;
-const LARGEST: usize = 1 << 30;
+/// No memory is this large, and no sum of such sizes overflows.
+const LARGEST: usize = 1 << 46;
 /// Small blocks have eight bins for each doubling.
 const STEP_BITS: u32 = 3;
 
@@ -62,7 +62,7 @@ impl Bins {
             Bins::Fine if requested > LARGEST => None,
             Bins::Fine => {
                 let round_up = |step: usize| (requested + step - 1) & !(step - 1);
-                let least = round_up(SMALLEST);
+                let least = round_up(ALIGNMENT);
                 Some(if requested > LARGEST_SMALL {
                     let class = round_up(PAGE);
                     Fit {
@@ -71,7 +71,7 @@ impl Bins {
                         roomy: class,
                     }
                 } else {
-                    let class = round_up((1 << requested.ilog2() >> STEP_BITS).max(SMALLEST));
+                    let class = round_up((1 << requested.ilog2() >> STEP_BITS).max(ALIGNMENT));
                     Fit {
                         class,
                         least,
@@ -114,7 +114,7 @@ mod tests {
         assert_eq!(Bins::Fine.round(1), Some(512));
         assert_eq!(Bins::Fine.round(LARGEST), Some(LARGEST));
         assert_eq!(Bins::Fine.round(LARGEST + 1), None);
-        for requested in (1..LARGEST).step_by(65_521) {
+        for requested in (1..1 << 30).step_by(65_521) {
             let Fit {
                 class,
                 least,
@@ -123,7 +123,7 @@ mod tests {
             let unit = if requested > LARGEST_SMALL {
                 PAGE
             } else {
-                SMALLEST
+                ALIGNMENT
             };
             assert_eq!(roomy, requested.next_multiple_of(unit));
             assert!(requested <= least && least <= roomy && roomy <= class);

@@ -1,10 +1,11 @@
-//! What the `cudaMalloc` cache decides once, at the program's first allocation.
+//! What `gpumem run --cache` decides once, at the program's first allocation.
 
 use std::ffi::CStr;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::bins::Bins;
-use crate::base::config::{self, Keep, settings};
+use crate::base::config::{self, Keep, Kinds, settings};
 use crate::patch::{self, Watch};
 
 /// Unseen, these could have ended a cached block.
@@ -25,7 +26,7 @@ const SHARES_BLOCKS: [&CStr; 4] = [
 ];
 
 pub struct Policy {
-    pub enabled: bool,
+    kinds: Kinds,
     pub bins: Bins,
     pub cap: Option<usize>,
     pub keep: Keep,
@@ -33,6 +34,19 @@ pub struct Policy {
     pub debug: bool,
     pub before_reuse: Watch,
     pub before_keeping: Watch,
+}
+
+static PRELOADED: AtomicBool = AtomicBool::new(false);
+
+/// The preload library calls this before the program's first allocation.
+pub fn turn_on() {
+    PRELOADED.store(true, Relaxed);
+}
+
+/// Whether the program's own calls for that kind of memory are served from the cache.
+#[inline]
+pub fn is_on(kinds: Kinds) -> bool {
+    PRELOADED.load(Relaxed) && policy().kinds.has(kinds)
 }
 
 #[inline]
@@ -44,12 +58,16 @@ pub fn policy() -> &'static Policy {
 fn decide() -> Policy {
     // Which contexts can reach an allocation is known only if every call was seen.
     let is_late = patch::has_missed_calls();
-    if settings().malloc_cache && is_late {
+    let is_on = PRELOADED.load(Relaxed) && settings().malloc_cache;
+    if is_on && is_late {
         log::warn!("the cudaMalloc cache is off: CUDA was in use before gpumem could follow it");
     }
     let bins = Bins::from_environment();
     Policy {
-        enabled: settings().malloc_cache && !is_late,
+        kinds: match is_on && !is_late {
+            true => settings().cache_kinds,
+            false => Kinds::NONE,
+        },
         bins,
         // CUB, whose settings these are, keeps every block.
         keep: if bins == Bins::Fine {

@@ -12,7 +12,7 @@ use crate::base::worker::{Idle, Next, Worker};
 use crate::driver::stream::RelaxedCapture;
 use crate::driver::{Context, Device, devices};
 use crate::lifecycle::free::{self, How};
-use crate::lifecycle::owner::{Freed, KeepOutcome, Owner, Registration};
+use crate::lifecycle::owner::{Freed, KeepOutcome, Memory, Owner, Registration, Store};
 use crate::lifecycle::pressure::{self, Request};
 use crate::order::fence;
 use crate::patch::{self, Trust};
@@ -27,7 +27,7 @@ struct PerDevice {
 }
 
 static DEVICES: OnceLock<Vec<OnceLock<PerDevice>>> = OnceLock::new();
-static OWNER: Registration = Registration::new(&NcclOwner);
+static OWNER: Registration = Registration::new(&Blocks, Some(&Blocks));
 static WORKER: Worker = Worker::new("gpumem-blocks", run_once, Idle::Polls);
 static CACHE: Cache = Cache::new(Backend {
     kind: Kind::Nccl,
@@ -35,6 +35,7 @@ static CACHE: Cache = Cache::new(Backend {
     worker: &WORKER,
     exists: |_| true,
     release: |_, block| recipe::release(block),
+    clean_up: |_| (),
 });
 
 fn each_device() -> impl Iterator<Item = &'static PerDevice> {
@@ -107,6 +108,7 @@ pub fn allocate(device: Device, requested: usize) -> Result<usize> {
 fn key_of(device: Device, size: usize) -> Key {
     Key {
         device,
+        flags: 0,
         context: None,
         size_class: size,
     }
@@ -141,7 +143,7 @@ fn allocate_slowly(
     }
     if settings().cache && fence::is_supported() {
         CACHE.prepare(device)?;
-        CACHE.note_miss(key);
+        CACHE.note_miss(device, size, settings().cache_keep);
         state.cleaner.prepare();
     }
     let block = pressure::make_room(Request::of(size, device), || {
@@ -186,6 +188,7 @@ fn keep(freed: Freed, is_spent: bool) -> KeepOutcome {
         own_cap: None,
         keep: settings().cache_keep,
         is_spent,
+        is_forced: false,
     };
     let outcome = CACHE.keep(freed, terms);
     if outcome == KeepOutcome::Kept {
@@ -194,9 +197,9 @@ fn keep(freed: Freed, is_spent: bool) -> KeepOutcome {
     outcome
 }
 
-struct NcclOwner;
+struct Blocks;
 
-impl Owner for NcclOwner {
+impl Owner for Blocks {
     fn keep(&self, freed: Freed) -> KeepOutcome {
         keep(freed, false)
     }
@@ -208,19 +211,22 @@ impl Owner for NcclOwner {
     fn forget(&self, slot: u32) {
         CACHE.forget(slot);
     }
+}
 
-    fn shrink(&self, device: Device, bytes: usize) {
-        CACHE.shrink(device, bytes);
-        if CACHE.releasable_bytes(device) > bytes
+impl Store for Blocks {
+    fn shrink(&self, memory: Memory, bytes: usize) {
+        CACHE.shrink(memory, bytes);
+        if let Memory::Device(device) = memory
+            && CACHE.cached_bytes(device) > bytes
             && let Some(state) = existing(device)
         {
             state.cleaner.release_pending();
-            CACHE.shrink(device, bytes);
+            CACHE.shrink(memory, bytes);
         }
     }
 
     fn cached_bytes(&self, device: Device) -> usize {
-        CACHE.releasable_bytes(device)
+        CACHE.cached_bytes(device)
     }
 
     fn context_ended(&self, context: Context) {

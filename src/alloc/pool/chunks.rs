@@ -11,21 +11,21 @@ use crate::base::clock::{Time, coarse_time};
 use crate::base::config::{Keep, settings};
 use crate::base::error::{Error, Result, retry_once};
 use crate::base::sync::{Mutex, Rank};
-use crate::base::worker::{Idle, Next, Worker};
+use crate::base::worker::Next;
 use crate::driver::loader::output;
 use crate::driver::pointer::{self, Location};
 use crate::driver::stream::RelaxedCapture;
 use crate::driver::{Context, Device, api};
 use crate::lifecycle::free::{self, How};
-use crate::lifecycle::owner::{Freed, KeepOutcome, Owner, Registration};
+use crate::lifecycle::owner::{self, Registration, Store};
+use crate::lifecycle::upkeep::WORKER;
 use crate::lifecycle::{budget, pressure, release};
 use crate::order::contexts::{self, KeepAlive};
 use crate::order::fence;
 use crate::patch::{self, Trust};
 use crate::registry::{self, Buffer, Claimed, Kind};
 
-static OWNER: Registration = Registration::new(&PoolOwner);
-static WORKER: Worker = Worker::new("gpumem-pool", run_once, Idle::Parks);
+static OWNER: Registration = Registration::new(&PoolOwner, None);
 /// It is held while chunks are released, so that an allocation that needs the room can wait.
 static RELEASING: Mutex<()> = Mutex::new(Rank::CacheRelease, ());
 
@@ -55,8 +55,8 @@ pub fn create(context: Context, device: Device, size: usize) -> Result<Memory> {
     let mut state = state();
     state.hold(&memory);
     state.spares.set_spent(&memory, false);
-    let demand = state.spares.demand(device, size);
-    demand.note_miss(coarse_time(), settings().cache_idle);
+    let demand = state.spares.demand(device);
+    demand.note_miss(size, coarse_time(), settings().cache_idle);
     Ok(memory)
 }
 
@@ -67,7 +67,7 @@ fn record(memory: &Memory, context: Context) -> Buffer {
 
 fn publish(state: &State, device: Device) {
     if let Some(budget) = budget::of(device) {
-        budget.set_pinned(OWNER.id(), state.spares.bytes(device));
+        budget.set_held(OWNER.id(), state.spares.bytes(device));
     }
 }
 
@@ -90,8 +90,9 @@ fn keep(memory: &Memory) -> bool {
     let Some(budget) = budget::of(device).filter(|_| is_reusable) else {
         return false;
     };
+    state().spares.demand(device).note_free(size, now, idle);
     let is_wanted = settings().cache_keep == Keep::Always
-        || state().spares.demand(device, size).is_expected(now, idle);
+        || state().spares.demand(device).is_expected(size, now, idle);
     let is_wanted = is_wanted && WORKER.is_running();
     let room = || budget.allowance(OWNER.id(), None).checked_sub(size);
     let fits = |state: &State| Some(state.spares.bytes(device)) <= room();
@@ -101,11 +102,9 @@ fn keep(memory: &Memory) -> bool {
     }
     let mut state = state();
     if !is_wanted || !fits(&state) || !state.holds(memory) {
-        state.spares.demand(device, size).note_release(now, idle);
         return false;
     }
 
-    state.spares.demand(device, size).note_keep();
     state.spares.put(memory.clone(), now);
     publish(&state, device);
     let was_scheduled = std::mem::replace(&mut state.is_scheduled, true);
@@ -264,23 +263,24 @@ fn release_transient() -> Next {
 
 struct PoolOwner;
 
-/// The handlers take the program's frees before the registry is asked, so no chunk is offered here.
-impl Owner for PoolOwner {
-    fn keep(&self, _: Freed) -> KeepOutcome {
-        KeepOutcome::Declined
+impl Store for PoolOwner {
+    fn shrink(&self, memory: owner::Memory, bytes: usize) {
+        if let owner::Memory::Device(device) = memory {
+            shrink_spares(device, bytes);
+        }
     }
 
-    fn forget(&self, _: u32) {}
+    /// What the pools reserve and do not use goes too, as the driver's does.
+    fn give_way(&self, device: Device) {
+        shrink_spares(device, 0);
+        progress::poll();
+        let idle = state().remove_idle(|_, chunk| chunk.memory.device == device);
+        release(idle);
+        drop(RELEASING.lock());
+    }
 
-    /// With a target of nothing, what the pools reserve and do not use goes too, as the driver's does.
-    fn shrink(&self, device: Device, bytes: usize) {
-        shrink_spares(device, bytes);
-        if bytes == 0 {
-            progress::poll();
-            let idle = state().remove_idle(|_, chunk| chunk.memory.device == device);
-            release(idle);
-            drop(RELEASING.lock());
-        }
+    fn maintain(&self) -> Next {
+        run_once()
     }
 
     fn wait_for_work(&self, device: Device, size: usize, retry: &mut dyn FnMut() -> bool) {

@@ -31,7 +31,7 @@ pub struct Spares {
     /// The starts of those that must not be reused, because peers have been told to let go.
     spent: Vec<usize>,
     bytes: Map<Device, usize>,
-    demand: Map<(Device, usize), Demand>,
+    demand: Map<Device, Demand>,
 }
 
 impl Spares {
@@ -52,8 +52,8 @@ impl Spares {
         self.bytes.values().sum()
     }
 
-    pub fn demand(&mut self, device: Device, size: usize) -> &mut Demand {
-        self.demand.entry((device, size)).or_default()
+    pub fn demand(&mut self, device: Device) -> &mut Demand {
+        self.demand.entry(device).or_default()
     }
 
     pub fn oldest(&self) -> Option<Time> {
@@ -79,10 +79,10 @@ impl Spares {
         };
         let fitting = self.all.iter().enumerate().rev().filter(fits);
         let (at, _) = fitting.min_by_key(|(_, (memory, _))| memory.range.len())?;
-        let (memory, since) = self.all.remove(at);
+        let (memory, _) = self.all.remove(at);
         let size = memory.range.len();
         *self.bytes.entry(device).or_default() -= size;
-        self.demand(device, size).note_reuse(since);
+        self.demand(device).note_hit(size);
         Some(memory)
     }
 

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use log::LevelFilter;
 use values::Show;
-pub use values::{Keep, Mode};
+pub use values::{Keep, Kinds, Mode};
 
 use crate::base::{logging, program};
 
@@ -44,6 +44,7 @@ settings! {
     cache_max: Option<usize> = size("GPUMEM_CACHE_MAX");
     cache_idle: Duration = duration("GPUMEM_CACHE_IDLE") or Duration::from_secs(10);
     cache_keep: Keep = keep("GPUMEM_CACHE_KEEP") or Keep::Reused;
+    cache_kinds: Kinds = kinds("GPUMEM_CACHE_KINDS") or Kinds::ALL;
     zero: bool = switch("GPUMEM_ZERO") or true;
     peer_access: bool = switch("GPUMEM_PEER_ACCESS") or true;
     intercept: bool = switch("GPUMEM_INTERCEPT") or true;
@@ -113,6 +114,11 @@ fn level(name: &str) -> Option<LevelFilter> {
 
 fn keep(name: &str) -> Option<Keep> {
     read(name, "reused or always", Keep::parse)
+}
+
+fn kinds(name: &str) -> Option<Kinds> {
+    let expected = "a list of device, pitched, pinned and managed, or one such as -managed";
+    read(name, expected, Kinds::parse)
 }
 
 fn mode(name: &str) -> Option<Mode> {

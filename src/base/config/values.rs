@@ -43,6 +43,46 @@ impl Mode {
     }
 }
 
+/// A set of the kinds of memory that `gpumem run --cache` can keep.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Kinds(u8);
+
+impl Kinds {
+    pub const DEVICE: Kinds = Kinds(1);
+    pub const PITCHED: Kinds = Kinds(2);
+    pub const PINNED: Kinds = Kinds(4);
+    pub const MANAGED: Kinds = Kinds(8);
+    pub const ALL: Kinds = Kinds(15);
+    pub const NONE: Kinds = Kinds(0);
+    const NAMES: [(&str, Kinds); 6] = [
+        ("all", Kinds::ALL),
+        ("none", Kinds::NONE),
+        ("device", Kinds::DEVICE),
+        ("pitched", Kinds::PITCHED),
+        ("pinned", Kinds::PINNED),
+        ("managed", Kinds::MANAGED),
+    ];
+
+    #[inline(always)]
+    pub fn has(self, kinds: Kinds) -> bool {
+        self.0 & kinds.0 == kinds.0
+    }
+
+    /// A name after `-` or `^` is taken away. A list that begins so starts from all kinds.
+    pub fn parse(text: &str) -> Option<Kinds> {
+        let mut set = None;
+        for word in text.split([',', ';', ':', ' ']).filter(|it| !it.is_empty()) {
+            let name = word.trim_start_matches(['-', '^']);
+            let (_, kinds) = (Kinds::NAMES.iter()).find(|it| it.0.eq_ignore_ascii_case(name))?;
+            set = Some(match name == word {
+                true => set.unwrap_or(0) | kinds.0,
+                false => set.unwrap_or(Kinds::ALL.0) & !kinds.0,
+            });
+        }
+        set.map(Kinds)
+    }
+}
+
 pub trait Show {
     /// Gives the value as a user would type it.
     fn show(&self) -> String;
@@ -59,6 +99,17 @@ macro_rules! show_as_debug {
 }
 show_as_debug!(usize, Duration, LevelFilter, Keep, Mode);
 
+impl Show for Kinds {
+    fn show(&self) -> String {
+        let single = Kinds::NAMES.iter().filter(|it| it.1.0.is_power_of_two());
+        let names: Vec<&str> = single.filter(|it| self.has(it.1)).map(|it| it.0).collect();
+        match names.is_empty() {
+            true => "none".to_owned(),
+            false => names.join(","),
+        }
+    }
+}
+
 impl Show for bool {
     fn show(&self) -> String {
         if *self { "on" } else { "off" }.to_owned()
@@ -74,5 +125,24 @@ impl Show for PathBuf {
 impl<T: Show> Show for Option<T> {
     fn show(&self) -> String {
         self.as_ref().map_or_else(String::new, T::show)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn kinds_are_named_or_ruled_out() {
+        for (text, shown) in [
+            ("Pinned, device", Some("device,pinned")),
+            ("-managed", Some("device,pitched,pinned")),
+            ("all ^pitched,-device", Some("pinned,managed")),
+            ("none", Some("none")),
+            ("pinned,host", None),
+            (",", None),
+        ] {
+            assert_eq!(Kinds::parse(text).map(|it| it.show()).as_deref(), shown);
+        }
     }
 }

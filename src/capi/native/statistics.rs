@@ -52,6 +52,16 @@ pub struct gpumem_stats_t {
     /// Allocations from a chunk that was there, and those that made a new one.
     pub pool_hits: u64,
     pub pool_misses: u64,
+    /// The cache of pinned host memory, as the first fields.
+    pub pinned_live_bytes: u64,
+    pub pinned_cached_bytes: u64,
+    pub pinned_hits: u64,
+    pub pinned_misses: u64,
+    /// The cache of managed memory, likewise.
+    pub managed_live_bytes: u64,
+    pub managed_cached_bytes: u64,
+    pub managed_hits: u64,
+    pub managed_misses: u64,
 }
 
 fn collect() -> gpumem_stats_t {
@@ -87,6 +97,14 @@ fn collect() -> gpumem_stats_t {
         pool_cached_bytes: all.pool.cached_bytes,
         pool_hits: all.pool.hits,
         pool_misses: all.pool.misses,
+        pinned_live_bytes: all.pinned.live_bytes,
+        pinned_cached_bytes: all.pinned.cached_bytes,
+        pinned_hits: all.pinned.hits,
+        pinned_misses: all.pinned.misses,
+        managed_live_bytes: all.managed.live_bytes,
+        managed_cached_bytes: all.managed.cached_bytes,
+        managed_hits: all.managed.hits,
+        managed_misses: all.managed.misses,
     }
 }
 
@@ -116,7 +134,7 @@ pub unsafe extern "C" fn gpumem_get_stats(
 }
 
 /// Gives back all cached blocks and idle mappings. It may wait for GPU work that came before their
-/// frees.
+/// frees. Pinned and managed blocks go only if the process has no GPU work.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpumem_trim() -> gpumem_status_t {
     status("gpumem_trim", || {

@@ -7,6 +7,7 @@ use std::sync::Once;
 
 use super::sync_memops;
 use crate::alloc::{malloc, pool};
+use crate::base::config::Kinds;
 use crate::base::error::{Error, Result};
 use crate::base::{config, program};
 use crate::caller::{Caller, Family, Handles};
@@ -70,8 +71,8 @@ fn of_malloc(buffer: &Entry, address: usize) -> Result<Option<[u8; 64]>, i32> {
     }
     let given = export::driver_handle_given(&buffer.range);
     let is_chunk = pool::is_chunk(buffer.range.start);
-    let suits_every_caller =
-        |bytes| !is_chunk && !malloc::is_on() && !IpcHandle::is_gpumems(&bytes);
+    let is_recycled = malloc::is_on(Kinds::DEVICE) || malloc::is_on(Kinds::PITCHED);
+    let suits_every_caller = |bytes| !is_chunk && !is_recycled && !IpcHandle::is_gpumems(&bytes);
     if given.is_some_and(suits_every_caller) {
         return Ok(given);
     }

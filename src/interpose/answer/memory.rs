@@ -1,34 +1,78 @@
-//! `cuMemAlloc` from the cache, and free memory that includes the caches.
+//! Device, pitched and managed memory from the cache, and free memory that includes the caches.
 
-use crate::alloc::malloc;
+use crate::alloc::malloc::{self, device, managed};
+use crate::base::config::Kinds;
 use crate::driver::Context;
-use crate::driver::api::{cuMemAlloc_v2, cuMemGetInfo_v2};
+use crate::driver::api::*;
+use crate::driver::loader::output;
 use crate::driver::sys::CUDA_SUCCESS;
 use crate::interpose::call::Call;
 use crate::interpose::track;
 use crate::lifecycle::pressure;
+use crate::registry;
 
 #[inline(always)]
 pub fn allocate(call: &Call<cuMemAlloc_v2>) -> i32 {
-    match malloc::is_on().then(|| allocate_from_cache(call)).flatten() {
-        Some(base) => {
-            // SAFETY: the call is still being handled.
-            unsafe { call.arguments.0.write(base) };
-            CUDA_SUCCESS
-        }
-        None => track::memory::allocate(call),
+    #[inline(never)]
+    fn from_cache(call: &Call<cuMemAlloc_v2>) -> Option<i32> {
+        let (place, size) = call.arguments;
+        call.answer(place, || {
+            device::allocate(size, |size| call.create(place, (place, size)))
+        })
     }
+    let served = malloc::is_on(Kinds::DEVICE).then(|| from_cache(call));
+    served
+        .flatten()
+        .unwrap_or_else(|| track::memory::allocate(call))
 }
 
-#[inline(never)]
-fn allocate_from_cache(call: &Call<cuMemAlloc_v2>) -> Option<usize> {
-    let (place, requested) = call.arguments;
-    let create = |size| match call.forward_with((place, size)) {
-        // SAFETY: the driver has just written the address there.
-        CUDA_SUCCESS => unsafe { place.read() },
-        _ => None,
+pub fn allocate_pitched(call: &Call<cuMemAllocPitch_v2>) -> i32 {
+    let (place, pitch_place, width, height, element) = call.arguments;
+    if !malloc::is_on(Kinds::PITCHED) || pitch_place.is_null() || !matches!(element, 4 | 8 | 16) {
+        return track::memory::allocate_pitched(call);
+    }
+    let from_cache = || {
+        let pitch = device::pitch_for(width)?;
+        let create = |size| output(|base| cuMemAlloc_v2(base, size)).ok();
+        let base = device::allocate(pitch.checked_mul(height)?, create)?;
+        // SAFETY: the call is still being handled.
+        unsafe { pitch_place.write(pitch) };
+        Some(base)
     };
-    (!place.is_null()).then(|| malloc::allocate(requested, create))?
+    call.answer(place, from_cache).unwrap_or_else(|| {
+        let code = track::memory::allocate_pitched(call);
+        // SAFETY: a call that succeeds has written its results.
+        let pitch = (code == CUDA_SUCCESS).then(|| unsafe { pitch_place.read() });
+        if let Some(Some(pitch @ 1..)) = pitch {
+            device::note_pitch(width, pitch);
+        }
+        code
+    })
+}
+
+pub fn allocate_managed(call: &Call<cuMemAllocManaged>) -> i32 {
+    let (place, size, flags) = call.arguments;
+    let from_cache =
+        || managed::allocate(size, flags, |size| call.create(place, (place, size, flags)));
+    let served = malloc::is_on(Kinds::MANAGED).then(|| call.answer(place, from_cache));
+    served
+        .flatten()
+        .unwrap_or_else(|| track::memory::allocate_managed(call))
+}
+
+/// Advice stays with managed memory, so a block that has had any is not reused.
+pub fn advise<Location: Copy>(call: &Call<(usize, usize, i32, Location)>) -> i32 {
+    let (address, size, ..) = call.arguments;
+    registry::mark_exposed(address..address.saturating_add(size));
+    call.forward()
+}
+
+/// As [`advise`]. The call always covers one whole allocation, whose size must be the driver's.
+pub fn attach(call: &Call<cuStreamAttachMemAsync>) -> i32 {
+    let (stream, address, size, flags) = call.arguments;
+    registry::mark_exposed(address..address.saturating_add(1));
+    let is_whole = managed::is_block(&(address..address.saturating_add(size)));
+    call.forward_with((stream, address, if is_whole { 0 } else { size }, flags))
 }
 
 /// What the caches hold can be allocated, so it counts as free.

@@ -2,6 +2,7 @@
 
 pub mod dma_buf;
 pub mod handle;
+pub mod host;
 pub mod memory;
 pub mod open;
 pub mod pointer;

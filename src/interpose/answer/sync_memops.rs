@@ -6,7 +6,7 @@
 use std::cell::Cell;
 use std::ops::Range;
 
-use crate::alloc::{malloc, pool};
+use crate::alloc::pool;
 use crate::base::config;
 use crate::caller::{self, Caller, Family};
 use crate::driver::api::*;
@@ -73,11 +73,13 @@ fn confine_to_buffer(address: usize, is_on: bool) {
             keep(block, is_on);
             let _ = pointer::set_sync_memops(address, false);
         }
-    } else if is_on
-        && malloc::is_on()
-        && let Some(buffer) = registry::find(address).filter(|it| it.kind == Kind::Malloc)
-    {
-        sync_memops::begin(buffer.range, Keeper::Driver);
+    } else if let Some(block) = registry::buffer_at(address).filter(|it| it.ownership.is_some()) {
+        // Managed memory begins with the attribute on, and other memory with it off.
+        match (block.entry.kind == Kind::Managed, is_on) {
+            (false, true) => sync_memops::begin(block.entry.range, Keeper::Driver),
+            (true, false) => registry::mark_exposed(block.entry.range),
+            _ => {}
+        }
     }
 }
 

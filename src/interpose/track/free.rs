@@ -2,7 +2,7 @@
 
 use crate::driver::api::*;
 use crate::driver::sys::CUDA_SUCCESS;
-use crate::interpose::call::{Arguments, Call, code_of};
+use crate::interpose::call::{Call, code_of};
 use crate::lifecycle::free::{self, How};
 use crate::order::captures;
 use crate::registry::{self, Kind};
@@ -51,17 +51,18 @@ fn forward_unclaimed(address: usize, forward: impl FnOnce(usize) -> i32) -> i32 
     code
 }
 
-fn end(call: &Call<impl Arguments>, address: usize, accepts: fn(Kind) -> bool) -> i32 {
+fn end(call: &Call<(usize,)>, accepts: fn(Kind) -> bool) -> i32 {
+    let (address,) = call.arguments;
     match free::claim(address, accepts) {
         Some(claim) => code_of(free::run([claim], How::Free, || call.try_forward())),
-        None => forward_unclaimed(address, |_| call.forward()),
+        None => forward_unclaimed(address, |address| call.forward_with((address,))),
     }
 }
 
 pub fn host(call: &Call<cuMemFreeHost>) -> i32 {
-    end(call, call.arguments.0, |kind| kind == Kind::Pinned)
+    end(call, |kind| kind == Kind::Pinned)
 }
 
 pub fn close_import(call: &Call<cuIpcCloseMemHandle>) -> i32 {
-    end(call, call.arguments.0, |kind| kind == Kind::Foreign)
+    end(call, |kind| kind == Kind::Foreign)
 }

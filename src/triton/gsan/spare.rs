@@ -1,18 +1,24 @@
 //! One freed segment, left mapped for the next allocation at the same addresses. Mapping and
 //! unmapping its shadow would be half of the cost of a small GSan allocation.
+//!
+//! It follows the cache's policy. Its addresses are fixed, so only the same range fits, and it goes
+//! before any other shadow is made, so it never passes the program's peak.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Instant;
 
 use super::segment::Segment;
-use crate::base::config::settings;
+use crate::alloc::cache::Demand;
+use crate::base::clock::coarse_time;
+use crate::base::config::{Keep, settings};
 use crate::base::sync::{Mutex, Rank};
-use crate::base::worker::{Idle, Next, Worker};
+use crate::base::worker::Next;
 use crate::driver::Device;
 use crate::lifecycle::budget::{self, Budget};
-use crate::lifecycle::owner::{Freed, KeepOutcome, Owner, Registration};
+use crate::lifecycle::owner::{Memory, Registration, Store};
 use crate::lifecycle::pressure;
+use crate::lifecycle::upkeep::WORKER;
 use crate::patch::{self, Trust};
 use crate::registry::State;
 
@@ -23,13 +29,13 @@ struct Counted(Option<&'static Budget>);
 
 impl Counted {
     fn new(device: Device, size: usize) -> Counted {
-        Counted(budget::of(device).inspect(|budget| budget.set_pinned(OWNER.id(), size)))
+        Counted(budget::of(device).inspect(|budget| budget.set_held(OWNER.id(), size)))
     }
 }
 
 impl Drop for Counted {
     fn drop(&mut self) {
-        self.0.inspect(|budget| budget.set_pinned(OWNER.id(), 0));
+        self.0.inspect(|budget| budget.set_held(OWNER.id(), 0));
     }
 }
 
@@ -44,7 +50,7 @@ struct Spare {
 static SPARE: Mutex<Option<Spare>> = Mutex::new(Rank::SpareShadow, None);
 /// The background thread will look again by itself. Changes only while the spare is locked.
 static IS_SCHEDULED: AtomicBool = AtomicBool::new(false);
-static WORKER: Worker = Worker::new("gpumem-spare", release_if_idle, Idle::Parks);
+static DEMAND: Mutex<Demand> = Mutex::new(Rank::Leaf, Demand::new());
 
 /// Keeps a segment on which all work has ended, or hands it back. Call it before its addresses
 /// can be given to anybody else.
@@ -57,9 +63,14 @@ pub fn keep(segment: Segment, device: Device) -> Result<(), Segment> {
         }
         fits()
     };
+    let (now, idle, mut demand) = (coarse_time(), settings().cache_idle, DEMAND.lock());
+    demand.note_free(size, now, idle);
+    let is_wanted = settings().cache_keep == Keep::Always || demand.is_expected(size, now, idle);
+    drop(demand);
     // Without the interception it could not give way to other allocations.
-    let is_wanted = size <= MAX_BYTES && settings().cache && patch::trusts(Trust::REUSE);
+    let may_keep = size <= MAX_BYTES && settings().cache && patch::trusts(Trust::REUSE);
     if !is_wanted
+        || !may_keep
         || budget::prepare().is_err()
         || !budget::of(device).is_some_and(has_room)
         || !WORKER.is_running()
@@ -85,6 +96,7 @@ pub fn keep(segment: Segment, device: Device) -> Result<(), Segment> {
 
 /// The spare if it is just this one. Afterwards nothing else is mapped in `range`.
 pub fn take(range: &Range<usize>, device: Device) -> Option<Segment> {
+    (DEMAND.lock()).note_miss(range.len(), coarse_time(), settings().cache_idle);
     let mut place = SPARE.lock();
     let spare = place.take()?;
     if spare.segment.range() != *range || spare.device != device || !patch::verify(Trust::REUSE) {
@@ -99,22 +111,17 @@ pub fn release() {
     *SPARE.lock() = None;
 }
 
-pub static OWNER: Registration = Registration::new(&Segments);
+pub static OWNER: Registration = Registration::new(&Segments, None);
 
 struct Segments;
 
-impl Owner for Segments {
-    /// A shadow is offered to [`keep`] only when its last user lets go of it.
-    fn keep(&self, _: Freed) -> KeepOutcome {
-        KeepOutcome::Declined
-    }
-
-    /// A segment has no slot, since it unmaps itself.
-    fn forget(&self, _: u32) {}
-
-    fn shrink(&self, device: Device, bytes: usize) {
+impl Store for Segments {
+    fn shrink(&self, memory: Memory, bytes: usize) {
+        let is_over = |spare: &mut Spare| {
+            Memory::Device(spare.device) == memory && spare.segment.range().len() > bytes
+        };
         let mut place = SPARE.lock();
-        drop(place.take_if(|spare| spare.device == device && spare.segment.range().len() > bytes));
+        drop(place.take_if(is_over));
     }
 
     fn cached_bytes(&self, device: Device) -> usize {
@@ -122,14 +129,14 @@ impl Owner for Segments {
         let spare = place.as_ref().filter(|spare| spare.device == device);
         spare.map_or(0, |spare| spare.segment.range().len())
     }
-}
 
-fn release_if_idle() -> Next {
-    let (mut place, idle) = (SPARE.lock(), settings().cache_idle);
-    drop(place.take_if(|spare| spare.since.elapsed() >= idle));
-    let due = place
-        .as_ref()
-        .and_then(|spare| spare.since.checked_add(idle));
-    IS_SCHEDULED.store(due.is_some(), SeqCst);
-    due.map_or(Next::WhenRequested, Next::At)
+    fn maintain(&self) -> Next {
+        let (mut place, idle) = (SPARE.lock(), settings().cache_idle);
+        drop(place.take_if(|spare| spare.since.elapsed() >= idle));
+        let due = place
+            .as_ref()
+            .and_then(|spare| spare.since.checked_add(idle));
+        IS_SCHEDULED.store(due.is_some(), SeqCst);
+        due.map_or(Next::WhenRequested, Next::At)
+    }
 }

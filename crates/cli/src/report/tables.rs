@@ -31,7 +31,7 @@ pub fn devices(traces: &[Summary]) -> impl Iterator<Item = (&Summary, &DeviceFig
 }
 
 fn has_cache(source: &str) -> bool {
-    [Source::Nccl, Source::Malloc]
+    [Source::Nccl, Source::Malloc, Source::Managed]
         .map(source_name)
         .contains(&source)
 }

@@ -6,7 +6,7 @@ use std::io::{Write, stdout};
 use crate::abi::{FreeHook, MPL_GPU_TYPE_CUDA};
 use crate::error::{Result, mpl_call, null_argument, required};
 use crate::gpumem::{self, Level, gpumem_version};
-use crate::{devices, frees, libmpi, pinned, series};
+use crate::{devices, frees, libmpi, series};
 
 pub fn init(debug_summary: c_int) -> Result {
     // SAFETY: the version is a constant C string.
@@ -29,7 +29,7 @@ extern "C" fn MPL_gpu_finalize() -> c_int {
     mpl_call(|| {
         frees::forget_all();
         libmpi::finalize();
-        pinned::free_parked()
+        Ok(())
     })
 }
 

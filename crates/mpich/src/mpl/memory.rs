@@ -2,8 +2,8 @@
 
 use std::ffi::{c_int, c_void};
 
-use crate::error::{check, mpl_call, required};
-use crate::{gpumem, pinned};
+use crate::error::{check, mpl_call};
+use crate::gpumem;
 
 macro_rules! forward {
     ($($name:ident($($argument:ident: $type:ty),*) => $target:ident;)*) => {$(
@@ -18,22 +18,8 @@ macro_rules! forward {
 forward! {
     MPL_gpu_malloc(ptr: *mut *mut c_void, size: usize, device: c_int) => gpumem_device_alloc;
     MPL_gpu_free(ptr: *mut c_void) => gpumem_device_free;
+    MPL_gpu_malloc_host(ptr: *mut *mut c_void, size: usize) => gpumem_host_alloc;
+    MPL_gpu_free_host(ptr: *mut c_void) => gpumem_host_free;
     MPL_gpu_register_host(ptr: *const c_void, size: usize) => gpumem_host_register;
     MPL_gpu_unregister_host(ptr: *const c_void) => gpumem_host_unregister;
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn MPL_gpu_malloc_host(ptr: *mut *mut c_void, size: usize) -> c_int {
-    mpl_call(|| {
-        // SAFETY: the caller's contract.
-        let result = unsafe { required(ptr, "MPL_gpu_malloc_host: ptr") }?;
-        *result = pinned::allocate(size)?;
-        Ok(())
-    })
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn MPL_gpu_free_host(ptr: *mut c_void) -> c_int {
-    // SAFETY: the caller's contract.
-    mpl_call(|| unsafe { pinned::free(ptr) })
 }

@@ -9,7 +9,6 @@ use gpumem_cuda_types::{
 use crate::abi::{HostFn, PointerAttr, Stream};
 use crate::driver::{Driver, succeeded};
 use crate::error::{Result, guard, mpl_call, null_argument, required};
-use crate::pinned::{HostCall, run_host_call};
 
 /// Returns CUDA's error code, as MPL's own back end does. MPICH ignores it, so it is logged too.
 #[unsafe(no_mangle)]
@@ -23,13 +22,9 @@ unsafe extern "C" fn MPL_gpu_launch_hostfn(
         let Ok(driver) = Driver::ready() else {
             return Ok(CUDA_ERROR_NO_DEVICE);
         };
-        let call = Box::into_raw(Box::new(HostCall { function, data }));
-        // SAFETY: the caller's contract. The stream owns `call` if the launch succeeds.
-        let code = unsafe { (driver.launch_host_fn)(stream, run_host_call, call.cast()) };
-        if succeeded("cuLaunchHostFunc", code).is_err() {
-            // SAFETY: the stream did not take it.
-            drop(unsafe { Box::from_raw(call) });
-        }
+        // SAFETY: the caller's contract.
+        let code = unsafe { (driver.launch_host_fn)(stream, function, data) };
+        let _ = succeeded("cuLaunchHostFunc", code);
         Ok(code)
     })
 }

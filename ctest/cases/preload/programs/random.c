@@ -15,6 +15,7 @@ enum { SLOTS = 12, EDGE = 256, RESETS = 2 };
 struct block {
     char *ptr;
     size_t size;
+    bool is_pinned;
 };
 
 static struct block blocks[SLOTS];
@@ -62,8 +63,8 @@ static void read_edges(struct block *block)
     unsigned char bytes[2 * EDGE] = {0};
     size_t edge = edge_of(block);
     SHOW(cudaStreamSynchronize(worker));
-    SHOW(cudaMemcpy(bytes, block->ptr, edge, cudaMemcpyDeviceToHost));
-    SHOW(cudaMemcpy(bytes + EDGE, block->ptr + block->size - edge, edge, cudaMemcpyDeviceToHost));
+    SHOW(cudaMemcpy(bytes, block->ptr, edge, cudaMemcpyDefault));
+    SHOW(cudaMemcpy(bytes + EDGE, block->ptr + block->size - edge, edge, cudaMemcpyDefault));
     unsigned sum = 0;
     for (size_t i = 0; i < sizeof bytes; i++) {
         sum = 31 * sum + bytes[i];
@@ -76,6 +77,7 @@ static void allocate(struct block *block)
     size_t pitch;
     bool is_waited_for = below(2);
     block->size = random_size();
+    block->is_pinned = false;
     switch (below(12)) {
     case 0:
         SHOW(cudaMallocPitch((void **)&block->ptr, &pitch, block->size, 1));
@@ -84,6 +86,16 @@ static void allocate(struct block *block)
         SHOW(cudaMallocAsync((void **)&block->ptr, block->size, worker));
         /* cudaFree does not wait for work on a pool's memory. */
         is_waited_for = true;
+        break;
+    case 2:
+    case 3:
+        SHOW(cudaMallocManaged((void **)&block->ptr, block->size, cudaMemAttachGlobal));
+        break;
+    case 4:
+    case 5:
+        block->is_pinned = true;
+        block->size += below(8) ? 0 : 16 << 20;
+        SHOW(cudaHostAlloc((void **)&block->ptr, block->size, below(8)));
         break;
     default:
         SHOW(cudaMalloc((void **)&block->ptr, block->size));
@@ -96,8 +108,8 @@ static void allocate(struct block *block)
 
 static void release(struct block *block)
 {
-    if (SHOW(cudaFree(block->ptr)) == cudaSuccess) {
-        block->ptr = NULL;
+    if (SHOW(block->is_pinned ? cudaFreeHost(block->ptr) : cudaFree(block->ptr)) == cudaSuccess) {
+        *block = (struct block){.size = block->size};
     }
 }
 
@@ -137,6 +149,23 @@ static void use_after_free(struct block *unused)
     SHOW(cudaFree(freed + 1));
     SHOW(cudaIpcGetMemHandle(&handle, freed));
     SHOW(cudaFreeAsync(freed, worker));
+}
+
+static void misuse_other_kinds(struct block *unused)
+{
+    char *freed;
+    (void)unused;
+    bool is_pinned = below(2);
+    size_t size = random_size() + 1 + (below(8) ? 0 : 16 << 20);
+    SHOW(is_pinned ? cudaMallocHost((void **)&freed, size)
+                   : cudaMallocManaged((void **)&freed, size, 1 + below(2)));
+    SHOW(cudaHostUnregister(freed));
+    SHOW(is_pinned ? cudaFree(freed) : cudaFreeHost(freed));
+    SHOW(cudaFreeAsync(freed, worker));
+    for (int round = 0; round < 2; round++) {
+        SHOW(is_pinned ? cudaFreeHost(freed + 1) : cudaFree(freed + 1));
+        SHOW(is_pinned ? cudaFreeHost(freed) : cudaFree(freed));
+    }
 }
 
 static void export(struct block *block)
@@ -230,6 +259,7 @@ int main(int argc, char **argv)
     static void (*const actions[])(struct block *) = {
         release,        release, release,          read_edges, read_edges, release_while_written,
         use_after_free, export,  ask_for_nonsense, capture,    release_in_stream_order,
+        misuse_other_kinds,
     };
     if (argc != 3) {
         fputs("usage: preload-random SEED STEPS\n", stderr);
@@ -254,7 +284,7 @@ int main(int argc, char **argv)
     __typeof__(&gpumem_get_stats) get_stats = dlsym(RTLD_DEFAULT, "gpumem_get_stats");
     puts("end");
     if (get_stats != NULL && get_stats(&stats, sizeof stats) == GPUMEM_SUCCESS) {
-        printf("%ld hits\n", (long)stats.malloc_hits);
+        printf("%ld hits\n", (long)(stats.malloc_hits + stats.pinned_hits + stats.managed_hits));
     }
     return 0;
 }

@@ -4,27 +4,34 @@
 //! zeroing. After that it is *clean*, and the newest clean block of a bin is reused first.
 //! A *spent* block is never reused, because peers may still use it or have let go of it.
 
-use std::collections::VecDeque;
+mod slot;
+
+use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use slab::Slab;
+pub use slot::Slot;
 
 use super::demand::Demand;
-use super::pages::{Footprint, Pages, Place, Use};
+use super::pages::{Footprint, Pages, Place, bytes_taken};
 use crate::base::clock::Time;
-use crate::base::sync::{Map, address_of, new_map, prefetch_pair};
+use crate::base::sync::{address_of, prefetch_pair};
 use crate::driver::{Context, Device};
 use crate::order::fence::Epoch;
 
-/// A request looks at this many of its bin's newest blocks.
+/// A request looks at this many of a bin's newest blocks.
 const SEARCH_DEPTH: usize = 8;
-/// Small requests take larger blocks only while all live ones together waste less than this.
-const MAX_SMALL_WASTE: usize = 16 << 20;
+/// Live and cached blocks together may pass the program's own peak by this part of it.
+const SURPLUS_DIVISOR: usize = 4;
+/// A small program may pass its peak by this much, since a few pages are more than that part.
+const LEAST_SURPLUS: usize = 32 << 20;
 
-/// Blocks with one key can stand in for each other, if they are large enough.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+/// Names a bin. Blocks whose keys differ only in the size class can stand in for each other.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Key {
     pub device: Device,
+    /// The flags of the call that made the block.
+    pub flags: u32,
     pub context: Option<Context>,
     pub size_class: usize,
 }
@@ -39,7 +46,7 @@ pub struct Block {
     pub context: Option<Context>,
     /// This is 0 if the driver would not say.
     pub driver_id: u64,
-    /// A VMM block's handle stays open, as NCCL's does.
+    /// The back end's own word. For a VMM block it is the handle, which stays open as NCCL's does.
     pub handle: u64,
 }
 
@@ -50,7 +57,7 @@ enum Stage {
     Clean,
 }
 
-/// This and the next two each fill one pair of cache lines, which one prefetch brings.
+/// What a warm call uses of this type and the next two lies in one pair of cache lines.
 #[repr(align(128))]
 struct Entry {
     block: Block,
@@ -62,18 +69,27 @@ struct Entry {
 }
 
 impl Entry {
-    /// A larger block has its pages to itself, and so costs what stock's would.
+    /// The memory that the driver has given the block.
     #[inline(always)]
-    fn waste_for(&self, size: usize) -> usize {
-        match self.place {
-            Place::SharedPage { .. } => self.block.size.saturating_sub(size),
-            Place::OwnPages { .. } => 0,
-        }
+    fn taken(&self) -> usize {
+        bytes_taken(self.block.size)
+    }
+
+    /// The memory that the driver would have given the block's present owner.
+    #[inline(always)]
+    fn needed(&self) -> usize {
+        bytes_taken(self.block.requested)
     }
 
     #[inline(always)]
+    fn waste(&self) -> usize {
+        self.taken().saturating_sub(self.needed())
+    }
+
+    /// Whether the block can serve `size` bytes and waste at most `spare`.
+    #[inline(always)]
     fn fits(&self, size: usize, spare: usize) -> bool {
-        self.block.size >= size && self.waste_for(size) <= spare && !self.is_spent
+        self.block.size >= size && self.taken() - bytes_taken(size) <= spare && !self.is_spent
     }
 }
 
@@ -91,15 +107,15 @@ struct Bin {
     clean: VecDeque<usize>,
     pending: usize,
     live: usize,
-    demand: Demand,
 }
 
 impl Bin {
+    /// Finds the newest of its clean blocks that fits.
     #[cold]
-    fn take_older(&mut self, entries: &Slab<Entry>, size: usize, spare: usize) -> Option<usize> {
+    fn position(&self, entries: &Slab<Entry>, size: usize, spare: usize) -> Option<usize> {
         let mut newest = self.clean.iter().rev().take(SEARCH_DEPTH);
         let depth = newest.position(|&slot| entries[slot].fits(size, spare))?;
-        self.clean.remove(self.clean.len() - 1 - depth)
+        Some(self.clean.len() - 1 - depth)
     }
 }
 
@@ -109,12 +125,29 @@ pub struct Totals {
     pub bytes: usize,
     pub pending_bytes: usize,
     pub footprint: Footprint,
+    /// What the live blocks would take under stock, and what they take beyond that.
+    live: usize,
+    pub waste: usize,
+    /// The most that the program and its unfinished work have used at once.
+    peak: usize,
 }
 
+impl Totals {
+    /// The most that may be cached once the program has `size` bytes more.
+    #[inline(always)]
+    pub fn room_after(&self, size: usize) -> usize {
+        let live = self.live.saturating_add(size);
+        let peak = self.peak.max(live.saturating_add(self.pending_bytes));
+        (peak - live + (peak / SURPLUS_DIVISOR).max(LEAST_SURPLUS)).saturating_sub(self.waste)
+    }
+}
+
+/// What a table has on one device, or in host memory.
 #[derive(Default)]
-#[repr(align(128))]
-struct DeviceLists {
+#[repr(C, align(128))]
+struct Shelf {
     totals: Totals,
+    demand: Demand,
     /// The pending blocks that wait for the fence, oldest first.
     waiting: VecDeque<(usize, Epoch)>,
     /// The pending blocks that wait to be replaced, oldest first.
@@ -140,134 +173,16 @@ pub struct BinCounts {
     pub live: usize,
 }
 
-/// One block, with all that changes with it.
-pub struct Slot<'a> {
-    pub index: usize,
-    entry: &'a mut Entry,
-    bin: &'a mut Bin,
-    lists: &'a mut DeviceLists,
-    pages: &'a mut Pages,
-    small_waste: &'a mut usize,
-}
-
-impl Slot<'_> {
-    #[inline(always)]
-    pub fn block(&self) -> &Block {
-        &self.entry.block
-    }
-
-    #[inline(always)]
-    pub fn demand(&mut self) -> &mut Demand {
-        &mut self.bin.demand
-    }
-
-    /// The bytes that the cache pins on the block's device.
-    #[inline(always)]
-    pub fn pinned(&self) -> usize {
-        self.lists.totals.footprint.pinned
-    }
-
-    /// The bytes that would be pinned if this live block were cached too.
-    #[inline(always)]
-    pub fn pinned_if_cached(&self) -> usize {
-        self.pinned() + self.pages.cost(self.entry.place)
-    }
-
-    /// The addresses outside the table itself that taking this block again would use.
-    #[inline(always)]
-    pub fn addresses(&self) -> [usize; 4] {
-        let newest = self.bin.clean.as_slices().0.as_ptr_range().end.addr();
-        [
-            address_of(self.entry),
-            address_of(self.bin),
-            address_of(self.lists),
-            newest,
-        ]
-    }
-
-    /// Every count changes here alone. `None` stands for a block that is not in the table.
-    #[inline(always)]
-    fn account(&mut self, from: Option<Stage>, to: Option<Stage>) {
-        let (totals, size) = (&mut self.lists.totals, self.entry.block.size);
-        let use_of = |stage| match stage {
-            None => Use::Absent,
-            Some(Stage::Live) => Use::Live,
-            Some(_) => Use::Cached,
-        };
-        let shift = |count: &mut usize, amount: usize, (was, is): (bool, bool)| {
-            *count = *count + usize::from(is) * amount - usize::from(was) * amount;
-        };
-        let (was, is) = (use_of(from), use_of(to));
-        let cached = (was == Use::Cached, is == Use::Cached);
-        let live = (was == Use::Live, is == Use::Live);
-        let pending = (from == Some(Stage::Pending), to == Some(Stage::Pending));
-        shift(&mut totals.blocks, 1, cached);
-        shift(&mut totals.bytes, size, cached);
-        shift(&mut totals.pending_bytes, size, pending);
-        shift(&mut self.bin.pending, 1, pending);
-        shift(&mut self.bin.live, 1, live);
-        if let Place::SharedPage { .. } = self.entry.place {
-            let needed = self.entry.block.requested.next_multiple_of(512);
-            shift(self.small_waste, self.entry.waste_for(needed), live);
-        }
-        if was != is {
-            self.pages
-                .change(self.entry.place, was, is, &mut totals.footprint);
-        }
-        self.entry.stage = to.unwrap_or(self.entry.stage);
-    }
-
-    /// Caches a live block. With an epoch it waits for the work before that; without, it is clean.
-    #[inline(always)]
-    pub fn put(&mut self, epoch: Option<Epoch>, now: Time) {
-        match epoch {
-            Some(_) => self.account(Some(Stage::Live), Some(Stage::Pending)),
-            None => self.account(Some(Stage::Live), Some(Stage::Clean)),
-        }
-        self.list(epoch, now);
-    }
-
-    #[inline(always)]
-    pub fn mark_spent(&mut self) {
-        self.entry.is_spent = true;
-    }
-
-    /// Lists a block again that was taken off the lists and could not be released.
-    pub fn put_back(&mut self, epoch: Epoch, now: Time) {
-        self.list((self.entry.stage == Stage::Pending).then_some(epoch), now);
-    }
-
-    #[inline(always)]
-    fn list(&mut self, epoch: Option<Epoch>, now: Time) {
-        self.entry.freed_at = now;
-        let Some(epoch) = epoch else {
-            return self.bin.clean.push_back(self.index);
-        };
-        if self.entry.is_spent {
-            return self.lists.spent.push_back(self.index);
-        }
-        let waiting = &mut self.lists.waiting;
-        // Threads come here out of order, and the last epoch must cover those before it.
-        let epoch = waiting.back().map_or(epoch, |&(_, last)| last.max(epoch));
-        waiting.push_back((self.index, epoch));
-    }
-
-    /// Lists a block from [`Table::pop_ready`] as clean.
-    pub fn push_clean(&mut self) {
-        self.account(Some(Stage::Pending), Some(Stage::Clean));
-        self.bin.clean.push_back(self.index);
-    }
-}
-
 pub struct Table {
     entries: Slab<Entry>,
     bins: Slab<Bin>,
-    by_key: Map<Key, usize>,
-    /// The last request's bin, which saves a loop the hashing.
+    by_key: BTreeMap<Key, usize>,
+    /// The last request's bin, which saves a loop the search.
     last_bin: usize,
-    devices: Vec<DeviceLists>,
+    shelves: Vec<Shelf>,
     pages: Pages,
-    small_waste: usize,
+    /// Host memory has one shelf, whichever device a block belongs to.
+    is_host: bool,
     hits: u64,
     misses: u64,
     /// The background thread will look again by itself.
@@ -275,19 +190,24 @@ pub struct Table {
 }
 
 impl Table {
-    pub const fn new() -> Table {
+    pub const fn new(is_host: bool) -> Table {
         Table {
             entries: Slab::new(),
             bins: Slab::new(),
-            by_key: new_map(),
+            by_key: BTreeMap::new(),
             last_bin: usize::MAX,
-            devices: Vec::new(),
+            shelves: Vec::new(),
             pages: Pages::new(),
-            small_waste: 0,
+            is_host,
             hits: 0,
             misses: 0,
             is_scheduled: false,
         }
+    }
+
+    #[inline(always)]
+    fn shelf_of(&self, device: Device) -> usize {
+        if self.is_host { 0 } else { device.0 as usize }
     }
 
     #[inline(always)]
@@ -297,12 +217,12 @@ impl Table {
 
     #[inline(always)]
     pub fn totals(&self, device: Device) -> Totals {
-        let lists = self.devices.get(device.0 as usize);
-        lists.map_or_else(Totals::default, |lists| lists.totals)
+        let shelf = self.shelves.get(self.shelf_of(device));
+        shelf.map_or_else(Totals::default, |shelf| shelf.totals)
     }
 
     pub fn devices(&self) -> impl Iterator<Item = Device> + use<> {
-        (0..self.devices.len() as i32).map(Device)
+        (0..self.shelves.len() as i32).map(Device)
     }
 
     pub fn counts(&self, key: Key) -> BinCounts {
@@ -315,51 +235,91 @@ impl Table {
 
     #[inline(always)]
     pub fn slot(&mut self, index: usize) -> Slot<'_> {
+        let shelf = self.shelf_of(self.entries[index].block.device);
         let entry = &mut self.entries[index];
         Slot {
             index,
             bin: &mut self.bins[entry.bin],
-            lists: &mut self.devices[entry.block.device.0 as usize],
+            shelf: &mut self.shelves[shelf],
             entry,
             pages: &mut self.pages,
-            small_waste: &mut self.small_waste,
         }
     }
 
-    /// Makes a clean block of at least `size` bytes live again.
+    /// Makes a clean block of `key`'s own bin live again. It has at least `size` bytes, and leaves the
+    /// waste of all live blocks within `waste_limit`.
     #[inline(always)]
-    pub fn take(&mut self, key: Key, size: usize, requested: usize) -> Option<Slot<'_>> {
+    pub fn take(
+        &mut self,
+        key: Key,
+        size: usize,
+        requested: usize,
+        waste_limit: usize,
+    ) -> Option<Slot<'_>> {
         if self
             .bins
             .get(self.last_bin)
             .is_none_or(|bin| bin.key != key)
         {
-            self.last_bin = self.find_bin(key.device, key.context, key.size_class)?;
+            self.last_bin = self.find_bin(key.device, key.flags, key.context, key.size_class)?;
         }
-        let bin = &mut self.bins[self.last_bin];
-        let spare = MAX_SMALL_WASTE.saturating_sub(self.small_waste);
-        let mut index = bin.clean.pop_back()?;
-        if !self.entries[index].fits(size, spare) {
-            bin.clean.push_back(index);
-            index = bin.take_older(&self.entries, size, spare)?;
-        }
+        let spare = waste_limit.saturating_sub(self.totals(key.device).waste);
+        let index = self.pop_fitting(self.last_bin, size, spare)?;
+        Some(self.make_live(index, requested))
+    }
+
+    /// As [`Self::take`], from the smallest bin that has a block, up to twice the size.
+    pub fn take_closest(
+        &mut self,
+        key: Key,
+        size: usize,
+        requested: usize,
+        waste_limit: usize,
+    ) -> Option<Slot<'_>> {
+        let spare = waste_limit.saturating_sub(self.totals(key.device).waste);
+        let spare = spare.min(bytes_taken(size));
+        let largest = Key {
+            size_class: key.size_class.saturating_add(spare),
+            ..key
+        };
+        let has_fit = |&bin: &usize| {
+            self.bins[bin]
+                .position(&self.entries, size, spare)
+                .is_some()
+        };
+        let bin = self
+            .by_key
+            .range(key..=largest)
+            .map(|it| *it.1)
+            .find(has_fit)?;
+        let index = self.pop_fitting(bin, size, spare)?;
+        Some(self.make_live(index, requested))
+    }
+
+    #[inline(always)]
+    fn pop_fitting(&mut self, bin: usize, size: usize, spare: usize) -> Option<usize> {
+        let bin = &mut self.bins[bin];
+        let index = match self.entries[*bin.clean.back()?].fits(size, spare) {
+            true => bin.clean.pop_back()?,
+            false => bin
+                .clean
+                .remove(bin.position(&self.entries, size, spare)?)?,
+        };
         // The background thread wrote the next block's entry last, and a burst is about to.
         if let Some(&next) = bin.clean.back() {
             prefetch_pair(address_beside(&self.entries, index, next));
         }
+        Some(index)
+    }
+
+    #[inline(always)]
+    fn make_live(&mut self, index: usize, requested: usize) -> Slot<'_> {
         self.hits += 1;
-        let mut slot = Slot {
-            index,
-            entry: &mut self.entries[index],
-            bin,
-            lists: &mut self.devices[key.device.0 as usize],
-            pages: &mut self.pages,
-            small_waste: &mut self.small_waste,
-        };
+        let mut slot = self.slot(index);
         slot.entry.block.requested = requested;
-        slot.bin.demand.note_reuse(slot.entry.freed_at);
+        slot.shelf.demand.note_hit(slot.entry.block.size);
         slot.account(Some(Stage::Clean), Some(Stage::Live));
-        Some(slot)
+        slot
     }
 
     /// The key comes in parts, so that a caller that does not need this keeps it in registers.
@@ -367,43 +327,44 @@ impl Table {
     fn find_bin(
         &self,
         device: Device,
+        flags: u32,
         context: Option<Context>,
         size_class: usize,
     ) -> Option<usize> {
         let key = Key {
             device,
+            flags,
             context,
             size_class,
         };
         self.by_key.get(&key).copied()
     }
 
+    fn shelf_for(&mut self, device: Device) -> &mut Shelf {
+        let index = self.shelf_of(device);
+        let count = self.shelves.len().max(index + 1);
+        self.shelves.resize_with(count, Shelf::default);
+        &mut self.shelves[index]
+    }
+
     fn bin_for(&mut self, key: Key) -> usize {
-        let count = self.devices.len().max(key.device.0 as usize + 1);
-        self.devices.resize_with(count, DeviceLists::default);
-        let (clean, demand) = Default::default();
+        self.shelf_for(key.device);
         let new = || {
             self.bins.insert(Bin {
                 key,
-                clean,
+                clean: VecDeque::new(),
                 pending: 0,
                 live: 0,
-                demand,
             })
         };
         *self.by_key.entry(key).or_insert_with(new)
     }
 
-    /// Says whether the request shows that blocks with this key are asked for again.
-    pub fn note_miss(&mut self, key: Key, now: Time, idle: Duration) -> bool {
-        let bin = self.bin_for(key);
-        let bin = &mut self.bins[bin];
-        // A block is cached, but it is not ready or is too small.
-        if bin.pending > 0 || !bin.clean.is_empty() {
-            bin.demand.note_reuse(now);
-            return true;
-        }
-        bin.demand.note_miss(now, idle)
+    /// Records a request that found no block, and says whether its block is likely to be reused.
+    pub fn note_miss(&mut self, device: Device, size: usize, now: Time, idle: Duration) -> bool {
+        let demand = &mut self.shelf_for(device).demand;
+        demand.note_miss(size, now, idle);
+        demand.is_expected(size, now, idle)
     }
 
     /// Adds a live block that the driver has just made for a request, and gives its slot.
@@ -441,7 +402,7 @@ impl Table {
     /// The epoch that the fence must pass to end all waiting.
     #[inline]
     pub fn newest_epoch(&self, device: Device) -> Option<Epoch> {
-        Some(self.devices.get(device.0 as usize)?.waiting.back()?.1)
+        Some(self.shelves.get(device.0 as usize)?.waiting.back()?.1)
     }
 
     fn pop_waiting(
@@ -449,7 +410,7 @@ impl Table {
         device: Device,
         is_chosen: impl Fn(&Entry, Epoch) -> bool,
     ) -> Option<usize> {
-        let waiting = &mut self.devices.get_mut(device.0 as usize)?.waiting;
+        let waiting = &mut self.shelves.get_mut(device.0 as usize)?.waiting;
         let &(slot, epoch) = waiting.front()?;
         is_chosen(&self.entries[slot], epoch).then(|| waiting.pop_front())?;
         Some(slot)
@@ -461,9 +422,9 @@ impl Table {
     }
 
     pub fn has_waited_since(&self, device: Device, time: Time) -> bool {
-        self.devices.get(device.0 as usize).is_some_and(|lists| {
-            let oldest = lists.waiting.front().map(|(slot, _)| slot);
-            let mut oldest = oldest.into_iter().chain(lists.spent.front());
+        self.shelves.get(device.0 as usize).is_some_and(|shelf| {
+            let oldest = shelf.waiting.front().map(|(slot, _)| slot);
+            let mut oldest = oldest.into_iter().chain(shelf.spent.front());
             oldest.any(|&slot| self.entries[slot].freed_at <= time)
         })
     }
@@ -475,21 +436,26 @@ impl Table {
     }
 
     pub fn pop_spent_since(&mut self, device: Device, time: Time) -> Option<usize> {
-        let spent = &mut self.devices.get_mut(device.0 as usize)?.spent;
+        let spent = &mut self.shelves.get_mut(device.0 as usize)?.spent;
         (self.entries[*spent.front()?].freed_at <= time).then(|| spent.pop_front())?
     }
 
     pub fn has_spent(&self, device: Device) -> bool {
-        let lists = self.devices.get(device.0 as usize);
-        lists.is_some_and(|lists| !lists.spent.is_empty())
+        let shelf = self.shelves.get(device.0 as usize);
+        shelf.is_some_and(|shelf| !shelf.spent.is_empty())
+    }
+
+    fn clean_bins(&self, device: Device) -> impl Iterator<Item = (usize, &Bin)> {
+        let shelf = self.shelf_of(device);
+        let is_chosen =
+            move |bin: &Bin| !bin.clean.is_empty() && self.shelf_of(bin.key.device) == shelf;
+        self.bins.iter().filter(move |(_, bin)| is_chosen(bin))
     }
 
     /// The time of the free, and the bin, of the oldest clean block.
     fn oldest_clean(&self, device: Device) -> Option<(Time, usize)> {
-        let on_device = self.bins.iter().filter(|(_, bin)| bin.key.device == device);
-        let oldest =
-            |(index, bin): (usize, &Bin)| Some((self.entries[*bin.clean.front()?].freed_at, index));
-        on_device.filter_map(oldest).min()
+        let oldest = |(index, bin): (usize, &Bin)| (self.entries[bin.clean[0]].freed_at, index);
+        self.clean_bins(device).map(oldest).min()
     }
 
     /// Takes off the lists the oldest clean block, if it was freed by `time`.
@@ -500,6 +466,14 @@ impl Table {
         self.bins[bin].clean.pop_front()
     }
 
+    /// Takes the oldest of the largest clean blocks off the lists.
+    pub fn pop_largest_clean(&mut self, device: Device) -> Option<usize> {
+        let (bin, _) = self
+            .clean_bins(device)
+            .max_by_key(|(_, bin)| bin.key.size_class)?;
+        self.bins[bin].clean.pop_front()
+    }
+
     pub fn oldest_clean_free(&self, device: Device) -> Option<Time> {
         self.oldest_clean(device).map(|(freed_at, _)| freed_at)
     }
@@ -507,8 +481,8 @@ impl Table {
     /// Removes the cached blocks of a context. None of them may be off the lists.
     pub fn remove_cached_in(&mut self, context: Context) -> Vec<Block> {
         let is_in_context = |entry: &Entry| entry.block.context == Some(context);
-        for lists in &mut self.devices {
-            lists
+        for shelf in &mut self.shelves {
+            shelf
                 .waiting
                 .retain(|&(slot, _)| !is_in_context(&self.entries[slot]));
         }
@@ -549,7 +523,7 @@ impl Table {
             usage.live_bytes += block.size as u64;
             usage.rounding_waste_bytes += (block.size - block.requested) as u64;
         }
-        for DeviceLists { totals, .. } in &self.devices {
+        for Shelf { totals, .. } in &self.shelves {
             usage.cached_blocks += totals.blocks as u64;
             usage.cached_bytes += totals.bytes as u64;
             usage.pending_bytes += totals.pending_bytes as u64;

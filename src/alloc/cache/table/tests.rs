@@ -6,6 +6,7 @@ use crate::order::fence;
 const DEVICE: Device = Device(1);
 const KEY: Key = Key {
     device: DEVICE,
+    flags: 0,
     context: Some(Context(8)),
     size_class: 4096,
 };
@@ -30,12 +31,12 @@ fn cached(table: &mut Table, size: usize, epoch: Option<Epoch>, freed_at: u64) -
 }
 
 fn take(table: &mut Table, requested: usize) -> Option<usize> {
-    table.take(KEY, 4096, requested).map(|slot| slot.index)
+    table.take(KEY, 4096, requested, 0).map(|slot| slot.index)
 }
 
 #[test]
 fn the_newest_block_that_fits_is_reused_and_the_oldest_goes_first() {
-    let mut table = Table::new();
+    let mut table = Table::new(false);
     let slots =
         [(4096, 1), (4096, 2), (3584, 3)].map(|(size, time)| cached(&mut table, size, None, time));
     assert_eq!(take(&mut table, 4000), Some(slots[1]));
@@ -55,7 +56,7 @@ fn the_newest_block_that_fits_is_reused_and_the_oldest_goes_first() {
 
 #[test]
 fn a_block_waits_until_the_fence_is_past_the_latest_epoch_before_it() {
-    let (mut table, earlier, later) = (Table::new(), fence::now(), fence::tick());
+    let (mut table, earlier, later) = (Table::new(false), fence::now(), fence::tick());
     let first = cached(&mut table, 4096, Some(later), 1);
     cached(&mut table, 4096, Some(earlier), 1);
     assert_eq!(table.newest_epoch(DEVICE), Some(later));
@@ -73,14 +74,14 @@ fn one_prefetch_covers_each_part_of_a_warm_call() {
     let sizes = [
         size_of::<Entry>(),
         size_of::<Bin>(),
-        size_of::<DeviceLists>(),
+        std::mem::offset_of!(Shelf, spent),
     ];
     assert_eq!(sizes, [128; 3]);
 }
 
 #[test]
-fn a_contexts_end_leaves_nothing_pinned() {
-    let mut table = Table::new();
+fn a_contexts_end_leaves_nothing_held() {
+    let mut table = Table::new(false);
     cached(&mut table, 4096, None, 1);
     cached(&mut table, 4096, Some(fence::now()), 1);
     assert_eq!(table.remove_cached_in(Context(8)).len(), 2);
@@ -90,7 +91,7 @@ fn a_contexts_end_leaves_nothing_pinned() {
 
 #[test]
 fn an_entrys_address_is_found_from_anothers() {
-    let mut table = Table::new();
+    let mut table = Table::new(false);
     let slots = [1, 2, 3].map(|time| cached(&mut table, 4096, None, time));
     for other in slots {
         let found = address_beside(&table.entries, slots[1], other);

@@ -2,8 +2,7 @@
 
 use super::memory::{free_when_idle, new_region};
 use super::prelude::*;
-use crate::model::space;
-use rustix::mm::{MsyncFlags, ProtFlags, msync};
+use rustix::mm::{MapFlags, MsyncFlags, ProtFlags, mmap_anonymous, msync};
 
 pub fn host_page() -> usize {
     // SAFETY: the call takes no pointers.
@@ -35,10 +34,13 @@ entry_points!(
             ..new_region(gpu, Kind::Pinned, size)?
         };
         out.set_with(|| {
-            Ok(gpu.memory.insert(
-                space::map(0, size, ProtFlags::READ | ProtFlags::WRITE)?,
-                region,
-            ))
+            let access = ProtFlags::READ | ProtFlags::WRITE;
+            // SAFETY: the kernel chooses the addresses. They are shared, as a forked child finds on a GPU.
+            let start =
+                unsafe { mmap_anonymous(std::ptr::null_mut(), size, access, MapFlags::SHARED) };
+            Ok(gpu
+                .memory
+                .insert(start.map_err(|_| OUT_OF_MEMORY)?.addr(), region))
         })
     }
 
@@ -95,6 +97,7 @@ entry_points!(
 
     #[export(cuMemHostGetFlags = 2030)]
     fn get_flags(gpu: &mut Gpu, out: Out<u32>, address: usize) -> Status {
-        out.set(host_region(gpu, address)?.host_flags)
+        // With unified addressing, all such memory is mapped for the device.
+        out.set(host_region(gpu, address)?.host_flags | 2)
     }
 );

@@ -2,7 +2,6 @@
 
 use super::prelude::*;
 use crate::model::memory::ALIGNMENT;
-use rustix::mm::ProtFlags;
 
 /// What `cuMemFree` accepts, and `cuMemFreeAsync` but for managed memory.
 pub const FREEABLE: &[Kind] = &[
@@ -63,13 +62,7 @@ entry_points!(
     fn allocate_managed(gpu: &mut Gpu, out: Out<usize>, size: usize, flags: u32) -> Status {
         ensure(matches!(flags, 1 | 2), INVALID_VALUE)?;
         let region = new_region(gpu, Kind::Managed, size)?;
-        out.set_with(|| {
-            let space = &mut gpu.memory.space;
-            let address = space.take(size, PAGE, 0)?;
-            let mapped = space.remap(address, size, ProtFlags::READ | ProtFlags::WRITE);
-            mapped.inspect_err(|_| space.give(address, size))?;
-            Ok(gpu.memory.insert(address, region))
-        })
+        out.set_with(|| gpu.memory.allocate_managed(region))
     }
 
     #[export(cuMemFree_v2 = 3020)]

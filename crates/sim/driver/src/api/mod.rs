@@ -11,6 +11,7 @@ mod green;
 mod host;
 mod ipc;
 mod kernel;
+mod managed;
 mod memory;
 mod module;
 mod pointer;
@@ -45,6 +46,7 @@ pub fn entries() -> impl Iterator<Item = &'static Entry> {
         host::ENTRIES,
         ipc::ENTRIES,
         kernel::ENTRIES,
+        managed::ENTRIES,
         memory::ENTRIES,
         module::ENTRIES,
         pointer::ENTRIES,

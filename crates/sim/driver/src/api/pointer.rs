@@ -6,7 +6,7 @@ use crate::model::transfer::Engine;
 
 const MEMORY_HOST: u32 = 1;
 const MEMORY_DEVICE: u32 = 2;
-const NO_DEVICE_ORDINAL: i32 = -2;
+pub const NO_DEVICE_ORDINAL: i32 = -2;
 
 // `CUpointer_attribute`.
 const CONTEXT: u32 = 1;
@@ -28,12 +28,6 @@ const POOL: u32 = 17;
 const MAPPING_SIZE: u32 = 18;
 const MAPPING_BASE: u32 = 19;
 const BLOCK_ID: u32 = 20;
-
-// `CUmem_range_attribute`.
-const READ_MOSTLY: u32 = 1;
-const PREFERRED_LOCATION: u32 = 2;
-const ACCESSED_BY: u32 = 3;
-const LAST_PREFETCH_LOCATION: u32 = 4;
 
 /// Every attribute of one address. The defaults are those of memory that the driver does not know.
 #[derive(Default)]
@@ -193,29 +187,6 @@ entry_points!(
         ensure(kind != Kind::Mapped, NOT_SUPPORTED)?;
         gpu.memory.starting_at(base, &[kind])?.sync_memops = value.get()? != 0;
         Ok(())
-    }
-
-    // Nothing here gives advice or prefetches, so the attributes keep their first values.
-    #[export(cuMemRangeGetAttribute = 8000)]
-    fn range_attribute(
-        gpu: &mut Gpu,
-        out: Out<i32>,
-        out_size: usize,
-        attribute: u32,
-        start: usize,
-        size: usize,
-    ) -> Status {
-        let (base, region) = gpu.memory.find_live(start).ok_or(INVALID_VALUE)?;
-        let is_inside = (1..=base + region.size - start).contains(&size);
-        ensure(
-            region.kind == Kind::Managed && is_inside && out_size == 4,
-            INVALID_VALUE,
-        )?;
-        match attribute {
-            READ_MOSTLY => out.set(0),
-            PREFERRED_LOCATION | ACCESSED_BY | LAST_PREFETCH_LOCATION => out.set(NO_DEVICE_ORDINAL),
-            _ => Err(INVALID_VALUE),
-        }
     }
 
     #[export(cuMemGetAddressRange_v2 = 3020)]

@@ -73,6 +73,8 @@ pub struct Region {
     pub rights: Rights,
     pub host_flags: u32,
     pub sync_memops: bool,
+    /// The device of each kind of advice that is set, in the order of `CUmem_range_attribute`.
+    pub advice: [Option<i32>; 3],
     /// The stream on which a free of it is queued.
     pub freed_on: Option<Handle>,
 }
@@ -88,7 +90,8 @@ impl Region {
             block: None,
             rights: Rights::only(device),
             host_flags: 0,
-            sync_memops: false,
+            sync_memops: kind == Kind::Managed,
+            advice: [None; 3],
             freed_on: None,
         }
     }
@@ -163,6 +166,7 @@ pub struct Memory {
     shared_pages: HashMap<usize, Arc<Block>>,
     /// What is free in the shared pages of each owner.
     small: HashMap<Handle, FreeList>,
+    small_managed: HashMap<Handle, FreeList>,
     last_buffer_id: u64,
 }
 
@@ -211,15 +215,7 @@ impl Memory {
                 self.free_small(address, &region)
             }
             Kind::Plain | Kind::Pooled | Kind::Global => self.space.give(address, region.size),
-            Kind::Managed => {
-                if self
-                    .space
-                    .remap(address, region.size, ProtFlags::empty())
-                    .is_ok()
-                {
-                    self.space.give(address, region.size);
-                }
-            }
+            Kind::Managed => self.free_managed(address, &region),
             Kind::Opened | Kind::PoolImport => {
                 if let Some(key) = self.opened_at.remove(&address) {
                     self.opened.remove(&key);
@@ -270,6 +266,41 @@ impl Memory {
             self.remove(address);
         }
         self.small.remove(&context);
+    }
+
+    /// Small managed allocations share pages too, which the CPU can use.
+    pub fn allocate_managed(&mut self, region: Region) -> Status<usize> {
+        let is_small = region.size <= LARGEST_SMALL;
+        let size = region.size.min(PAGE).next_multiple_of(ALIGNMENT);
+        let free = self.small_managed.entry(region.owner).or_default();
+        if is_small && let Some(address) = free.take(size, 1) {
+            return Ok(self.insert(address, region));
+        }
+        let length = if is_small { PAGE } else { region.size };
+        let address = self.space.take(length, PAGE, 0)?;
+        let mapped = (self.space).remap(address, length, ProtFlags::READ | ProtFlags::WRITE);
+        mapped.inspect_err(|_| self.space.give(address, length))?;
+        if is_small {
+            free.give(address + size, PAGE - size, |_| false);
+        }
+        Ok(self.insert(address, region))
+    }
+
+    fn free_managed(&mut self, address: usize, region: &Region) {
+        let (mut start, mut length) = (address, region.size);
+        if length <= LARGEST_SMALL {
+            let free = self.small_managed.entry(region.owner).or_default();
+            free.give(address, length.next_multiple_of(ALIGNMENT), |border| {
+                border % PAGE != 0
+            });
+            (start, length) = (address / PAGE * PAGE, PAGE);
+            if !free.take_at(start, PAGE) {
+                return;
+            }
+        }
+        if self.space.remap(start, length, ProtFlags::empty()).is_ok() {
+            self.space.give(start, length);
+        }
     }
 
     fn free_small(&mut self, address: usize, region: &Region) {

@@ -1,0 +1,174 @@
+//! The allocation and the wait that device, pinned and managed memory have in common.
+
+use super::bins::Fit;
+use super::policy::policy;
+use crate::alloc::cache::{Block, Cache, Key, Taken, Terms};
+use crate::base::config::Keep;
+use crate::driver::{Context, Device, StreamRef, pointer};
+use crate::lifecycle::owner::{Freed, KeepOutcome};
+use crate::lifecycle::upkeep;
+use crate::order::{captures, contexts, fence, launches};
+use crate::patch::{self, Trust};
+use crate::registry::events::{Operation, Timer};
+
+/// One allocation, in the context that will own its memory.
+#[derive(Clone, Copy)]
+pub struct Request {
+    pub key: Key,
+    pub fit: Fit,
+    pub size: usize,
+    pub timer: Timer,
+}
+
+/// Memory that the driver has just made, with the back end's word for [`Block::handle`].
+pub type Created = (usize, u64);
+
+impl Request {
+    /// Gives `None` for a call that only the driver can answer.
+    #[inline(always)]
+    pub fn new(size: usize, fit: Fit, flags: u32) -> Option<Request> {
+        let timer = Timer::start_allocation();
+        if captures::any_open() || !policy().before_reuse.verify(Trust::REUSE) {
+            return None;
+        }
+        let current = Context::current().ok()??;
+        // This is the cheapest call that fails after a kernel's fault, as an allocation must.
+        StreamRef(0).is_capturing().ok()?;
+        let (context, device) = contexts::owner_for(current).ok()?;
+        let key = Key {
+            device,
+            flags,
+            context: Some(context),
+            size_class: fit.class,
+        };
+        Some(Request {
+            key,
+            fit,
+            size,
+            timer,
+        })
+    }
+
+    /// Takes a block of the request's own bin.
+    #[inline(always)]
+    pub fn take(&self, cache: &Cache) -> Option<Taken> {
+        let mut table = cache.table();
+        (cache.take(&mut table, self.key, self.fit.least, self.size)).map(Taken::from)
+    }
+
+    pub fn take_closest(&self, cache: &Cache) -> Option<Taken> {
+        cache.take_closest(self.key, self.fit.least, self.size)
+    }
+
+    #[inline(always)]
+    pub fn hand_out(&self, cache: &Cache, taken: Taken, operation: Operation) -> Option<Taken> {
+        match cache.hand_out(self.key, taken, self.size, operation, self.timer) {
+            Ok(()) => Some(taken),
+            Err(block) => {
+                cache.discard(&block);
+                None
+            }
+        }
+    }
+
+    /// Serves the request from the cache, or else with a new block from `create`.
+    #[inline(always)]
+    pub fn serve(
+        &self,
+        cache: &Cache,
+        keep: Keep,
+        create: impl FnOnce(usize) -> Option<Created>,
+    ) -> Option<Taken> {
+        match self.take(cache).or_else(|| self.take_closest(cache)) {
+            Some(taken) => self.hand_out(cache, taken, Operation::AllocateHit),
+            None => self.create(cache, keep, create),
+        }
+    }
+
+    #[cold]
+    pub fn create(
+        mut self,
+        cache: &Cache,
+        keep: Keep,
+        create: impl FnOnce(usize) -> Option<Created>,
+    ) -> Option<Taken> {
+        let Key {
+            device, context, ..
+        } = self.key;
+        cache.prepare(device).ok()?;
+        contexts::own_stream(&contexts::keep_alive_soon()?, context?).ok()?;
+        let size = match cache.note_miss(device, self.fit.roomy, keep) {
+            true => self.fit.roomy,
+            false => self.fit.least,
+        };
+        let (base, handle) = create(size)?;
+        // The driver's word on the owner counts, since a free must wait for that context.
+        let found = pointer::attributes(base).ok().flatten();
+        self.key.context = found.as_ref().and_then(|it| it.context).or(context);
+        let block = Block {
+            base,
+            size,
+            requested: self.size,
+            device,
+            context: self.key.context,
+            driver_id: found.map_or(0, |it| it.buffer_id),
+            handle,
+        };
+        let taken = cache.add(self.key, block);
+        cache.budget(device).inspect(|it| it.note_allocation(size));
+        self.hand_out(cache, taken, Operation::AllocateMiss)
+    }
+}
+
+/// Whether the block is still there, which a reset that went unseen could have changed.
+pub fn exists(block: &Block) -> bool {
+    match pointer::buffer_id(block.base) {
+        Ok(id) if block.driver_id != 0 => id == Some(block.driver_id),
+        _ => patch::verify(Trust::MEMORY),
+    }
+}
+
+/// Waits for the work of `context` and its green contexts, as a free of its memory does.
+#[inline(always)]
+pub fn wait_for(context: Context) -> bool {
+    let wait = || Context::synchronize_current().is_ok();
+    match Context::current() {
+        Ok(Some(current)) if current == context => wait(),
+        _ => context.enter().is_ok_and(|_entered| wait()),
+    }
+}
+
+/// Keeps a pinned or managed block, after the wait of stock's free.
+#[inline(always)]
+pub fn keep_after_waiting(cache: &Cache, freed: Freed, keep: Keep) -> KeepOutcome {
+    let buffer = &freed.claim.buffer;
+    let (device, owner) = (
+        buffer.entry.location.device,
+        buffer.context.unwrap_or_default(),
+    );
+    if !launches::can_hold_back() {
+        cache.release_all_waiting(device);
+        return KeepOutcome::Declined;
+    }
+    let may_keep = !captures::any_open()
+        && patch::trusts(Trust::REUSE)
+        && upkeep::WORKER.is_running()
+        && cache.would_keep(&freed, None, keep)
+        && are_other_devices_idle(device)
+        && captures::while_none(|| wait_for(owner)) == Some(true);
+    match may_keep {
+        true => cache.keep(freed, Terms::clean(keep)),
+        false => KeepOutcome::Declined,
+    }
+}
+
+/// Every device can reach such memory. Only the driver knows which of them its free waits for.
+#[inline(always)]
+fn are_other_devices_idle(device: Device) -> bool {
+    #[cold]
+    fn ask(device: Device) -> Option<bool> {
+        let (alive, now) = (contexts::keep_alive()?, fence::now());
+        Some(now < fence::advance(&alive, |known| known.device != device, now).ok()?)
+    }
+    contexts::first(|known| known.device != device).is_none() || ask(device) == Some(true)
+}

@@ -1,0 +1,294 @@
+//! `cudaMalloc` and `cudaMallocPitch`, and the free that does not wait.
+
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use super::blocks::{self, Request, wait_for};
+use super::policy::policy;
+use crate::alloc::cache::{Backend, Block, Cache, Taken, Terms, Usage};
+use crate::base::error::{Result, retry_once};
+use crate::base::logging;
+use crate::base::worker::Next;
+use crate::driver::{Context, Device, devices, sys};
+use crate::lifecycle::owner::{Freed, KeepOutcome, Memory, Owner, Registration, Store};
+use crate::lifecycle::{release, upkeep};
+use crate::order::contexts::{self, KeepAlive, Known};
+use crate::order::fence::{self, Epoch};
+use crate::order::{barrier, captures};
+use crate::patch::Trust;
+use crate::registry::Kind;
+use crate::registry::events::Operation;
+
+/// One allocation moves the fence this often, and once more for each of these bytes: a miss costs
+/// more than all of that.
+const MAX_FENCES: usize = 8;
+const BYTES_FOR_A_FENCE: usize = 2 << 20;
+/// A loop that frees without waiting pays for a fence each time round. After this many it gets one
+/// more block to share the fences with, up to the depth below.
+const FENCES_BEFORE_GROWING: u32 = 64;
+const MAX_DEPTH: usize = 4;
+/// Threads that each have a block may all free at once, so only loops of smaller blocks grow then.
+const LARGEST_TO_GROW_IN_COMPANY: usize = 128 << 20;
+/// Where more would wait for the fence, a barrier makes it all usable at once.
+const MAX_PENDING: usize = 16 << 20;
+
+static OWNER: Registration = Registration::new(&DeviceBlocks, Some(&DeviceBlocks));
+static CACHE: Cache = Cache::new(Backend {
+    kind: Kind::Malloc,
+    owner: &OWNER,
+    worker: &upkeep::WORKER,
+    exists: blocks::exists,
+    release: release_block,
+    clean_up: |_| (),
+});
+/// The step in which the driver rounds a row up, or `None` if it has been seen to do otherwise.
+static PITCH_STEP: OnceLock<Option<usize>> = OnceLock::new();
+
+pub fn usage() -> Usage {
+    CACHE.table().usage()
+}
+
+/// Serves `cuMemAlloc`; `None` leaves the request to the driver. `create` calls the driver.
+#[inline]
+pub fn allocate(size: usize, create: impl FnOnce(usize) -> Option<usize>) -> Option<usize> {
+    let request = (policy().bins.fit(size)).and_then(|fit| Request::new(size, fit, 0));
+    let taken = request.and_then(|request| match request.take(&CACHE) {
+        Some(taken) => request.hand_out(&CACHE, taken, Operation::AllocateHit),
+        None => allocate_slowly(request, create),
+    });
+    taken.map(|taken| taken.base).or_else(|| pass(size))
+}
+
+#[inline(never)]
+fn allocate_slowly(request: Request, create: impl FnOnce(usize) -> Option<usize>) -> Option<Taken> {
+    if let Some(taken) = take_after_fence(&request).or_else(|| request.take_closest(&CACHE)) {
+        return request.hand_out(&CACHE, taken, Operation::AllocateHit);
+    }
+    // Without stream-ordered frees, giving a block back would wait for the program's kernels.
+    let has_pools = sys::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED;
+    if request.key.device.attribute(has_pools).ok()? == 0
+        || request.fit.least > policy().cap.unwrap_or(usize::MAX)
+    {
+        return None;
+    }
+    if policy().debug {
+        CACHE.log.get_or_init(|| log);
+    }
+    request.create(&CACHE, policy().keep, |size| Some((create(size)?, 0)))
+}
+
+/// Gives the driver's pitch for rows of `width` bytes, once [`note_pitch`] has confirmed its rule.
+#[inline]
+pub fn pitch_for(width: usize) -> Option<usize> {
+    width.checked_next_multiple_of((*PITCH_STEP.get()?)?)
+}
+
+/// Compares the driver's first pitch with the texture alignment, which all devices must share.
+pub fn note_pitch(width: usize, pitch: usize) {
+    let step_of = |device: Device| {
+        device
+            .attribute(sys::CU_DEVICE_ATTRIBUTE_TEXTURE_ALIGNMENT)
+            .ok()
+    };
+    PITCH_STEP.get_or_init(|| {
+        let mut steps = devices::each().ok()?.map(step_of);
+        let step = steps.next()??;
+        let is_right = width.checked_next_multiple_of(step as usize) == Some(pitch);
+        (is_right && steps.all(|other| other == Some(step))).then_some(step as usize)
+    });
+}
+
+#[cold]
+fn pass(requested: usize) -> Option<usize> {
+    if policy().debug {
+        debug_line(format_args!("pass {requested} bytes to the driver"));
+    }
+    None
+}
+
+fn take_after_fence(request: &Request) -> Option<Taken> {
+    static FENCES: AtomicU32 = AtomicU32::new(0);
+    let Request { key, fit, .. } = *request;
+    if policy().waits {
+        return None;
+    }
+    for _ in 0..MAX_FENCES + fit.least / BYTES_FOR_A_FENCE {
+        let mut table = CACHE.table();
+        if let Some(slot) = CACHE.take(&mut table, key, fit.least, request.size) {
+            return Some(slot.into());
+        }
+        let (counts, wanted) = (table.counts(key), table.newest_epoch(key.device)?);
+        drop(table);
+        let may_grow = counts.pending < MAX_DEPTH
+            && (counts.live == 0 || fit.least <= LARGEST_TO_GROW_IN_COMPANY);
+        let is_time_to_grow =
+            || FENCES.fetch_add(1, Relaxed) % FENCES_BEFORE_GROWING == FENCES_BEFORE_GROWING - 1;
+        if counts.pending == 0 || (may_grow && is_time_to_grow()) {
+            return None;
+        }
+        let passed = advance_fence(key.device, wanted).ok()??;
+        let taken = request.take(&CACHE);
+        // On an idle device, other threads may have been quicker and left newer blocks.
+        if taken.is_some() || passed <= wanted {
+            return taken;
+        }
+    }
+    None
+}
+
+/// Ends the waiting of the blocks that it can. Gives `None` while a context is being destroyed.
+fn advance_fence(device: Device, wanted: Epoch) -> Result<Option<Epoch>> {
+    let Some(alive) = contexts::keep_alive() else {
+        return Ok(None);
+    };
+    let passed = fence::advance(&alive, |known| known.reaches(device), wanted)?;
+    end_waiting(device, passed);
+    Ok(Some(passed))
+}
+
+fn end_waiting(device: Device, passed: Epoch) {
+    let mut table = CACHE.table();
+    while let Some(slot) = table.pop_ready(device, passed) {
+        table.slot(slot).push_clean();
+    }
+}
+
+/// Says whether blocks on the device still wait.
+fn poll_waiting(device: Device) -> Result<bool> {
+    let wanted = CACHE.table().newest_epoch(device);
+    wanted.map_or(Ok(false), |wanted| {
+        Ok(advance_fence(device, wanted)?.is_none_or(|passed| passed <= wanted))
+    })
+}
+
+/// Waits for the work that could touch the owner's memory, as `cuMemFree` does, or has the GPU wait,
+/// or gives an epoch to wait for later. Gives `None` if the memory should go to the driver instead.
+#[inline(always)]
+fn order_after_work(freed: &Freed) -> Option<Option<Epoch>> {
+    let buffer = &freed.claim.buffer;
+    let (owner, device, size) = (
+        buffer.context?,
+        buffer.entry.location.device,
+        buffer.range().len(),
+    );
+    let may_keep = !captures::any_open()
+        && policy().before_keeping.verify(Trust::REUSE)
+        && upkeep::WORKER.is_running()
+        && CACHE.would_keep(freed, policy().cap, policy().keep);
+    if !may_keep {
+        return None;
+    }
+    if !policy().waits && fence::is_possible() {
+        // The driver refuses a free inside a stream's host function, and this call with it.
+        Context::current().ok()?;
+        let is_much = CACHE.table().totals(device).pending_bytes + size > MAX_PENDING;
+        let Some(ordered) = is_much.then(|| barrier::insert(owner)).flatten() else {
+            let is_waited_for = |it: &Known| it.context == owner || it.is_peer_of(device);
+            return fence::skip_wait(is_waited_for).map(Some);
+        };
+        end_waiting(device, ordered);
+        return Some(None);
+    }
+    let wait_for_all =
+        || wait_for(owner) && (!contexts::any_peer_access() || wait_for_peers(device));
+    captures::while_none(wait_for_all)?.then_some(None)
+}
+
+#[cold]
+fn wait_for_peers(device: Device) -> bool {
+    let peers = contexts::list(|known| known.is_peer_of(device));
+    peers.into_iter().all(wait_for)
+}
+
+fn release_block(alive: &KeepAlive, block: &Block) -> Result<()> {
+    let context = block.context.unwrap_or_default();
+    barrier::wait(alive)?;
+    retry_once(|| release::free_without_waiting(alive, context, block.base))
+}
+
+struct DeviceBlocks;
+
+impl Owner for DeviceBlocks {
+    fn keep(&self, freed: Freed) -> KeepOutcome {
+        let Some(epoch) = order_after_work(&freed) else {
+            return KeepOutcome::Declined;
+        };
+        let terms = Terms {
+            epoch,
+            own_cap: policy().cap,
+            ..Terms::clean(policy().keep)
+        };
+        CACHE.keep(freed, terms)
+    }
+
+    fn forget(&self, slot: u32) {
+        CACHE.forget(slot);
+    }
+}
+
+impl Store for DeviceBlocks {
+    fn shrink(&self, memory: Memory, bytes: usize) {
+        if let Memory::Device(device) = memory {
+            let _ = poll_waiting(device);
+            CACHE.shrink_to(device, bytes);
+        }
+    }
+
+    fn maintain(&self) -> Next {
+        let devices = CACHE.table().devices();
+        let failures = devices
+            .filter(|&device| poll_waiting(device).is_err())
+            .count();
+        match CACHE.release_idle() {
+            // Polling would not mend the fence soon, but clean blocks must still go when they are idle.
+            Next::Poll if failures > 0 => Next::At(Instant::now() + Duration::from_secs(1)),
+            next => next,
+        }
+    }
+
+    /// Stock has waited for the same work at the frees, so this needs no time limit.
+    fn wait_for_work(&self, device: Device, _: usize, retry: &mut dyn FnMut() -> bool) {
+        let wait = || {
+            let alive = contexts::keep_alive_soon()?;
+            fence::wait_for_skipped(&alive, |known| known.reaches(device)).ok()
+        };
+        let is_any_waiting = CACHE.table().newest_epoch(device).is_some();
+        if let Some(passed) = is_any_waiting.then(wait).flatten() {
+            end_waiting(device, passed);
+            retry();
+        }
+    }
+
+    fn cached_bytes(&self, device: Device) -> usize {
+        CACHE.cached_bytes(device)
+    }
+
+    fn context_ended(&self, context: Context) {
+        CACHE.context_ended(context);
+    }
+}
+
+fn log(block: &Block, operation: Operation) {
+    let what = match operation {
+        Operation::AllocateHit => "hit",
+        Operation::AllocateMiss => "miss",
+        Operation::FreeToCache => "keep",
+        _ => "release",
+    };
+    let Block {
+        base,
+        requested,
+        size,
+        device,
+        ..
+    } = block;
+    debug_line(format_args!(
+        "{what} {requested} of {size} bytes at {base:#x} on {device}"
+    ));
+}
+
+#[cold]
+fn debug_line(text: std::fmt::Arguments) {
+    logging::write_line(log::Level::Debug, format_args!("cudaMalloc cache: {text}"));
+}

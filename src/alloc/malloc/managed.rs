@@ -1,0 +1,100 @@
+//! `cudaMallocManaged`. A block that was given advice or attached to a stream is never reused.
+
+use std::ffi::CStr;
+use std::ops::{Range, RangeInclusive};
+use std::sync::OnceLock;
+
+use super::bins::Bins;
+use super::blocks::{self, Request};
+use crate::alloc::cache::{Backend, Block, Cache, LARGEST_SMALL, Usage};
+use crate::base::config::settings;
+use crate::base::error::Result;
+use crate::driver::api;
+use crate::driver::stream::RelaxedCapture;
+use crate::lifecycle::owner::{Freed, KeepOutcome, Owner, Registration};
+use crate::lifecycle::upkeep;
+use crate::order::contexts::KeepAlive;
+use crate::patch::{Trust, Watch};
+use crate::registry::{self, Kind};
+
+/// The CPU fetches a used block of these sizes from the GPU more slowly than it fills a new one. So
+/// such a block is kept only if its thread has had no page fault, and so cannot have fetched it.
+const SLOW_TO_FETCH: RangeInclusive<usize> = (256 << 10) + 1..=LARGEST_SMALL;
+/// Unseen, these could have changed a live block for its next owner.
+const CHANGES_BLOCKS: [&CStr; 4] = [
+    c"cuMemAdvise",
+    c"cuMemAdvise_v2",
+    c"cuStreamAttachMemAsync",
+    c"cuStreamAttachMemAsync_ptsz",
+];
+
+static OWNER: Registration = Registration::new(&CACHE, Some(&ManagedBlocks));
+static CACHE: Cache = Cache::new(Backend {
+    kind: Kind::Managed,
+    owner: &OWNER,
+    worker: &upkeep::WORKER,
+    exists: blocks::exists,
+    release,
+    clean_up: |_| (),
+});
+
+pub fn usage() -> Usage {
+    CACHE.table().usage()
+}
+
+/// Serves `cuMemAllocManaged`; `None` leaves the request to the driver. `create` calls the driver.
+#[inline]
+pub fn allocate(
+    size: usize,
+    flags: u32,
+    create: impl FnOnce(usize) -> Option<usize>,
+) -> Option<usize> {
+    let request = Request::new(size, Bins::Fine.fit(size)?, flags)?;
+    let create = |size| Some((create(size)?, 0));
+    let taken = request.serve(&CACHE, settings().cache_keep, create)?;
+    if SLOW_TO_FETCH.contains(&size) {
+        let faults = page_faults();
+        CACHE.table().slot(taken.slot).set_handle(faults);
+    }
+    Some(taken.base)
+}
+
+/// Whether `range` is all that the program asked for of one of the cache's blocks.
+pub fn is_block(range: &Range<usize>) -> bool {
+    let buffer = registry::buffer_at(range.start);
+    buffer.is_some_and(|it| it.entry.range == *range && OWNER.slot_of(it.ownership).is_some())
+}
+
+fn page_faults() -> u64 {
+    // SAFETY: all-zero is a valid `rusage`, and the call writes nothing else.
+    let usage = unsafe {
+        let mut usage = std::mem::zeroed();
+        libc::getrusage(libc::RUSAGE_THREAD, &mut usage);
+        usage
+    };
+    (usage.ru_minflt + usage.ru_majflt) as u64
+}
+
+fn release(_: &KeepAlive, block: &Block) -> Result<()> {
+    let _relaxed = RelaxedCapture::enter()?;
+    api::cuMemFree_v2(block.base)
+}
+
+struct ManagedBlocks;
+
+impl Owner for ManagedBlocks {
+    fn keep(&self, freed: Freed) -> KeepOutcome {
+        static WATCH: OnceLock<Watch> = OnceLock::new();
+        let has_faulted = || page_faults() != { CACHE.table().block(freed.slot as usize).handle };
+        if !(WATCH.get_or_init(|| Watch::new(&CHANGES_BLOCKS))).verify(Trust::REUSE)
+            || (SLOW_TO_FETCH.contains(&freed.claim.buffer.range().len()) && has_faulted())
+        {
+            return KeepOutcome::Declined;
+        }
+        blocks::keep_after_waiting(&CACHE, freed, settings().cache_keep)
+    }
+
+    fn forget(&self, slot: u32) {
+        CACHE.forget(slot);
+    }
+}

@@ -1,0 +1,238 @@
+//! Pinned host memory: `cudaHostAlloc` under `--cache`, and `MPL_gpu_malloc_host` always.
+//!
+//! MPICH frees its staging buffers inside a stream's host function, where the driver allows no call.
+//! The cache keeps such a block whatever its budget says, with or without the interception.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use super::bins::Bins;
+use super::blocks::{self, Request};
+use super::{huge_pages, is_on};
+use crate::alloc::cache::{Backend, Block, Cache, Key, Terms, Usage};
+use crate::base::config::{Kinds, settings};
+use crate::base::error::{Error, Result};
+use crate::base::worker::Next;
+use crate::driver::loader::output;
+use crate::driver::stream::RelaxedCapture;
+use crate::driver::{Context, api, pointer, sys};
+use crate::lifecycle::free::{self, How};
+use crate::lifecycle::owner::{Freed, KeepOutcome, Memory, Owner, Registration, Store};
+use crate::lifecycle::{budget, upkeep};
+use crate::order::captures;
+use crate::order::contexts::{self, KeepAlive};
+use crate::patch::{self, Trust};
+use crate::registry::events::{Operation, Timer};
+use crate::registry::{self, Buffer, Claim, Claimed, Kind};
+
+// A block's handle says who made its memory.
+const BY_DRIVER: u64 = 0;
+const ON_HUGE_PAGES: u64 = 1;
+/// gpumem hears of no `malloc`, so it measures the host's memory this often while it caches some.
+const MEASURING_INTERVAL: Duration = Duration::from_millis(250);
+
+static OWNER: Registration = Registration::new(&PinnedBlocks, Some(&PinnedBlocks));
+static CACHE: Cache = Cache::new(Backend {
+    kind: Kind::Pinned,
+    owner: &OWNER,
+    worker: &upkeep::WORKER,
+    exists: blocks::exists,
+    release,
+    clean_up,
+});
+static HAS_KEPT_BY_FORCE: AtomicBool = AtomicBool::new(false);
+
+pub fn usage() -> Usage {
+    CACHE.table().usage()
+}
+
+/// Serves `cuMemHostAlloc`; `None` leaves the request to the driver. `create` calls the driver.
+#[inline]
+pub fn allocate(
+    size: usize,
+    flags: u32,
+    create: impl FnOnce(usize) -> Option<usize>,
+) -> Option<usize> {
+    let request = Request::new(size, Bins::Fine.fit(size)?, flags)?;
+    let create = |size| match huge_pages::create(size, flags, request.key.device) {
+        Some(base) => Some((base, ON_HUGE_PAGES)),
+        None => Some((create(size)?, BY_DRIVER)),
+    };
+    Some(request.serve(&CACHE, settings().cache_keep, create)?.base)
+}
+
+/// Serves gpumem's own interfaces, in the current context. `size` is not 0.
+pub fn allocate_own(size: usize) -> Result<usize> {
+    // Messages that keep growing would otherwise leave a block of every size beyond the budget.
+    let rounded = size
+        .checked_next_power_of_two()
+        .filter(|_| HAS_KEPT_BY_FORCE.load(Relaxed));
+    let too_large = || Error::OutOfMemory(format!("out of memory: no host has {size} bytes"));
+    let fit = Bins::Fine
+        .fit(rounded.unwrap_or(size))
+        .ok_or_else(too_large)?;
+    let current = Context::current()?.unwrap_or_default();
+    let (context, device) = match patch::verify(Trust::MEMORY) {
+        true => contexts::owner_for(current)?,
+        false => (current, Context::current_device()?),
+    };
+    let key = Key {
+        device,
+        flags: 0,
+        context: Some(context),
+        size_class: fit.class,
+    };
+    let request = Request {
+        key,
+        fit,
+        size,
+        timer: Timer::UNTIMED,
+    };
+    while let Some(taken) = request
+        .take(&CACHE)
+        .or_else(|| request.take_closest(&CACHE))
+    {
+        if patch::trusts(Trust::MEMORY) || !has_gone_unseen(taken.slot) {
+            let taken = request.hand_out(&CACHE, taken, Operation::AllocateHit);
+            return Ok(taken.ok_or(registry::Full)?.base);
+        }
+        CACHE.forget(taken.slot as u32);
+    }
+    let mut failure = None;
+    let create = |size| {
+        let created = output(|base| api::cuMemHostAlloc(base, size, 0));
+        let base = created.map_err(|error| failure = Some(error)).ok()?;
+        Some((base, BY_DRIVER))
+    };
+    match request.create(&CACHE, settings().cache_keep, create) {
+        Some(taken) => Ok(taken.base),
+        None => failure.map_or_else(
+            || output(|base| api::observed::cuMemHostAlloc(base, size, 0)),
+            Err,
+        ),
+    }
+}
+
+/// Gives the record of the cache's block that holds `address`, live or not.
+pub fn block_around(address: usize) -> Option<Buffer> {
+    registry::buffer_at(address).filter(|buffer| OWNER.slot_of(buffer.ownership).is_some())
+}
+
+/// Claims the cache's live block at `address`. That needs no interception, since a block on huge pages
+/// can be freed in no other way.
+#[inline]
+pub fn claim(address: usize) -> Option<Claim> {
+    let Claimed::Won(claim) = registry::claim_recorded(address, 0) else {
+        return None;
+    };
+    match OWNER.slot_of(claim.buffer.ownership) {
+        Some(_) if patch::trusts(Trust::MEMORY) => return Some(claim),
+        Some(slot) if !has_gone_unseen(slot) => return Some(claim),
+        Some(_) => free::forget(&claim),
+        None => claim.cancel(),
+    }
+    None
+}
+
+/// Inside a host function the driver does not answer, and the block counts as still there.
+#[cold]
+fn has_gone_unseen(slot: usize) -> bool {
+    let block = CACHE.table().block(slot);
+    pointer::buffer_id(block.base).is_ok_and(|id| id != Some(block.driver_id))
+}
+
+/// Frees a claimed block. `free_host` is the driver's `cuMemFreeHost` for its address.
+#[inline]
+pub fn free(claim: &mut Claim, free_host: impl FnOnce() -> Result<()>) -> Result<()> {
+    let (base, ownership) = (claim.buffer.range().start, claim.buffer.ownership);
+    let how = match captures::forbids_unsafe_calls() {
+        true => How::LikelyRefused,
+        false => How::Free,
+    };
+    free::run(std::slice::from_mut(claim), how, || {
+        match OWNER
+            .slot_of(ownership)
+            .map(|slot| CACHE.table().block(slot).handle)
+        {
+            Some(ON_HUGE_PAGES) => api::cuMemHostUnregister(base),
+            _ => free_host(),
+        }
+    })
+}
+
+/// As [`free`], for gpumem's own interfaces.
+pub fn free_own(claim: &mut Claim) -> Result<()> {
+    let base = claim.buffer.range().start;
+    let refusal = Context::current()
+        .err()
+        .and_then(|error| error.driver_code());
+    let (Some(sys::CUDA_ERROR_NOT_PERMITTED), Some(slot)) =
+        (refusal, OWNER.slot_of(claim.buffer.ownership))
+    else {
+        return free(claim, || api::cuMemFreeHost(base));
+    };
+    // The stream has got as far as this host function, so it has finished with the block.
+    HAS_KEPT_BY_FORCE.store(true, Relaxed);
+    let freed = Freed {
+        claim,
+        slot: slot as u32,
+        timer: Timer::UNTIMED,
+    };
+    let terms = Terms {
+        is_forced: true,
+        ..Terms::clean(settings().cache_keep)
+    };
+    upkeep::WORKER.is_running();
+    let _ = CACHE.keep(freed, terms);
+    Ok(())
+}
+
+fn release(_: &KeepAlive, block: &Block) -> Result<()> {
+    let _relaxed = RelaxedCapture::enter()?;
+    match block.handle {
+        ON_HUGE_PAGES => api::cuMemHostUnregister(block.base),
+        _ => api::cuMemFreeHost(block.base),
+    }
+}
+
+fn clean_up(block: &Block) {
+    if block.handle == ON_HUGE_PAGES {
+        // SAFETY: the program has freed the block, or has ended its context.
+        unsafe { huge_pages::unmap(block.base, block.size) };
+    }
+}
+
+struct PinnedBlocks;
+
+impl Owner for PinnedBlocks {
+    fn keep(&self, freed: Freed) -> KeepOutcome {
+        match is_on(Kinds::PINNED)
+            || (settings().cache && settings().cache_kinds.has(Kinds::PINNED))
+        {
+            true => blocks::keep_after_waiting(&CACHE, freed, settings().cache_keep),
+            false => KeepOutcome::Declined,
+        }
+    }
+
+    fn forget(&self, slot: u32) {
+        CACHE.forget(slot);
+    }
+}
+
+impl Store for PinnedBlocks {
+    fn shrink(&self, memory: Memory, bytes: usize) {
+        CACHE.shrink(memory, bytes);
+    }
+
+    fn context_ended(&self, context: Context) {
+        CACHE.context_ended(context);
+    }
+
+    fn maintain(&self) -> Next {
+        budget::of_host().note_allocation(0);
+        match CACHE.release_idle() {
+            Next::At(time) => Next::At(time.min(Instant::now() + MEASURING_INTERVAL)),
+            next => next,
+        }
+    }
+}

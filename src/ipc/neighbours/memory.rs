@@ -1,0 +1,223 @@
+//! Asks the processes on a full device for the memory that they cache.
+//!
+//! The asker keeps each connection open until it has had the memory, and until then the neighbour
+//! caches nothing more. The neighbour reports its progress, so that a long release is waited for.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use rustix::io::Errno;
+
+use super::series;
+use crate::base::error::{Error, Result};
+use crate::base::process::PrivateFd;
+use crate::base::sync::{Mutex, Rank};
+use crate::base::worker::{Idle, Next, Worker};
+use crate::driver::sys::CUuuid;
+use crate::driver::{Device, devices};
+use crate::ipc::protocol::handle::{IpcHandle, not_issued};
+use crate::ipc::protocol::messages::{Operation, Reply, Request};
+use crate::ipc::protocol::socket;
+use crate::ipc::service::{self, Then};
+use crate::ipc::{export, import};
+
+/// A neighbour that says nothing for this long is taken to be stopped.
+const PATIENCE: Duration = Duration::from_secs(1);
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
+
+// A reply has one of these.
+const STILL_RELEASING: u64 = 0;
+const HAD_NOTHING: u64 = 1;
+const HAS_RELEASED: u64 = 2;
+
+/// What a process has done for a neighbour.
+pub struct GaveWay {
+    pub has_released: bool,
+    /// This is dropped when the neighbour has had the memory, or has given up.
+    pub _until_served: Box<dyn Send>,
+}
+
+/// A device that this process has joined.
+#[derive(Clone, Copy)]
+struct Membership {
+    device: Device,
+    uuid: CUuuid,
+    /// This is the process's place in the device's series of sockets.
+    number: Option<usize>,
+    give_way: fn(Device) -> GaveWay,
+}
+
+struct Asker {
+    membership: Membership,
+    socket: Arc<PrivateFd>,
+    last_told: Instant,
+}
+
+static HAS_JOINED: [AtomicBool; 256] = [const { AtomicBool::new(false) }; 256];
+static MEMBERSHIPS: Mutex<Vec<Membership>> = Mutex::new(Rank::Leaf, Vec::new());
+/// The askers that have no final reply yet, oldest first.
+static WAITING: Mutex<Vec<Asker>> = Mutex::new(Rank::Leaf, Vec::new());
+/// The askers that have their reply, and have not hung up.
+static ANSWERED: Mutex<Vec<(Arc<PrivateFd>, GaveWay)>> = Mutex::new(Rank::Leaf, Vec::new());
+/// A release can be held up inside the driver, and the service thread must go on answering.
+static WORKER: Worker = Worker::new("gpumem-release", answer_askers, Idle::Parks);
+
+/// Lets neighbours on `device` ask this process for memory. `give_way` then runs on a background
+/// thread, and must not wait for GPU work. The caller may hold no lock of the IPC layer or below.
+#[inline]
+pub fn join(device: Device, give_way: fn(Device) -> GaveWay) {
+    if let Some(has_joined) = HAS_JOINED.get(device.0 as usize)
+        && !has_joined.load(Relaxed)
+        && !has_joined.swap(true, Relaxed)
+        && let Err(error) = devices::get(device).and_then(|it| listen(device, it.uuid, give_way))
+    {
+        log::info!("other processes cannot ask for the memory cached on {device}: {error}");
+    }
+}
+
+#[cold]
+fn listen(device: Device, uuid: CUuuid, give_way: fn(Device) -> GaveWay) -> Result<()> {
+    let service = service::start()?;
+    let bound = series::listen(&uuid);
+    MEMBERSHIPS.lock().push(Membership {
+        device,
+        uuid,
+        number: bound.as_ref().ok().map(|(number, _)| *number),
+        give_way,
+    });
+    service.answer(Operation::ReleaseCaches, queue_asker);
+    service.add_listener(bound.map_err(Error::system("cannot listen"))?.1)
+}
+
+fn membership(uuid: &CUuuid) -> Option<Membership> {
+    let all = MEMBERSHIPS.lock();
+    all.iter().copied().find(|it| it.uuid == *uuid)
+}
+
+fn queue_asker(request: &Request, socket: &Arc<PrivateFd>) -> Result<Then> {
+    let asker = Asker {
+        membership: membership(&request.handle.device).ok_or_else(not_issued)?,
+        socket: socket.clone(),
+        last_told: Instant::now(),
+    };
+    if WORKER.is_running() {
+        WAITING.lock().push(asker);
+        WORKER.request();
+    }
+    Ok(Then::Drop)
+}
+
+/// Call this after giving memory back, so that those who have asked for it go on waiting.
+pub fn note_progress() {
+    let is_due = |asker: &&mut Asker| asker.last_told.elapsed() >= PROGRESS_INTERVAL;
+    for asker in WAITING.lock().iter_mut().filter(is_due) {
+        asker.last_told = Instant::now();
+        let _ = socket::send(&asker.socket, &Reply::granted(&STILL_RELEASING), None);
+    }
+}
+
+fn answer_askers() -> Next {
+    while let Some(oldest) = { WAITING.lock().first().map(|asker| asker.membership) } {
+        let done = (oldest.give_way)(oldest.device);
+        export::hurry_importers();
+        import::close_released();
+        let socket = WAITING.lock().remove(0).socket;
+        let outcome = match done.has_released {
+            true => HAS_RELEASED,
+            false => HAD_NOTHING,
+        };
+        let _ = socket::send(&socket, &Reply::granted(&outcome), None);
+        ANSWERED.lock().push((socket, done));
+    }
+    let mut answered = ANSWERED.lock();
+    answered.retain(|(socket, _)| matches!(socket::receive::<Request>(socket), Err(Errno::AGAIN)));
+    match answered.is_empty() {
+        true => Next::WhenRequested,
+        false => Next::Poll,
+    }
+}
+
+/// The neighbours that have answered cache nothing while this lives.
+#[derive(Default)]
+pub struct Asked {
+    _sockets: Vec<PrivateFd>,
+    has_gained: bool,
+}
+
+impl Asked {
+    /// Whether a neighbour has given memory back.
+    pub fn has_gained(&self) -> bool {
+        self.has_gained
+    }
+}
+
+/// Asks all the neighbours on `device` at once to give back what they cache, and waits for that. It
+/// also tells this process's importers that it needs what they still map.
+pub fn ask_to_release(device: Device) -> Asked {
+    export::hurry_importers();
+    devices::get(device).map_or_else(|_| Asked::default(), |info| ask(&info.uuid))
+}
+
+fn ask(uuid: &CUuuid) -> Asked {
+    let own_id = service::running().map_or(0, |service| service.id);
+    let request = Request::new(
+        Operation::ReleaseCaches,
+        &IpcHandle::blank(own_id, *uuid),
+        0,
+    );
+    let own = membership(uuid).and_then(|membership| membership.number);
+    let sockets = series::send_to_all(&request, uuid, own, own_id);
+    let (mut has_gained, mut deadline) = (false, Instant::now() + PATIENCE);
+    for socket in &sockets {
+        while let Ok((reply, _)) = socket::receive_by::<Reply>(socket, deadline) {
+            let outcome = reply.answer::<u64>();
+            has_gained |= outcome == Ok(HAS_RELEASED);
+            if outcome != Ok(STILL_RELEASING) {
+                break;
+            }
+            deadline = Instant::now() + PATIENCE;
+        }
+    }
+    Asked {
+        _sockets: sockets,
+        has_gained,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::base::process::OnDrop;
+
+    #[test]
+    fn a_slow_neighbour_is_waited_for_and_pauses_until_the_asker_is_done() {
+        static IS_PAUSED: AtomicBool = AtomicBool::new(false);
+        fn give_way(_: Device) -> GaveWay {
+            IS_PAUSED.store(true, Relaxed);
+            for _ in 0..12 {
+                std::thread::sleep(PROGRESS_INTERVAL);
+                note_progress();
+            }
+            GaveWay {
+                has_released: true,
+                _until_served: Box::new(OnDrop(|| IS_PAUSED.store(false, Relaxed))),
+            }
+        }
+        let uuid: CUuuid = crate::ipc::protocol::random().unwrap();
+        assert!(!ask(&uuid).has_gained());
+        // The process takes its first membership for itself, so the second stands in for a neighbour.
+        for _ in 0..2 {
+            listen(Device(7), uuid, give_way).unwrap();
+        }
+        let _silent = series::listen(&uuid).unwrap();
+        let asked = ask(&uuid);
+        assert!(asked.has_gained() && IS_PAUSED.load(Relaxed));
+        drop(asked);
+        let deadline = Instant::now() + Duration::from_secs(60);
+        while IS_PAUSED.load(Relaxed) {
+            assert!(Instant::now() < deadline);
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+}
