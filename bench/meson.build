@@ -2,6 +2,7 @@
 bench_sources = files(
   'alloc.c',
   'ipc.c',
+  'kinds.c',
   'libraries.c',
   'main.c',
   'pool.c',

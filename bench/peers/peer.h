@@ -12,6 +12,10 @@ extern "C" {
 int peer_alloc(void **pointer, size_t size);
 int peer_free(void *pointer, size_t size);
 
+/* A peer that pools such memory allocates a block and frees it. */
+int peer_pinned_pair(size_t size);
+int peer_managed_pair(size_t size);
+
 #ifdef __cplusplus
 }
 #endif

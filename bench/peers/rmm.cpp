@@ -1,5 +1,7 @@
-// RMM's pool over cudaMalloc, on the default stream.
+// RMM's pools, on the default stream.
 #include <rmm/mr/cuda_memory_resource.hpp>
+#include <rmm/mr/managed_memory_resource.hpp>
+#include <rmm/mr/pinned_host_memory_resource.hpp>
 #include <rmm/mr/pool_memory_resource.hpp>
 
 #include "peer.h"
@@ -17,4 +19,22 @@ int peer_free(void *pointer, size_t size)
 {
     pool->deallocate(default_stream, pointer, size, rmm::CUDA_ALLOCATION_ALIGNMENT);
     return 0;
+}
+
+template <typename Upstream> static int pair(size_t size)
+{
+    static auto *own = new rmm::mr::pool_memory_resource(Upstream{}, 128UL << 20);
+    void *pointer = own->allocate(default_stream, size, rmm::CUDA_ALLOCATION_ALIGNMENT);
+    own->deallocate(default_stream, pointer, size, rmm::CUDA_ALLOCATION_ALIGNMENT);
+    return 0;
+}
+
+int peer_pinned_pair(size_t size)
+{
+    return pair<rmm::mr::pinned_host_memory_resource>(size);
+}
+
+int peer_managed_pair(size_t size)
+{
+    return pair<rmm::mr::managed_memory_resource>(size);
 }

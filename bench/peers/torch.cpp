@@ -1,4 +1,5 @@
-// PyTorch's caching allocator, called from C++ so that Python's cost is left out.
+// PyTorch's caching allocators, called from C++ so that Python's cost is left out.
+#include <ATen/core/CachingHostAllocator.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 
 #include "peer.h"
@@ -17,4 +18,10 @@ int peer_free(void *pointer, size_t)
 {
     caching::raw_delete(pointer);
     return 0;
+}
+
+int peer_pinned_pair(size_t size)
+{
+    static at::HostAllocator *allocator = at::getHostAllocator(at::kCUDA);
+    return allocator->allocate(size).get() == nullptr;
 }

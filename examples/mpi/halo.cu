@@ -1,5 +1,6 @@
 /* A halo exchange that allocates its messages and temporaries in each step, as adaptive-mesh and
- * Thrust codes do. With the argument "keep" it keeps them by hand instead.
+ * Thrust codes do. With the argument "keep" it keeps them by hand instead. With "managed" they are
+ * managed memory, and with "pinned" its messages are pinned host memory.
  *
  *   nvcc -ccbin mpicxx halo.cu -o halo
  *   mpiexec -n 4 ./halo
@@ -13,7 +14,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstdio>
-#include <cstring>
+#include <string>
 #include <vector>
 
 #define CHECK(call)                                \
@@ -42,21 +43,34 @@ __global__ static void advance(const Cell *slab, const Cell *below, const Cell *
                      cell >= CELLS - PLANE ? above[column] : slab[cell + PLANE]);
 }
 
+static bool is_managed, is_pinned;
+
+static Cell *allocate(size_t count, bool on_host)
+{
+    Cell *cells;
+    size_t size = count * sizeof(Cell);
+    CHECK(on_host      ? cudaMallocHost(&cells, size)
+          : is_managed ? cudaMallocManaged(&cells, size)
+                       : cudaMalloc(&cells, size));
+    return cells;
+}
+
 struct Buffers {
     Cell *out[2], *in[2], *next;
 
     Buffers()
     {
         for (Cell **message : {&out[0], &out[1], &in[0], &in[1]}) {
-            CHECK(cudaMalloc(message, PLANE * sizeof(Cell)));
+            *message = allocate(PLANE, is_pinned);
         }
-        CHECK(cudaMalloc(&next, CELLS * sizeof(Cell)));
+        next = allocate(CELLS, false);
     }
 
     ~Buffers()
     {
-        for (Cell *buffer : {next, in[1], in[0], out[1], out[0]}) {
-            CHECK(cudaFree(buffer));
+        CHECK(cudaFree(next));
+        for (Cell *message : {in[1], in[0], out[1], out[0]}) {
+            CHECK(is_pinned ? cudaFreeHost(message) : cudaFree(message));
         }
     }
 };
@@ -130,7 +144,10 @@ int main(int argc, char **argv)
     std::vector<Cell> cells = slab_after(0, rank, ranks);
     CHECK(cudaMalloc(&slab, CELLS * sizeof(Cell)));
     copy(slab, cells.data(), CELLS);
-    Buffers *kept = argc > 1 && strcmp(argv[1], "keep") == 0 ? new Buffers : nullptr;
+    auto has = [&](std::string word) { return std::count(argv + 1, argv + argc, word) > 0; };
+    is_managed = has("managed");
+    is_pinned = has("pinned");
+    Buffers *kept = has("keep") ? new Buffers : nullptr;
     double began = 0;
     for (int number = 0; number < WARM_UP + STEPS; number++) {
         if (number == WARM_UP) {

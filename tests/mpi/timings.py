@@ -4,6 +4,7 @@ import argparse
 import re
 import statistics
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import nullcontext
 
 import mps
@@ -63,24 +64,30 @@ def against_stock(way: Way, command: list[str], rounds: int) -> bool:
     return passed
 
 
+def timed_ways(options: argparse.Namespace) -> Iterator[Way]:
+    """Yield the ways that `--only` names, under an MPS daemon of their own with `--mps`."""
+    with mps.daemon() if options.mps else nullcontext({}) as env:
+        for way in ways(options, timed=True):
+            if re.search(options.only or "", way.title):
+                way.env |= env
+                yield way
+        if options.mps and not mps.has_served(env):
+            raise SystemExit("FAIL no job has reached the MPS daemon")
+
+
 def preload_bench(options: argparse.Namespace) -> bool:
     """Print one-way microseconds with and without `gpumem run`, which take turns."""
     passed = True
-    with mps.daemon() if options.mps else nullcontext({}) as env:
-        for way in ways(options, timed=True):
-            if way.is_relinked or not re.search(options.only or "", way.title):
-                continue
-            way.env |= env
-            rows = ["host", "small/cudaMalloc", "kept/cudaMalloc", "held/cudaMalloc"]
-            rows += ["queries"] if way.title == "UCX" else []
-            # Stock MPICH fails in each of these.
-            rows += ["new/cudaMalloc", "over/ncclMemAlloc", "kept/ncclMemAlloc", "kept/vmm"]
-            rows += ["kept/stock-ncclMemAlloc", "new/ncclMemAlloc", "new/vmm"]
-            rows += ["held/stock-ncclMemAlloc"]
-            passed &= against_stock(way, ["programs/latency", *rows], options.rounds)
-        if options.mps and not mps.has_served(env):
-            print("FAIL no job has reached the MPS daemon")
-            return False
+    for way in timed_ways(options):
+        if way.is_relinked:
+            continue
+        rows = ["host", "small/cudaMalloc", "kept/cudaMalloc", "held/cudaMalloc"]
+        rows += ["queries"] if way.title == "UCX" else []
+        # Stock MPICH fails in each of these.
+        rows += ["new/cudaMalloc", "over/ncclMemAlloc", "kept/ncclMemAlloc", "kept/vmm"]
+        rows += ["kept/stock-ncclMemAlloc", "new/ncclMemAlloc", "new/vmm"]
+        rows += ["held/stock-ncclMemAlloc"]
+        passed &= against_stock(way, ["programs/latency", *rows], options.rounds)
     return passed
 
 
@@ -92,7 +99,7 @@ def print_over_first(title: str, times: dict[str, float]) -> None:
 
 def each_way(options: argparse.Namespace, command: list[str], cache: bool = False) -> bool:
     passed = True
-    for way in ways(options, timed=True):
+    for way in timed_ways(options):
         job = way.job(2, command, 30, cache).run()
         passed &= is_right(job)
         print_over_first(way.title, times_of(job))
@@ -112,16 +119,20 @@ def new_buffers(options: argparse.Namespace) -> bool:
 def halo(options: argparse.Namespace) -> bool:
     """A step of the halo exchange: stock with kept buffers, then with new ones, then `--cache`."""
     passed = True
-    stock: dict[str, Job] = {}
-    for way in ways(options, timed=True):
-        if not way.is_relinked:
-            stock["kept by hand"] = way.stock_job(4, ["programs/halo", "keep"], 20).run()
-            stock["stock"] = way.stock_job(4, ["programs/halo"], 10).run()
-        jobs = stock | {"gpumem": way.job(4, ["programs/halo"], 20, cache=True).run()}
-        passed &= is_right(jobs["gpumem"])
-        failures = [f" ({name}: {job.verdict})" for name, job in stock.items() if job.status != 0]
-        times = {name: time for name, job in jobs.items() for time in times_of(job).values()}
-        print_over_first(way.title + "".join(failures), times)
+    stock: dict[tuple[str, str], Job] = {}
+    for way in timed_ways(options):
+        # Over smcuda, a message from managed memory takes a tenth of a second.
+        for kind in ["device", "managed", "pinned"] if way.title == "UCX" else ["device"]:
+            command = ["programs/halo", kind]
+            if not way.is_relinked:
+                stock[kind, "kept by hand"] = way.stock_job(4, [*command, "keep"], 20).run()
+                stock[kind, "stock"] = way.stock_job(4, command, 10).run()
+            jobs = {name: stock[kind, name] for name in ("kept by hand", "stock")}
+            jobs["gpumem"] = way.job(4, command, 20, cache=True).run()
+            passed &= is_right(jobs["gpumem"])
+            failures = [f" ({name}: {job.verdict})" for name, job in jobs.items() if job.status]
+            times = {name: time for name, job in jobs.items() for time in times_of(job).values()}
+            print_over_first(f"{way.title}, {kind}{''.join(failures)}", times)
     return passed
 
 

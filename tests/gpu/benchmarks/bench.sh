@@ -1,5 +1,5 @@
 # gpumem-bench, with every peer that this machine can load. BENCH_ARGS selects benchmarks.
-# timeout: 120
+# timeout: 240
 peers=()
 if [ -n "$SIMULATED" ]; then
     BENCH_ARGS="--quick ${BENCH_ARGS:-}"
@@ -8,7 +8,8 @@ else
     torch=${torch%/*}
     if [ -n "$torch" ]; then
         c++ -O2 -std=c++20 -shared -fPIC "$BUNDLE/peers/torch.cpp" -o torch.so -I"$torch/include" \
-            -I"$CUDA_DIR/include" -L"$torch/lib" -Wl,-rpath,"$torch/lib" -lc10_cuda -lc10 &&
+            -I"$CUDA_DIR/include" -L"$torch/lib" -Wl,--no-as-needed,-rpath,"$torch/lib" \
+            -ltorch_cuda -ltorch_cpu -lc10_cuda -lc10 &&
             peers+=(--peer "$PWD/torch.so")
     fi
     peers+=(--peer "$BUNDLE/peers/cub.so" --peer "$BUNDLE/peers/rmm.so")

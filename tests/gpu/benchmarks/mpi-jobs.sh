@@ -1,4 +1,6 @@
-# A new buffer for each message, and the halo exchange, under `gpumem run --cache`.
+# A new buffer for each message, and the halo exchange, under MPS and `gpumem run --cache`.
 # timeout: 180
 needs_open_mpi
-run_mpi new-buffers halo
+read -ra options <<<"${MPI_OPTIONS:-}"
+[ -n "$SIMULATED" ] || options+=(--mps)
+run_mpi new-buffers halo "${options[@]}"
