@@ -1,7 +1,9 @@
-//! How much memory the node, and the control groups around this process, let it have.
+//! How much memory the node, the control groups around this process and `ulimit -v` let it have.
 
 use std::fs::read_to_string;
 use std::path::Path;
+
+use rustix::process::{Resource, getrlimit};
 
 /// The files of one version of control groups.
 struct Version {
@@ -39,7 +41,15 @@ pub struct HostMemory {
 
 /// Gives zeros where `/proc` cannot be read.
 pub fn measure() -> HostMemory {
-    measure_under(Path::new("/")).unwrap_or_default()
+    let mut memory = measure_under(Path::new("/")).unwrap_or_default();
+    memory.available = memory.available.min(addresses_left().unwrap_or(usize::MAX));
+    memory
+}
+
+fn addresses_left() -> Option<usize> {
+    let limit = getrlimit(Resource::As).current? as usize;
+    let used = field(&read_to_string("/proc/self/status").ok()?, "VmSize:")? << 10;
+    Some(limit.saturating_sub(used))
 }
 
 fn measure_under(root: &Path) -> Option<HostMemory> {

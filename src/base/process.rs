@@ -19,6 +19,7 @@ use crate::base::sync::CachePadded;
 const EXIT_PATIENCE: Duration = Duration::from_secs(2);
 
 static FORKED: AtomicBool = AtomicBool::new(false);
+static FORKS: AtomicU64 = AtomicU64::new(0);
 static EXITING: AtomicBool = AtomicBool::new(false);
 static THREADS_IN_DRIVER: CachePadded<AtomicUsize> = CachePadded(AtomicUsize::new(0));
 /// This has the identity of each descriptor that a forked child closes, and 0 for the others.
@@ -30,9 +31,19 @@ static HIGHEST_PRIVATE_FD: AtomicUsize = AtomicUsize::new(0);
 pub fn watch_forks() {
     static WATCHING: AtomicBool = AtomicBool::new(false);
     if !WATCHING.swap(true, AcqRel) {
-        // SAFETY: the handler is async-signal-safe, and the library is never unloaded.
-        unsafe { libc::pthread_atfork(None, None, Some(enter_child)) };
+        // SAFETY: the handlers are async-signal-safe, and the library is never unloaded.
+        unsafe { libc::pthread_atfork(None, Some(count_fork), Some(enter_child)) };
     }
+}
+
+extern "C" fn count_fork() {
+    FORKS.fetch_add(1, Relaxed);
+}
+
+/// The number of children that this process has forked since its first use of CUDA.
+#[inline]
+pub fn forks() -> u64 {
+    FORKS.load(Relaxed)
 }
 
 extern "C" fn enter_child() {

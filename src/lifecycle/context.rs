@@ -1,8 +1,9 @@
 //! The end of a context, and of the memory that goes with it.
 
+use super::budget::Pause;
 use super::free::{self, How};
 use super::{owner, pressure};
-use crate::driver::{Context, Device, pointer};
+use crate::driver::{Context, Device, devices, pointer};
 use crate::ipc::import;
 use crate::order::contexts;
 use crate::patch::{self, Trust};
@@ -13,6 +14,10 @@ pub fn destroy_context<E>(
     context: Context,
     destroy: impl FnOnce() -> Result<(), E>,
 ) -> Result<(), E> {
+    // No cache can give way to a neighbour during the call, which may wait long for the context's work.
+    let devices = || devices::each().into_iter().flatten();
+    let _pauses: Vec<Pause> = devices().map(Pause::on).collect();
+    devices().for_each(pressure::release_caches_on);
     let claims = registry::claim_where(|buffer| buffer.context == Some(context));
     free::run(claims, How::Destroy, || {
         may_destroy_contexts(|| destroy().map(|()| vec![context]))

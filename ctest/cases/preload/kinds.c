@@ -213,3 +213,78 @@ CASE(a_pitched_block_has_the_drivers_pitch)
     }
     CHECK_LE(25, stats().malloc_hits);
 }
+
+CASE(a_forked_child_never_sees_a_pinned_blocks_next_owner)
+{
+    int told[2];
+    CHECK_OK(pipe(told));
+    struct buffer block = buffer_new(PINNED, SIZE);
+    block.ptr[0] = 7;
+    pid_t child = fork();
+    if (child == 0) {
+        _exit(read(told[0], &(char){0}, 1) != 1 || block.ptr[0] != 7);
+    }
+    buffer_free(block);
+    struct buffer next = buffer_new(PINNED, SIZE);
+    next.ptr[0] = 8;
+    CHECK_EQ(write(told[1], "", 1), 1);
+    CHECK_OK(wait_for_exit(child));
+    buffer_free(next);
+    CHECK_EQ(cached_bytes(), SIZE);
+}
+
+CASE(a_pinned_block_has_nothing_of_its_last_owners_protection)
+{
+    struct buffer block = buffer_new(PINNED, SIZE);
+    CHECK_OK(mprotect(block.ptr, SIZE, PROT_NONE));
+    CHECK_OK(madvise(block.ptr, SIZE, MADV_DONTFORK));
+    buffer_free(block);
+    CHECK(buffer_new(PINNED, SIZE).ptr == block.ptr);
+    block.ptr[0] = 7;
+    pid_t child = fork();
+    if (child == 0) {
+        _exit(block.ptr[0] != 7);
+    }
+    CHECK_OK(wait_for_exit(child));
+}
+
+CASE(reused_small_blocks_keep_few_pages)
+{
+    enum { BLOCKS = 2048, IN_A_PAGE = 32, SMALL = 64 * KIB };
+    static char *blocks[BLOCKS];
+    for (int i = 0; i < BLOCKS; i++) {
+        blocks[i] = cuda_alloc(SMALL);
+    }
+    /* The last frees, whose blocks are reused first, are one from each page. */
+    for (int place = 0; place < IN_A_PAGE; place++) {
+        for (int i = place; i < BLOCKS; i += IN_A_PAGE) {
+            CHECK_OK(cudaFree(blocks[i]));
+        }
+    }
+    size_t pages = 0, last_page = 0, total;
+    for (int i = 0; i < BLOCKS / IN_A_PAGE; i++) {
+        size_t page = (size_t)cuda_alloc(SMALL) / (2 * MIB);
+        pages += page != last_page;
+        last_page = page;
+    }
+    CHECK_OK(cudaMemGetInfo(&(size_t){0}, &total));
+    CHECK_LE(pages, total / 256 / (2 * MIB) + 4);
+}
+
+static void note_cached_bytes(void *base, size_t size, void *bytes)
+{
+    (void)base, (void)size;
+    *(uint64_t *)bytes = cached_bytes();
+}
+
+/* No neighbour could have the memory while the call waits for the context's work. */
+CASE(the_caches_are_emptied_before_another_context_is_destroyed)
+{
+    uint64_t cached_meanwhile = 1, hook;
+    cached_block(SIZE);
+    CUcontext other = new_context(0);
+    cuda_alloc(KIB);
+    CHECK_OK(gpumem_free_hook_add(note_cached_bytes, &cached_meanwhile, 0, &hook));
+    CHECK_OK(cuCtxDestroy(other));
+    CHECK_EQ(cached_meanwhile, 0);
+}

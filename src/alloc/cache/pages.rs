@@ -47,9 +47,16 @@ struct Page {
     number: usize,
     live: u32,
     cached: u32,
+    /// A block was reused when the page had no live one. Stock would have packed it with others.
+    is_reopened: bool,
 }
 
 impl Page {
+    #[inline(always)]
+    fn scattered_bytes(&self) -> usize {
+        usize::from(self.is_reopened && self.live > 0 && self.cached > 0) * PAGE
+    }
+
     #[inline(always)]
     fn footprint(&self) -> Footprint {
         let held = usize::from(self.cached > 0) * PAGE;
@@ -62,6 +69,8 @@ impl Page {
 pub struct Pages {
     all: Slab<Page>,
     by_number: Map<usize, usize>,
+    /// The bytes in the pages that reused blocks keep partly live.
+    scattered: usize,
 }
 
 impl Pages {
@@ -69,6 +78,7 @@ impl Pages {
         Pages {
             all: Slab::new(),
             by_number: new_map(),
+            scattered: 0,
         }
     }
 
@@ -85,6 +95,7 @@ impl Pages {
                 number,
                 live,
                 cached,
+                is_reopened: false,
             })
         };
         Place::SharedPage {
@@ -99,6 +110,17 @@ impl Pages {
             Place::OwnPages { bytes } => bytes,
             Place::SharedPage { index } => PAGE - self.all[index].footprint().held,
         }
+    }
+
+    #[inline(always)]
+    pub fn scattered(&self) -> usize {
+        self.scattered
+    }
+
+    /// Whether reusing a block here would keep a page that could otherwise be given back.
+    #[inline(always)]
+    pub fn would_reopen(&self, place: Place) -> bool {
+        matches!(place, Place::SharedPage { index } if self.all[index].live == 0)
     }
 
     #[inline(always)]
@@ -117,10 +139,15 @@ impl Pages {
             Place::SharedPage { index } => {
                 let page = &mut self.all[index];
                 let before = page.footprint();
+                self.scattered -= page.scattered_bytes();
+                if page.live == 0 {
+                    page.is_reopened = from == Use::Cached;
+                }
                 page.live = page.live + u32::from(to == Use::Live) - u32::from(from == Use::Live);
                 page.cached =
                     page.cached + u32::from(to == Use::Cached) - u32::from(from == Use::Cached);
                 let after = page.footprint();
+                self.scattered += page.scattered_bytes();
                 if page.live + page.cached == 0 {
                     self.by_number.remove(&self.all.remove(index).number);
                 }

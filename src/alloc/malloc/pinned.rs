@@ -3,19 +3,23 @@
 //! MPICH frees its staging buffers inside a stream's host function, where the driver allows no call.
 //! The cache keeps such a block whatever its budget says, with or without the interception.
 
+use std::ffi::c_void;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
+
+use rustix::mm::{self, MprotectFlags};
 
 use super::bins::Bins;
 use super::blocks::{self, Request};
 use super::{huge_pages, is_on};
-use crate::alloc::cache::{Backend, Block, Cache, Key, Terms, Usage};
+use crate::alloc::cache::{Backend, Block, Cache, Key, LARGEST_SMALL, Terms, Usage};
 use crate::base::config::{Kinds, settings};
 use crate::base::error::{Error, Result};
 use crate::base::worker::Next;
+use crate::base::{host_memory, process};
 use crate::driver::loader::output;
 use crate::driver::stream::RelaxedCapture;
-use crate::driver::{Context, api, pointer, sys};
+use crate::driver::{Context, Device, api, pointer, sys};
 use crate::lifecycle::free::{self, How};
 use crate::lifecycle::owner::{Freed, KeepOutcome, Memory, Owner, Registration, Store};
 use crate::lifecycle::{budget, upkeep};
@@ -25,8 +29,7 @@ use crate::patch::{self, Trust};
 use crate::registry::events::{Operation, Timer};
 use crate::registry::{self, Buffer, Claim, Claimed, Kind};
 
-// A block's handle says who made its memory.
-const BY_DRIVER: u64 = 0;
+/// This bit of a block's handle says that gpumem mapped its memory. The other bits are [`stamp`]'s.
 const ON_HUGE_PAGES: u64 = 1;
 /// gpumem hears of no `malloc`, so it measures the host's memory this often while it caches some.
 const MEASURING_INTERVAL: Duration = Duration::from_millis(250);
@@ -54,11 +57,52 @@ pub fn allocate(
     create: impl FnOnce(usize) -> Option<usize>,
 ) -> Option<usize> {
     let request = Request::new(size, Bins::Fine.fit(size)?, flags)?;
-    let create = |size| match huge_pages::create(size, flags, request.key.device) {
-        Some(base) => Some((base, ON_HUGE_PAGES)),
-        None => Some((create(size)?, BY_DRIVER)),
+    let create = |size| {
+        make_room_for(size, request.key.device);
+        let stamp = stamp();
+        match huge_pages::create(size, flags, request.key.device) {
+            Some(base) => Some((base, stamp | ON_HUGE_PAGES)),
+            None => Some((create(size)?, stamp)),
+        }
     };
     Some(request.serve(&CACHE, settings().cache_keep, create)?.base)
+}
+
+/// A forked child shares the blocks that are older than it, and may read one that its parent has
+/// freed. So a block is kept only while this gives what it gave at the block's creation.
+#[inline]
+fn stamp() -> u64 {
+    process::forks() << 1
+}
+
+fn is_on_huge_pages(block: &Block) -> bool {
+    block.handle & ON_HUGE_PAGES != 0
+}
+
+/// Where only the cached blocks stand in an allocation's way, they go, although that waits for the device.
+fn make_room_for(size: usize, device: Device) {
+    let cached = CACHE.table().totals(device).footprint.held;
+    if cached > 0 && (1..=cached).contains(&size.saturating_sub(host_memory::measure().available)) {
+        CACHE.release_all_waiting(device);
+    }
+}
+
+/// Stock unmaps a large block at its free, so the next one has none of the program's changes to its pages.
+fn reset_pages(block: &Block) -> bool {
+    if block.size <= LARGEST_SMALL {
+        return true;
+    }
+    let start = block.base as *mut c_void;
+    // SAFETY: the program has freed the block, and neither call changes its contents.
+    unsafe {
+        let _ = mm::madvise(start, block.size, mm::Advice::LinuxDoFork);
+        mm::mprotect(
+            start,
+            block.size,
+            MprotectFlags::READ | MprotectFlags::WRITE,
+        )
+        .is_ok()
+    }
 }
 
 /// Serves gpumem's own interfaces, in the current context. `size` is not 0.
@@ -102,7 +146,7 @@ pub fn allocate_own(size: usize) -> Result<usize> {
     let create = |size| {
         let created = output(|base| api::cuMemHostAlloc(base, size, 0));
         let base = created.map_err(|error| failure = Some(error)).ok()?;
-        Some((base, BY_DRIVER))
+        Some((base, stamp()))
     };
     match request.create(&CACHE, settings().cache_keep, create) {
         Some(taken) => Ok(taken.base),
@@ -150,12 +194,10 @@ pub fn free(claim: &mut Claim, free_host: impl FnOnce() -> Result<()>) -> Result
         false => How::Free,
     };
     free::run(std::slice::from_mut(claim), how, || {
-        match OWNER
-            .slot_of(ownership)
-            .map(|slot| CACHE.table().block(slot).handle)
-        {
-            Some(ON_HUGE_PAGES) => api::cuMemHostUnregister(base),
-            _ => free_host(),
+        let block = OWNER.slot_of(ownership).map(|it| CACHE.table().block(it));
+        match block.as_ref().is_some_and(is_on_huge_pages) {
+            true => api::cuMemHostUnregister(base),
+            false => free_host(),
         }
     })
 }
@@ -189,14 +231,14 @@ pub fn free_own(claim: &mut Claim) -> Result<()> {
 
 fn release(_: &KeepAlive, block: &Block) -> Result<()> {
     let _relaxed = RelaxedCapture::enter()?;
-    match block.handle {
-        ON_HUGE_PAGES => api::cuMemHostUnregister(block.base),
-        _ => api::cuMemFreeHost(block.base),
+    match is_on_huge_pages(block) {
+        true => api::cuMemHostUnregister(block.base),
+        false => api::cuMemFreeHost(block.base),
     }
 }
 
 fn clean_up(block: &Block) {
-    if block.handle == ON_HUGE_PAGES {
+    if is_on_huge_pages(block) {
         // SAFETY: the program has freed the block, or has ended its context.
         unsafe { huge_pages::unmap(block.base, block.size) };
     }
@@ -206,9 +248,10 @@ struct PinnedBlocks;
 
 impl Owner for PinnedBlocks {
     fn keep(&self, freed: Freed) -> KeepOutcome {
-        match is_on(Kinds::PINNED)
-            || (settings().cache && settings().cache_kinds.has(Kinds::PINNED))
-        {
+        let is_cached =
+            is_on(Kinds::PINNED) || (settings().cache && settings().cache_kinds.has(Kinds::PINNED));
+        let block = CACHE.table().block(freed.slot as usize);
+        match is_cached && block.handle & !ON_HUGE_PAGES == stamp() && reset_pages(&block) {
             true => blocks::keep_after_waiting(&CACHE, freed, settings().cache_keep),
             false => KeepOutcome::Declined,
         }

@@ -25,6 +25,8 @@ const SEARCH_DEPTH: usize = 8;
 const SURPLUS_DIVISOR: usize = 4;
 /// A small program may pass its peak by this much, since a few pages are more than that part.
 const LEAST_SURPLUS: usize = 32 << 20;
+/// Oversized blocks leave this part of the waste limit to the pages that small blocks keep.
+const SCATTER_DIVISOR: usize = 8;
 
 /// Names a bin. Blocks whose keys differ only in the size class can stand in for each other.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -86,11 +88,23 @@ impl Entry {
         self.taken().saturating_sub(self.needed())
     }
 
-    /// Whether the block can serve `size` bytes and waste at most `spare`.
     #[inline(always)]
-    fn fits(&self, size: usize, spare: usize) -> bool {
-        self.block.size >= size && self.taken() - bytes_taken(size) <= spare && !self.is_spent
+    fn fits(&self, wanted: Wanted, pages: &Pages) -> bool {
+        self.block.size >= wanted.size
+            && self.taken() - bytes_taken(wanted.size) <= wanted.spare
+            && !self.is_spent
+            && (wanted.may_reopen || !pages.would_reopen(self.place))
     }
+}
+
+/// What a block must offer to serve a request.
+#[derive(Clone, Copy)]
+struct Wanted {
+    size: usize,
+    /// The block may waste this much.
+    spare: usize,
+    /// A small block may lie in a page that has no live one.
+    may_reopen: bool,
 }
 
 /// Where the entry in slot `other` is. Looking it up would read it, and so wait for its cache line.
@@ -112,9 +126,9 @@ struct Bin {
 impl Bin {
     /// Finds the newest of its clean blocks that fits.
     #[cold]
-    fn position(&self, entries: &Slab<Entry>, size: usize, spare: usize) -> Option<usize> {
+    fn position(&self, entries: &Slab<Entry>, pages: &Pages, wanted: Wanted) -> Option<usize> {
         let mut newest = self.clean.iter().rev().take(SEARCH_DEPTH);
-        let depth = newest.position(|&slot| entries[slot].fits(size, spare))?;
+        let depth = newest.position(|&slot| entries[slot].fits(wanted, pages))?;
         Some(self.clean.len() - 1 - depth)
     }
 }
@@ -263,9 +277,19 @@ impl Table {
         {
             self.last_bin = self.find_bin(key.device, key.flags, key.context, key.size_class)?;
         }
-        let spare = waste_limit.saturating_sub(self.totals(key.device).waste);
-        let index = self.pop_fitting(self.last_bin, size, spare)?;
+        let wanted = self.wanted(key.device, size, waste_limit);
+        let index = self.pop_fitting(self.last_bin, wanted)?;
         Some(self.make_live(index, requested))
+    }
+
+    #[inline(always)]
+    fn wanted(&self, device: Device, size: usize, waste_limit: usize) -> Wanted {
+        let waste = self.totals(device).waste + self.pages.scattered();
+        Wanted {
+            size,
+            spare: (waste_limit - waste_limit / SCATTER_DIVISOR).saturating_sub(waste),
+            may_reopen: waste <= waste_limit,
+        }
     }
 
     /// As [`Self::take`], from the smallest bin that has a block, up to twice the size.
@@ -276,34 +300,33 @@ impl Table {
         requested: usize,
         waste_limit: usize,
     ) -> Option<Slot<'_>> {
-        let spare = waste_limit.saturating_sub(self.totals(key.device).waste);
-        let spare = spare.min(bytes_taken(size));
+        let mut wanted = self.wanted(key.device, size, waste_limit);
+        wanted.spare = wanted.spare.min(bytes_taken(size));
         let largest = Key {
-            size_class: key.size_class.saturating_add(spare),
+            size_class: key.size_class.saturating_add(wanted.spare),
             ..key
         };
         let has_fit = |&bin: &usize| {
-            self.bins[bin]
-                .position(&self.entries, size, spare)
-                .is_some()
+            let position = self.bins[bin].position(&self.entries, &self.pages, wanted);
+            position.is_some()
         };
         let bin = self
             .by_key
             .range(key..=largest)
             .map(|it| *it.1)
             .find(has_fit)?;
-        let index = self.pop_fitting(bin, size, spare)?;
+        let index = self.pop_fitting(bin, wanted)?;
         Some(self.make_live(index, requested))
     }
 
     #[inline(always)]
-    fn pop_fitting(&mut self, bin: usize, size: usize, spare: usize) -> Option<usize> {
+    fn pop_fitting(&mut self, bin: usize, wanted: Wanted) -> Option<usize> {
         let bin = &mut self.bins[bin];
-        let index = match self.entries[*bin.clean.back()?].fits(size, spare) {
+        let index = match self.entries[*bin.clean.back()?].fits(wanted, &self.pages) {
             true => bin.clean.pop_back()?,
             false => bin
                 .clean
-                .remove(bin.position(&self.entries, size, spare)?)?,
+                .remove(bin.position(&self.entries, &self.pages, wanted)?)?,
         };
         // The background thread wrote the next block's entry last, and a burst is about to.
         if let Some(&next) = bin.clean.back() {
