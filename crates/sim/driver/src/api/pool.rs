@@ -3,8 +3,11 @@
 use super::memory::FREEABLE;
 use super::prelude::*;
 use super::vmm::{Access, Location, TYPE_PINNED, granted};
+use crate::model::memory::LARGEST_SMALL;
 use crate::model::memory::Pool;
 use crate::model::ticket::{Purpose, Ticket};
+use crate::node::Block;
+use std::sync::Arc;
 
 // `CUmemPool_attribute`.
 const FIRST_POLICY: u32 = 1;
@@ -40,6 +43,7 @@ fn new_pool(device: usize) -> Pool {
         reuse_policies: [1; 3],
         release_threshold: 0,
         unused: Vec::new(),
+        freeing: Vec::new(),
     }
 }
 
@@ -73,6 +77,39 @@ fn allocate_in_graph(gpu: &mut Gpu, stream: Handle, size: usize, device: usize) 
     captured
         .map(|_| address)
         .inspect_err(|_| gpu.memory.space.give(address, size))
+}
+
+/// Takes the memory of an allocation whose free is still queued, where `stream` comes after that free.
+/// On a full device any size will do, and the stream is made to wait.
+fn take_freeing(
+    gpu: &mut Gpu,
+    handle: Handle,
+    size: usize,
+    stream: Handle,
+    is_full: bool,
+) -> Status<Option<Arc<Block>>> {
+    let mut freeing = std::mem::take(&mut pool(gpu, handle)?.freeing);
+    freeing.retain(|&(_, task)| !gpu.work.all_done(&[task]));
+    let may_wait = is_full && pool(gpu, handle)?.reuse_policies[2] != 0;
+    let (_, queue) = gpu.stream(stream)?;
+    let earlier = gpu.predecessors(queue)?;
+    let fit = |(index, &(address, task)): (usize, &(usize, _))| {
+        let room = gpu.memory.regions.get(&address)?.block.as_ref()?.size();
+        let fits = size > LARGEST_SMALL && size <= room && (is_full || room - size < PAGE);
+        (fits && (may_wait || gpu.work.comes_before(task, &earlier))).then_some((room, index))
+    };
+    let best = freeing.iter().enumerate().filter_map(fit).min();
+    let taken = best.map(|(_, index)| freeing.swap_remove(index));
+    pool(gpu, handle)?.freeing = freeing;
+    let Some((address, task)) = taken else {
+        return Ok(None);
+    };
+    gpu.enqueue(stream, &[task], Op::Nothing)?;
+    let region = gpu.memory.regions.get_mut(&address).ok_or(INVALID_VALUE)?;
+    region.is_passed_on = true;
+    let (block, size) = (region.block.clone(), region.size);
+    pool(gpu, handle)?.held -= size;
+    Ok(block)
 }
 
 entry_points!(
@@ -110,7 +147,18 @@ entry_points!(
         gpu.forbid_in_strict_capture()?;
         ensure(max_size == 0 || size <= max_size - used, OUT_OF_MEMORY)?;
         let reserved = pool(gpu, handle)?.reserved();
-        out.set(gpu.allocate(Region::new(Kind::Pooled, size, device, handle))?)?;
+        let region = |block| Region {
+            block,
+            ..Region::new(Kind::Pooled, size, device, handle)
+        };
+        let block = take_freeing(gpu, handle, size, stream, false)?;
+        out.set(match gpu.allocate(region(block)) {
+            Err(OUT_OF_MEMORY) => {
+                let block = take_freeing(gpu, handle, size, stream, true)?;
+                gpu.allocate(region(Some(block.ok_or(OUT_OF_MEMORY)?)))?
+            }
+            outcome => outcome?,
+        })?;
         let pool = pool(gpu, handle)?;
         (pool.used, pool.held) = (pool.used + size, pool.held + size);
         // Giving up as much unused memory stands for its reuse.
@@ -144,7 +192,12 @@ entry_points!(
         if let (Kind::Pooled, Ok(pool)) = (kind, pool(gpu, owner)) {
             pool.used -= size;
         }
-        gpu.enqueue(stream, &[], Op::Free(address)).map(drop)
+        let task = gpu.enqueue(stream, &[], Op::Free(address))?;
+        if let (Kind::Pooled, Ok(pool)) = (kind, pool(gpu, owner)) {
+            pool.freeing
+                .extend((size > LARGEST_SMALL).then_some((address, task)));
+        }
+        Ok(())
     }
 
     #[export(cuDeviceGetDefaultMemPool = 11020)]

@@ -67,6 +67,11 @@ entry_points!(
 
     #[export(cuStreamGetId = 12000, cuStreamGetId_ptsz = 12000)]
     fn get_id(gpu: &mut Gpu, stream: Handle, out: Out<u64>) -> Status {
+        if gpu.stream(stream)?.1.role != Role::Legacy
+            && let Some(capture) = gpu.capture_of(stream)?
+        {
+            return Err(capture.invalidate(STREAM_CAPTURE_UNSUPPORTED));
+        }
         out.set(gpu.stream(stream)?.0 as u64)
     }
 

@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 pub const ALIGNMENT: usize = 512;
 /// Allocations up to this size share pages.
-const LARGEST_SMALL: usize = PAGE / 2;
+pub const LARGEST_SMALL: usize = PAGE / 2;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
@@ -77,6 +77,8 @@ pub struct Region {
     pub advice: [Option<i32>; 3],
     /// The stream on which a free of it is queued.
     pub freed_on: Option<Handle>,
+    /// A later allocation of its pool has its memory already.
+    pub is_passed_on: bool,
 }
 
 impl Region {
@@ -93,6 +95,7 @@ impl Region {
             sync_memops: kind == Kind::Managed,
             advice: [None; 3],
             freed_on: None,
+            is_passed_on: false,
         }
     }
 
@@ -127,11 +130,13 @@ pub struct Pool {
     pub held: usize,
     pub most_used: usize,
     pub most_reserved: usize,
-    /// They can be read back, and change nothing.
+    /// They can be read back. Only the last, which allows new dependencies, changes anything.
     pub reuse_policies: [u32; 3],
     pub release_threshold: u64,
     /// Freed memory that the release threshold lets it keep.
     pub unused: Vec<Arc<Block>>,
+    /// The address and the queued free of each large allocation whose memory can be passed on.
+    pub freeing: Vec<(usize, super::work::TaskId)>,
 }
 
 impl Pool {
@@ -228,11 +233,29 @@ impl Memory {
             Kind::Registered | Kind::Graph => {}
         }
         if let (Kind::Pooled, Ok(pool)) = (region.kind, self.pools.get(region.owner)) {
-            pool.held -= region.size;
+            pool.held -= if region.is_passed_on { 0 } else { region.size };
             pool.used -= region.freed_on.map_or(region.size, |_| 0);
+            let passed_on = region
+                .block
+                .as_ref()
+                .filter(|_| region.is_passed_on && !pool.exported)
+                .map(|it| it.serial());
             let last_hold = region.block.filter(|block| Arc::strong_count(block) == 1);
             pool.unused.extend(last_hold);
             pool.trim_to(pool.release_threshold as usize);
+            passed_on.inspect(|&serial| self.trim_to_last_owner(serial));
+        }
+    }
+
+    /// Once one region alone has the block, a pool can use what that region does not need.
+    fn trim_to_last_owner(&mut self, serial: u64) {
+        for region in self.regions.values_mut() {
+            if let Some(block) = region.block.as_mut().and_then(Arc::get_mut)
+                && block.serial() == serial
+                && block.size() - region.size >= PAGE
+            {
+                block.truncate(region.size);
+            }
         }
     }
 
@@ -341,7 +364,9 @@ impl Gpu {
                 .cloned();
             address
         } else {
-            region.block = Some(self.new_block(region.device, region.size)?);
+            if region.block.is_none() {
+                region.block = Some(self.new_block(region.device, region.size)?);
+            }
             self.memory.space.take(region.size, PAGE, 0)?
         };
         Ok(self.memory.insert(address, region))

@@ -5,7 +5,7 @@ use super::memory::{Kind, Region};
 use super::{Gpu, Handle};
 use gpumem_sim_common::status::*;
 use std::cell::Cell;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -76,6 +76,23 @@ pub struct Work {
 impl Work {
     pub fn all_done(&self, tasks: &[TaskId]) -> bool {
         tasks.iter().all(|task| !self.tasks.contains_key(task))
+    }
+
+    /// Whether one of `later` is `task` or waits for it, directly or not.
+    pub fn comes_before(&self, task: TaskId, later: &[TaskId]) -> bool {
+        let (mut open, mut seen) = (vec![task], HashSet::new());
+        while let Some(id) = open.pop() {
+            if later.contains(&id) {
+                return true;
+            }
+            let dependents = self
+                .tasks
+                .get(&id)
+                .into_iter()
+                .flat_map(|it| &it.dependents);
+            open.extend(dependents.filter(|&&next| seen.insert(next)));
+        }
+        false
     }
 
     pub fn in_contexts(&self, is_chosen: impl Fn(Handle) -> bool) -> Vec<TaskId> {

@@ -99,6 +99,16 @@ impl Block {
         )
     }
 
+    /// Gives back the pages beyond `size`. No other process may hold the block.
+    pub fn truncate(&mut self, size: usize) {
+        drop(Block {
+            // The rest has no hold of its own, and no block has this serial.
+            serial: 0,
+            pages: self.pages.split_off(size.div_ceil(PAGE)),
+            ..*self
+        });
+    }
+
     pub fn zero_page_at(&self, offset: usize) {
         discard(self.bytes_at(offset / PAGE * PAGE).0, PAGE);
     }
