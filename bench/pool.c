@@ -1,4 +1,4 @@
-/* Stream-ordered allocation from gpumem's chunks, beside the driver's own pool. */
+/* Stream-ordered allocation from gpumem's blocks, beside the driver's own pool. */
 #include "bench.h"
 
 #include <stdlib.h>

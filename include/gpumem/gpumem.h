@@ -135,12 +135,12 @@ typedef struct {
    */
   uint64_t pool_live_bytes;
   /**
-   * The chunks that the pools reserve, and the spare ones that the cache keeps.
+   * The blocks that the pools reserve, and the spare ones that the cache keeps beyond those.
    */
   uint64_t pool_reserved_bytes;
   uint64_t pool_cached_bytes;
   /**
-   * Allocations from a chunk that was there, and those that made a new one.
+   * Allocations from a block that was there, and those that made a new one.
    */
   uint64_t pool_hits;
   uint64_t pool_misses;

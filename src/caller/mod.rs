@@ -11,7 +11,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 pub use gpumem_callers::{Caller, Family, Handles, Opens, UNKNOWN};
-pub use recognise::at;
+pub use recognise::{at, has_known_mpich};
 
 use crate::base::libraries::Listing;
 use crate::base::loaded::file_name;

@@ -33,13 +33,13 @@ pub fn library(path: &[u8]) -> &'static Caller {
     row
 }
 
-fn symbol(path: &[u8], name: &CStr) -> Option<usize> {
-    definition_seen_by(&CString::new(path).ok()?, name)
+/// Whether the process has an MPICH of a version in the table. The caller may hold no lock.
+pub fn has_known_mpich() -> bool {
+    let mut paths = paths_of(Family::Mpich).into_iter();
+    paths.any(|path| library(&path).family == Family::Mpich)
 }
 
-/// A transport's module does not link the library that has the version, so each loaded library of
-/// the family is asked. With two versions in the process, nobody can say which one is calling.
-fn version_of_family(family: Family, ask: fn(&[u8]) -> Option<Version>) -> Option<Version> {
+fn paths_of(family: Family) -> Vec<Vec<u8>> {
     let mut paths = Vec::new();
     loaded::find(|record| {
         if Family::of_file(file_name(record.path())) == family {
@@ -47,6 +47,17 @@ fn version_of_family(family: Family, ask: fn(&[u8]) -> Option<Version>) -> Optio
         }
         None::<()>
     });
+    paths
+}
+
+fn symbol(path: &[u8], name: &CStr) -> Option<usize> {
+    definition_seen_by(&CString::new(path).ok()?, name)
+}
+
+/// A transport's module does not link the library that has the version, so each loaded library of
+/// the family is asked. With two versions in the process, nobody can say which one is calling.
+fn version_of_family(family: Family, ask: fn(&[u8]) -> Option<Version>) -> Option<Version> {
+    let paths = paths_of(family);
     let mut versions = paths.iter().filter_map(|path| ask(path));
     let first = versions.next()?;
     versions.all(|other| other == first).then_some(first)

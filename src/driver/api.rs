@@ -259,6 +259,8 @@ intercepted! {
     handled cuLaunchHostFunc_v2 | cuLaunchHostFunc_v2_ptsz | cuStreamAddCallback | cuStreamAddCallback_ptsz: (
         stream: StreamRef, function: usize, user: usize, flags: u32,
     );
+    handled cuEventRecord | cuEventRecord_ptsz: (event: usize, stream: StreamRef);
+    handled cuEventRecordWithFlags | cuEventRecordWithFlags_ptsz: (event: usize, stream: StreamRef, flags: u32);
     handled cuStreamWaitEvent | cuStreamWaitEvent_ptsz: (stream: StreamRef, event: usize, flags: u32);
     handled cuCtxWaitEvent | cuGreenCtxWaitEvent: (context: usize, event: usize);
     handled cuWaitExternalSemaphoresAsync | cuWaitExternalSemaphoresAsync_ptsz: (

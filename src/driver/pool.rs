@@ -57,7 +57,7 @@ impl Pool {
     }
 
     /// Every value has at most 8 bytes, and both supported architectures are little-endian.
-    fn attribute(self, attribute: i32) -> Result<u64> {
+    pub fn attribute(self, attribute: i32) -> Result<u64> {
         let _relaxed = RelaxedCapture::enter()?;
         output(|value| cuMemPoolGetAttribute(self, attribute, value))
     }

@@ -9,16 +9,15 @@ use crate::base::error::Result;
 // Never intercepted, so the warm paths need not pay for hiding them.
 entry_points! { observed;
     fn cuStreamGetId(stream: StreamRef, id: &mut u64);
-    fn cuEventRecord(event: usize, stream: usize);
     fn cuStreamIsCapturing(stream: usize, status: &mut i32);
 }
 
 entry_points! { unobserved;
     fn cuStreamGetCtx(stream: StreamRef, context: &mut usize);
-    fn cuStreamGetFlags(stream: StreamRef, flags: &mut u32);
     fn cuStreamWaitEvent(stream: StreamRef, event: usize, flags: u32);
     fn cuStreamQuery(stream: StreamRef);
     fn cuMemsetD8Async(address: usize, byte: u8, count: usize, stream: usize);
+    fn cuEventRecord(event: usize, stream: StreamRef);
     fn cuEventCreate(event: &mut usize, flags: u32);
     fn cuEventDestroy_v2(event: usize);
     fn cuEventQuery(event: usize);
@@ -46,12 +45,9 @@ impl StreamRef {
     }
 
     /// Unlike the handle it is never reused, and it tells the threads' default streams apart.
+    /// The question invalidates a capture on this stream.
     pub fn id(self) -> Result<u64> {
         output(|id| cuStreamGetId(self, id))
-    }
-
-    pub fn is_blocking(self) -> Result<bool> {
-        Ok(output(|flags| cuStreamGetFlags(self, flags))? & sys::CU_STREAM_NON_BLOCKING == 0)
     }
 
     pub fn wait_for(self, event: &Event) -> Result<()> {
@@ -133,7 +129,7 @@ impl Event {
     }
 
     pub fn record(&self, stream: StreamRef) -> Result<()> {
-        cuEventRecord(self.0, stream.0)
+        cuEventRecord(self.0, stream)
     }
 
     /// Needs [`RelaxedCapture`], or it invalidates a global-mode capture.
@@ -154,7 +150,12 @@ impl LastingEvent {
 
     #[inline]
     pub fn record(self, stream: StreamRef) -> Result<()> {
-        cuEventRecord(self.0, stream.0)
+        cuEventRecord(self.0, stream)
+    }
+
+    /// The stream's later work waits for the event's last record.
+    pub fn make_wait(self, stream: StreamRef) -> Result<()> {
+        cuStreamWaitEvent(stream, self.0, 0)
     }
 
     /// The event completes with the work on all of the context's streams. This invalidates any capture there.

@@ -150,11 +150,13 @@ pub fn targets() -> Vec<Target> {
         CAPTURES capture::begin_to_graphics: [cuStreamBeginCaptureToCig, cuStreamBeginCaptureToCig_ptsz]
         CAPTURES capture::end: [cuStreamEndCapture, cuStreamEndCapture_ptsz]
         CAPTURES capture::end_with_stream: [cuStreamEndCaptureToCig, cuStreamEndCaptureToCig_ptsz]
-        CAPTURES pool::destroy_stream: [cuStreamDestroy, cuStreamDestroy_v2]
+        CAPTURES capture::end_with_stream: [cuStreamDestroy, cuStreamDestroy_v2]
         NONE pool::synchronize_current | pool::synchronize_current: [cuCtxSynchronize]
         NONE pool::synchronize_context | pool::synchronize_context: [cuCtxSynchronize_v2]
-        NONE pool::synchronize_stream | pool::synchronize_stream: [cuStreamSynchronize, cuStreamSynchronize_ptsz]
-        NONE pool::synchronize_event: [cuEventSynchronize]
+        NONE pool::synchronize | pool::synchronize: [cuStreamSynchronize, cuStreamSynchronize_ptsz, cuEventSynchronize]
+        NONE pool::record_event: [cuEventRecord, cuEventRecord_ptsz]
+        NONE pool::record_event_with_flags: [cuEventRecordWithFlags, cuEventRecordWithFlags_ptsz]
+        WORK pool::wait_for_event: [cuStreamWaitEvent, cuStreamWaitEvent_ptsz]
 
         MEMORY pool::create_context: [cuCtxCreate, cuCtxCreate_v2, cuCtxCreate_v3, cuCtxCreate_v4]
         MEMORY pool::retain_primary: [cuDevicePrimaryCtxRetain]
@@ -176,7 +178,7 @@ pub fn targets() -> Vec<Target> {
             cuStreamWaitValue64, cuStreamWaitValue64_ptsz, cuStreamWaitValue64_v2, cuStreamWaitValue64_v2_ptsz,
             cuStreamBatchMemOp, cuStreamBatchMemOp_ptsz, cuStreamBatchMemOp_v2, cuStreamBatchMemOp_v2_ptsz,
             cuLaunchHostFunc, cuLaunchHostFunc_ptsz, cuLaunchHostFunc_v2, cuLaunchHostFunc_v2_ptsz,
-            cuStreamAddCallback, cuStreamAddCallback_ptsz, cuStreamWaitEvent, cuStreamWaitEvent_ptsz,
+            cuStreamAddCallback, cuStreamAddCallback_ptsz,
             cuCtxWaitEvent, cuGreenCtxWaitEvent, cuWaitExternalSemaphoresAsync, cuWaitExternalSemaphoresAsync_ptsz,
         ]
 

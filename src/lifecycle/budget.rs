@@ -14,7 +14,7 @@ use crate::base::error::Result;
 use crate::base::sync::get_or_try_init;
 use crate::base::{host_memory, launcher, program};
 use crate::driver::stream::RelaxedCapture;
-use crate::driver::{Device, api, devices};
+use crate::driver::{Context, Device, api, devices};
 use crate::order::contexts;
 use crate::registry::OwnerId;
 
@@ -105,6 +105,17 @@ fn local_ranks() -> usize {
 pub fn note_allocation(device: Device, size: usize) {
     if let Some(budget) = of(device) {
         budget.note_allocation(size);
+    }
+}
+
+/// As [`note_allocation`], on the current context's device.
+#[inline]
+pub fn note_allocation_here(size: usize) {
+    if BUDGETS.get().is_some()
+        && let Ok(Some(current)) = Context::current()
+        && let Ok((_, device)) = contexts::owner_for(current)
+    {
+        note_allocation(device, size);
     }
 }
 

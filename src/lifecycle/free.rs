@@ -9,7 +9,7 @@ use crate::base::trace;
 use crate::driver::pointer::{self, Location};
 use crate::ipc::export::{self, PeerMappings, PeerUse};
 use crate::patch::{self, Trust};
-use crate::registry::events::{self, Operation, Timer};
+use crate::registry::events::{self, Operation, Source, Timer};
 use crate::registry::{self, Buffer, Claim, Claimed, Kind, Ownership, State};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -22,8 +22,9 @@ pub enum How {
     InStreamOrder,
     /// The memory goes whatever its owner would prefer, as it does with its context.
     Destroy,
-    /// A cache gives back memory whose free hooks ran when the program freed it.
-    Evict,
+    /// A cache gives back memory whose free hooks ran when the program freed it. Traces showed it
+    /// under this source.
+    Evict(Option<Source>),
 }
 
 /// Runs the free hooks, ends the IPC handles, offers the memory to its owner and otherwise calls
@@ -68,7 +69,7 @@ fn notify(claim: &mut Claim, how: How) -> KeepOutcome {
         return KeepOutcome::Declined;
     }
     let timer = Timer::start();
-    if how != How::Evict && has_hooks && free_hooks::any() {
+    if !matches!(how, How::Evict(_)) && has_hooks && free_hooks::any() {
         free_hooks::fire(range.clone(), export::is_exported(&range));
         // A hook may have handed the buffer to a peer.
         claim.refresh();
@@ -99,9 +100,7 @@ fn notify(claim: &mut Claim, how: How) -> KeepOutcome {
         _ if peers == PeerMappings::None => KeepOutcome::Declined,
         How::Free => deferred::keep(&claim.buffer, peers, deferred::Call::Waits),
         How::InStreamOrder => deferred::keep(&claim.buffer, peers, deferred::Call::Returns),
-        How::Evict if peers == PeerMappings::Idle => {
-            deferred::keep(&claim.buffer, peers, deferred::Call::None)
-        }
+        How::Evict(_) => deferred::keep(&claim.buffer, peers, deferred::Call::None),
         _ => KeepOutcome::Declined,
     };
     if outcome == KeepOutcome::Kept {
@@ -135,14 +134,14 @@ fn finish(claim: &Claim, how: How) {
 /// A range that was claimed with no location is left to its claimant to trace.
 #[inline(always)]
 fn trace_end(Buffer { entry, .. }: &Buffer, how: How) {
+    let (operation, source) = match how {
+        How::Evict(source) => (Operation::Release, source),
+        _ => (Operation::Free, entry.kind.trace_source()),
+    };
     if trace::is_on()
         && entry.location != Location::UNREGISTERED
-        && let Some(source) = entry.kind.trace_source()
+        && let Some(source) = source
     {
-        let operation = match how {
-            How::Evict => Operation::Release,
-            _ => Operation::Free,
-        };
         let (device, range) = (entry.location.device, &entry.range);
         events::begin_free(operation, source, device, range);
     }
@@ -164,6 +163,14 @@ pub fn disown(claim: &Claim) {
 #[inline]
 pub fn has_listeners() -> bool {
     free_hooks::any() || export::any() || dma_bufs::is_in_use() || trace::is_on()
+}
+
+/// As [`has_listeners`], for the buffer at `address` if it has no record.
+#[inline]
+pub fn is_heard_of(address: usize) -> bool {
+    free_hooks::any()
+        || trace::is_on()
+        || export::is_exported(&(address..address.saturating_add(1)))
 }
 
 /// Wins the right to free the buffer that starts at `address`, if this way of freeing `accepts`

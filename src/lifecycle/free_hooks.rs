@@ -107,17 +107,6 @@ pub fn any() -> bool {
 
 /// Runs the chain for `buffer`, newest first.
 pub fn fire(buffer: Range<usize>, exported: bool) {
-    fire_chosen(buffer, |hook| exported || !hook.exported_only);
-}
-
-/// Runs the hooks that keep IPC handles, for exported memory that is no buffer of the program's.
-pub fn fire_for_handles(memory: Range<usize>) {
-    fire_chosen(memory, |hook| {
-        hook.exported_only || hook.owner == Owner::Mpl
-    });
-}
-
-fn fire_chosen(buffer: Range<usize>, is_chosen: impl Fn(&Hook) -> bool) {
     let Some(hooks) = CHAIN.lock().hooks.clone() else {
         return;
     };
@@ -125,7 +114,7 @@ fn fire_chosen(buffer: Range<usize>, is_chosen: impl Fn(&Hook) -> bool) {
     let outer = ANNOUNCED.replace((buffer.start, buffer.end));
     let _restore = OnDrop(|| ANNOUNCED.set(outer));
     for hook in hooks.iter().rev() {
-        if is_chosen(hook) && !hook.removed.load(Acquire) {
+        if (exported || !hook.exported_only) && !hook.removed.load(Acquire) {
             (hook.callback)(buffer.clone());
         }
     }

@@ -5,5 +5,6 @@ pub mod captures;
 pub mod context_devices;
 pub mod contexts;
 pub mod fence;
+pub mod frees;
 pub mod launches;
 mod objects;

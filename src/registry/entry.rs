@@ -41,7 +41,7 @@ impl Kind {
     }
 
     /// Gives `None` for memory that traces leave out.
-    pub fn trace_source(self) -> Option<Source> {
+    pub const fn trace_source(self) -> Option<Source> {
         match self {
             Kind::Malloc => Some(Source::Malloc),
             Kind::Managed => Some(Source::Managed),

@@ -202,8 +202,14 @@ def leak(options: argparse.Namespace) -> bool:
     return passed
 
 
-def each_way_passes(options: argparse.Namespace, ranks: int, *commands: list[str]) -> bool:
-    jobs = [way.job(ranks, it, options.timeout) for it in commands for way in ways(options)]
+def each_way_passes(
+    options: argparse.Namespace, ranks: int, *commands: list[str], pool: bool = False
+) -> bool:
+    jobs = [
+        way.job(ranks, it, options.timeout, cache=pool and way.needs_cache_for_pool)
+        for it in commands
+        for way in ways(options)
+    ]
     verdicts = [
         report(job, job.status == 0 and "ok " in job.output and is_quiet(job))
         for job in run_all(jobs, options.ranks)
@@ -213,7 +219,7 @@ def each_way_passes(options: argparse.Namespace, ranks: int, *commands: list[str
 
 def pool(options: argparse.Namespace) -> bool:
     """Each MPI sends stream-ordered memory from gpumem's pool."""
-    return each_way_passes(options, 2, ["programs/stream-ordered"])
+    return each_way_passes(options, 2, ["programs/stream-ordered"], pool=True)
 
 
 def datatypes(options: argparse.Namespace) -> bool:
@@ -227,7 +233,7 @@ def python_command(script: str, *arguments: str) -> list[str]:
 
 def pool_arrays(options: argparse.Namespace) -> bool:
     """mpi4py sends from the stream-ordered allocators of PyTorch and CuPy."""
-    return each_way_passes(options, 2, python_command("stream_ordered_arrays.py"))
+    return each_way_passes(options, 2, python_command("stream_ordered_arrays.py"), pool=True)
 
 
 def stock(options: argparse.Namespace) -> bool:

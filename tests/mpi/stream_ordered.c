@@ -24,7 +24,7 @@ static void transfer(struct buffer buffer)
     }
 }
 
-/* The blocks share chunks, and each must stay device memory to the MPI while the others go. */
+/* Small blocks share pages, and each must stay device memory to the MPI while the others go. */
 static void neighbours(size_t size)
 {
     struct buffer buffers[NEIGHBOURS];
@@ -39,7 +39,7 @@ static void neighbours(size_t size)
     }
 }
 
-/* Each chunk is replaced, or goes in the background, while the peer still has it mapped. */
+/* Each block goes back to the driver while the peer still has it mapped. */
 static void growing_sizes(void)
 {
     cudaMemPool_t pool;
@@ -105,7 +105,7 @@ int main(int argc, char **argv)
 {
     gpumem_stats_t stats;
     start(&argc, &argv, MPI_THREAD_SINGLE);
-    /* The sizes come again, so some chunks go back and others are kept. */
+    /* The sizes come again, so some blocks go back and others are kept. */
     for (int round = 0; round < 3; round++) {
         neighbours(64);
         neighbours(300 * KIB);

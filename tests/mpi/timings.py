@@ -108,7 +108,7 @@ def each_way(options: argparse.Namespace, command: list[str], cache: bool = Fals
 
 def pool_bench(options: argparse.Namespace) -> bool:
     """A 16 MiB message from stream-ordered memory, over one from a kept `cudaMalloc` buffer."""
-    return each_way(options, ["programs/stream-ordered", "time"])
+    return each_way(options, ["programs/stream-ordered", "time"], cache=True)
 
 
 def new_buffers(options: argparse.Namespace) -> bool:

@@ -22,6 +22,11 @@ class Way:
     env: dict[str, str]
     is_relinked: bool = False
 
+    @property
+    def needs_cache_for_pool(self) -> bool:
+        """Open MPI can send the driver's stream-ordered memory, so gpumem leaves that alone by default."""
+        return isinstance(self.mpi, OpenMpi)
+
     def job(self, ranks: int, command: list[str], timeout: int, cache: bool = False) -> Job:
         prefix = WITH_CACHE if cache else [] if self.is_relinked else PRELOADED
         build = "gpumem" if self.is_relinked else "stock"

@@ -304,7 +304,7 @@ static void receive_beside_a_kernel(void *state)
     last = *it;
 }
 
-CASE(a_released_chunk_makes_no_receiver_wait_for_its_kernel, .env = {"GPUMEM_POOL=on"})
+CASE(a_released_pool_block_makes_no_receiver_wait_for_its_kernel, .env = {"GPUMEM_POOL=on"})
 {
     struct peer peer = peer_start(NULL);
     cudaMemPool_t pool;

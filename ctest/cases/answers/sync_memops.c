@@ -80,7 +80,7 @@ CASE(sync_memops_of_vmm_memory_is_set_beside_other_work_and_ends_with_it, .keeps
     CHECK_EQ(set(buffer_new(VMM, SIZE).ptr, 1), CUDA_ERROR_NOT_SUPPORTED);
 }
 
-CASE(sync_memops_of_a_pools_block_leaves_its_chunk_alone, .env = {"GPUMEM_POOL=on"})
+CASE(sync_memops_of_a_pools_block_leaves_its_neighbour_alone, .env = {"GPUMEM_POOL=on"})
 {
     char *block, *neighbour, *next;
     use_device(0);

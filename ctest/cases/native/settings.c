@@ -85,7 +85,6 @@ TEST(a_bad_value_gives_one_warning_and_the_default, .needs = SIMULATOR, .modes =
         {"GPUMEM_INTERCEPT", "of"},
         {"GPUMEM_IPC_CACHE_MAX", "many"},
         {"GPUMEM_IPC_TIMEOUT", "-5s"},
-        {"GPUMEM_POOL_SLACK", "some"},
         {"GPUMEM_POOL_TIMEOUT", "a while"},
         {"GPUMEM_LOG", "loud"},
     };

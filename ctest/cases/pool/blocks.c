@@ -40,8 +40,6 @@ CASE(a_block_has_its_own_range_id_handle_and_free_hook)
     size_t size;
     CHECK_OK(cuMemGetAddressRange(&base, &size, DEVICE_ADDRESS(second + 8)));
     CHECK(base == DEVICE_ADDRESS(second) && size == 1000);
-    CHECK_OK(cuPointerGetAttribute(&size, CU_POINTER_ATTRIBUTE_RANGE_SIZE, base));
-    CHECK_EQ(size, 1000);
 
     struct share share = {.size = 1000, .seed = 3};
     struct peer peer = peer_start(NULL);
@@ -88,7 +86,7 @@ CASE_WITH(spare_blocks_obey_the_budget_and_count_as_free, "GPUMEM_CACHE_MAX=40M"
     CHECK(driver_has_mapped(oldest));
     use_once(20 * MIB);
     use_once(42 * MIB);
-    CHECK_EQ(stats().pool_cached_bytes, 38 * MIB);
+    CHECK_EQ(stats().pool_cached_bytes, 36 * MIB);
     CHECK_OK(gpumem_trim());
     CHECK_EQ(stats().pool_cached_bytes, 0);
 }

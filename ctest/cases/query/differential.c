@@ -248,7 +248,7 @@ static void export_both_ways(void *state)
     }
 }
 
-TEST(every_answer_is_the_drivers, .env = {"GPUMEM_LOG=off", "GPUMEM_CACHE_IDLE=1h"},
+TEST(every_answer_is_the_drivers, .env = {"GPUMEM_LOG=off", "GPUMEM_CACHE_IDLE=1h", "GPUMEM_POOL=off"},
      .keeps_all = true)
 {
     struct peer exporter = peer_start(NULL);

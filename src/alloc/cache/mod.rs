@@ -10,6 +10,7 @@
 
 mod demand;
 mod pages;
+mod pending;
 mod release;
 mod table;
 
@@ -17,6 +18,7 @@ use std::sync::OnceLock;
 
 pub use demand::Demand;
 pub use pages::{ALIGNMENT, LARGEST_SMALL, bytes_taken};
+pub use pending::Fate;
 pub use table::{Block, Key, Usage};
 use table::{Slot, Table};
 
@@ -33,12 +35,14 @@ use crate::lifecycle::owner::{Freed, KeepOutcome, Memory, Registration, Store};
 use crate::lifecycle::pressure;
 use crate::order::contexts::KeepAlive;
 use crate::order::fence::Epoch;
-use crate::registry::events::{Operation, Timer};
+use crate::registry::events::{Operation, Source, Timer};
 use crate::registry::{self, Buffer, Kind};
 
 /// What differs between the allocators that use a [`Cache`].
 pub struct Backend {
     pub kind: Kind,
+    /// Traces show the blocks under this name.
+    pub source: Option<Source>,
     pub owner: &'static Registration,
     pub worker: &'static Worker,
     /// Says whether a cached block is still there, which an unseen reset could have changed.
@@ -172,7 +176,7 @@ impl Cache {
 
     #[cold]
     fn report(&self, block: Block, operation: Operation, timer: Timer) {
-        if let Some(source) = self.backend.kind.trace_source() {
+        if let Some(source) = self.backend.source {
             let held = block.base..block.base + block.size;
             timer.record(operation, source, block.device, &held, block.requested);
         }

@@ -136,7 +136,7 @@ impl Cache {
                 ownership: None,
                 ..record.clone()
             });
-            if let Err(error) = free::run([claim], How::Evict, release) {
+            if let Err(error) = free::run([claim], How::Evict(self.backend.source), release) {
                 log::info!("a cached block stays for now: {error}");
                 record.entry.state = State::Cached;
                 let _ = registry::insert(&record);

@@ -36,6 +36,7 @@ const MAX_PENDING: usize = 16 << 20;
 static OWNER: Registration = Registration::new(&DeviceBlocks, Some(&DeviceBlocks));
 static CACHE: Cache = Cache::new(Backend {
     kind: Kind::Malloc,
+    source: Kind::Malloc.trace_source(),
     owner: &OWNER,
     worker: &upkeep::WORKER,
     exists: blocks::exists,

@@ -31,6 +31,7 @@ const CHANGES_BLOCKS: [&CStr; 4] = [
 static OWNER: Registration = Registration::new(&CACHE, Some(&ManagedBlocks));
 static CACHE: Cache = Cache::new(Backend {
     kind: Kind::Managed,
+    source: Kind::Managed.trace_source(),
     owner: &OWNER,
     worker: &upkeep::WORKER,
     exists: blocks::exists,

@@ -3,8 +3,8 @@
 //! These allocators sit at the driver's entry points, so the runtime above keeps its own error state.
 //! Whatever they are unsure of goes to the driver. `blocks.rs` has what they share.
 
-mod bins;
-mod blocks;
+pub(super) mod bins;
+pub(super) mod blocks;
 pub mod device;
 mod huge_pages;
 pub mod managed;

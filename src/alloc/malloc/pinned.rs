@@ -37,6 +37,7 @@ const MEASURING_INTERVAL: Duration = Duration::from_millis(250);
 static OWNER: Registration = Registration::new(&PinnedBlocks, Some(&PinnedBlocks));
 static CACHE: Cache = Cache::new(Backend {
     kind: Kind::Pinned,
+    source: Kind::Pinned.trace_source(),
     owner: &OWNER,
     worker: &upkeep::WORKER,
     exists: blocks::exists,

@@ -31,6 +31,7 @@ static OWNER: Registration = Registration::new(&Blocks, Some(&Blocks));
 static WORKER: Worker = Worker::new("gpumem-blocks", run_once, Idle::Polls);
 static CACHE: Cache = Cache::new(Backend {
     kind: Kind::Nccl,
+    source: Kind::Nccl.trace_source(),
     owner: &OWNER,
     worker: &WORKER,
     exists: |_| true,

@@ -1,35 +1,27 @@
-//! Serves a stream-ordered allocation.
+//! Serves a stream-ordered allocation, or leaves it to the driver.
 
-use std::cell::Cell;
 use std::ffi::CStr;
 use std::sync::OnceLock;
 
-use super::lane::Facts;
-use super::pieces::{Group, LaneId, Pending, PieceId};
-use super::shortage::Shortage;
-use super::sizes::chunk_sizes;
-use super::slack::Fit;
-use super::spares::Memory;
-use super::state::{PoolId, ServedPool, State, state};
-use super::{chunks, peers, pools, progress};
-use crate::base::clock::coarse_time;
+use super::blocks::{self, CACHE};
+use super::order::{Free, StreamId};
+use super::state::{After, PoolBlock, PoolId, Stage, State, state, tail};
+use super::{peers, pools, progress, sizes};
+use crate::alloc::cache::{Key, Taken, bytes_taken};
+use crate::alloc::malloc::bins::Bins;
+use crate::alloc::malloc::blocks::Request;
+use crate::base::config::{Keep, settings};
 use crate::base::error::{Error, Result};
-use crate::driver::{PAGE, Pool, StreamRef, devices};
-use crate::lifecycle::budget;
-use crate::lifecycle::pressure::{self, Request};
-use crate::order::{captures, contexts};
+use crate::driver::loader::output;
+use crate::driver::stream::RelaxedCapture;
+use crate::driver::{Context, Pool, StreamRef, api, devices};
+use crate::lifecycle::budget::{self, Budget};
+use crate::lifecycle::{pressure, upkeep};
+use crate::order::{captures, contexts, frees};
 use crate::patch::{Trust, Watch};
-use crate::registry::events::{Operation, Source, Timer};
+use crate::registry::events::{Operation, Timer};
 
-const ALIGNMENT: usize = 512;
-/// Chunks that were too large for a request stay while the pool's surplus is within this part of
-/// its peak use. Two sizes that take turns would otherwise replace each other for ever.
-const SURPLUS_DIVISOR: usize = 8;
-
-/// UCX must be given a block's range at its free.
-const NEEDS: Trust = Trust::REUSE.and(Trust::ANSWERS);
-
-/// Unseen, these would reach the driver with a block, or end its chunk.
+/// Unseen, these would reach the driver with a block, or end it.
 const ENDS_BLOCKS: [&CStr; 5] = [
     c"cuMemFree_v2",
     c"cuMemFreeAsync",
@@ -37,6 +29,25 @@ const ENDS_BLOCKS: [&CStr; 5] = [
     c"cuDevicePrimaryCtxReset",
     c"cuDevicePrimaryCtxReset_v2",
 ];
+/// Blocks of sizes that no MPI has used may waste one of the steps in which the driver's pool grows.
+const UNSENT_TAILS: usize = 32 << 20;
+/// The driver's pool could not split a block of more than this part of the device once it is freed.
+const LARGE_DIVISOR: usize = 4;
+/// A request looks at this many of a stream's pending blocks.
+const SEARCH_DEPTH: usize = 8;
+
+/// How far gpumem goes before it leaves a request to the driver's pool. Each includes those before it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Duty {
+    /// It serves the sizes that the MPI sends, where that is easy.
+    SentSizes,
+    /// It serves every size, where that is easy.
+    AllSizes,
+    /// The MPI cannot send the driver's memory, so gpumem also waits and makes room.
+    Required,
+    /// It even serves blocks that waste much memory, or that could keep much of it from the driver.
+    WhileRoom,
+}
 
 pub enum Served {
     At(usize),
@@ -44,235 +55,255 @@ pub enum Served {
     OverLimit,
 }
 
+/// Which pending blocks a request may take.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Reach {
+    /// Those that the stream comes after already.
+    Ordered,
+    /// Any stream's, which makes this one wait, as the driver does on a full device.
+    AnyStream,
+    /// Those of any size too.
+    AnySize,
+}
+
 struct Job {
-    handle: Pool,
+    request: Request,
+    context: Context,
     stream: StreamRef,
-    facts: Facts,
-    requested: usize,
-    size: usize,
-    /// Free memory was passed over because of the slack that it would have had.
-    avoids_slack: Cell<bool>,
+    stream_id: StreamId,
+    handle: Pool,
+    pool: PoolId,
+    duty: Duty,
+    budget: &'static Budget,
 }
 
 /// With no `pool` it serves from the device's current one. `None` leaves the request to the driver,
 /// which also knows the error for each that is wrong.
 #[inline]
-pub fn allocate(requested: usize, pool: Option<Pool>, stream: StreamRef) -> Option<Served> {
-    static WATCH: OnceLock<Watch> = OnceLock::new();
-    let timer = Timer::start_allocation();
-    let size = requested.checked_next_multiple_of(ALIGNMENT)?;
-    let watch = WATCH.get_or_init(|| Watch::new(&ENDS_BLOCKS));
-    if size == 0 || !watch.verify(NEEDS) || captures::forbids_unsafe_calls() {
-        return None;
+pub fn allocate(size: usize, pool: Option<Pool>, stream: StreamRef, duty: Duty) -> Option<Served> {
+    if duty > Duty::SentSizes || sizes::has_credit(size) {
+        let served = Job::new(size, pool, stream, duty).and_then(|job| job.serve());
+        if served.is_some() {
+            return served;
+        }
     }
-    // This also fails after a kernel's fault.
-    stream.is_capturing().ok().filter(|&is| !is)?;
-    let facts = progress::facts_of(stream, stream.id().ok()?).ok()?;
-    // A chunk ends with its context, and only a primary one can be kept from ending.
-    facts.is_primary.then_some(())?;
-    let job = Job {
-        handle: pool.or_else(|| Pool::current_of(facts.device).ok())?,
-        stream,
-        facts,
-        requested,
-        size,
-        avoids_slack: Cell::new(false),
-    };
-    let warm = job.attempt(true, |state, pool| {
-        let group = state.pools[pool].group_for(size);
-        state.take(facts.id, group, size, job.close_fit())
-    });
-    let (served, operation) = match warm {
-        Some(served) => (served, Operation::AllocateHit),
-        None => job.serve_slowly()?,
-    };
-    if let Served::At(start) = served {
-        let range = start..start + size;
-        timer.record(operation, Source::Pool, facts.device, &range, requested);
-    }
-    Some(served)
+    progress::release_finished();
+    None
 }
 
 impl Job {
-    #[inline(always)]
-    fn close_fit(&self) -> Fit<'_> {
-        Fit::Close(&self.avoids_slack)
-    }
-
-    /// The pool is looked up each time, since another thread may destroy it.
-    #[inline(always)]
-    fn attempt(
-        &self,
-        is_hit: bool,
-        take: impl FnOnce(&mut State, PoolId) -> Option<PieceId>,
-    ) -> Option<Served> {
-        let mut state = state();
-        let id = *state.by_handle.get(&self.handle)?;
-        let pool = Some(&state.pools[id]).filter(|pool| pool.device == self.facts.device)?;
-        if self.requested > pool.limit.saturating_sub(pool.used.now) {
-            return Some(Served::OverLimit);
-        }
-        let piece = take(&mut state, id)?;
-        state.counts.hits += u64::from(is_hit);
-        state.counts.misses += u64::from(!is_hit);
-        Some(Served::At(state.hand_out(piece, self.requested)))
-    }
-
-    /// Takes free memory that is safe for this stream, in one piece or in several that touch.
-    fn reuse(&self, groups: &[Group], fit: Fit) -> Option<(Served, Operation)> {
-        let (lane, size) = (self.facts.id, self.size);
-        let take = |state: &mut State, group| {
-            let piece = state.take(lane, group, size, fit);
-            piece.or_else(|| state.take_run(lane, group, size, fit))
-        };
-        let any = |state: &mut State, _| groups.iter().find_map(|&group| take(state, group));
-        Some((self.attempt(true, any)?, Operation::AllocateHit))
-    }
-
-    fn use_new(&self, memory: Memory, operation: Operation) -> Option<(Served, Operation)> {
-        let mut memory = Some(memory);
-        // A peer's first kernel may follow at once.
-        let served = peers::link().ok().and_then(|()| {
-            self.attempt(operation == Operation::AllocateHit, |state, pool| {
-                let memory = memory.take_if(|memory| state.holds(memory))?;
-                Some(state.add_chunk(pool, memory, self.size))
-            })
-        });
-        chunks::release(memory.into_iter().collect());
-        Some((served?, operation))
-    }
-
-    fn create(&self, size: usize) -> Result<Memory> {
-        let memory = chunks::create(self.facts.context, self.facts.device, size)?;
-        budget::note_allocation(self.facts.device, size);
-        Ok(memory)
-    }
-
-    #[cold]
-    fn serve_slowly(&self) -> Option<(Served, Operation)> {
-        let (handle, device) = (self.handle, self.facts.device);
-        let is_known = state().pool(handle).is_some();
-        if self.size >= devices::get(device).ok()?.total_memory
-            || !(is_known || pools::add_if_default(handle, device))
+    fn new(size: usize, pool: Option<Pool>, stream: StreamRef, duty: Duty) -> Option<Job> {
+        static WATCH: OnceLock<Watch> = OnceLock::new();
+        let (timer, fit) = (Timer::start_allocation(), Bins::Fine.fit(size)?);
+        let watch = WATCH.get_or_init(|| Watch::new(&ENDS_BLOCKS));
+        // The question about a capture also fails after a kernel's fault.
+        if !watch.verify(Trust::REUSE)
+            || captures::forbids_unsafe_calls()
+            || stream.is_capturing().ok()?
         {
             return None;
         }
-        let (group, groups, reserved) = {
-            let mut state = state();
-            let pool = state.pool(handle).filter(|pool| pool.device == device)?;
-            pool.most_reserved = pool.most_reserved.max(pool.reserved.now);
-            (pool.group_for(self.size), pool.groups, pool.reserved.now)
-        };
-        let after_polling = || {
-            progress::ask_for_marks(self.facts.id);
-            progress::poll();
-            self.reuse(&[group], self.close_fit())
-        };
-        if let reused @ Some(_) = self
-            .reuse(&[group], self.close_fit())
-            .or_else(after_polling)
-        {
-            return reused;
+        // A block ends with its context, and only a primary one can be kept from ending.
+        let context = stream.context().ok()?;
+        let device = contexts::find(context).filter(|it| it.is_primary)?.device;
+        let handle = pool.or_else(|| Pool::current_of(device).ok())?;
+        if budget::of(device).is_none() {
+            budget::prepare().ok()?;
         }
-        if self.avoids_slack.get() {
-            state().slack_waits.note_size(self.size, coarse_time());
-        }
-        let sizes = chunk_sizes(self.size, reserved, state().slack(device).room(device));
-        let released = state().pool(handle)?.turnover.released_within(&sizes);
-        let spare = chunks::take_spare(device, &sizes);
-        let size = spare.as_ref().map(|spare| spare.range.len()).or(released);
-        let size = size.unwrap_or(*sizes.start());
-        self.make_way(group, size);
-        if let Some(spare) = spare {
-            return self.use_new(spare, Operation::AllocateHit);
-        }
-        match self.create(size) {
-            Ok(memory) => self.use_new(memory, Operation::AllocateMiss),
-            Err(error) if error.is_out_of_memory() => self.serve_on_full_device(&groups),
-            Err(_) => None,
-        }
-    }
-
-    /// Retires as much in idle chunks as the new one will take. They do not fit, and a pool
-    /// whose requests change would otherwise keep every size.
-    fn make_way(&self, group: Group, mut size: usize) {
-        let facts = |pool: &mut ServedPool| (pool.vacant, pool.surplus(), pool.used.high);
-        let (vacant, surplus, peak) = state().pool(self.handle).map(facts).unwrap_or_default();
-        let may_keep_all = || {
-            self.avoids_slack.get()
-                && surplus + size <= peak / SURPLUS_DIVISOR
-                && budget::free_memory(self.facts.device).is_some_and(|free| size < free)
-        };
-        if vacant == 0 || may_keep_all() {
-            return;
-        }
-        let mut state = state();
-        let idle = state.remove_idle(|state, chunk| {
-            let goes = size > 0 && state.pieces.group_of(chunk.first) == group;
-            size = size.saturating_sub(if goes { chunk.memory.range.len() } else { 0 });
-            goes
-        });
-        if let Some(pool) = state.pool(self.handle) {
-            pool.turnover.note_replaced(idle.len());
-        }
-        drop(state);
-        chunks::keep_or_release(idle);
-    }
-
-    /// Idle chunks make way for a close fit first. Any fit comes before a long wait.
-    fn serve_on_full_device(&self, groups: &[Group]) -> Option<(Served, Operation)> {
-        let (device, size) = (self.facts.device, self.size.next_multiple_of(PAGE));
-        let serve = |fit| match self.create(size) {
-            Ok(memory) => Ok(self.use_new(memory, Operation::AllocateMiss)),
-            Err(error) => {
-                let reused = self.reuse(groups, fit);
-                let reused = reused.or_else(|| self.wait_in_stream(groups, fit));
-                reused.map(Some).ok_or(error)
-            }
-        };
-        let shortage = Shortage {
+        blocks::note_use(duty > Duty::SentSizes);
+        let key = Key {
             device,
-            size: self.size,
-            pool: pools::id_of(self.handle),
+            flags: 0,
+            context: Some(context),
+            size_class: fit.class,
         };
-        let mut served = None;
-        let mut retry = |fit| {
-            pressure::release_caches_on(device);
-            served = Some(serve(fit)).filter(|it| !it.as_ref().is_err_and(Error::is_out_of_memory));
-            served.is_some()
-        };
-        if !shortage.wait_to_avoid_slack(&mut || retry(self.close_fit())) {
-            match pressure::try_remedies(Request::of(size, device), || serve(Fit::Any)) {
-                Err(error) if error.is_out_of_memory() => shortage.wait(&mut || retry(Fit::Any)),
-                outcome => return outcome.ok()?,
-            }
-        }
-        served?.ok()?
+        Some(Job {
+            request: Request {
+                key,
+                fit,
+                size,
+                timer,
+            },
+            context,
+            stream,
+            stream_id: stream.id().ok()?,
+            handle,
+            pool: pools::id_for(handle, device)?,
+            duty,
+            budget: budget::of(device)?,
+        })
     }
 
-    /// Takes what other streams have freed, by having this one wait for them, as the driver does.
-    fn wait_in_stream(&self, groups: &[Group], fit: Fit) -> Option<(Served, Operation)> {
-        self.handle.allows_waits().ok()?.then_some(())?;
-        let (alive, own) = (contexts::keep_alive()?, self.facts.id);
-        let marks = {
-            let state = state();
-            let mark = |it: Pending| state.lanes.get(&it.lane)?.mark_after(it.epoch);
-            let lanes: Vec<LaneId> = state.busy_lanes().map(|lane| lane.facts.id).collect();
-            let is_usable = |it: Pending| it.lane == own || mark(it).is_some();
-            let is_allowed = |chunk| state.may_take(chunk, self.size, fit);
-            let find = |&group| {
-                state
-                    .pieces
-                    .find_run(&lanes, group, self.size, is_usable, is_allowed)
-            };
-            let run = groups.iter().find_map(find)?.into_iter();
-            let others = run.filter_map(|id| state.pieces[id].pending.filter(|it| it.lane != own));
-            others
-                .filter_map(|it| Some((it.lane, mark(it)?.clone())))
-                .collect()
+    fn serve(&self) -> Option<Served> {
+        let (size, device) = (self.request.size, self.request.key.device);
+        let state = state();
+        let (pool, tails) = (state.pools.get(&self.pool)?, state.tails.get(&device));
+        let most_tails = match self.duty {
+            Duty::WhileRoom => usize::MAX,
+            _ if self.duty == Duty::Required || sizes::is_sent(size) => self.budget.waste_limit,
+            _ => self.budget.waste_limit.min(UNSENT_TAILS),
         };
-        progress::take_over(self.stream, self.facts, marks).ok()?;
-        drop(alive);
-        self.reuse(groups, fit)
+        let is_wasteful = tail(size) > 0 && tails.unwrap_or(&0) + tail(size) > most_tails;
+        // The driver cannot count gpumem's blocks against a limit, so one of the two must serve them all.
+        let may_grow = match pool.limit {
+            Some(_) if self.duty < Duty::Required => return None,
+            Some(limit) if pool.used + size > limit => return Some(Served::OverLimit),
+            Some(limit) => pool.held + size <= limit,
+            None if is_wasteful => return None,
+            None => true,
+        };
+        drop(state);
+        let taken = self.reuse(Reach::Ordered);
+        taken
+            .or_else(|| self.serve_slowly(may_grow))
+            .map(|it| Served::At(it.base))
+    }
+
+    #[cold]
+    fn serve_slowly(&self, may_grow: bool) -> Option<Taken> {
+        let (size, device) = (bytes_taken(self.request.size), self.request.key.device);
+        progress::poll();
+        if let taken @ Some(_) = self.reuse(Reach::Ordered) {
+            return taken;
+        }
+        let (totals, cap) = (CACHE.table().totals(device), self.budget.cap(None));
+        let total = devices::get(device).ok()?.total_memory;
+        let largest = if self.duty == Duty::WhileRoom {
+            total
+        } else {
+            total / LARGE_DIVISOR
+        };
+        if size > largest || !upkeep::WORKER.is_running() {
+            return None;
+        }
+        if self.duty < Duty::Required {
+            let is_easy = totals.pending_bytes <= self.budget.waste_limit
+                && totals.live + totals.pending_bytes + size <= cap
+                && self.budget.can_spare(size);
+            return is_easy.then(|| self.create().ok())??;
+        }
+        if (!may_grow || totals.pending_bytes + size > cap)
+            && let taken @ Some(_) = self.reuse(Reach::AnyStream)
+        {
+            return taken;
+        }
+        let create_or_reuse = || {
+            self.create()
+                .or_else(|error| self.reuse(Reach::AnyStream).map(Some).ok_or(error))
+        };
+        let outcome = match create_or_reuse() {
+            Err(error) if error.is_out_of_memory() => {
+                pressure::try_remedies(pressure::Request::of(size, device), create_or_reuse)
+            }
+            outcome => outcome,
+        };
+        outcome.unwrap_or_else(|_| self.reuse(Reach::AnySize))
+    }
+
+    /// Only where the driver's memory could not be sent is it worth waiting for another thread's free.
+    fn exclude_frees(&self) -> Option<frees::Excluded> {
+        match self.duty < Duty::Required {
+            true => frees::exclude(),
+            false => frees::exclude_within(settings().pool_timeout),
+        }
+    }
+
+    fn create(&self) -> Result<Option<Taken>> {
+        let Some(_unblocked) = self.exclude_frees() else {
+            return Ok(None);
+        };
+        let (_relaxed, _entered) = (RelaxedCapture::enter()?, self.context.enter()?);
+        // A peer's first kernel may follow at once.
+        peers::link()?;
+        let mut failure: Option<Error> = None;
+        let create = |size| {
+            let created = output(|base| api::cuMemAlloc_v2(base, size));
+            let base = created.map_err(|error| failure = Some(error)).ok()?;
+            Some((base, state().blocks.insert(self.new_block(size)) as u64))
+        };
+        let Some(taken) = self.request.create(&CACHE, Keep::Reused, create) else {
+            return failure.map_or(Ok(None), Err);
+        };
+        sizes::note_new_block(self.request.size);
+        self.note_owner(&mut state(), taken);
+        Ok(Some(taken))
+    }
+
+    fn new_block(&self, size: usize) -> PoolBlock {
+        PoolBlock {
+            slot: 0,
+            size: bytes_taken(size),
+            requested: 0,
+            device: self.request.key.device,
+            context: self.context,
+            pool: self.pool,
+            stage: Stage::Unused,
+            after: After::Nothing,
+            event: None,
+            is_sent: false,
+            has_been_freed: false,
+        }
+    }
+
+    fn note_owner(&self, state: &mut State, taken: Taken) -> After {
+        let key = CACHE.table().block(taken.slot).handle as usize;
+        state.blocks[key].slot = taken.slot;
+        state.hand_out(key, self.pool, self.request.size);
+        state.blocks[key].after
+    }
+
+    fn reuse(&self, reach: Reach) -> Option<Taken> {
+        if reach != Reach::Ordered && self.handle.allows_waits() != Ok(true) {
+            return None;
+        }
+        // Only a block of another stream's needs a call to the driver.
+        let unblocked = frees::exclude();
+        let mut state = state();
+        let own = || self.take_pending(&state, self.stream_id, u64::MAX, reach);
+        let others = || match reach {
+            _ if unblocked.is_none() => None,
+            Reach::Ordered => {
+                let mut awaited = state.order.awaited_by(self.stream_id).iter();
+                awaited.find_map(|&(stream, last)| self.take_pending(&state, stream, last, reach))
+            }
+            _ => (state.order.oldest())
+                .find_map(|it| self.take_pending(&state, it.stream, u64::MAX, reach)),
+        };
+        let clean = || (self.request.take(&CACHE)).or_else(|| self.request.take_closest(&CACHE));
+        let taken = own().or_else(clean).or_else(others)?;
+        let after = self.note_owner(&mut state, taken);
+        drop(state);
+        if let After::Event(stream, event) = after
+            && stream != self.stream_id
+            && event.make_wait(self.stream).is_err()
+        {
+            blocks::put_back(taken);
+            return None;
+        }
+        self.request.hand_out(&CACHE, taken, Operation::AllocateHit)
+    }
+
+    /// Takes a block that `stream` freed no later than its free number `last`.
+    fn take_pending(
+        &self,
+        state: &State,
+        stream: StreamId,
+        last: u64,
+        reach: Reach,
+    ) -> Option<Taken> {
+        let (least, size) = (self.request.fit.least, self.request.size);
+        let is_usable = |free: &Free| {
+            free.number <= last
+                && state.blocks[free.key].context == self.context
+                && (reach == Reach::AnySize || free.size / 2 <= bytes_taken(least))
+        };
+        let waste_limit = match reach {
+            Reach::AnySize => usize::MAX,
+            _ => self.budget.waste_limit,
+        };
+        let take =
+            |free: Free| CACHE.take_pending(state.blocks[free.key].slot, least, size, waste_limit);
+        let fitting = state.order.fitting(stream, least).take(SEARCH_DEPTH);
+        fitting.filter(is_usable).find_map(take)
     }
 }

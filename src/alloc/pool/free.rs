@@ -1,127 +1,108 @@
 //! Serves the free of a block. It goes on doing so whatever becomes of the interception's trust.
 
-use std::ops::Range;
-
-use super::lane::Facts;
-use super::state::{Claimed, state};
-use super::{chunks, progress};
+use super::blocks::{CACHE, OWNER};
+use super::reset;
+use super::state::{After, State, state};
 use crate::base::error::{Result, retry_once};
-use crate::base::trace;
+use crate::driver::stream::LastingEvent;
 use crate::driver::{Context, StreamRef, sys};
-use crate::ipc::export;
-use crate::lifecycle::{free_hooks, sync_memops};
-use crate::order::captures;
-use crate::registry;
-use crate::registry::events::{Operation, Source, Timer};
+use crate::lifecycle::free::{self, How};
+use crate::order::{captures, fence, frees};
+use crate::registry::{self, Claimed, Kind};
 
-/// Gives `None` for an address that is not the pool's, and otherwise the driver's code.
-/// `refusal` makes the program's call with an address that the driver cannot free. That has the
-/// error, and the effect on a capture, that the call earns.
+/// Gives `None` for an address that is not the pool's, and otherwise the driver's code. `forward`
+/// makes the program's call with another address.
 #[inline]
-pub fn free(address: usize, stream: Option<StreamRef>, refusal: impl Fn() -> i32) -> Option<i32> {
-    let state = state();
-    if state.block_size(address).is_none() {
-        let is_inside = state.holds_address(address);
-        drop(state);
-        return is_inside.then(refusal);
+pub fn free(
+    address: usize,
+    stream: Option<StreamRef>,
+    forward: impl Fn(usize) -> i32,
+) -> Option<i32> {
+    let is_block = registry::find(address).is_some_and(|entry| entry.kind == Kind::Malloc)
+        && registry::buffer_at(address).is_some_and(|it| OWNER.slot_of(it.ownership).is_some());
+    if !is_block && !reset::is_carried(address) {
+        return None;
     }
-    drop(state);
-    let objection = captures::forbids_unsafe_calls().then(&refusal);
+    // An address that the driver cannot free has the error, and the effect on a capture, that the call earns.
+    let refusal = || forward(address | 1);
+    let objection = captures::forbids_unsafe_calls().then(refusal);
     if objection.is_some_and(|code| code != sys::CUDA_ERROR_INVALID_VALUE) {
         return objection;
     }
-    let is_freed = match stream {
-        Some(stream) => free_in_order(address, stream),
-        None => free_now(address),
-    };
-    Some(match is_freed {
-        Ok(true) => sys::CUDA_SUCCESS,
-        Ok(false) => refusal(),
-        Err(error) => error.driver_code().unwrap_or(sys::CUDA_ERROR_UNKNOWN),
-    })
-}
-
-#[inline]
-fn free_in_order(address: usize, stream: StreamRef) -> Result<bool> {
-    if stream.touches_capture()? {
-        return Ok(false);
+    match is_allowed(stream) {
+        Ok(true) => {}
+        Ok(false) => return Some(refusal()),
+        Err(error) => return Some(error.driver_code().unwrap_or(sys::CUDA_ERROR_UNKNOWN)),
     }
-    let facts = progress::facts_of(stream, stream.id()?)?;
-    facts.order_free(stream)?;
-    Ok(end(address, Some((stream, facts))))
+    if !is_block {
+        return Some(if reset::free_carried(address, stream) {
+            sys::CUDA_SUCCESS
+        } else {
+            refusal()
+        });
+    }
+    let Claimed::Won(claim) = registry::claim_recorded(address, 0) else {
+        return Some(refusal());
+    };
+    // As the driver's, a plain free waits for nothing: the program has finished with the block.
+    let slot = OWNER.slot_of(claim.buffer.ownership);
+    let how = match (slot, stream) {
+        (Some(slot), Some(stream)) if !order_after(slot, stream) => How::InStreamOrder,
+        _ => How::Free,
+    };
+    let release = || match forward(address) {
+        sys::CUDA_SUCCESS => Ok(()),
+        code => Err(code),
+    };
+    Some(
+        free::run([claim], how, release)
+            .err()
+            .unwrap_or(sys::CUDA_SUCCESS),
+    )
 }
 
-/// As the driver's, it waits for nothing: the program has finished with the block.
-fn free_now(address: usize) -> Result<bool> {
-    // These fail inside a stream's host function and after a kernel's fault.
-    if retry_once(Context::current)?.is_some_and(Context::is_alive) {
+/// These questions fail inside a stream's host function and after a kernel's fault, as the free must.
+fn is_allowed(stream: Option<StreamRef>) -> Result<bool> {
+    let current = retry_once(Context::current)?;
+    if let Some(stream) = stream {
+        return Ok(!stream.touches_capture()?);
+    }
+    if current.is_some_and(Context::is_alive) {
         StreamRef(sys::CU_STREAM_LEGACY).touches_capture()?;
     }
-    let is_freed = end(address, None);
-    chunks::apply_thresholds();
-    Ok(is_freed)
+    Ok(true)
 }
 
-#[inline]
-fn end(address: usize, order: Option<(StreamRef, Facts)>) -> bool {
-    let mut held = state();
-    let Some(claimed) = held.claim(address) else {
-        return false;
-    };
-    sync_memops::end(&claimed.range);
-    if free_hooks::any() || trace::is_on() {
-        drop(held);
-        announce(&claimed);
-        held = state();
-        // A hook may have reset the device.
-        if !held.is_claimed(&claimed) {
-            return true;
-        }
-    }
-    match order {
-        Some((stream, facts)) => {
-            let mark = held.give_to_lane(claimed.piece, facts, claimed.pool_used);
-            drop(held);
-            mark.inspect(|&epoch| progress::mark(stream, facts, epoch, true));
-        }
-        None => {
-            held.give_unordered(claimed.piece);
-            drop(held);
-        }
-    }
-    if claimed.needs_worker {
-        chunks::wake();
+/// Makes the block in `slot` wait for the stream's work, and says whether there was a way to.
+fn order_after(slot: usize, stream: StreamRef) -> bool {
+    let key = CACHE.table().block(slot).handle as usize;
+    let excluded = frees::exclude();
+    if excluded.is_none() && fence::is_possible() || record(key, stream).is_none() {
+        state().blocks[key].after = After::Fence(fence::now());
+        return fence::is_possible();
     }
     true
 }
 
-#[inline(never)]
-fn announce(claimed: &Claimed) {
-    let (range, device) = (&claimed.range, claimed.device);
-    free_hooks::fire(range.start..range.start + claimed.requested, false);
-    // From now on any thread may release the chunk, and no hook may run there.
-    if let Some(chunk) = claimed.vacated.clone().filter(export::is_exported) {
-        free_hooks::fire_for_handles(chunk);
+/// An event can be recorded only on the streams of its own context.
+fn record(key: usize, stream: StreamRef) -> Option<()> {
+    let (context, id) = (stream.context().ok()?, stream.id().ok()?);
+    let mut held = state();
+    if held.blocks[key].context != context {
+        return None;
     }
-    Timer::UNTIMED.record(
-        Operation::Free,
-        Source::Pool,
-        device,
-        range,
-        claimed.requested,
-    );
-}
-
-/// The size of the live block that starts at `address`.
-pub fn block_size(address: usize) -> Option<usize> {
-    state().block_size(address)
-}
-
-/// The addresses of the live block that holds `address`.
-pub fn block_around(address: usize) -> Option<Range<usize>> {
-    let chunk = registry::find(address).filter(|it| chunks::is_chunk(it.range.start))?;
-    let state = state();
-    let mut chunks = state.chunks.iter().map(|(_, one)| one);
-    let first = chunks.find(|one| one.memory.range == chunk.range)?.first;
-    state.pieces.taken_around(first, address)
+    let idle = |state: &mut State| state.idle_events.get_mut(&context)?.pop();
+    let event = match held.blocks[key].event.or_else(|| idle(&mut held)) {
+        Some(event) => event,
+        None => {
+            drop(held);
+            let event = LastingEvent::new(context).ok()?;
+            held = state();
+            event
+        }
+    };
+    let block = &mut held.blocks[key];
+    (block.event, block.after) = (Some(event), After::Event(id, event));
+    drop(held);
+    event.record(stream).ok()
 }

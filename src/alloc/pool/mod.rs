@@ -1,27 +1,28 @@
-//! Stream-ordered allocations, served from `cuMemAlloc` chunks so that every MPI can send them.
+//! Stream-ordered allocations that an MPI can send.
 //!
-//! A freed piece stays with its stream's lane, which may reuse it at once. It becomes clean, for any
-//! stream, when the program waits for that stream, or an event or the fence shows its progress.
+//! The driver's pools give memory that has no IPC handle. So gpumem serves such a request with a
+//! `cuMemAlloc` block from the one cache. Each block is a buffer of its own, and is never split or
+//! joined; the driver packs those of up to 1 MiB into shared pages.
+//!
+//! A free records an event, and the block is *pending* until that event completes. Its own stream
+//! may reuse it at once. Another stream is always made to wait for the event, so no reuse rests on
+//! gpumem's idea of the program's order (`order.rs`).
+//!
+//! The driver's pool is better at everything else, and takes each hard case: too much pending or
+//! wasted memory, a full device, a call that would wait, and sizes that are never sent (`sizes.rs`).
+//! [`Duty`] says how far gpumem goes before it steps back.
 
 mod allocate;
-mod carried;
-mod chunks;
+mod blocks;
 mod free;
-mod lane;
+mod order;
 pub mod peers;
-mod pieces;
 pub mod pools;
-mod progress;
+pub mod progress;
 pub mod reset;
-mod shortage;
-mod sizes;
-mod slack;
-mod spares;
+pub mod sizes;
 mod state;
-mod turnover;
 
-pub use allocate::{Served, allocate};
-pub use chunks::is_chunk;
-pub use free::{block_around, block_size, free};
-pub use progress::stream_ends;
-pub use state::is_in_use;
+pub use allocate::{Duty, Served, allocate};
+pub use blocks::{block_at, is_in_use};
+pub use free::free;

@@ -1,7 +1,8 @@
-//! A pool's peer access. Chunks have none of their own, so the peers' contexts are given access to
+//! A pool's peer access. Blocks have none of their own, so the peers' contexts are given access to
 //! the owner's, and the program's own calls about that access are answered as if they had not been.
 
-use super::state::{is_in_use, state};
+use super::blocks::is_in_use;
+use super::state::state;
 use crate::base::error::{Error, Result};
 use crate::base::sync::{Mutex, Rank};
 use crate::driver::stream::RelaxedCapture;
@@ -24,7 +25,7 @@ pub fn link() -> Result<()> {
     }
     let pairs: Vec<(Device, Device)> = {
         let state = state();
-        let pools = state.pools.iter().map(|(_, pool)| pool);
+        let pools = state.pools.values();
         let pairs = pools.flat_map(|pool| pool.peers.iter().map(|&peer| (peer, pool.device)));
         pairs.collect()
     };

@@ -1,25 +1,18 @@
 //! Which of the driver's pools gpumem serves, and their settings and counters.
 
-use super::state::{Counter, PoolId, ServedPool, is_in_use, state};
-use super::turnover::Turnover;
-use super::{chunks, peers, progress};
+use super::blocks::{CACHE, is_in_use};
+use super::state::{PoolId, ServedPool, state};
+use super::{peers, progress};
 use crate::base::config::{Mode, settings};
 use crate::base::error::{Result, retry_once};
-use crate::base::program;
-use crate::driver::{Context, Device, Pool, StreamRef, devices, sys};
-use crate::order::fence;
+use crate::driver::{Device, Pool, devices, sys};
 
 /// The driver rounds a pool's `maxSize` up to this.
 const LIMIT_STEP: usize = 32 << 20;
-
-#[inline]
-pub fn is_on() -> bool {
-    match settings().pool {
-        Mode::Off => false,
-        Mode::On => true,
-        Mode::Auto => program::is_preloaded_or_relinked() && program::has_mpi(),
-    }
-}
+const HIGH_MARKS: [i32; 2] = [
+    sys::CU_MEMPOOL_ATTR_USED_MEM_HIGH,
+    sys::CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH,
+];
 
 /// Follows the program's new pool even before an MPI is loaded, since one may come.
 pub fn created(handle: Pool, properties: &sys::CUmemPoolProps) {
@@ -30,39 +23,85 @@ pub fn created(handle: Pool, properties: &sys::CUmemPoolProps) {
         && others.iter().all(|&word| word == 0);
     if is_plain && settings().pool != Mode::Off {
         let limit = (most as usize).checked_next_multiple_of(LIMIT_STEP);
-        let limit = limit.filter(|&limit| limit > 0).unwrap_or(usize::MAX);
-        state().add_pool(handle, Device(properties.location.id), limit);
+        destroyed(id_of(handle));
+        add(
+            handle,
+            Device(properties.location.id),
+            limit.filter(|&it| it > 0),
+        );
     }
 }
 
-/// Says whether `handle` is the device's default pool, which is served from now on.
-#[cold]
-pub fn add_if_default(handle: Pool, device: Device) -> bool {
-    if Pool::default_of(device) != Ok(handle) {
-        return false;
-    }
+fn add(handle: Pool, device: Device, limit: Option<usize>) {
     let mut state = state();
-    if state.pool(handle).is_none() {
-        state.add_pool(handle, device, usize::MAX);
+    if !state.ids.contains_key(&handle) {
+        state.last_id += 1;
+        let id = state.last_id;
+        let pool = ServedPool {
+            device,
+            limit,
+            ..ServedPool::default()
+        };
+        state.ids.insert(handle, id);
+        state.pools.insert(id, pool);
     }
-    drop(state);
-    let read = read_threshold(handle).and_then(|()| read_access(handle));
-    read.inspect_err(|_| id_of(handle).into_iter().for_each(destroyed))
-        .is_ok()
 }
 
 pub fn id_of(handle: Pool) -> Option<PoolId> {
-    state().by_handle.get(&handle).copied()
+    state().ids.get(&handle).copied()
 }
 
-pub fn destroyed(id: PoolId) {
-    state().destroy_pool(id);
-    if is_in_use() {
-        progress::poll();
-        let ended = state().remove_idle(|state, chunk| state.pools[chunk.pool].is_destroyed);
-        chunks::release(ended);
-        chunks::wake();
+/// Gives the pool's id if gpumem serves it for streams of `device`.
+#[inline]
+pub(super) fn id_for(handle: Pool, device: Device) -> Option<PoolId> {
+    let state = state();
+    if let Some(&id) = state.ids.get(&handle) {
+        return (state.pools[&id].device == device).then_some(id);
     }
+    drop(state);
+    if Pool::default_of(device) != Ok(handle) {
+        return None;
+    }
+    add(handle, device, None);
+    if read_threshold(handle)
+        .and_then(|()| read_access(handle))
+        .is_err()
+    {
+        destroyed(id_of(handle));
+    }
+    id_of(handle)
+}
+
+/// The pool's live blocks stay, and go back to the driver when they are freed.
+pub fn destroyed(id: Option<PoolId>) {
+    let mut state = state();
+    let Some(pool) = id.and_then(|id| state.pools.remove(&id)) else {
+        return;
+    };
+    state.ids.retain(|_, other| Some(*other) != id);
+    drop(state);
+    if pool.held + pool.spare > 0 {
+        release_spares(pool.device, 0);
+    }
+}
+
+fn release_spares(device: Device, keep: usize) {
+    progress::poll();
+    let pending = CACHE.table().totals(device).pending_bytes;
+    CACHE.shrink_to(device, pending + keep);
+}
+
+/// The program wants the memory back, so no more than `keep` bytes stay reserved, and none cached.
+pub fn trim(handle: Pool, keep: usize) {
+    progress::poll();
+    let spare = |pool: &mut ServedPool| {
+        (
+            pool.device,
+            keep.min(pool.reserved()).saturating_sub(pool.held),
+        )
+    };
+    let found = state().pool(handle).map(spare);
+    found.inspect(|&(device, spare)| release_spares(device, spare));
 }
 
 fn read_threshold(handle: Pool) -> Result<()> {
@@ -92,14 +131,16 @@ pub fn read_access(handle: Pool) -> Result<()> {
 
 /// Call this when the driver has accepted the program's value.
 pub fn attribute_set(handle: Pool, attribute: i32) {
+    progress::poll();
     let mut state = state();
     let Some(pool) = state.pool(handle) else {
         return;
     };
-    let restart = |counter: &mut Counter| counter.high = counter.now;
     match attribute {
-        sys::CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH => restart(&mut pool.reserved),
-        sys::CU_MEMPOOL_ATTR_USED_MEM_HIGH => restart(&mut pool.used),
+        sys::CU_MEMPOOL_ATTR_USED_MEM_HIGH => (pool.most[0], pool.joint_most[0]) = (pool.used, 0),
+        sys::CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH => {
+            (pool.most[1], pool.joint_most[1]) = (pool.reserved(), 0)
+        }
         sys::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD => {
             drop(state);
             let _ = read_threshold(handle);
@@ -108,74 +149,35 @@ pub fn attribute_set(handle: Pool, attribute: i32) {
     }
 }
 
-/// gpumem's part of a usage counter. The driver has the rest.
-pub fn counter(handle: Pool, attribute: i32) -> Option<usize> {
+/// Call this when blocks have gone back. Otherwise gpumem's peak from before it stepped back would be
+/// added to the driver's from after. Another thread could destroy any pool but the default one.
+pub(super) fn note_peaks(device: Device) -> Option<()> {
+    let handle = Pool::default_of(device).ok()?;
+    let [used, reserved] = HIGH_MARKS.map(|name| handle.attribute(name).ok());
+    let (drivers, mut state) = ([used? as usize, reserved? as usize], state());
+    let pool = state.pool(handle)?;
+    pool.joint_most = [0, 1].map(|it| pool.joint_most[it].max(pool.most[it] + drivers[it]));
+    pool.most = [pool.used, pool.reserved()];
+    Some(())
+}
+
+/// Gives a usage counter with gpumem's blocks in it. `drivers` reads the driver's own value.
+pub fn counter(handle: Pool, attribute: i32, drivers: impl FnOnce() -> usize) -> Option<usize> {
+    if attribute == sys::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT {
+        progress::poll();
+    }
     let mut state = is_in_use().then(state)?;
     let pool = state.pool(handle)?;
-    match attribute {
-        sys::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT => Some(pool.reserved.now),
-        sys::CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH => Some(pool.reserved.high),
-        sys::CU_MEMPOOL_ATTR_USED_MEM_CURRENT => Some(pool.used.now),
-        sys::CU_MEMPOOL_ATTR_USED_MEM_HIGH => Some(pool.used.high),
-        _ => None,
-    }
-}
-
-/// The program wants the memory back, so none of it stays as a spare.
-pub fn trim(handle: Pool, keep: usize) {
-    let lower = |pool: &mut ServedPool| {
-        pool.most_reserved = pool.most_reserved.min(keep);
-        pool.turnover = Turnover::default();
-        pool.device
+    let (ours, earlier) = match attribute {
+        sys::CU_MEMPOOL_ATTR_USED_MEM_CURRENT => (pool.used, 0),
+        sys::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT => (pool.reserved(), 0),
+        sys::CU_MEMPOOL_ATTR_USED_MEM_HIGH => (pool.most[0], pool.joint_most[0]),
+        sys::CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH => {
+            (pool.most[1].max(pool.reserved()), pool.joint_most[1])
+        }
+        _ => return None,
     };
-    let Some(device) = state().pool(handle).map(lower) else {
-        return;
-    };
-    progress::poll();
-    let trimmed = state().remove_idle(|state, chunk| {
-        let left = state.pools[chunk.pool].reserved.now - chunk.memory.range.len();
-        state.by_handle.get(&handle) == Some(&chunk.pool) && left >= keep
-    });
-    chunks::release(trimmed);
-    chunks::shrink_spares(device, 0);
-}
-
-/// What one of the program's calls waits for.
-#[derive(Clone, Copy)]
-pub enum Wait {
-    Stream(StreamRef),
-    /// `None` is the current one.
-    Context(Option<Context>),
-    Event,
-}
-
-/// Follows the program's `wait`, after which the driver too applies its release thresholds.
-#[inline(always)]
-pub fn synchronize<E>(what: Wait, wait: impl FnOnce() -> Result<(), E>) -> Result<(), E> {
-    match is_in_use() {
-        true => follow_wait(what, wait),
-        false => wait(),
-    }
-}
-
-#[inline(never)]
-fn follow_wait<E>(what: Wait, wait: impl FnOnce() -> Result<(), E>) -> Result<(), E> {
-    // Inside a stream's host function the driver allows a wait, and neither of these questions.
-    let (lane, context) = match what {
-        Wait::Stream(stream) => (stream.id().ok(), None),
-        Wait::Context(named) => (None, named.or_else(|| Context::current().ok()?)),
-        Wait::Event => (None, None),
-    };
-    let began = fence::tick();
-    wait()?;
-    match (lane, context, what) {
-        (Some(lane), ..) => state().pass(lane, began),
-        (_, Some(context), _) => state().pass_where(|facts| facts.context == context, began),
-        (.., Wait::Event) => {}
-        _ => return Ok(()),
-    }
-    chunks::apply_thresholds();
-    Ok(())
+    Some(earlier.max(ours + drivers()))
 }
 
 pub struct Usage {
@@ -187,13 +189,20 @@ pub struct Usage {
 }
 
 pub fn usage() -> Usage {
+    progress::poll();
     let state = state();
-    let pools = || state.pools.iter().map(|(_, pool)| pool);
+    let blocks = CACHE.table().usage();
+    let within_thresholds = state
+        .pools
+        .values()
+        .map(|it| it.reserved() - it.held)
+        .sum::<usize>() as u64;
     Usage {
-        live_bytes: pools().map(|pool| pool.used.now as u64).sum(),
-        reserved_bytes: pools().map(|pool| pool.reserved.now as u64).sum(),
-        cached_bytes: state.spares.total_bytes() as u64,
-        hits: state.counts.hits,
-        misses: state.counts.misses,
+        live_bytes: blocks.live_bytes - blocks.rounding_waste_bytes,
+        reserved_bytes: blocks.live_bytes + blocks.pending_bytes + within_thresholds,
+        cached_bytes: (blocks.cached_bytes - blocks.pending_bytes)
+            .saturating_sub(within_thresholds),
+        hits: blocks.hits,
+        misses: blocks.misses,
     }
 }

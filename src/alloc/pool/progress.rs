@@ -1,168 +1,152 @@
-//! Learns, without waiting, how far the streams have got, so that others can use what they freed.
+//! Follows the streams' progress: ends the waiting of freed blocks, and notes the program's events.
 
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
-use super::lane::{Facts, Lane, Mark};
-use super::pieces::{LaneId, Pending};
-use super::state::state;
-use crate::base::error::Result;
-use crate::base::sync::{Mutex, Rank};
+use super::blocks::{CACHE, is_in_use};
+use super::order::{Free, StreamId};
+use super::pools;
+use super::state::{After, Stage, is_any_leaving, state};
+use crate::alloc::cache::Fate;
+use crate::base::config::settings;
 use crate::driver::stream::RelaxedCapture;
-use crate::driver::{Device, StreamRef};
-use crate::order::captures;
+use crate::driver::{Context, Device, StreamRef};
+use crate::ipc::export;
+use crate::lifecycle::{budget, pressure};
 use crate::order::contexts::{self, KeepAlive};
-use crate::order::fence::{self, Epoch};
-use crate::patch::{self, Trust};
+use crate::order::{captures, fence, frees};
 
-/// Lanes that hold nothing are forgotten once there are this many more than twice those that do.
-const SPARE_LANES: usize = 64;
+const PAUSE: Duration = Duration::from_millis(1);
 
-/// It is held while the program's streams are asked, so that none is destroyed meanwhile.
-static ASKING: Mutex<()> = Mutex::new(Rank::PoolStreams, ());
-
-#[inline]
-pub fn facts_of(stream: StreamRef, id: LaneId) -> Result<Facts> {
-    let known = state().lanes.get(&id).map(|lane| lane.facts);
-    known.map_or_else(|| add_lane(stream, id), Ok)
+/// Call this after the program has waited for the GPU, when the driver too gives memory back.
+#[inline(always)]
+pub fn release_finished() {
+    if is_any_leaving() {
+        poll();
+    }
 }
 
-#[cold]
-fn add_lane(stream: StreamRef, id: LaneId) -> Result<Facts> {
-    let facts = Facts::of(stream, id)?;
-    forget_unused_lanes();
-    Ok(state().lane(facts).facts)
-}
-
-/// Nothing tells of the end of a thread's own stream.
-fn forget_unused_lanes() {
-    let is_time = {
-        let state = state();
-        state.lanes.len() >= state.most_lanes
-    };
-    if !is_time {
+/// Makes each pending block whose work has ended spare, or gives it back. It never waits.
+pub(super) fn poll() {
+    let oldest: Vec<Free> = state().order.oldest().collect();
+    // The driver answers nothing inside a stream's host function.
+    if oldest.is_empty() || Context::current().is_err() {
         return;
     }
-    poll();
-    if let Some(_alive) = contexts::keep_alive() {
-        let mut state = state();
-        let unused = state.lanes.extract_if(|_, lane| lane.last_free.is_none());
-        let unused: Vec<(LaneId, Lane)> = unused.collect();
-        state.most_lanes = 2 * state.lanes.len() + SPARE_LANES;
-        drop(state);
-        drop(unused);
-    }
-}
-
-/// Without the mark, the fence and the program's own waits still show the stream's progress.
-#[cold]
-pub fn mark(stream: StreamRef, facts: Facts, epoch: Epoch, is_at_free: bool) {
-    if let Ok(event) = facts.record_new(stream) {
-        let mark = Mark {
-            event: Arc::new(event),
-            epoch,
-            is_at_free,
-        };
-        let replaced = state().lane(facts).add_mark(mark);
-        drop(replaced);
-    }
-}
-
-/// Call this before the program destroys `stream`, whose work goes on.
-pub fn stream_ends(stream: StreamRef) {
-    // The handle goes even if the driver will not tell its id.
-    let forget = |lane: &mut Lane| lane.can_be_asked &= lane.facts.stream != stream;
-    let asking = ASKING.lock();
-    state().lanes.values_mut().for_each(forget);
-    drop(asking);
-    let Ok(id) = stream.id() else {
+    let Some(_unblocked) = frees::exclude() else {
         return;
     };
-    let begin =
-        |lane: &mut Lane| Some((lane.facts, lane.last_free.and_then(|_| lane.begin_mark())?));
-    let begun = state().lanes.get_mut(&id).and_then(begin);
-    if let Some((facts, epoch)) = begun
-        && stream.touches_capture() == Ok(false)
-    {
-        mark(stream, facts, epoch, false);
-    }
-}
-
-/// Has the other streams that hold memory record a mark at their next free.
-pub fn ask_for_marks(asker: LaneId) {
-    for lane in state().lanes.values_mut() {
-        lane.is_wanted |= lane.last_free.is_some() && lane.facts.id != asker;
-    }
-}
-
-/// Asks the marks; then the fence, which needs the whole device to have got there; then each stream.
-pub fn poll() {
-    if state().busy_lanes().next().is_none() {
-        return;
-    }
     let (Some(alive), Ok(_relaxed)) = (contexts::keep_alive(), RelaxedCapture::enter()) else {
         return;
     };
-    let unreached = |lane: &Lane| {
-        let marks = lane.marks.iter().filter(|mark| mark.epoch > lane.passed);
-        (lane.facts.id, marks.cloned().collect())
+    let mut unsettled = Vec::new();
+    for first in oldest {
+        let mut next = Some(first);
+        while let Some(free) = next.filter(|&it| it.stream == first.stream && has_ended(&alive, it))
+        {
+            unsettled.extend(end_waiting(free));
+            next = state().order.oldest_from(first.stream);
+        }
+    }
+    drop(alive);
+    unsettled.sort_unstable();
+    unsettled.dedup();
+    for device in unsettled {
+        CACHE.settle(device, settings().cache_keep);
+        pools::note_peaks(device);
+    }
+}
+
+fn has_ended(alive: &KeepAlive, free: Free) -> bool {
+    let after = state().blocks.get(free.key).map(|block| block.after);
+    match after {
+        Some(After::Nothing) | None => true,
+        Some(After::Event(_, event)) => event.is_complete() == Ok(true),
+        Some(After::Fence(epoch)) => {
+            fence::advance(alive, |_| true, epoch).is_ok_and(|it| epoch < it)
+        }
+    }
+}
+
+/// Gives the block's device if the cache now has more there than it should.
+fn end_waiting(free: Free) -> Option<Device> {
+    let mut state = state();
+    let block = state.blocks.get_mut(free.key)?;
+    // Another thread may have reused the block while its event was being asked.
+    let fate = match block.stage {
+        Stage::Pending(current, fate) if current == free => fate,
+        _ => return None,
     };
-    let marked: Vec<(LaneId, Vec<Mark>)> = state().busy_lanes().map(unreached).collect();
-    for (id, marks) in marked {
-        let is_reached = |mark: &&Mark| mark.event.is_complete() == Ok(true);
-        if let Some(mark) = marks.iter().rev().find(is_reached) {
-            state().pass(id, mark.epoch);
-        }
-    }
-
-    let mut busy: Vec<Device> = state().busy_lanes().map(|it| it.facts.device).collect();
-    busy.sort_unstable();
-    busy.dedup();
-    for device in busy {
-        let passed = fence::advance(&alive, |known| known.device == device, fence::now());
-        if let Ok(passed) = passed {
-            let mut state = state();
-            state.pass_where(|facts| facts.device == device, passed);
-            let (now, lanes) = (fence::now(), state.lanes.values_mut());
-            let asked = lanes.filter(|lane| lane.facts.device == device);
-            asked.for_each(|lane| lane.sealed = now);
-        }
-    }
-    pass_idle_streams(&alive);
+    block.after = After::Nothing;
+    let device = block.device;
+    let stays = CACHE.end_pending(block.slot, fate);
+    state.set_stage(free.key, if stays { Stage::Spare } else { Stage::Unused });
+    (fate != Fate::Stays).then_some(device)
 }
 
-fn pass_idle_streams(_: &KeepAlive) {
-    // Without that trust a stream may have been destroyed unseen.
-    if state().busy_lanes().next().is_none() || !patch::verify(Trust::FENCE) {
-        return;
-    }
-    let (_asking, epoch) = (ASKING.lock(), fence::tick());
-    let facts = |lane: &Lane| lane.can_be_asked.then_some(lane.facts);
-    let busy: Vec<Facts> = state().busy_lanes().filter_map(facts).collect();
-    for facts in busy {
-        let is_idle = || {
-            facts
-                .context
-                .enter()
-                .and_then(|_entered| facts.stream.is_idle())
-        };
-        if captures::while_none(is_idle) == Some(Ok(true)) {
-            state().pass(facts.id, epoch);
+/// Waits for freed blocks that the driver's pool would have had room in: those with unfinished work,
+/// and those that a peer still maps. `retry` repeats the allocation, and says whether that ended the need.
+pub(super) fn wait_for_room(device: Device, size: usize, retry: &mut dyn FnMut() -> bool) {
+    /// The number of the oldest free when a wait last timed out. No call waits for that work again.
+    static STALLED_AT: AtomicU64 = AtomicU64::new(u64::MAX);
+    let oldest = || {
+        state()
+            .order
+            .oldest()
+            .map(|free| free.number)
+            .min()
+            .unwrap_or(0)
+    };
+    let (began, timeout) = (Instant::now(), settings().pool_timeout);
+    loop {
+        let mapped: usize = export::held_by_peers(device).iter().map(|it| it.1).sum();
+        let coming = CACHE.table().totals(device).pending_bytes + mapped;
+        let free = budget::free_memory(device).unwrap_or(0) + pressure::cached_bytes(device);
+        if retry() || coming == 0 || size > free + coming || STALLED_AT.load(Relaxed) == oldest() {
+            return;
         }
+        // The work could itself be waiting for this thread.
+        if began.elapsed() >= timeout {
+            STALLED_AT.store(oldest(), Relaxed);
+            return log::warn!(
+                "{device} is out of memory: the work on stream-ordered memory that the program has \
+                 freed did not end within GPUMEM_POOL_TIMEOUT ({timeout:?})"
+            );
+        }
+        export::hurry_importers();
+        std::thread::sleep(PAUSE);
     }
 }
 
-/// Has `stream` wait for the marks of other lanes, and gives it what those freed before them.
-pub fn take_over(stream: StreamRef, facts: Facts, marks: Vec<(LaneId, Mark)>) -> Result<()> {
-    for (from, mark) in marks {
-        stream.wait_for(&mark.event)?;
-        let (mut state, epoch) = (state(), fence::now());
-        let lane = state.lane(facts);
-        (lane.last_free, lane.is_wanted) = (Some(epoch), true);
-        let to = Pending {
-            lane: facts.id,
-            epoch,
-        };
-        state.pieces.pass_on(from, mark.epoch, Some(to));
+/// Asking a capturing stream for its id would invalidate the capture.
+fn id_outside_capture(stream: StreamRef) -> Option<StreamId> {
+    let may_capture = captures::any_open() || captures::may_have_missed_one();
+    if may_capture && stream.touches_capture() != Ok(false) {
+        return None;
     }
-    Ok(())
+    stream.id().ok()
+}
+
+#[inline(always)]
+fn is_any_pending() -> bool {
+    is_in_use() && !state().order.is_empty()
+}
+
+/// The program has recorded `event` on `stream`.
+#[inline]
+pub fn note_record(event: usize, stream: StreamRef) {
+    if is_any_pending() {
+        let stream = id_outside_capture(stream);
+        state().order.note_record(event, stream);
+    }
+}
+
+/// The program has made `stream` wait for `event`.
+#[inline]
+pub fn note_wait(stream: StreamRef, event: usize) {
+    if is_any_pending()
+        && let Some(stream) = id_outside_capture(stream)
+    {
+        state().order.note_wait(stream, event);
+    }
 }

@@ -1,40 +1,86 @@
-//! How large a request's chunk is.
+//! Which sizes an MPI sends, so that the driver's pool can have the others.
+//!
+//! A buffer that is kept for a whole job must be sendable from its allocation, before any send. So
+//! each power of two starts with some credit. New blocks use it up, and an MPI's use restores it.
 
-use std::ops::RangeInclusive;
+use std::sync::atomic::{AtomicBool, AtomicI32, Ordering::Relaxed};
 
-use super::slack::GRANULE;
-use crate::driver::PAGE;
+use super::blocks;
+use super::state::state;
+use crate::driver::pointer;
+use crate::registry::{self, Kind};
 
-/// Requests share a chunk of about this part of what their pool reserves, up to a granule.
-const SHARED_CHUNK_DIVISOR: usize = 32;
-/// Such a granule takes one more request if its last page would waste this part of their sum.
-const TAIL_DIVISOR: usize = 16;
+/// A new block costs 1, so this many that stay live can be made before the first send.
+const FULL_CREDIT: i32 = 128;
+/// A new block costs this as well if it is freed without having been sent.
+const UNSENT_COST: i32 = 15;
 
-/// From the best size to the largest that the `room` for slack allows.
-/// A whole number of such requests fits, so that a program with few sizes wastes little.
-pub fn chunk_sizes(size: usize, reserved: usize, room: usize) -> RangeInclusive<usize> {
-    let whole_pages = |count: usize| (count * size).next_multiple_of(PAGE);
-    if size > GRANULE {
-        return whole_pages(1)..=whole_pages(1).saturating_add(room);
-    }
-    let part = (reserved / SHARED_CHUNK_DIVISOR).clamp(PAGE, GRANULE);
-    let count = ((1 << part.ilog2()) / size).max(1);
-    let is_wasteful = whole_pages(count) - count * size > count * size / TAIL_DIVISOR;
-    let best = whole_pages(count + usize::from(part == GRANULE && is_wasteful));
-    best..=best
+struct Class {
+    spent: AtomicI32,
+    is_sent: AtomicBool,
 }
 
-#[cfg(test)]
-mod tests {
-    use super::super::slack::ChunkSlack;
-    use super::*;
+static CLASSES: [Class; usize::BITS as usize] = [const {
+    Class {
+        spent: AtomicI32::new(0),
+        is_sent: AtomicBool::new(false),
+    }
+}; usize::BITS as usize];
 
-    #[test]
-    fn a_large_pools_new_chunk_has_a_small_tail_and_no_slack() {
-        for size in (512..80 << 20).step_by(61 * 512) {
-            let chunk = *chunk_sizes(size, 1 << 30, 0).end();
-            assert!(chunk % size <= chunk / 17, "{size}");
-            assert_eq!(ChunkSlack::default().more(size, chunk, true), 0, "{size}");
+#[inline(always)]
+fn class_of(size: usize) -> &'static Class {
+    &CLASSES[size.max(1).ilog2() as usize]
+}
+
+#[inline(always)]
+pub(super) fn has_credit(size: usize) -> bool {
+    class_of(size).spent.load(Relaxed) < FULL_CREDIT
+}
+
+/// Whether an MPI has used a block of about this size since the credit last ran out.
+pub(super) fn is_sent(size: usize) -> bool {
+    class_of(size).is_sent.load(Relaxed)
+}
+
+pub(super) fn note_new_block(size: usize) {
+    spend(size, 1);
+}
+
+pub(super) fn note_unsent_block(size: usize) {
+    spend(size, UNSENT_COST);
+}
+
+fn spend(size: usize, cost: i32) {
+    let class = class_of(size);
+    if has_credit(size) && class.spent.fetch_add(cost, Relaxed) + cost >= FULL_CREDIT {
+        class.is_sent.store(false, Relaxed);
+    }
+}
+
+fn note_sent(size: usize) {
+    class_of(size).spent.store(0, Relaxed);
+    class_of(size).is_sent.store(true, Relaxed);
+}
+
+/// Follows a pointer query, which every MPI makes before it uses a buffer. `is_from_mpi` is slow.
+pub fn note_query(address: usize, is_from_mpi: impl FnOnce() -> bool) {
+    let kind = registry::find(address).map(|entry| entry.kind);
+    if kind == Some(Kind::Malloc) {
+        let Some((key, range)) = blocks::key_at(address) else {
+            return;
+        };
+        let is_unsent = state().blocks.get(key).is_some_and(|it| !it.is_sent);
+        if is_unsent && is_from_mpi() {
+            note_sent(range.len());
+            if let Some(block) = state().blocks.get_mut(key) {
+                block.is_sent = true;
+            }
         }
+    } else if kind.is_none_or(|kind| kind == Kind::Pooled)
+        && let Ok(Some(found)) = pointer::attributes(address)
+        && found.pool.is_some()
+        && is_from_mpi()
+    {
+        note_sent(found.range.len());
     }
 }

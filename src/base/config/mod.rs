@@ -59,8 +59,6 @@ settings! {
     malloc_cache: bool = switch("GPUMEM_MALLOC_CACHE") or true;
     malloc_wait: bool = switch("GPUMEM_MALLOC_WAIT") or true;
     pool: Mode = mode("GPUMEM_POOL") or Mode::Auto;
-    /// For each device; with `None` it is a fixed part of that device.
-    pool_slack: Option<usize> = size("GPUMEM_POOL_SLACK");
     pool_timeout: Duration = duration("GPUMEM_POOL_TIMEOUT") or Duration::from_secs(30);
     trace: Option<PathBuf> = path("GPUMEM_TRACE");
 }

@@ -46,10 +46,10 @@ pub struct gpumem_stats_t {
     pub malloc_misses: u64,
     /// Stream-ordered memory that gpumem serves: what the program has asked for and not freed.
     pub pool_live_bytes: u64,
-    /// The chunks that the pools reserve, and the spare ones that the cache keeps.
+    /// The blocks that the pools reserve, and the spare ones that the cache keeps beyond those.
     pub pool_reserved_bytes: u64,
     pub pool_cached_bytes: u64,
-    /// Allocations from a chunk that was there, and those that made a new one.
+    /// Allocations from a block that was there, and those that made a new one.
     pub pool_hits: u64,
     pub pool_misses: u64,
     /// The cache of pinned host memory, as the first fields.

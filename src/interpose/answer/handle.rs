@@ -10,7 +10,7 @@ use crate::alloc::{malloc, pool};
 use crate::base::config::Kinds;
 use crate::base::error::{Error, Result};
 use crate::base::{config, program};
-use crate::caller::{Caller, Family, Handles};
+use crate::caller::{self, Caller, Family, Handles};
 use crate::driver::api::cuIpcGetMemHandle;
 use crate::driver::pointer::{self, Attributes, MemoryType};
 use crate::driver::sys::*;
@@ -42,9 +42,23 @@ pub fn get(call: &Call<cuIpcGetMemHandle>) -> i32 {
             unsafe { place.write(CUipcMemHandle { reserved }) };
             CUDA_SUCCESS
         }
-        Ok(None) => foreign::export(call),
+        Ok(None) => match foreign::export(call) {
+            CUDA_SUCCESS => CUDA_SUCCESS,
+            code => explain_refusal(address, code),
+        },
         Err(code) => code,
     }
+}
+
+/// MPICH reports only that a call has failed, which would not tell the user what to do.
+#[cold]
+fn explain_refusal(address: usize, code: i32) -> i32 {
+    static WARNING: Once = Once::new();
+    let is_pooled = || matches!(pointer::attributes(address), Ok(Some(it)) if it.pool.is_some());
+    if is_pooled() && caller::family() == Some(Family::Mpich) {
+        WARNING.call_once(|| log::warn!("MPICH cannot send {address:#x}: {}", export::POOL_ADVICE));
+    }
+    code
 }
 
 /// A handle stays right only if gpumem sees every call that could change its memory.
@@ -70,16 +84,19 @@ fn of_malloc(buffer: &Entry, address: usize) -> Result<Option<[u8; 64]>, i32> {
         return Ok(None);
     }
     let given = export::driver_handle_given(&buffer.range);
-    let is_chunk = pool::is_chunk(buffer.range.start);
+    let is_pooled = pool::block_at(address).is_some();
     let is_recycled = malloc::is_on(Kinds::DEVICE) || malloc::is_on(Kinds::PITCHED);
-    let suits_every_caller = |bytes| !is_chunk && !is_recycled && !IpcHandle::is_gpumems(&bytes);
+    let suits_every_caller = |bytes| !is_pooled && !is_recycled && !IpcHandle::is_gpumems(&bytes);
     if given.is_some_and(suits_every_caller) {
         return Ok(given);
     }
     let caller = identify_caller();
-    if is_chunk {
+    if is_pooled {
         // UCX tries a first open, and copies through the host if that fails. The others abort.
-        if caller.family != Family::Ucx && !can_receive(caller, buffer.location.device) {
+        // An unknown library could keep the handle beyond the block's free.
+        let can_open =
+            || caller.handles != Handles::None && can_receive(caller, buffer.location.device);
+        if caller.family != Family::Ucx && !can_open() {
             return Err(CUDA_ERROR_INVALID_VALUE);
         }
         sync_memops::note_handle(caller, address);

@@ -8,6 +8,7 @@ use crate::driver::api::*;
 use crate::driver::sys::*;
 use crate::interpose::call::{Arguments, Call};
 use crate::interpose::track;
+use crate::order::frees;
 use crate::patch::{self, Trust};
 use crate::registry::State;
 
@@ -44,10 +45,8 @@ pub fn free(call: &Call<cuMemFreeHost>) -> i32 {
             false => call.forward(),
         };
     };
-    let forward = || {
-        call.try_forward()
-            .map_err(|code| Error::Driver { call: "", code })
-    };
+    let forward =
+        || frees::admit(|| call.try_forward()).map_err(|code| Error::Driver { call: "", code });
     match pinned::free(claim, forward) {
         Ok(()) => CUDA_SUCCESS,
         Err(error) => error.driver_code().unwrap_or(CUDA_ERROR_UNKNOWN),

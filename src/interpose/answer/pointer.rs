@@ -2,8 +2,8 @@
 
 use std::ffi::c_void;
 
-use super::handle;
 use super::remembered::{self, Form, Question};
+use super::{handle, pool};
 use crate::base::config;
 use crate::driver::api::*;
 use crate::driver::devices;
@@ -78,6 +78,7 @@ fn answer(question: Question, forward: impl Fn(&[*mut c_void]) -> i32) -> i32 {
 
 #[inline(never)]
 fn ask_driver(question: Question, forward: &dyn Fn(&[*mut c_void]) -> i32) -> i32 {
+    pool::note_query(question.address);
     // SAFETY: the program gave each place for its attribute.
     if let Some(code) = unsafe { remembered::learn(question, forward) } {
         return code;
@@ -114,6 +115,11 @@ fn is_unknown_to_driver(question: Question, code: i32) -> bool {
 fn correct(question: Question) {
     let address = question.address;
     for (name, place) in answers(question) {
+        if name == CU_POINTER_ATTRIBUTE_RANGE_SIZE {
+            let size = place.cast::<usize>();
+            // SAFETY: the driver has just written the size there.
+            unsafe { size.write_unaligned(pool::own_size(address, size.read_unaligned())) };
+        }
         let value = match name {
             CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE
                 if handle::is_promised_to_ucx(address) =>

@@ -1,19 +1,43 @@
-//! Stream-ordered allocation from gpumem's own chunks, and the calls that must agree with it.
+//! Stream-ordered allocation from gpumem's own blocks, and the calls that must agree with it.
 //! What is not the pool's goes on to the handlers that follow the program.
 
-use crate::alloc::pool::pools::{self, Wait};
-use crate::alloc::pool::{self, Served, peers, reset};
+use std::sync::OnceLock;
+
+use crate::alloc::pool::{self, Duty, Served, peers, pools, progress, reset};
+use crate::base::config::{Mode, settings};
+use crate::base::program;
 use crate::caller::{self, Family};
 use crate::driver::api::*;
 use crate::driver::sys::*;
-use crate::driver::{Context, Pool, StreamRef};
+use crate::driver::{Pool, StreamRef};
 use crate::interpose::call::{Arguments, Call, code_of, result_of};
 use crate::interpose::track::{capture, context, foreign, free as tracked, memory};
 
+/// Gives `None` where the driver's pools serve everything.
+#[inline(always)]
+pub fn duty() -> Option<Duty> {
+    static CANNOT_SEND: OnceLock<bool> = OnceLock::new();
+    let mode = settings().pool;
+    if mode == Mode::Off || (mode == Mode::Auto && !program::is_preloaded_or_relinked()) {
+        return None;
+    }
+    let has_mpi = program::has_mpi();
+    // The loader's lock is taken outside the cell's, which a library's constructor may be waiting for.
+    if has_mpi && CANNOT_SEND.get().is_none() {
+        let _ = CANNOT_SEND.set(program::has_relinked_mpich() || caller::has_known_mpich());
+    }
+    match (mode, CANNOT_SEND.get() == Some(&true)) {
+        (Mode::On, true) => Some(Duty::WhileRoom),
+        (Mode::On, false) => Some(Duty::AllSizes),
+        (_, true) => Some(Duty::Required),
+        (_, false) => (has_mpi && settings().malloc_cache).then_some(Duty::SentSizes),
+    }
+}
+
 #[inline(always)]
 fn serve(place: Out<usize>, size: usize, from: Option<Pool>, stream: StreamRef) -> Option<i32> {
-    (pools::is_on() && !place.is_null()).then_some(())?;
-    Some(match pool::allocate(size, from, stream)? {
+    let duty = duty().filter(|_| !place.is_null())?;
+    Some(match pool::allocate(size, from, stream, duty)? {
         Served::At(address) => {
             // SAFETY: the call is still being handled.
             unsafe { place.write(address) };
@@ -26,21 +50,22 @@ fn serve(place: Out<usize>, size: usize, from: Option<Pool>, stream: StreamRef) 
 pub fn allocate(call: &Call<cuMemAllocAsync>) -> i32 {
     let (place, size, stream) = call.arguments;
     serve(place, size, None, call.resolve(stream))
-        .unwrap_or_else(|| memory::allocate_in_stream_order(call))
+        .unwrap_or_else(|| memory::allocate_in_stream_order(call, place, size))
 }
 
 pub fn allocate_from(call: &Call<cuMemAllocFromPoolAsync>) -> i32 {
     let (place, size, from, stream) = call.arguments;
     serve(place, size, Some(from), call.resolve(stream))
-        .unwrap_or_else(|| memory::allocate_from_pool(call))
+        .unwrap_or_else(|| memory::allocate_in_stream_order(call, place, size))
 }
 
 #[inline(always)]
 fn free_block(call: &Call<cuMemFree_v2>) -> Option<i32> {
     #[inline(never)]
     fn free(call: &Call<cuMemFree_v2>) -> Option<i32> {
-        let (address,) = call.arguments;
-        pool::free(address, None, || call.forward_with((address | 1,)))
+        pool::free(call.arguments.0, None, |address| {
+            call.forward_with((address,))
+        })
     }
     pool::is_in_use().then(|| free(call))?
 }
@@ -60,8 +85,8 @@ pub fn free_untrusted(call: &Call<cuMemFree_v2>) -> i32 {
 #[inline(always)]
 fn free_block_in_order(call: &Call<cuMemFreeAsync>) -> Option<i32> {
     let (address, stream) = call.arguments;
-    let refusal = || call.forward_with((address | 1, stream));
-    pool::is_in_use().then(|| pool::free(address, Some(call.resolve(stream)), refusal))?
+    let forward = |address| call.forward_with((address, stream));
+    pool::is_in_use().then(|| pool::free(address, Some(call.resolve(stream)), forward))?
 }
 
 pub fn free_in_order(call: &Call<cuMemFreeAsync>) -> i32 {
@@ -72,22 +97,35 @@ pub fn free_in_order_untrusted(call: &Call<cuMemFreeAsync>) -> i32 {
     free_block_in_order(call).unwrap_or_else(|| call.forward())
 }
 
-/// UCX's hook asks for the range of each buffer that is freed, and takes all of it for host memory
-/// from then on. So it is told of the block, and everybody else of the chunk.
-pub fn address_range(call: &Call<cuMemGetAddressRange_v2>) -> i32 {
-    let (base, size, address) = call.arguments;
-    let block = pool::is_in_use()
-        .then(|| pool::block_size(address))
-        .flatten();
-    let Some(block) = block.filter(|_| caller::family() == Some(Family::UcxHooks)) else {
-        return call.forward();
-    };
-    // SAFETY: the call is still being handled.
-    unsafe {
-        base.write(address);
-        size.write(block);
+/// Gives the size that the program asked for, where a block is larger. An MPI keeps what it maps for
+/// the block's next owner, so it alone is told the whole size.
+pub fn own_size(address: usize, whole: usize) -> usize {
+    let own = pool::block_at(address).map_or(whole, |block| block.len());
+    match own != whole && caller::family() == Some(Family::Program) {
+        true => own,
+        false => whole,
     }
-    CUDA_SUCCESS
+}
+
+pub fn address_range(call: &Call<cuMemGetAddressRange_v2>) -> i32 {
+    let (code, (_, size, address)) = (call.forward(), call.arguments);
+    if code == CUDA_SUCCESS && pool::is_in_use() {
+        // SAFETY: the driver has just written the size there.
+        unsafe {
+            size.read()
+                .inspect(|&whole| size.write(own_size(address, whole)))
+        };
+    }
+    code
+}
+
+/// Tells the pool which sizes the MPI uses.
+#[inline(always)]
+pub fn note_query(address: usize) {
+    if pool::is_in_use() && duty() < Some(Duty::Required) {
+        let is_mpi = |family: Family| family.is_mpi() || family == Family::Libfabric;
+        pool::sizes::note_query(address, || caller::family().is_some_and(is_mpi));
+    }
 }
 
 pub fn create(call: &Call<cuMemPoolCreate>) -> i32 {
@@ -101,9 +139,7 @@ pub fn create(call: &Call<cuMemPoolCreate>) -> i32 {
 pub fn destroy(call: &Call<cuMemPoolDestroy>) -> i32 {
     let id = pools::id_of(call.arguments.0);
     let code = foreign::may_go(call);
-    if let Some(id) = id.filter(|_| code == CUDA_SUCCESS) {
-        pools::destroyed(id);
-    }
+    pools::destroyed(id.filter(|_| code == CUDA_SUCCESS));
     code
 }
 
@@ -122,11 +158,13 @@ pub fn set_attribute(call: &Call<cuMemPoolSetAttribute>) -> i32 {
 
 pub fn get_attribute(call: &Call<cuMemPoolGetAttribute>) -> i32 {
     let (code, (handle, attribute, value)) = (call.forward(), call.arguments);
+    // SAFETY: the pool asks only for a counter, which the driver has just written there.
+    let drivers = || unsafe { value.read() }.unwrap_or(0) as usize;
     if code == CUDA_SUCCESS
-        && let Some(ours) = pools::counter(handle, attribute)
+        && let Some(total) = pools::counter(handle, attribute, drivers)
     {
-        // SAFETY: the driver has just written a counter there.
-        unsafe { value.write(value.read().unwrap_or(0) + ours as u64) };
+        // SAFETY: as above.
+        unsafe { value.write(total as u64) };
     }
     code
 }
@@ -186,7 +224,7 @@ pub fn reset_primary(call: &Call<cuDevicePrimaryCtxReset>) -> i32 {
     code_of(reset::reset(call.arguments.0, reset))
 }
 
-/// The pool's chunks and events end with the context, whatever else is no longer followed.
+/// The pool's blocks and events end with the context, whatever else is no longer followed.
 fn if_in_use<A: Arguments>(call: &Call<A>, handler: fn(&Call<A>) -> i32) -> i32 {
     match pool::is_in_use() {
         true => handler(call),
@@ -202,31 +240,42 @@ pub fn reset_untrusted(call: &Call<cuDevicePrimaryCtxReset>) -> i32 {
     if_in_use(call, reset_primary)
 }
 
-pub fn destroy_stream(call: &Call<cuStreamDestroy_v2>) -> i32 {
-    let (stream,) = call.arguments;
-    if pool::is_in_use() && !stream.is_default() {
-        pool::stream_ends(stream);
-    }
-    capture::end_with_stream(call)
+fn record(call: &Call<impl Arguments>, event: usize, stream: StreamRef) -> i32 {
+    code_of(
+        call.try_forward()
+            .map(|()| progress::note_record(event, call.resolve(stream))),
+    )
 }
 
-pub fn synchronize_stream(call: &Call<cuStreamSynchronize>) -> i32 {
-    let what = Wait::Stream(call.resolve(call.arguments.0));
-    code_of(pools::synchronize(what, || call.try_forward()))
+pub fn record_event(call: &Call<cuEventRecord>) -> i32 {
+    record(call, call.arguments.0, call.arguments.1)
 }
 
-pub fn synchronize_event(call: &Call<cuEventSynchronize>) -> i32 {
-    code_of(pools::synchronize(Wait::Event, || call.try_forward()))
+pub fn record_event_with_flags(call: &Call<cuEventRecordWithFlags>) -> i32 {
+    record(call, call.arguments.0, call.arguments.1)
+}
+
+pub fn wait_for_event(call: &Call<cuStreamWaitEvent>) -> i32 {
+    let (stream, event, _) = call.arguments;
+    let code = result_of(context::queue_wait(call));
+    code_of(code.map(|()| progress::note_wait(call.resolve(stream), event)))
+}
+
+/// After a wait the driver gives back what its pools do not keep, and so does gpumem.
+#[inline(always)]
+fn after_wait(code: i32) -> i32 {
+    progress::release_finished();
+    code
+}
+
+pub fn synchronize(call: &Call<impl Arguments>) -> i32 {
+    after_wait(call.forward())
 }
 
 pub fn synchronize_current(call: &Call<cuCtxSynchronize>) -> i32 {
-    let wait = || result_of(capture::synchronize_current(call));
-    code_of(pools::synchronize(Wait::Context(None), wait))
+    after_wait(capture::synchronize_current(call))
 }
 
 pub fn synchronize_context(call: &Call<cuCtxSynchronize_v2>) -> i32 {
-    let what = Wait::Context(Context::from_handle(call.arguments.0.0));
-    code_of(pools::synchronize(what, || {
-        result_of(capture::synchronize(call))
-    }))
+    after_wait(capture::synchronize(call))
 }

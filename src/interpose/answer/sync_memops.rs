@@ -6,7 +6,6 @@
 use std::cell::Cell;
 use std::ops::Range;
 
-use crate::alloc::pool;
 use crate::base::config;
 use crate::caller::{self, Caller, Family};
 use crate::driver::api::*;
@@ -68,12 +67,7 @@ fn keep(buffer: Range<usize>, is_on: bool) {
 
 /// The driver has just set the attribute on the whole allocation, and waited for its pending copies.
 fn confine_to_buffer(address: usize, is_on: bool) {
-    if let Some(block) = pool::block_around(address) {
-        if patch::verify(Trust::WORK) {
-            keep(block, is_on);
-            let _ = pointer::set_sync_memops(address, false);
-        }
-    } else if let Some(block) = registry::buffer_at(address).filter(|it| it.ownership.is_some()) {
+    if let Some(block) = registry::buffer_at(address).filter(|it| it.ownership.is_some()) {
         // Managed memory begins with the attribute on, and other memory with it off.
         match (block.entry.kind == Kind::Managed, is_on) {
             (false, true) => sync_memops::begin(block.entry.range, Keeper::Driver),

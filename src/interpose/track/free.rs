@@ -4,7 +4,8 @@ use crate::driver::api::*;
 use crate::driver::sys::CUDA_SUCCESS;
 use crate::interpose::call::{Call, code_of};
 use crate::lifecycle::free::{self, How};
-use crate::order::captures;
+use crate::order::{captures, frees};
+use crate::patch;
 use crate::registry::{self, Kind};
 
 #[inline(always)]
@@ -18,7 +19,7 @@ pub fn device(call: &Call<cuMemFree_v2>) -> i32 {
         false => How::Free,
     };
     code_of(free::run(std::slice::from_mut(claim), how, || {
-        call.try_forward()
+        frees::admit(|| call.try_forward())
     }))
 }
 
@@ -26,6 +27,13 @@ pub fn in_stream_order(call: &Call<cuMemFreeAsync>) -> i32 {
     let (address, stream) = call.arguments;
     let may_be_captured = captures::any_open() || captures::may_have_missed_one();
     if may_be_captured && call.resolve(stream).is_capturing() == Ok(true) {
+        return call.forward();
+    }
+    // Such a buffer is the driver's pool's, and describing it would cost more than the free.
+    if !patch::has_missed_calls()
+        && !free::is_heard_of(address)
+        && registry::find(address).is_none()
+    {
         return call.forward();
     }
     match free::claim(address, Kind::is_freed_by_mem_free) {
@@ -54,7 +62,9 @@ fn forward_unclaimed(address: usize, forward: impl FnOnce(usize) -> i32) -> i32 
 fn end(call: &Call<(usize,)>, accepts: fn(Kind) -> bool) -> i32 {
     let (address,) = call.arguments;
     match free::claim(address, accepts) {
-        Some(claim) => code_of(free::run([claim], How::Free, || call.try_forward())),
+        Some(claim) => code_of(free::run([claim], How::Free, || {
+            frees::admit(|| call.try_forward())
+        })),
         None => forward_unclaimed(address, |address| call.forward_with((address,))),
     }
 }

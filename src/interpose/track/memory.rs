@@ -94,14 +94,21 @@ pub fn allocate_managed(call: &Call<cuMemAllocManaged>) -> i32 {
     allocate_as(call, place, size, Kind::Managed)
 }
 
-pub fn allocate_in_stream_order(call: &Call<cuMemAllocAsync>) -> i32 {
-    let (place, size, _) = call.arguments;
-    allocate_as(call, place, size, Kind::Pooled)
-}
-
-pub fn allocate_from_pool(call: &Call<cuMemAllocFromPoolAsync>) -> i32 {
-    let (place, size, ..) = call.arguments;
-    allocate_as(call, place, size, Kind::Pooled)
+/// A record would cost a third of the driver's own pair, so one is made only for a trace. The registry
+/// learns of the buffer when it is first asked.
+#[inline(always)]
+pub fn allocate_in_stream_order(
+    call: &Call<impl Arguments>,
+    place: Out<usize>,
+    size: usize,
+) -> i32 {
+    if trace::is_on() {
+        return allocate_as(call, place, size, Kind::Pooled);
+    }
+    call.allocating(Request { size, device: None }, place, |base| {
+        registry::forget(base..base.saturating_add(size));
+        budget::note_allocation_here(size);
+    })
 }
 
 pub fn allocate_host(call: &Call<cuMemAllocHost_v2>) -> i32 {

@@ -15,7 +15,7 @@ use exports::{Export, Exports};
 pub use given::Receivers;
 pub use slots::PeerMappings;
 use source::Source;
-pub use source::{export_fabric, why_not_exportable};
+pub use source::{POOL_ADVICE, export_fabric, why_not_exportable};
 pub use state::any;
 
 use super::protocol::description::Description;

@@ -49,6 +49,11 @@ fn refuse<T>(buffer: &Entry, why: &str) -> Result<T> {
     )))
 }
 
+/// Why memory of the driver's pools has no handle, and what to do about it.
+pub const POOL_ADVICE: &str = "it is stream-ordered (cudaMallocAsync) memory of the driver's, from a pool that is not \
+    exportable; set GPUMEM_POOL=on, which serves such memory outside graphs while the device has room, or use cudaMalloc or \
+    ncclMemAlloc";
+
 fn pool_of(buffer: &Entry) -> Result<Pool> {
     let attributes = attributes_of(buffer.range.start)?;
     match attributes.pool.filter(|_| has_descriptor(&attributes)) {
@@ -59,12 +64,7 @@ fn pool_of(buffer: &Entry) -> Result<Pool> {
             MAX_POOL_BYTES >> 20
         ))),
         Some(pool) => Ok(Pool(pool)),
-        None => refuse(
-            buffer,
-            "it is stream-ordered (cudaMallocAsync) memory from a pool that is not \
-             exportable; use cudaMalloc, ncclMemAlloc, or a pool created with handleTypes \
-             = cudaMemHandleTypePosixFileDescriptor",
-        ),
+        None => refuse(buffer, POOL_ADVICE),
     }
 }
 

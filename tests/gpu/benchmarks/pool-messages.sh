@@ -1,5 +1,6 @@
-# Each MPI sends stream-ordered memory from gpumem's pool.
+# Each MPI sends stream-ordered memory from gpumem's pool, under MPS.
 # timeout: 90
 needs_gpu
 needs_open_mpi
-run_mpi pool-bench
+read -ra options <<<"${MPI_OPTIONS:-}"
+run_mpi pool-bench --mps "${options[@]}"

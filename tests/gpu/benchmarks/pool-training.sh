@@ -1,5 +1,6 @@
-# PyTorch's cudaMallocAsync back end on gpumem's pool: the same losses, its speed and its memory.
+# PyTorch's cudaMallocAsync back end beside Open MPI: the same losses, its speed and its memory.
 # timeout: 180
 needs_gpu
 needs_module torch
-python3 "$BUNDLE/pool/training.py"
+needs_open_mpi
+python3 "$BUNDLE/pool/training.py" "$BUNDLE/openmpi/stock/lib/libmpi.so.40"

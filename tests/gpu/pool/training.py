@@ -1,4 +1,6 @@
-"""Train a transformer on PyTorch's cudaMallocAsync back end, with the driver's pool and gpumem's.
+"""Train a transformer on PyTorch's cudaMallocAsync back end, on stock and under `--cache`.
+
+    training.py MPI_LIBRARY
 
 The two processes take turns, so that both meet the same machine.
 """
@@ -99,18 +101,13 @@ def compare(children, name, room):
 
 
 def main():
-    with_pool = {"LD_PRELOAD": "libgpumem-preload.so", "GPUMEM_POOL": "on"}
-    children, with_slack = [start(), start(**with_pool)], start(**with_pool, GPUMEM_POOL_SLACK="1T")
+    children = [start(), start(LD_PRELOAD=f"libgpumem-preload.so {sys.argv[1]}")]
     results = []
-    # The fixed sizes come first, since the pool remembers changing ones for a minute.
     for name in MODELS:
         results.append(compare(children, name, 0))
         if name in CROWDED:
             results.append(compare(children, name, int(CROWDED[name] * results[-1][0])))
-    print("With GPUMEM_POOL_SLACK=1T, which is not the default:")
-    results.append(compare([children[0], with_slack], "changing", 0))
     agree = all(agree for _, agree in results)
-    children.append(with_slack)
     for child in children:
         child.stdin.close()
     statuses = [child.wait() for child in children]
@@ -118,4 +115,4 @@ def main():
 
 
 if __name__ == "__main__":
-    train() if sys.argv[1:] else main()
+    train() if sys.argv[1] == "train" else main()

@@ -28,7 +28,7 @@ pub unsafe extern "C" fn MPL_gpu_ipc_handle_create(
         // MPICH does not say when it has finished with a mapping.
         if driver::is_pooled(ptr) {
             return Err(fail(&format!(
-                "MPICH cannot share {ptr:p}: it is stream-ordered (cudaMallocAsync) memory; use cudaMalloc or ncclMemAlloc, or MPICH 4.3 or later, which copies it through the host"
+                "MPICH cannot share {ptr:p}: it is stream-ordered (cudaMallocAsync) memory of the driver's; set GPUMEM_POOL=on, or use cudaMalloc or ncclMemAlloc, or MPICH 4.3 or later, which copies it through the host"
             )));
         }
         let (mut base, mut size, mut info) = (null_mut(), 0, PointerInfo::default());

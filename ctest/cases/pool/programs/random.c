@@ -2,6 +2,8 @@
  * before its free, so memory that is reused too soon shows as a wrong word. */
 #include "transcript.h"
 
+#include <pthread.h>
+
 enum { SLOTS = 24, STREAMS = 6, BLOCKING = 2, LEGACY = 5, SAMPLES = 3, MOST_HELD_STEPS = 40 };
 
 struct block {
@@ -12,6 +14,7 @@ struct block {
 };
 
 static CUstream streams[STREAMS];
+static CUcontext context;
 static CUevent event;
 static bool takes_turns;
 static uint32_t *seen;
@@ -62,9 +65,50 @@ static void create(struct block *block, uint32_t pattern)
     REQUIRE(cuMemsetD32Async(block->ptr, pattern, words, streams[block->stream]));
 }
 
+static void *free_on_own_stream(void *block)
+{
+    REQUIRE(cuCtxSetCurrent(context));
+    REQUIRE(cuStreamWaitEvent(CU_STREAM_PER_THREAD, event, 0));
+    REQUIRE(cuMemFreeAsync(((struct block *)block)->ptr, CU_STREAM_PER_THREAD));
+    return NULL;
+}
+
+/* A thread's stream ends with it, perhaps before it has reached the free. */
+static void free_in_a_short_thread(struct block *block)
+{
+    pthread_t thread;
+    REQUIRE(cuCtxGetCurrent(&context));
+    REQUIRE(cuEventRecord(event, streams[block->stream]));
+    REQUIRE(pthread_create(&thread, NULL, free_on_own_stream, block));
+    REQUIRE(pthread_join(thread, NULL));
+}
+
+/* The graph has memory of its own, through which it passes the block's first word. */
+static void use_in_a_graph(struct block *block)
+{
+    CUgraph graph;
+    CUgraphExec launched;
+    CUstream captured = new_stream(CU_STREAM_NON_BLOCKING);
+    REQUIRE(cuStreamBeginCapture(captured, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL));
+    CUdeviceptr own = allocate(KIB, captured);
+    REQUIRE(cuMemcpyDtoDAsync(own, block->ptr, 4, captured));
+    REQUIRE(cuMemsetD32Async(block->ptr, 0, 1, captured));
+    REQUIRE(cuMemcpyDtoDAsync(block->ptr, own, 4, captured));
+    REQUIRE(cuMemFreeAsync(own, captured));
+    REQUIRE(cuStreamEndCapture(captured, &graph));
+    /* A graph's first launch may wait for the device. */
+    let_go();
+    REQUIRE(cuGraphInstantiate(&launched, graph, 0));
+    REQUIRE(cuGraphLaunch(launched, streams[block->stream]));
+    REQUIRE(cuGraphExecDestroy(launched) || cuGraphDestroy(graph) || cuStreamDestroy(captured));
+}
+
 static void end(struct block *block)
 {
     move_somewhere(block);
+    if (below(32) == 0) {
+        use_in_a_graph(block);
+    }
     for (size_t i = 0; i < SAMPLES; i++) {
         CUdeviceptr word = block->ptr + 4 * ((block->words - 1) * i / (SAMPLES - 1));
         expected[samples] = block->pattern;
@@ -73,6 +117,8 @@ static void end(struct block *block)
     if (takes_turns && below(24) == 0) {
         wait_for(block->stream);
         REQUIRE(cuMemFree(block->ptr));
+    } else if (below(24) == 0) {
+        free_in_a_short_thread(block);
     } else {
         move_somewhere(block);
         REQUIRE(cuMemFreeAsync(block->ptr, streams[block->stream]));

@@ -11,8 +11,6 @@
 #define USED(pool) counter(pool, CU_MEMPOOL_ATTR_USED_MEM_CURRENT)
 #define RESERVED(pool) counter(pool, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT)
 
-/* A call that waits for held work never returns. */
-
 CUmemoryPool default_pool;
 static CUcontext context;
 static CUstream stream;
@@ -251,6 +249,54 @@ static void streams(void)
     SHOW(cuCtxSynchronize() + RESERVED(default_pool));
 }
 
+/* One stream allocates and another frees. Events order them, so one block serves every step. */
+static void pipeline(void)
+{
+    CUevent made, used;
+    REQUIRE(cuEventCreate(&made, CU_EVENT_DISABLE_TIMING));
+    REQUIRE(cuEventCreate(&used, CU_EVENT_DISABLE_TIMING));
+    hold(other);
+    for (int step = 0; step < 100; step++) {
+        CUdeviceptr ptr = allocate(32 * MIB, stream);
+        REQUIRE(cuEventRecord(made, stream));
+        REQUIRE(cuStreamWaitEvent(other, made, 0));
+        REQUIRE(cuMemFreeAsync(ptr, other));
+        REQUIRE(cuEventRecord(used, other));
+        REQUIRE(cuStreamWaitEvent(stream, used, 0));
+    }
+    SHOW(RESERVED(default_pool) <= 64 * MIB);
+    /* A stream that does not come after the free must not be made to wait for it. */
+    CUstream apart = new_stream(CU_STREAM_NON_BLOCKING);
+    REQUIRE(cuMemsetD32Async(allocate(32 * MIB, apart), 1, 1, apart));
+    SHOW(cuStreamSynchronize(apart));
+    let_go();
+}
+
+static void *free_plain_memory(void *block)
+{
+    REQUIRE(cuCtxSetCurrent(context));
+    REQUIRE(cuMemFree(*(CUdeviceptr *)block));
+    return NULL;
+}
+
+/* The other thread's free waits for held work, and holds up all but the stream-ordered calls. */
+static void beside_a_free(void)
+{
+    pthread_t thread;
+    CUdeviceptr plain, before = allocate(4 * MIB, stream);
+    REQUIRE(cuMemAlloc(&plain, 4 * MIB));
+    REQUIRE(cuMemFreeAsync(allocate(4 * MIB, stream), stream));
+    hold(other);
+    REQUIRE(pthread_create(&thread, NULL, free_plain_memory, &plain));
+    usleep(100000);
+    SHOW(cuMemFreeAsync(before, stream));
+    SHOW(cuMemFreeAsync(allocate(4 * MIB, stream), stream));
+    SHOW(cuMemFreeAsync(allocate(9 * MIB, stream), stream));
+    let_go();
+    REQUIRE(pthread_join(thread, NULL));
+    SHOW(cuCtxSynchronize() + RESERVED(default_pool));
+}
+
 static CUresult end_capture(CUstream captured)
 {
     CUgraph graph;
@@ -269,6 +315,20 @@ static void captures(void)
         SHOW(cuMemFreeAsync(ptr, stream));
         SHOW(end_capture(stream));
         SHOW(counter(default_pool, CU_MEMPOOL_ATTR_USED_MEM_HIGH) < MIB);
+
+        /* A side stream joins the capture and is destroyed, while a freed block still has work. */
+        CUevent event;
+        CUstream side = new_stream(CU_STREAM_NON_BLOCKING);
+        REQUIRE(cuEventCreate(&event, CU_EVENT_DISABLE_TIMING));
+        hold(other);
+        REQUIRE(cuMemFreeAsync(allocate(KIB, other), other));
+        REQUIRE(cuStreamBeginCapture(stream, mode));
+        REQUIRE(cuEventRecord(event, stream) || cuStreamWaitEvent(side, event, 0));
+        REQUIRE(cuMemsetD32Async(before, 1, 1, side));
+        REQUIRE(cuEventRecord(event, side) || cuStreamWaitEvent(stream, event, 0));
+        SHOW(cuStreamDestroy(side));
+        SHOW(end_capture(stream));
+        let_go();
 
         REQUIRE(cuStreamBeginCapture(stream, mode));
         SHOW(cuMemFreeAsync(before, stream));
@@ -400,7 +460,7 @@ int main(int argc, char **argv)
         const char *name;
         void (*run)(void);
     } scenes[] = {SCENE(errors), SCENE(counters), SCENE(thresholds), SCENE(streams), SCENE(captures),
-                  SCENE(pools), SCENE(resets), SCENE(contexts), SCENE(peers),
+                  SCENE(pools), SCENE(resets), SCENE(contexts), SCENE(peers), SCENE(pipeline), SCENE(beside_a_free),
                   SCENE(other_streams_memory), SCENE(survivors), SCENE(held_work),
                   SCENE(running_work), SCENE(endless_work), SCENE(changing_sizes_under_held_work)};
     setvbuf(stdout, NULL, _IOLBF, 0);
@@ -417,7 +477,7 @@ int main(int argc, char **argv)
     } else if (argc == 4) {
         random_work(strtoul(argv[2], NULL, 10), atol(argv[3]), strcmp(argv[1], "turns") == 0);
     }
-    puts("end");
+    printf("end\n%lu reserved\n", counter(default_pool, CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH));
 
     gpumem_stats_t stats;
     __typeof__(gpumem_get_stats) *get_stats = dlsym(RTLD_DEFAULT, "gpumem_get_stats");

@@ -140,7 +140,7 @@ pub struct Totals {
     pub pending_bytes: usize,
     pub footprint: Footprint,
     /// What the live blocks would take under stock, and what they take beyond that.
-    live: usize,
+    pub live: usize,
     pub waste: usize,
     /// The most that the program and its unfinished work have used at once.
     peak: usize,
@@ -229,6 +229,11 @@ impl Table {
         self.entries[slot].block
     }
 
+    /// As [`Self::block`], for a slot that another thread may have emptied.
+    pub fn get(&self, slot: usize) -> Option<Block> {
+        self.entries.get(slot).map(|entry| entry.block)
+    }
+
     #[inline(always)]
     pub fn totals(&self, device: Device) -> Totals {
         let shelf = self.shelves.get(self.shelf_of(device));
@@ -279,7 +284,7 @@ impl Table {
         }
         let wanted = self.wanted(key.device, size, waste_limit);
         let index = self.pop_fitting(self.last_bin, wanted)?;
-        Some(self.make_live(index, requested))
+        Some(self.make_live(index, Stage::Clean, requested))
     }
 
     #[inline(always)]
@@ -316,7 +321,23 @@ impl Table {
             .map(|it| *it.1)
             .find(has_fit)?;
         let index = self.pop_fitting(bin, wanted)?;
-        Some(self.make_live(index, requested))
+        Some(self.make_live(index, Stage::Clean, requested))
+    }
+
+    /// As [`Self::take`], for a pending block that is on no list.
+    pub fn take_pending(
+        &mut self,
+        index: usize,
+        size: usize,
+        requested: usize,
+        waste_limit: usize,
+    ) -> Option<Slot<'_>> {
+        let entry = self.entries.get(index)?;
+        let fits = entry.fits(
+            self.wanted(entry.block.device, size, waste_limit),
+            &self.pages,
+        );
+        fits.then(|| self.make_live(index, Stage::Pending, requested))
     }
 
     #[inline(always)]
@@ -336,12 +357,12 @@ impl Table {
     }
 
     #[inline(always)]
-    fn make_live(&mut self, index: usize, requested: usize) -> Slot<'_> {
+    fn make_live(&mut self, index: usize, from: Stage, requested: usize) -> Slot<'_> {
         self.hits += 1;
         let mut slot = self.slot(index);
         slot.entry.block.requested = requested;
         slot.shelf.demand.note_hit(slot.entry.block.size);
-        slot.account(Some(Stage::Clean), Some(Stage::Live));
+        slot.account(Some(from), Some(Stage::Live));
         slot
     }
 
@@ -508,6 +529,9 @@ impl Table {
             shelf
                 .waiting
                 .retain(|&(slot, _)| !is_in_context(&self.entries[slot]));
+            shelf
+                .spent
+                .retain(|&slot| !is_in_context(&self.entries[slot]));
         }
         let is_gone =
             |(_, entry): &(usize, &Entry)| is_in_context(entry) && entry.stage != Stage::Live;

@@ -104,6 +104,12 @@ impl Slot<'_> {
         self.list(epoch, now);
     }
 
+    /// Caches a live block as pending, and on no list.
+    pub fn put_pending(&mut self, now: Time) {
+        self.account(Some(Stage::Live), Some(Stage::Pending));
+        self.entry.freed_at = now;
+    }
+
     #[inline(always)]
     pub fn mark_spent(&mut self) {
         self.entry.is_spent = true;

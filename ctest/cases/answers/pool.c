@@ -1,0 +1,98 @@
+/* Stream-ordered memory beside an MPI: which sizes gpumem serves, and what each caller is told. */
+#include "answers.h"
+
+#include <unistd.h>
+
+enum { SIZE = 4 * MIB };
+
+static char *block(size_t size)
+{
+    void *ptr;
+    CHECK_OK(cudaMallocAsync(&ptr, size, NULL));
+    return ptr;
+}
+
+static void end(char *ptr)
+{
+    CHECK_OK(cudaFreeAsync(ptr, NULL));
+    CHECK_OK(cudaStreamSynchronize(NULL));
+}
+
+static bool is_served(const char *ptr)
+{
+    CUmemoryPool pool = NULL;
+    cuPointerGetAttribute(&pool, CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE, DEVICE_ADDRESS(ptr));
+    return pool == NULL;
+}
+
+/* Every MPI begins a message with such a question. */
+static void ask_as(enum caller caller, const char *ptr)
+{
+    unsigned type;
+    CHECK_OK(CALL_BY(caller, cuPointerGetAttribute, &type, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, ptr));
+}
+
+CASE(sizes_that_are_never_sent_are_the_drivers_until_one_is)
+{
+    use_device(0);
+    ask_as(OPEN_MPI, cuda_alloc(KIB));
+    for (int round = 0; round < 20; round++) {
+        char *ptr = block(SIZE);
+        CHECK_EQ(is_served(ptr), round < 8);
+        end(ptr);
+    }
+    WAIT_UNTIL(stats().pool_reserved_bytes + stats().pool_cached_bytes == 0);
+    CHECK(is_served(block(4 * SIZE)));
+    for (int round = 0; round < 40; round++) {
+        char *ptr = block(SIZE);
+        CHECK_EQ(is_served(ptr), round > 0);
+        ask_as(OPEN_MPI, ptr);
+        end(ptr);
+    }
+    CHECK_LE(35, stats().pool_hits);
+}
+
+CASE(only_an_mpi_is_told_that_a_block_is_larger_than_was_asked, .env = {"GPUMEM_POOL=on"})
+{
+    size_t size;
+    use_device(0);
+    end(block(SIZE));
+    char *ptr = block(SIZE - KIB);
+    CHECK_OK(cuPointerGetAttribute(&size, CU_POINTER_ATTRIBUTE_RANGE_SIZE, DEVICE_ADDRESS(ptr)));
+    CHECK_EQ(size, SIZE - KIB);
+    CHECK_EQ(describe(PROGRAM, ptr).length, SIZE - KIB);
+    CHECK_EQ(describe(UCX, ptr).length, SIZE);
+    CHECK_NE(describe(NCCL_LIBRARY, ptr).code, CUDA_SUCCESS);
+}
+
+CASE(a_block_that_mpich_cannot_send_is_explained_once, .env = {"GPUMEM_POOL=off"})
+{
+    CUipcMemHandle handle;
+    use_device(0);
+    for (int round = 0; round < 2; round++) {
+        CHECK_EQ(CALL_BY(MPICH_4_0, cuIpcGetMemHandle, &handle, block(SIZE), 0), CUDA_ERROR_INVALID_VALUE);
+    }
+    CHECK_LOGGED("warning", "set GPUMEM_POOL=on");
+}
+
+static void receive_and_compute(void *state)
+{
+    open_and_read(state);
+    CHECK_OK(cudaLaunchHostFunc(new_stream(), (cudaHostFn_t)(void (*)(void))usleep, (void *)700000));
+}
+
+CASE(an_allocation_waits_for_a_busy_peer_that_maps_a_freed_block, .exclusive = true)
+{
+    struct peer peer = peer_start(NULL);
+    use_device(0);
+    struct message introduction = message_new(OPEN_MPI, cuda_alloc(PAGE), KIB, 1);
+    ON_PEER(peer, open_and_read, &introduction);
+    size_t part = free_device_bytes() / 10 / PAGE * PAGE;
+    char *ptr = block(part);
+    CHECK(is_served(ptr));
+    struct message message = message_new(OPEN_MPI, ptr, KIB, 2);
+    ON_PEER(peer, receive_and_compute, &message);
+    end(ptr);
+    end(block(19 * part / 2));
+    peer_finish(peer);
+}

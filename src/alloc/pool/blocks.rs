@@ -1,0 +1,161 @@
+//! The pool's instance of the cache, and its part in frees, in a lack of memory and in a context's end.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use super::state::{After, state};
+use super::{peers, progress, reset, sizes};
+use crate::alloc::cache::{Backend, Cache, Fate, Taken};
+use crate::alloc::malloc::blocks::exists;
+use crate::base::clock::{Time, coarse_time};
+use crate::base::config::{Keep, settings};
+use crate::base::error::retry_once;
+use crate::base::worker::Next;
+use crate::driver::{Context, Device};
+use crate::lifecycle::owner::{Freed, KeepOutcome, Memory, Owner, Registration, Store};
+use crate::lifecycle::{release, upkeep};
+use crate::registry::events::Source;
+use crate::registry::{self, Kind, State};
+
+pub static OWNER: Registration = Registration::new(&PoolBlocks, Some(&PoolBlocks));
+pub static CACHE: Cache = Cache::new(Backend {
+    kind: Kind::Malloc,
+    source: Some(Source::Pool),
+    owner: &OWNER,
+    worker: &upkeep::WORKER,
+    exists,
+    release: |alive, block| {
+        let context = block.context.unwrap_or_default();
+        retry_once(|| release::free_without_waiting(alive, context, block.base))
+    },
+    clean_up: |block| state().remove(block.handle as usize),
+});
+
+static IS_IN_USE: AtomicBool = AtomicBool::new(false);
+/// Every block is worth keeping, and not only those of sizes that an MPI has used.
+static KEEPS_UNSENT: AtomicBool = AtomicBool::new(false);
+
+/// Whether the pool has ever had a request to serve.
+#[inline(always)]
+pub fn is_in_use() -> bool {
+    IS_IN_USE.load(Relaxed)
+}
+
+#[inline]
+pub fn note_use(keeps_unsent: bool) {
+    if !is_in_use() || KEEPS_UNSENT.load(Relaxed) != keeps_unsent {
+        KEEPS_UNSENT.store(keeps_unsent, Relaxed);
+        IS_IN_USE.store(true, Relaxed);
+    }
+}
+
+/// Gives the key of the live block that holds `address`, and the range that the program asked for.
+pub fn key_at(address: usize) -> Option<(usize, Range<usize>)> {
+    let buffer = registry::buffer_at(address).filter(|it| it.entry.state == State::Live)?;
+    let block = CACHE.table().get(OWNER.slot_of(buffer.ownership)?)?;
+    Some((block.handle as usize, buffer.entry.range))
+}
+
+/// Gives the range of the pool's live block that holds `address`.
+#[inline]
+pub fn block_at(address: usize) -> Option<Range<usize>> {
+    if !is_in_use() {
+        return None;
+    }
+    key_at(address).map(|(_, range)| range)
+}
+
+/// The pool keeps every freed block until its work has ended, since the driver's free would wait.
+fn keep_pending(freed: Freed, is_spent: bool) -> KeepOutcome {
+    let key = CACHE.table().block(freed.slot as usize).handle as usize;
+    let mut state = state();
+    let block = &mut state.blocks[key];
+    if !std::mem::replace(&mut block.has_been_freed, true) && !block.is_sent {
+        sizes::note_unsent_block(block.requested);
+    }
+    let is_of_use = KEEPS_UNSENT.load(Relaxed) || sizes::is_sent(block.requested);
+    let (id, is_ordered) = (block.pool, !matches!(block.after, After::Nothing));
+    let pool = state.pools.get(&id);
+    let keep = match pool {
+        Some(pool) if pool.held <= pool.threshold => Keep::Always,
+        _ => settings().cache_keep,
+    };
+    let is_of_use = is_of_use && pool.is_some();
+    let fate = match CACHE.keep_pending(&freed, keep) {
+        _ if is_spent => Fate::Spent,
+        _ if !is_of_use => Fate::Goes,
+        fate => fate,
+    };
+    state.make_pending(key, fate);
+    drop(state);
+    CACHE.schedule(fate != Fate::Stays);
+    if !is_ordered {
+        progress::poll();
+    }
+    KeepOutcome::Kept
+}
+
+/// Takes back a block that the program never got.
+#[cold]
+pub fn put_back(taken: Taken) {
+    let mut state = state();
+    let key = CACHE.table().block(taken.slot).handle as usize;
+    CACHE.table().slot(taken.slot).put_pending(coarse_time());
+    state.make_pending(key, Fate::NeedsRoom);
+}
+
+struct PoolBlocks;
+
+impl Owner for PoolBlocks {
+    fn keep(&self, freed: Freed) -> KeepOutcome {
+        keep_pending(freed, false)
+    }
+
+    fn replace(&self, freed: Freed) -> KeepOutcome {
+        keep_pending(freed, true)
+    }
+
+    fn forget(&self, slot: u32) {
+        CACHE.forget(slot);
+    }
+}
+
+impl Store for PoolBlocks {
+    fn shrink(&self, memory: Memory, bytes: usize) {
+        if let Memory::Device(device) = memory {
+            progress::poll();
+            CACHE.release_each(|table| table.pop_spent_since(device, Time::MAX));
+            CACHE.shrink_to(device, bytes);
+            reset::unmap_freed();
+        }
+    }
+
+    fn wait_for_work(&self, device: Device, size: usize, retry: &mut dyn FnMut() -> bool) {
+        progress::wait_for_room(device, size, retry);
+    }
+
+    fn cached_bytes(&self, device: Device) -> usize {
+        let totals = CACHE.table().totals(device);
+        (totals.footprint.releasable).saturating_sub(totals.pending_bytes)
+    }
+
+    fn context_ended(&self, context: Context) {
+        peers::context_ended(context);
+        CACHE.context_ended(context);
+        let mut state = state();
+        state.idle_events.remove(&context);
+        for (_, block) in state.blocks.iter_mut().filter(|it| it.1.context == context) {
+            block.event = None;
+        }
+    }
+
+    fn maintain(&self) -> Next {
+        progress::poll();
+        // A release that failed, or that a context's end held up, is repeated here.
+        let devices = CACHE.table().devices();
+        for device in devices.filter(|&device| CACHE.table().has_spent(device)) {
+            CACHE.settle(device, settings().cache_keep);
+        }
+        CACHE.release_idle().min(reset::unmap_freed())
+    }
+}

@@ -1,0 +1,167 @@
+//! The pending blocks of each stream, and which streams already wait for which frees.
+//!
+//! The program's events tell the latter. That knowledge only chooses a block: the stream that takes
+//! one is made to wait for its event in any case. So an error here could delay a stream, and could
+//! not let it overwrite another's data. This file makes no driver call.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use smallvec::SmallVec;
+
+use crate::base::sync::{Map, new_map};
+
+/// The driver's id of a stream. Unlike a handle it is never reused, and it tells threads' streams apart.
+pub type StreamId = u64;
+/// The blocks that wait for the fence, and for no event, are listed under this id.
+pub const NO_STREAM: StreamId = u64::MAX;
+/// Nothing tells of the end of a thread's stream, so all clocks are dropped when there are this many.
+const MAX_CLOCKS: usize = 4096;
+
+/// One pending block. Frees are numbered in the order in which they were made.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Free {
+    pub size: usize,
+    pub number: u64,
+    pub stream: StreamId,
+    /// The block's key in the pool's state.
+    pub key: usize,
+}
+
+/// For each stream, its frees up to this number come earlier.
+type Clock = SmallVec<[(StreamId, u64); 2]>;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+enum Point {
+    Stream(StreamId),
+    Event(usize),
+}
+
+pub struct Order {
+    /// Each stream's frees, oldest first.
+    by_age: BTreeMap<(StreamId, u64), Free>,
+    /// The frees whose blocks may be reused, smallest first.
+    by_size: BTreeSet<(StreamId, Free)>,
+    clocks: Map<Point, Clock>,
+    last_number: u64,
+}
+
+impl Order {
+    pub const fn new() -> Order {
+        Order {
+            by_age: BTreeMap::new(),
+            by_size: BTreeSet::new(),
+            clocks: new_map(),
+            last_number: 0,
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.by_age.is_empty()
+    }
+
+    pub fn add(&mut self, stream: StreamId, key: usize, size: usize, is_reusable: bool) -> Free {
+        self.last_number += 1;
+        let free = Free {
+            size,
+            number: self.last_number,
+            stream,
+            key,
+        };
+        self.by_age.insert((stream, free.number), free);
+        if is_reusable && stream != NO_STREAM {
+            self.by_size.insert((stream, free));
+        }
+        free
+    }
+
+    pub fn remove(&mut self, free: Free) {
+        self.by_age.remove(&(free.stream, free.number));
+        self.by_size.remove(&(free.stream, free));
+    }
+
+    /// Gives the oldest free of the first stream from `stream` on that has any.
+    pub fn oldest_from(&self, stream: StreamId) -> Option<Free> {
+        self.by_age.range((stream, 0)..).next().map(|it| *it.1)
+    }
+
+    /// Gives the oldest free of each stream.
+    pub fn oldest(&self) -> impl Iterator<Item = Free> {
+        let next = |last: &Free| self.oldest_from(last.stream.checked_add(1)?);
+        std::iter::successors(self.oldest_from(0), next)
+    }
+
+    /// Gives the stream's reusable blocks of at least `size` bytes, smallest first.
+    pub fn fitting(&self, stream: StreamId, size: usize) -> impl Iterator<Item = Free> {
+        let least = Free {
+            size,
+            number: 0,
+            stream,
+            key: 0,
+        };
+        let larger = self.by_size.range((stream, least)..).map(|it| it.1);
+        larger.take_while(move |free| free.stream == stream)
+    }
+
+    /// Gives each stream whose frees `stream` is known to wait for, and the number of the last of them.
+    pub fn awaited_by(&self, stream: StreamId) -> &[(StreamId, u64)] {
+        self.clocks.get(&Point::Stream(stream)).map_or(&[], |it| it)
+    }
+
+    /// The program has recorded `event` on `stream`, which is `None` if it is unknown.
+    pub fn note_record(&mut self, event: usize, stream: Option<StreamId>) {
+        let mut clock = Clock::new();
+        if let Some(stream) = stream {
+            clock.extend_from_slice(self.awaited_by(stream));
+            clock.retain(|(other, _)| *other != stream);
+            clock.push((stream, self.last_number));
+        }
+        self.set_clock(Point::Event(event), clock);
+    }
+
+    /// The program has made `stream` wait for `event`.
+    pub fn note_wait(&mut self, stream: StreamId, event: usize) {
+        let Some(mut clock) = self.clocks.get(&Point::Event(event)).cloned() else {
+            return;
+        };
+        clock.extend_from_slice(self.awaited_by(stream));
+        clock.sort_unstable_by(|a, b| b.cmp(a));
+        clock.dedup_by_key(|(stream, _)| *stream);
+        self.set_clock(Point::Stream(stream), clock);
+    }
+
+    fn set_clock(&mut self, point: Point, mut clock: Clock) {
+        clock.retain(|&mut (stream, last)| {
+            self.by_age
+                .range((stream, 0)..=(stream, last))
+                .next()
+                .is_some()
+        });
+        if self.clocks.len() >= MAX_CLOCKS {
+            self.clocks.clear();
+        }
+        match clock.is_empty() {
+            true => self.clocks.remove(&point),
+            false => self.clocks.insert(point, clock),
+        };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn events_pass_on_the_frees_before_their_record_and_no_later_one() {
+        let mut order = Order::new();
+        let early = order.add(1, 0, 512, true);
+        order.note_record(10, Some(1));
+        order.add(1, 1, 512, true);
+        order.note_wait(2, 10);
+        order.note_record(11, Some(2));
+        order.note_wait(3, 11);
+        assert_eq!(order.awaited_by(3), [(1, early.number)]);
+        order.note_record(11, None);
+        order.note_wait(4, 11);
+        assert_eq!(order.awaited_by(4), []);
+    }
+}
