@@ -139,24 +139,36 @@ static double first_pinning(size_t size)
     return time;
 }
 
-static double first_pinning_on_eight_cpus(size_t size)
+/* gpumem pins with as many threads as the caller may use CPUs. */
+static double first_pinning_on(int count, size_t size)
 {
-    cpu_set_t own, eight;
-    CPU_ZERO(&eight);
-    for (int cpu = 0; cpu < 8; cpu++) {
-        CPU_SET(cpu, &eight);
-    }
+    cpu_set_t own, chosen;
     OK(sched_getaffinity(0, sizeof own, &own));
-    bool has_eight = sched_setaffinity(0, sizeof eight, &eight) == 0 &&
-                     sched_getaffinity(0, sizeof eight, &eight) == 0 && CPU_COUNT(&eight) == 8;
-    double time = has_eight ? first_pinning(size) : NAN;
+    CPU_ZERO(&chosen);
+    for (int cpu = 0; cpu < CPU_SETSIZE && CPU_COUNT(&chosen) < count; cpu++) {
+        if (CPU_ISSET(cpu, &own)) {
+            CPU_SET(cpu, &chosen);
+        }
+    }
+    OK(sched_setaffinity(0, sizeof chosen, &chosen));
+    double time = CPU_COUNT(&chosen) == count ? first_pinning(size) : NAN;
     OK(sched_setaffinity(0, sizeof own, &own));
     return time;
+}
+
+static double first_pinning_on_one_cpu(size_t size)
+{
+    return first_pinning_on(1, size);
+}
+
+static double first_pinning_on_eight_cpus(size_t size)
+{
+    return first_pinning_on(8, size);
 }
 
 BENCHMARK(first, .order = 29, .name = "pinned-first", .title = "cudaMallocHost with an empty cache",
           .unit = "ns", .argument_unit = "bytes", .arguments = {32 * MIB, GIB, 4 * GIB},
           .subjects = {{"stock", "the driver", &without_gpumem, first_pinning},
-                       {"gpumem", "preloaded, one CPU", &with_preload_cache, first_pinning},
+                       {"gpumem", "preloaded, one CPU", &with_preload_cache, first_pinning_on_one_cpu},
                        {"gpumem", "preloaded, eight CPUs", &with_preload_cache,
                         first_pinning_on_eight_cpus}})

@@ -194,9 +194,11 @@ CASE(a_managed_block_has_nothing_of_its_last_owner)
 CASE(a_middling_managed_block_that_the_cpu_has_written_is_not_kept)
 {
     struct buffer block = buffer_new(MANAGED, MIB);
+    cached(MANAGED, KIB);
+    cached(MANAGED, SIZE);
     memset(block.ptr, 1, MIB);
     buffer_free(block);
-    CHECK(!driver_holds(block.ptr));
+    CHECK(!driver_holds(block.ptr) && cached_bytes() == SIZE);
     WAIT_UNTIL(driver_holds(cached(MANAGED, MIB).ptr));
 }
 

@@ -30,10 +30,10 @@ impl Cache {
         self.release_each_after(next, |_| (), Waiting::Forbidden);
     }
 
-    /// Releases every clean block, inside a call of the program's that waits for the device anyway.
-    pub fn release_all_waiting(&self, device: Device) {
+    /// Releases the clean blocks of up to `largest` bytes, inside a call of the program's that may wait for the device.
+    pub fn release_waiting(&self, device: Device, largest: usize) {
         if self.table().totals(device).blocks > 0 {
-            let next = |table: &mut Table| table.pop_clean_since(device, Time::MAX);
+            let next = |table: &mut Table| table.pop_clean_up_to(device, largest);
             self.release_each_after(next, |_| (), Waiting::Allowed);
         }
     }

@@ -147,7 +147,7 @@ pub fn keep_after_waiting(cache: &Cache, freed: Freed, keep: Keep) -> KeepOutcom
         buffer.context.unwrap_or_default(),
     );
     if !launches::can_hold_back() {
-        cache.release_all_waiting(device);
+        cache.release_waiting(device, usize::MAX);
         return KeepOutcome::Declined;
     }
     let may_keep = !captures::any_open()

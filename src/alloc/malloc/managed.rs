@@ -87,9 +87,13 @@ impl Owner for ManagedBlocks {
     fn keep(&self, freed: Freed) -> KeepOutcome {
         static WATCH: OnceLock<Watch> = OnceLock::new();
         let has_faulted = || page_faults() != { CACHE.table().block(freed.slot as usize).handle };
-        if !(WATCH.get_or_init(|| Watch::new(&CHANGES_BLOCKS))).verify(Trust::REUSE)
-            || (SLOW_TO_FETCH.contains(&freed.claim.buffer.range().len()) && has_faulted())
-        {
+        if !(WATCH.get_or_init(|| Watch::new(&CHANGES_BLOCKS))).verify(Trust::REUSE) {
+            return KeepOutcome::Declined;
+        }
+        let buffer = &freed.claim.buffer;
+        if SLOW_TO_FETCH.contains(&buffer.range().len()) && has_faulted() {
+            // A cached block would keep the page that the two share, so the next block would be a used one too.
+            CACHE.release_waiting(buffer.entry.location.device, LARGEST_SMALL);
             return KeepOutcome::Declined;
         }
         blocks::keep_after_waiting(&CACHE, freed, settings().cache_keep)

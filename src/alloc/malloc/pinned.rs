@@ -84,7 +84,7 @@ fn is_on_huge_pages(block: &Block) -> bool {
 fn make_room_for(size: usize, device: Device) {
     let cached = CACHE.table().totals(device).footprint.held;
     if cached > 0 && (1..=cached).contains(&size.saturating_sub(host_memory::measure().available)) {
-        CACHE.release_all_waiting(device);
+        CACHE.release_waiting(device, usize::MAX);
     }
 }
 

@@ -518,6 +518,14 @@ impl Table {
         self.bins[bin].clean.pop_front()
     }
 
+    /// Takes any clean block of a bin of up to `largest` bytes off the lists.
+    pub fn pop_clean_up_to(&mut self, device: Device, largest: usize) -> Option<usize> {
+        let (bin, _) = self
+            .clean_bins(device)
+            .find(|(_, bin)| bin.key.size_class <= largest)?;
+        self.bins[bin].clean.pop_front()
+    }
+
     pub fn oldest_clean_free(&self, device: Device) -> Option<Time> {
         self.oldest_clean(device).map(|(freed_at, _)| freed_at)
     }
