@@ -294,16 +294,15 @@ impl Cache {
         let size = slot.block().size;
         let freed_at = slot.demand().note_free(size, now, idle);
         let is_wanted = terms.keep == Keep::Always || slot.demand().is_expected(size, now, idle);
-        let fits =
-            |slot: &Slot| is_wanted && self.has_room(slot, budget, terms.own_cap, terms.keep);
-        if !fits(&slot) && !terms.is_forced {
+        let fits = is_wanted && self.has_room(&slot, budget, terms.own_cap, terms.keep);
+        if !fits && !terms.is_forced {
             drop(table);
             if is_wanted {
                 self.make_room(budget, index, terms.own_cap, terms.keep);
             }
             table = self.table();
             slot = table.slot(index);
-            if !fits(&slot) {
+            if !is_wanted || !self.has_room(&slot, budget, terms.own_cap, terms.keep) {
                 budget.note_release();
                 return KeepOutcome::Declined;
             }
