@@ -6,6 +6,10 @@
 
 enum { ARENA_CAPACITY = 32, MOST_TRIES = 64 };
 
+/* Driver 580 takes addresses from the system in these steps, gives back a step that has become empty,
+ * and then rounds a hint up. So a pair of reservations must lie within one step. */
+#define ADDRESS_STEP (32 * MIB)
+
 bool is_mapped_by_hand(enum kind kind)
 {
     return kind == VMM || kind == UNTYPED;
@@ -128,9 +132,11 @@ static char *reserve_pair(size_t half)
     while (lower == NULL && count < MOST_TRIES) {
         char *newest = tried[count++] = reserve(half, NULL);
         for (int i = 0; i < count; i++) {
-            lower = tried[i] + half == newest   ? tried[i]
-                    : newest + half == tried[i] ? newest
-                                                : lower;
+            char *first = tried[i] < newest ? tried[i] : newest;
+            bool do_touch = tried[i] + half == newest || newest + half == tried[i];
+            if (do_touch && (size_t)first % ADDRESS_STEP + 2 * half <= ADDRESS_STEP) {
+                lower = first;
+            }
         }
     }
     if (lower == NULL) {
