@@ -283,5 +283,7 @@ intercepted! {
     handled cuMemsetD2D32_v2 | cuMemsetD2D32_v2_ptds: (to: usize, pitch: usize, value: u32, width: usize, height: usize);
 
     handled cuArrayCreate_v2 | cuArray3DCreate_v2: (array: Out<usize>, description: usize);
+    handled cuArrayDestroy | cuMipmappedArrayDestroy: (array: usize);
+    handled cuEventDestroy_v2: (event: usize);
     handled cuMipmappedArrayCreate: (array: Out<usize>, description: usize, levels: u32);
 }

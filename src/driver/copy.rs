@@ -32,7 +32,15 @@ pub fn initialize(range: Range<usize>, head: &[u8]) -> Result<()> {
 /// # Safety
 /// An address in host memory is valid for `count` bytes.
 pub unsafe fn copy(to: usize, from: usize, count: usize) -> Result<()> {
-    let stream = StreamRef(CU_STREAM_LEGACY);
+    // SAFETY: the caller's promise.
+    unsafe { copy_on(StreamRef(CU_STREAM_LEGACY), to, from, count) }
+}
+
+/// As [`copy`], on `stream`.
+///
+/// # Safety
+/// An address in host memory is valid for `count` bytes.
+pub unsafe fn copy_on(stream: StreamRef, to: usize, from: usize, count: usize) -> Result<()> {
     // SAFETY: the caller's promise holds until the wait has ended.
     unsafe { cuMemcpyAsync(to, from, count, stream) }?;
     stream.synchronize()

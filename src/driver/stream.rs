@@ -14,6 +14,7 @@ entry_points! { observed;
 
 entry_points! { unobserved;
     fn cuStreamGetCtx(stream: StreamRef, context: &mut usize);
+    fn cuStreamGetFlags(stream: StreamRef, flags: &mut u32);
     fn cuStreamWaitEvent(stream: StreamRef, event: usize, flags: u32);
     fn cuStreamQuery(stream: StreamRef);
     fn cuMemsetD8Async(address: usize, byte: u8, count: usize, stream: usize);
@@ -34,7 +35,32 @@ entry_points! { unobserved;
 /// The first driver with `cuCtxRecordEvent`.
 pub const CONTEXT_EVENTS_SINCE: i32 = 12050;
 
+/// What orders a stream's work, apart from events.
+#[derive(Debug, Clone, Copy)]
+pub struct Lane {
+    pub id: u64,
+    pub is_legacy: bool,
+    pub is_blocking: bool,
+}
+
+impl Lane {
+    /// Whether new work on either of two streams of one context waits for the other's earlier work.
+    pub fn takes_turns_with(self, other: Lane) -> bool {
+        self.is_blocking && other.is_blocking && (self.is_legacy || other.is_legacy)
+    }
+}
+
 impl StreamRef {
+    /// As [`Self::id`], for a handle that is not 0.
+    pub fn lane(self) -> Result<Lane> {
+        let flags = || output(|flags| cuStreamGetFlags(self, flags));
+        Ok(Lane {
+            id: self.id()?,
+            is_legacy: self.0 == sys::CU_STREAM_LEGACY,
+            is_blocking: self.is_default() || flags()? & sys::CU_STREAM_NON_BLOCKING == 0,
+        })
+    }
+
     /// Whether it stands for a stream of whichever context is current.
     pub fn is_default(self) -> bool {
         [0, sys::CU_STREAM_LEGACY, sys::CU_STREAM_PER_THREAD].contains(&self.0)

@@ -8,6 +8,7 @@ use crate::driver::api::Out;
 use crate::driver::loader::Unobserved;
 use crate::driver::{StreamRef, sys};
 use crate::lifecycle::pressure::{self, Request};
+use crate::order::frees;
 
 /// The arguments of an entry point, as `driver::api` declares them.
 pub trait Arguments: Copy {
@@ -81,9 +82,14 @@ impl<A: Arguments> Call<A> {
         result_of(self.forward())
     }
 
-    #[inline]
+    /// Forwards a call in which the driver may wait for the GPU, and hold up other threads meanwhile.
+    pub fn forward_waiting(&self) -> i32 {
+        frees::admit(|| self.forward())
+    }
+
+    /// As [`Self::forward_waiting`], for a call that takes device memory too.
     pub fn forward_making_room(&self) -> i32 {
-        making_room(Request::default(), || self.forward())
+        making_room(Request::default(), || self.forward_waiting())
     }
 
     /// Forwards a call that creates something, and passes what it wrote to `place` on to `then`.

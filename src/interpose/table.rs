@@ -156,6 +156,8 @@ pub fn targets() -> Vec<Target> {
         NONE pool::synchronize | pool::synchronize: [cuStreamSynchronize, cuStreamSynchronize_ptsz, cuEventSynchronize]
         NONE pool::record_event: [cuEventRecord, cuEventRecord_ptsz]
         NONE pool::record_event_with_flags: [cuEventRecordWithFlags, cuEventRecordWithFlags_ptsz]
+        NONE pool::destroy_event: [cuEventDestroy_v2]
+        WORK pool::launch_graph: [cuGraphLaunch, cuGraphLaunch_ptsz]
         WORK pool::wait_for_event: [cuStreamWaitEvent, cuStreamWaitEvent_ptsz]
 
         MEMORY pool::create_context: [cuCtxCreate, cuCtxCreate_v2, cuCtxCreate_v3, cuCtxCreate_v4]
@@ -170,7 +172,7 @@ pub fn targets() -> Vec<Target> {
         MEMORY pool::release_primary | pool::release_untrusted: [cuDevicePrimaryCtxRelease, cuDevicePrimaryCtxRelease_v2]
         WORK context::launch: [
             cuLaunchKernel, cuLaunchKernel_ptsz, cuLaunchCooperativeKernel, cuLaunchCooperativeKernel_ptsz,
-            cuLaunchKernelEx, cuLaunchKernelEx_ptsz, cuGraphLaunch, cuGraphLaunch_ptsz,
+            cuLaunchKernelEx, cuLaunchKernelEx_ptsz,
             cuLaunch, cuLaunchGrid, cuLaunchGridAsync, cuLaunchCooperativeKernelMultiDevice,
         ]
         WORK context::queue_wait: [
@@ -182,6 +184,7 @@ pub fn targets() -> Vec<Target> {
             cuCtxWaitEvent, cuGreenCtxWaitEvent, cuWaitExternalSemaphoresAsync, cuWaitExternalSemaphoresAsync_ptsz,
         ]
 
+        NONE Call::forward_waiting: [cuArrayDestroy, cuMipmappedArrayDestroy]
         NONE Call::forward_making_room: [
             cuArrayCreate_v2, cuArray3DCreate_v2, cuMipmappedArrayCreate, cuCtxSetLimit,
             cuStreamCreate, cuStreamCreateWithPriority, cuKernelGetFunction, cuLibraryGetModule,

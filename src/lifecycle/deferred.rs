@@ -74,7 +74,7 @@ pub fn keep(buffer: &Buffer, peers: PeerMappings, call: Call) -> KeepOutcome {
     if registry::insert(&buffer).is_err() {
         return KeepOutcome::Declined;
     }
-    if let Some(earlier) = earlier
+    if let Some(earlier) = earlier.filter(|_| call != Call::None)
         && let Some(owner) = owner::get(earlier.owner)
     {
         owner.forget(earlier.slot);

@@ -22,8 +22,8 @@ pub enum How {
     InStreamOrder,
     /// The memory goes whatever its owner would prefer, as it does with its context.
     Destroy,
-    /// A cache gives back memory whose free hooks ran when the program freed it. Traces showed it
-    /// under this source.
+    /// A cache gives back memory whose free hooks ran when the program freed it, and drops its
+    /// own record. Traces showed the memory under this source.
     Evict(Option<Source>),
 }
 
@@ -118,7 +118,7 @@ fn finish(claim: &Claim, how: How) {
     if matches!(entry.kind, Kind::Vmm | Kind::Nccl) {
         export::release_unmapped(&entry.range);
     }
-    if let Some(ownership) = ownership
+    if let Some(ownership) = ownership.filter(|_| !matches!(how, How::Evict(_)))
         && let Some(owner) = owner::get(ownership.owner)
     {
         owner.forget(ownership.slot);

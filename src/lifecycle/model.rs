@@ -47,7 +47,7 @@ impl Driver {
 
     fn evict(&self) {
         let claim = registry::claim_range(buffer(LOW));
-        free::run([claim], How::Evict, || self.set(None)).unwrap();
+        free::run([claim], How::Evict(None), || self.set(None)).unwrap();
     }
 
     fn unmap_with_no_listener(&self) {

@@ -1,8 +1,8 @@
 //! Keeps a call that must not wait from running beside a free that does.
 //!
-//! While one thread is in `cuMemFree` or a call like it, the driver holds up other threads'
-//! allocations and events until the GPU is idle. Its own stream-ordered calls are not held up, so
-//! gpumem's may not be either.
+//! While one thread is in `cuMemFree`, or in a call like it such as a module's load, the driver holds
+//! up other threads' allocations and events until the GPU is idle. Its own stream-ordered calls are
+//! not held up, so gpumem's may not be either.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::{Duration, Instant};
@@ -10,54 +10,75 @@ use std::time::{Duration, Instant};
 use crate::base::process::OnDrop;
 use crate::base::sync::CachePadded;
 
-static FREEING: CachePadded<AtomicUsize> = CachePadded(AtomicUsize::new(0));
-static EXCLUDING: CachePadded<AtomicUsize> = CachePadded(AtomicUsize::new(0));
-static IS_STALLED: AtomicBool = AtomicBool::new(false);
+struct Gate {
+    /// The frees that are in the driver or on their way there.
+    wanting: AtomicUsize,
+    /// Those of them that have passed the gate.
+    admitted: AtomicUsize,
+    excluding: AtomicUsize,
+    is_stalled: AtomicBool,
+}
+
+static GATE: CachePadded<Gate> = CachePadded(Gate {
+    wanting: AtomicUsize::new(0),
+    admitted: AtomicUsize::new(0),
+    excluding: AtomicUsize::new(0),
+    is_stalled: AtomicBool::new(false),
+});
+const PAUSE: Duration = Duration::from_micros(20);
 
 /// While this lives, none of the program's waiting frees begins. Its holder must not wait for the GPU.
 pub struct Excluded(());
 
-/// Gives `None` while such a free is under way.
-#[inline]
-pub fn exclude() -> Option<Excluded> {
-    if FREEING.load(SeqCst) > 0 {
-        return None;
-    }
-    EXCLUDING.fetch_add(1, SeqCst);
-    let excluded = Excluded(());
-    (FREEING.load(SeqCst) == 0).then_some(excluded)
-}
-
-/// As [`exclude`], after waiting for the frees. They may be waiting for work that waits for this thread,
-/// so once a wait has timed out, no call waits again until one of them has ended.
-pub fn exclude_within(timeout: Duration) -> Option<Excluded> {
-    let began = Instant::now();
-    loop {
-        let excluded = exclude();
-        if excluded.is_some() || IS_STALLED.load(SeqCst) {
-            return excluded;
-        }
-        IS_STALLED.store(began.elapsed() >= timeout, SeqCst);
-        std::thread::sleep(Duration::from_micros(100));
+impl Excluded {
+    #[inline]
+    fn new() -> Excluded {
+        GATE.excluding.fetch_add(1, SeqCst);
+        Excluded(())
     }
 }
 
 impl Drop for Excluded {
     #[inline]
     fn drop(&mut self) {
-        EXCLUDING.fetch_sub(1, SeqCst);
+        GATE.excluding.fetch_sub(1, SeqCst);
     }
+}
+
+/// Gives `None` while such a free is under way.
+#[inline]
+pub fn exclude() -> Option<Excluded> {
+    let excluded = (GATE.wanting.load(SeqCst) == 0).then(Excluded::new);
+    excluded.filter(|_| GATE.admitted.load(SeqCst) == 0)
+}
+
+/// As [`exclude`], after the frees that have begun, and before any other. They may be waiting for work that
+/// waits for this thread, so once a wait has timed out, no call waits again until one of them has ended.
+pub fn exclude_within(timeout: Duration) -> Option<Excluded> {
+    let (began, excluded) = (Instant::now(), Excluded::new());
+    while GATE.admitted.load(SeqCst) > 0 {
+        if GATE.is_stalled.load(SeqCst) || began.elapsed() >= timeout {
+            GATE.is_stalled.store(true, SeqCst);
+            return None;
+        }
+        std::thread::sleep(PAUSE);
+    }
+    Some(excluded)
 }
 
 /// Runs a free of the program's that may wait for the GPU.
 pub fn admit<T>(free: impl FnOnce() -> T) -> T {
-    FREEING.fetch_add(1, SeqCst);
+    GATE.wanting.fetch_add(1, SeqCst);
+    GATE.admitted.fetch_add(1, SeqCst);
     let _done = OnDrop(|| {
-        FREEING.fetch_sub(1, SeqCst);
-        IS_STALLED.store(false, SeqCst);
+        GATE.admitted.fetch_sub(1, SeqCst);
+        GATE.wanting.fetch_sub(1, SeqCst);
+        GATE.is_stalled.store(false, SeqCst);
     });
-    while EXCLUDING.load(SeqCst) > 0 {
-        std::thread::yield_now();
+    while GATE.excluding.load(SeqCst) > 0 {
+        GATE.admitted.fetch_sub(1, SeqCst);
+        std::thread::sleep(PAUSE);
+        GATE.admitted.fetch_add(1, SeqCst);
     }
     free()
 }

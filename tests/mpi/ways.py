@@ -24,7 +24,7 @@ class Way:
 
     @property
     def needs_cache_for_pool(self) -> bool:
-        """Open MPI can send the driver's stream-ordered memory, so gpumem leaves that alone by default."""
+        """Open MPI can send the driver's stream-ordered memory, which gpumem so leaves alone."""
         return isinstance(self.mpi, OpenMpi)
 
     def job(self, ranks: int, command: list[str], timeout: int, cache: bool = False) -> Job:

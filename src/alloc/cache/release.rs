@@ -15,7 +15,7 @@ use crate::lifecycle::free::{self, How};
 use crate::order::contexts::{self, KeepAlive};
 use crate::order::{fence, launches};
 use crate::registry::events::Operation;
-use crate::registry::{self, Buffer, State};
+use crate::registry::{self, State};
 
 /// Whether a release may wait for the program's GPU work.
 #[derive(PartialEq, Eq)]
@@ -33,7 +33,7 @@ impl Cache {
     /// Releases the clean blocks of up to `largest` bytes, inside a call of the program's that may wait for the device.
     pub fn release_waiting(&self, device: Device, largest: usize) {
         if self.table().totals(device).blocks > 0 {
-            let next = |table: &mut Table| table.pop_clean_up_to(device, largest);
+            let next = |table: &mut Table| table.pop_clean_where(device, |it| it.size <= largest);
             self.release_each_after(next, |_| (), Waiting::Allowed);
         }
     }
@@ -132,10 +132,8 @@ impl Cache {
         let mut record = self.record(taken, block.size, block.device, block.context);
         if (self.backend.exists)(&block) {
             let release = || (self.backend.release)(alive, &block);
-            let claim = registry::claim_range(Buffer {
-                ownership: None,
-                ..record.clone()
-            });
+            // The record keeps its owner, so that a second free is refused until the block has gone.
+            let claim = registry::claim_range(record.clone());
             if let Err(error) = free::run([claim], How::Evict(self.backend.source), release) {
                 log::info!("a cached block stays for now: {error}");
                 record.entry.state = State::Cached;

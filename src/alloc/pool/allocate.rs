@@ -13,8 +13,8 @@ use crate::alloc::malloc::blocks::Request;
 use crate::base::config::{Keep, settings};
 use crate::base::error::{Error, Result};
 use crate::driver::loader::output;
-use crate::driver::stream::RelaxedCapture;
-use crate::driver::{Context, Pool, StreamRef, api, devices};
+use crate::driver::stream::{Lane, RelaxedCapture};
+use crate::driver::{Context, Pool, StreamRef, api, devices, sys};
 use crate::lifecycle::budget::{self, Budget};
 use crate::lifecycle::{pressure, upkeep};
 use crate::order::{captures, contexts, frees};
@@ -70,7 +70,7 @@ struct Job {
     request: Request,
     context: Context,
     stream: StreamRef,
-    stream_id: StreamId,
+    lane: Lane,
     handle: Pool,
     pool: PoolId,
     duty: Duty,
@@ -94,7 +94,9 @@ pub fn allocate(size: usize, pool: Option<Pool>, stream: StreamRef, duty: Duty) 
 impl Job {
     fn new(size: usize, pool: Option<Pool>, stream: StreamRef, duty: Duty) -> Option<Job> {
         static WATCH: OnceLock<Watch> = OnceLock::new();
-        let (timer, fit) = (Timer::start_allocation(), Bins::Fine.fit(size)?);
+        let (timer, mut fit) = (Timer::start_allocation(), Bins::Fine.fit(size)?);
+        // Pending blocks are found by the memory that they take, so each must have all of that.
+        fit.least = fit.roomy;
         let watch = WATCH.get_or_init(|| Watch::new(&ENDS_BLOCKS));
         // The question about a capture also fails after a kernel's fault.
         if !watch.verify(Trust::REUSE)
@@ -126,7 +128,7 @@ impl Job {
             },
             context,
             stream,
-            stream_id: stream.id().ok()?,
+            lane: stream.lane().ok()?,
             handle,
             pool: pools::id_for(handle, device)?,
             duty,
@@ -144,15 +146,21 @@ impl Job {
             _ => self.budget.waste_limit.min(UNSENT_TAILS),
         };
         let is_wasteful = tail(size) > 0 && tails.unwrap_or(&0) + tail(size) > most_tails;
-        // The driver cannot count gpumem's blocks against a limit, so one of the two must serve them all.
-        let may_grow = match pool.limit {
+        let (limit, used, held) = (pool.limit, pool.used, pool.held);
+        drop(state);
+        // The driver cannot count gpumem's blocks against a limit, so gpumem counts the driver's.
+        let drivers = || {
+            self.handle
+                .attribute(sys::CU_MEMPOOL_ATTR_USED_MEM_CURRENT)
+                .unwrap_or(0) as usize
+        };
+        let may_grow = match limit {
             Some(_) if self.duty < Duty::Required => return None,
-            Some(limit) if pool.used + size > limit => return Some(Served::OverLimit),
-            Some(limit) => pool.held + size <= limit,
+            Some(limit) if used + drivers() + size > limit => return Some(Served::OverLimit),
+            Some(limit) => held + bytes_taken(size) <= limit,
             None if is_wasteful => return None,
             None => true,
         };
-        drop(state);
         let taken = self.reuse(Reach::Ordered);
         taken
             .or_else(|| self.serve_slowly(may_grow))
@@ -182,10 +190,10 @@ impl Job {
                 && self.budget.can_spare(size);
             return is_easy.then(|| self.create().ok())??;
         }
-        if (!may_grow || totals.pending_bytes + size > cap)
-            && let taken @ Some(_) = self.reuse(Reach::AnyStream)
-        {
-            return taken;
+        if !may_grow {
+            return self
+                .reuse(Reach::AnyStream)
+                .or_else(|| self.reuse(Reach::AnySize));
         }
         let create_or_reuse = || {
             self.create()
@@ -232,7 +240,7 @@ impl Job {
     fn new_block(&self, size: usize) -> PoolBlock {
         PoolBlock {
             slot: 0,
-            size: bytes_taken(size),
+            size,
             requested: 0,
             device: self.request.key.device,
             context: self.context,
@@ -259,22 +267,30 @@ impl Job {
         // Only a block of another stream's needs a call to the driver.
         let unblocked = frees::exclude();
         let mut state = state();
-        let own = || self.take_pending(&state, self.stream_id, u64::MAX, reach);
-        let others = || match reach {
-            _ if unblocked.is_none() => None,
-            Reach::Ordered => {
-                let mut awaited = state.order.awaited_by(self.stream_id).iter();
-                awaited.find_map(|&(stream, last)| self.take_pending(&state, stream, last, reach))
-            }
-            _ => (state.order.oldest())
-                .find_map(|it| self.take_pending(&state, it.stream, u64::MAX, reach)),
+        let take = |(stream, last)| self.take_pending(&state, stream, last, reach);
+        let comes_after = |free: &Free| match state.blocks[free.key].after {
+            After::Event(lane, _) => reach != Reach::Ordered || lane.takes_turns_with(self.lane),
+            _ => false,
+        };
+        let others = || {
+            let awaited = state.order.awaited_by(self.lane.id).iter().copied();
+            let whole = state
+                .order
+                .oldest()
+                .filter(comes_after)
+                .map(|it| (it.queue, u64::MAX));
+            unblocked
+                .as_ref()
+                .and_then(|_| awaited.chain(whole).find_map(take))
         };
         let clean = || (self.request.take(&CACHE)).or_else(|| self.request.take_closest(&CACHE));
-        let taken = own().or_else(clean).or_else(others)?;
+        let taken = take((self.lane.id, u64::MAX))
+            .or_else(clean)
+            .or_else(others)?;
         let after = self.note_owner(&mut state, taken);
         drop(state);
-        if let After::Event(stream, event) = after
-            && stream != self.stream_id
+        if let After::Event(lane, event) = after
+            && lane.id != self.lane.id
             && event.make_wait(self.stream).is_err()
         {
             blocks::put_back(taken);
@@ -294,8 +310,9 @@ impl Job {
         let (least, size) = (self.request.fit.least, self.request.size);
         let is_usable = |free: &Free| {
             free.number <= last
+                && (free.queue == stream || stream == self.lane.id)
                 && state.blocks[free.key].context == self.context
-                && (reach == Reach::AnySize || free.size / 2 <= bytes_taken(least))
+                && (reach == Reach::AnySize || free.size / 2 <= least)
         };
         let waste_limit = match reach {
             Reach::AnySize => usize::MAX,

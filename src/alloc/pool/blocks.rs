@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::state::{After, state};
-use super::{peers, progress, reset, sizes};
+use super::{carried, peers, progress, sizes};
 use crate::alloc::cache::{Backend, Cache, Fate, Taken};
 use crate::alloc::malloc::blocks::exists;
 use crate::base::clock::{Time, coarse_time};
@@ -126,7 +126,7 @@ impl Store for PoolBlocks {
             progress::poll();
             CACHE.release_each(|table| table.pop_spent_since(device, Time::MAX));
             CACHE.shrink_to(device, bytes);
-            reset::unmap_freed();
+            carried::unmap_freed();
         }
     }
 
@@ -156,6 +156,6 @@ impl Store for PoolBlocks {
         for device in devices.filter(|&device| CACHE.table().has_spent(device)) {
             CACHE.settle(device, settings().cache_keep);
         }
-        CACHE.release_idle().min(reset::unmap_freed())
+        CACHE.release_idle().min(carried::unmap_freed())
     }
 }

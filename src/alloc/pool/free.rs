@@ -1,10 +1,10 @@
 //! Serves the free of a block. It goes on doing so whatever becomes of the interception's trust.
 
 use super::blocks::{CACHE, OWNER};
-use super::reset;
+use super::carried;
 use super::state::{After, State, state};
 use crate::base::error::{Result, retry_once};
-use crate::driver::stream::LastingEvent;
+use crate::driver::stream::{Lane, LastingEvent};
 use crate::driver::{Context, StreamRef, sys};
 use crate::lifecycle::free::{self, How};
 use crate::order::{captures, fence, frees};
@@ -20,7 +20,7 @@ pub fn free(
 ) -> Option<i32> {
     let is_block = registry::find(address).is_some_and(|entry| entry.kind == Kind::Malloc)
         && registry::buffer_at(address).is_some_and(|it| OWNER.slot_of(it.ownership).is_some());
-    if !is_block && !reset::is_carried(address) {
+    if !is_block && carried::block_at(address).is_none() {
         return None;
     }
     // An address that the driver cannot free has the error, and the effect on a capture, that the call earns.
@@ -35,7 +35,7 @@ pub fn free(
         Err(error) => return Some(error.driver_code().unwrap_or(sys::CUDA_ERROR_UNKNOWN)),
     }
     if !is_block {
-        return Some(if reset::free_carried(address, stream) {
+        return Some(if carried::free(address, stream) {
             sys::CUDA_SUCCESS
         } else {
             refusal()
@@ -76,17 +76,22 @@ fn is_allowed(stream: Option<StreamRef>) -> Result<bool> {
 /// Makes the block in `slot` wait for the stream's work, and says whether there was a way to.
 fn order_after(slot: usize, stream: StreamRef) -> bool {
     let key = CACHE.table().block(slot).handle as usize;
-    let excluded = frees::exclude();
-    if excluded.is_none() && fence::is_possible() || record(key, stream).is_none() {
-        state().blocks[key].after = After::Fence(fence::now());
-        return fence::is_possible();
+    let (lane, excluded) = (stream.lane().ok(), frees::exclude());
+    let may_record = excluded.is_some() || !fence::is_possible();
+    if lane.is_some_and(|lane| may_record && record(key, stream, lane).is_some()) {
+        return true;
     }
-    true
+    // A blocking stream comes after the legacy one's work only once something is queued on it.
+    let reuser = lane
+        .filter(|it| !it.is_blocking || it.is_legacy)
+        .map(|it| it.id);
+    state().blocks[key].after = After::Fence(reuser, fence::now());
+    fence::is_possible()
 }
 
 /// An event can be recorded only on the streams of its own context.
-fn record(key: usize, stream: StreamRef) -> Option<()> {
-    let (context, id) = (stream.context().ok()?, stream.id().ok()?);
+fn record(key: usize, stream: StreamRef, lane: Lane) -> Option<()> {
+    let context = stream.context().ok()?;
     let mut held = state();
     if held.blocks[key].context != context {
         return None;
@@ -102,7 +107,7 @@ fn record(key: usize, stream: StreamRef) -> Option<()> {
         }
     };
     let block = &mut held.blocks[key];
-    (block.event, block.after) = (Some(event), After::Event(id, event));
+    (block.event, block.after) = (Some(event), After::Event(lane, event));
     drop(held);
     event.record(stream).ok()
 }

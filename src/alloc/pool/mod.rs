@@ -14,6 +14,7 @@
 
 mod allocate;
 mod blocks;
+pub mod carried;
 mod free;
 mod order;
 pub mod peers;

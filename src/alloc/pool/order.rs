@@ -12,17 +12,21 @@ use crate::base::sync::{Map, new_map};
 
 /// The driver's id of a stream. Unlike a handle it is never reused, and it tells threads' streams apart.
 pub type StreamId = u64;
-/// The blocks that wait for the fence, and for no event, are listed under this id.
-pub const NO_STREAM: StreamId = u64::MAX;
+/// The blocks that wait for the fence have this queue, and those that wait for nothing have the next.
+pub const FENCED: StreamId = u64::MAX - 1;
+pub const READY: StreamId = u64::MAX;
 /// Nothing tells of the end of a thread's stream, so all clocks are dropped when there are this many.
 const MAX_CLOCKS: usize = 4096;
 
 /// One pending block. Frees are numbered in the order in which they were made.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Free {
     pub size: usize,
     pub number: u64,
-    pub stream: StreamId,
+    /// The frees of one queue end in their order. It is the stream that has the block's event.
+    pub queue: StreamId,
+    /// The stream that may reuse the block at once.
+    reuser: Option<StreamId>,
     /// The block's key in the pool's state.
     pub key: usize,
 }
@@ -37,7 +41,7 @@ enum Point {
 }
 
 pub struct Order {
-    /// Each stream's frees, oldest first.
+    /// Each queue's frees, oldest first.
     by_age: BTreeMap<(StreamId, u64), Free>,
     /// The frees whose blocks may be reused, smallest first.
     by_size: BTreeSet<(StreamId, Free)>,
@@ -59,34 +63,41 @@ impl Order {
         self.by_age.is_empty()
     }
 
-    pub fn add(&mut self, stream: StreamId, key: usize, size: usize, is_reusable: bool) -> Free {
+    pub fn add(
+        &mut self,
+        queue: StreamId,
+        reuser: Option<StreamId>,
+        key: usize,
+        size: usize,
+    ) -> Free {
         self.last_number += 1;
+        let number = self.last_number;
         let free = Free {
             size,
-            number: self.last_number,
-            stream,
+            number,
+            queue,
+            reuser,
             key,
         };
-        self.by_age.insert((stream, free.number), free);
-        if is_reusable && stream != NO_STREAM {
-            self.by_size.insert((stream, free));
-        }
+        self.by_age.insert((queue, number), free);
+        self.by_size.extend(reuser.map(|stream| (stream, free)));
         free
     }
 
     pub fn remove(&mut self, free: Free) {
-        self.by_age.remove(&(free.stream, free.number));
-        self.by_size.remove(&(free.stream, free));
+        self.by_age.remove(&(free.queue, free.number));
+        free.reuser
+            .inspect(|&stream| _ = self.by_size.remove(&(stream, free)));
     }
 
-    /// Gives the oldest free of the first stream from `stream` on that has any.
-    pub fn oldest_from(&self, stream: StreamId) -> Option<Free> {
-        self.by_age.range((stream, 0)..).next().map(|it| *it.1)
+    /// Gives the oldest free of the first queue from `queue` on that has any.
+    pub fn oldest_from(&self, queue: StreamId) -> Option<Free> {
+        self.by_age.range((queue, 0)..).next().map(|it| *it.1)
     }
 
-    /// Gives the oldest free of each stream.
+    /// Gives the oldest free of each queue.
     pub fn oldest(&self) -> impl Iterator<Item = Free> {
-        let next = |last: &Free| self.oldest_from(last.stream.checked_add(1)?);
+        let next = |last: &Free| self.oldest_from(last.queue.checked_add(1)?);
         std::iter::successors(self.oldest_from(0), next)
     }
 
@@ -94,12 +105,10 @@ impl Order {
     pub fn fitting(&self, stream: StreamId, size: usize) -> impl Iterator<Item = Free> {
         let least = Free {
             size,
-            number: 0,
-            stream,
-            key: 0,
+            ..Free::default()
         };
-        let larger = self.by_size.range((stream, least)..).map(|it| it.1);
-        larger.take_while(move |free| free.stream == stream)
+        let larger = self.by_size.range((stream, least)..);
+        larger.map_while(move |&(reuser, free)| (reuser == stream).then_some(free))
     }
 
     /// Gives each stream whose frees `stream` is known to wait for, and the number of the last of them.
@@ -116,6 +125,12 @@ impl Order {
             clock.push((stream, self.last_number));
         }
         self.set_clock(Point::Event(event), clock);
+    }
+
+    /// A graph may have recorded any event anew.
+    pub fn forget_events(&mut self) {
+        self.clocks
+            .retain(|point, _| matches!(point, Point::Stream(_)));
     }
 
     /// The program has made `stream` wait for `event`.
@@ -153,9 +168,9 @@ mod tests {
     #[test]
     fn events_pass_on_the_frees_before_their_record_and_no_later_one() {
         let mut order = Order::new();
-        let early = order.add(1, 0, 512, true);
+        let early = order.add(1, Some(1), 0, 512);
         order.note_record(10, Some(1));
-        order.add(1, 1, 512, true);
+        order.add(1, Some(1), 1, 512);
         order.note_wait(2, 10);
         order.note_record(11, Some(2));
         order.note_wait(3, 11);

@@ -1,12 +1,14 @@
 //! A pool's peer access. Blocks have none of their own, so the peers' contexts are given access to
 //! the owner's, and the program's own calls about that access are answered as if they had not been.
 
+use std::collections::BTreeSet;
+
 use super::blocks::is_in_use;
-use super::state::state;
+use super::carried;
 use crate::base::error::{Error, Result};
 use crate::base::sync::{Mutex, Rank};
 use crate::driver::stream::RelaxedCapture;
-use crate::driver::{Context, Device, api, sys};
+use crate::driver::{Context, Device, Pool, api, devices, sys};
 use crate::order::contexts;
 
 struct Link {
@@ -18,18 +20,31 @@ struct Link {
 
 static LINKS: Mutex<Vec<Link>> = Mutex::new(Rank::PoolPeers, Vec::new());
 
+/// Each peer that a pool has ever been opened to, with the pool's device.
+static ALLOWED: Mutex<BTreeSet<(Device, Device)>> = Mutex::new(Rank::Leaf, BTreeSet::new());
+
+/// Call this when `pool`, on `device`, may have been opened to other devices.
+pub(super) fn read_access(pool: Pool, device: Device) -> Result<()> {
+    for peer in devices::each()?.filter(|&peer| peer != device) {
+        if peer.can_access(device)? && pool.is_accessible_from(peer)? {
+            ALLOWED.lock().insert((peer, device));
+        }
+    }
+    carried::grant_access(device, &accessors(device))?;
+    link()
+}
+
+/// Gives the devices that may reach the blocks on `device`, itself included.
+pub(super) fn accessors(device: Device) -> Vec<Device> {
+    let allowed = ALLOWED.lock();
+    let peers = allowed.iter().filter(|it| it.1 == device).map(|it| it.0);
+    peers.chain([device]).collect()
+}
+
 /// Gives the contexts that exist the access that the pools promise. It creates no context.
 pub fn link() -> Result<()> {
-    if !is_in_use() {
-        return Ok(());
-    }
-    let pairs: Vec<(Device, Device)> = {
-        let state = state();
-        let pools = state.pools.values();
-        let pairs = pools.flat_map(|pool| pool.peers.iter().map(|&peer| (peer, pool.device)));
-        pairs.collect()
-    };
-    if pairs.is_empty() {
+    let pairs = ALLOWED.lock().clone();
+    if pairs.is_empty() || !is_in_use() {
         return Ok(());
     }
     let ending = || Error::Unsupported("a context is being destroyed".into());

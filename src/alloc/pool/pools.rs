@@ -1,11 +1,13 @@
 //! Which of the driver's pools gpumem serves, and their settings and counters.
 
+use std::collections::HashSet;
+
 use super::blocks::{CACHE, is_in_use};
-use super::state::{PoolId, ServedPool, state};
+use super::state::{PoolId, ServedPool, Stage, state};
 use super::{peers, progress};
 use crate::base::config::{Mode, settings};
 use crate::base::error::{Result, retry_once};
-use crate::driver::{Device, Pool, devices, sys};
+use crate::driver::{Device, Pool, sys};
 
 /// The driver rounds a pool's `maxSize` up to this.
 const LIMIT_STEP: usize = 32 << 20;
@@ -74,34 +76,40 @@ pub(super) fn id_for(handle: Pool, device: Device) -> Option<PoolId> {
 
 /// The pool's live blocks stay, and go back to the driver when they are freed.
 pub fn destroyed(id: Option<PoolId>) {
-    let mut state = state();
-    let Some(pool) = id.and_then(|id| state.pools.remove(&id)) else {
-        return;
-    };
-    state.ids.retain(|_, other| Some(*other) != id);
-    drop(state);
-    if pool.held + pool.spare > 0 {
-        release_spares(pool.device, 0);
+    if let Some(id) = id {
+        release_spares(id, 0);
+        let mut state = state();
+        state.pools.remove(&id);
+        state.ids.retain(|_, other| *other != id);
     }
-}
-
-fn release_spares(device: Device, keep: usize) {
-    progress::poll();
-    let pending = CACHE.table().totals(device).pending_bytes;
-    CACHE.shrink_to(device, pending + keep);
 }
 
 /// The program wants the memory back, so no more than `keep` bytes stay reserved, and none cached.
 pub fn trim(handle: Pool, keep: usize) {
+    id_of(handle).and_then(|id| release_spares(id, keep));
+}
+
+fn release_spares(id: PoolId, keep: usize) -> Option<()> {
     progress::poll();
-    let spare = |pool: &mut ServedPool| {
-        (
-            pool.device,
-            keep.min(pool.reserved()).saturating_sub(pool.held),
-        )
-    };
-    let found = state().pool(handle).map(spare);
-    found.inspect(|&(device, spare)| release_spares(device, spare));
+    let mut state = state();
+    let pool = state.pools.get_mut(&id)?;
+    pool.floor = 0;
+    let (device, mut excess) = (
+        pool.device,
+        pool.held + pool.spare - keep.clamp(pool.held, pool.reserved()),
+    );
+    let mut chosen = HashSet::new();
+    for (key, block) in &state.blocks {
+        if excess > 0 && block.pool == id && block.stage == Stage::Spare {
+            excess = excess.saturating_sub(block.size);
+            chosen.insert(key as u64);
+        }
+    }
+    drop(state);
+    if !chosen.is_empty() {
+        CACHE.release_each(|table| table.pop_clean_where(device, |it| chosen.contains(&it.handle)));
+    }
+    Some(())
 }
 
 fn read_threshold(handle: Pool) -> Result<()> {
@@ -114,19 +122,8 @@ fn read_threshold(handle: Pool) -> Result<()> {
 
 /// Call this when the program has set who may reach the pool.
 pub fn read_access(handle: Pool) -> Result<()> {
-    let Some(device) = state().pool(handle).map(|pool| pool.device) else {
-        return Ok(());
-    };
-    let mut peers = Vec::new();
-    for peer in devices::each()?.filter(|&peer| peer != device) {
-        if peer.can_access(device)? && handle.is_accessible_from(peer)? {
-            peers.push(peer);
-        }
-    }
-    if let Some(pool) = state().pool(handle) {
-        pool.peers = peers;
-    }
-    peers::link()
+    let device = state().pool(handle).map(|pool| pool.device);
+    device.map_or(Ok(()), |device| peers::read_access(handle, device))
 }
 
 /// Call this when the driver has accepted the program's value.
@@ -139,7 +136,7 @@ pub fn attribute_set(handle: Pool, attribute: i32) {
     match attribute {
         sys::CU_MEMPOOL_ATTR_USED_MEM_HIGH => (pool.most[0], pool.joint_most[0]) = (pool.used, 0),
         sys::CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH => {
-            (pool.most[1], pool.joint_most[1]) = (pool.reserved(), 0)
+            (pool.most[1], pool.joint_most[1]) = (pool.reserved_counter(), 0)
         }
         sys::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD => {
             drop(state);
@@ -170,11 +167,12 @@ pub fn counter(handle: Pool, attribute: i32, drivers: impl FnOnce() -> usize) ->
     let pool = state.pool(handle)?;
     let (ours, earlier) = match attribute {
         sys::CU_MEMPOOL_ATTR_USED_MEM_CURRENT => (pool.used, 0),
-        sys::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT => (pool.reserved(), 0),
+        sys::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT => (pool.reserved_counter(), 0),
         sys::CU_MEMPOOL_ATTR_USED_MEM_HIGH => (pool.most[0], pool.joint_most[0]),
-        sys::CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH => {
-            (pool.most[1].max(pool.reserved()), pool.joint_most[1])
-        }
+        sys::CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH => (
+            pool.most[1].max(pool.reserved_counter()),
+            pool.joint_most[1],
+        ),
         _ => return None,
     };
     Some(earlier.max(ours + drivers()))

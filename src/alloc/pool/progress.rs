@@ -20,7 +20,15 @@ const PAUSE: Duration = Duration::from_millis(1);
 
 /// Call this after the program has waited for the GPU, when the driver too gives memory back.
 #[inline(always)]
-pub fn release_finished() {
+pub fn note_wait_for_gpu() {
+    if is_in_use() {
+        state().pools.values_mut().for_each(|pool| pool.floor = 0);
+        release_finished();
+    }
+}
+
+#[inline(always)]
+pub(super) fn release_finished() {
     if is_any_leaving() {
         poll();
     }
@@ -42,10 +50,9 @@ pub(super) fn poll() {
     let mut unsettled = Vec::new();
     for first in oldest {
         let mut next = Some(first);
-        while let Some(free) = next.filter(|&it| it.stream == first.stream && has_ended(&alive, it))
-        {
+        while let Some(free) = next.filter(|&it| it.queue == first.queue && has_ended(&alive, it)) {
             unsettled.extend(end_waiting(free));
-            next = state().order.oldest_from(first.stream);
+            next = state().order.oldest_from(first.queue);
         }
     }
     drop(alive);
@@ -62,7 +69,7 @@ fn has_ended(alive: &KeepAlive, free: Free) -> bool {
     match after {
         Some(After::Nothing) | None => true,
         Some(After::Event(_, event)) => event.is_complete() == Ok(true),
-        Some(After::Fence(epoch)) => {
+        Some(After::Fence(_, epoch)) => {
             fence::advance(alive, |_| true, epoch).is_ok_and(|it| epoch < it)
         }
     }
@@ -132,12 +139,19 @@ fn is_any_pending() -> bool {
     is_in_use() && !state().order.is_empty()
 }
 
-/// The program has recorded `event` on `stream`.
+/// The program has recorded `event` on `stream`, or with `None` has destroyed it.
 #[inline]
-pub fn note_record(event: usize, stream: StreamRef) {
+pub fn note_record(event: usize, stream: Option<StreamRef>) {
     if is_any_pending() {
-        let stream = id_outside_capture(stream);
+        let stream = stream.and_then(id_outside_capture);
         state().order.note_record(event, stream);
+    }
+}
+
+#[inline]
+pub fn note_graph_launch() {
+    if is_in_use() {
+        state().order.forget_events();
     }
 }
 

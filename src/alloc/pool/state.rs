@@ -4,10 +4,10 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use slab::Slab;
 
-use super::order::{Free, NO_STREAM, Order, StreamId};
+use super::order::{FENCED, Free, Order, READY, StreamId};
 use crate::alloc::cache::{Fate, LARGEST_SMALL, bytes_taken};
 use crate::base::sync::{Map, Rank, SpinGuard, SpinMutex, new_map};
-use crate::driver::stream::LastingEvent;
+use crate::driver::stream::{Lane, LastingEvent};
 use crate::driver::{Context, Device, PAGE, Pool};
 use crate::order::fence::Epoch;
 
@@ -19,9 +19,10 @@ pub type PoolId = u64;
 pub enum After {
     Nothing,
     /// The block's event was recorded on this stream.
-    Event(StreamId, LastingEvent),
-    /// No event could be recorded, so all work from before this epoch must end.
-    Fence(Epoch),
+    Event(Lane, LastingEvent),
+    /// No event could be recorded, so all work from before this epoch must end. Only the stream that
+    /// is named may reuse the block sooner.
+    Fence(Option<StreamId>, Epoch),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -57,13 +58,13 @@ pub struct ServedPool {
     /// The pool's `maxSize`.
     pub limit: Option<usize>,
     pub threshold: usize,
-    /// The other devices that may reach its memory.
-    pub peers: Vec<Device>,
     /// The bytes that the program asked for in its live blocks.
     pub used: usize,
     /// The bytes that its live and pending blocks take.
     pub held: usize,
     pub spare: usize,
+    /// The most that it has reserved since the program last waited for the GPU, or trimmed it.
+    pub floor: usize,
     /// The most that it has used and reserved since [`super::pools::note_peaks`].
     pub most: [usize; 2],
     /// The most that it and the driver's pool had used and reserved together before that.
@@ -74,6 +75,11 @@ impl ServedPool {
     /// Spare blocks count as the pool's as far as its release threshold lets it keep them.
     pub fn reserved(&self) -> usize {
         self.held + self.spare.min(self.threshold.saturating_sub(self.held))
+    }
+
+    /// As the driver's, the counter that the program reads moves in pages, and falls only after a wait.
+    pub fn reserved_counter(&self) -> usize {
+        self.reserved().max(self.floor).next_multiple_of(PAGE)
     }
 }
 
@@ -166,20 +172,19 @@ impl State {
         (self.blocks[key].pool, self.blocks[key].requested) = (pool, requested);
         self.set_stage(key, Stage::Live);
         if let Some(pool) = self.pools.get_mut(&pool) {
-            pool.most = [
-                pool.most[0].max(pool.used),
-                pool.most[1].max(pool.reserved()),
-            ];
+            pool.floor = pool.reserved_counter();
+            pool.most = [pool.most[0].max(pool.used), pool.most[1].max(pool.floor)];
         }
     }
 
     pub fn make_pending(&mut self, key: usize, fate: Fate) {
-        let stream = match self.blocks[key].after {
-            After::Event(stream, _) => stream,
-            After::Nothing | After::Fence(_) => NO_STREAM,
+        let (queue, stream) = match self.blocks[key].after {
+            After::Nothing => (READY, None),
+            After::Event(lane, _) => (lane.id, Some(lane.id)),
+            After::Fence(stream, _) => (FENCED, stream),
         };
-        let size = self.blocks[key].size;
-        let free = self.order.add(stream, key, size, fate != Fate::Spent);
+        let reuser = stream.filter(|_| fate != Fate::Spent);
+        let free = self.order.add(queue, reuser, key, self.blocks[key].size);
         self.set_stage(key, Stage::Pending(free, fate));
     }
 

@@ -3,7 +3,7 @@
 
 use std::sync::OnceLock;
 
-use crate::alloc::pool::{self, Duty, Served, peers, pools, progress, reset};
+use crate::alloc::pool::{self, Duty, Served, carried, peers, pools, progress, reset};
 use crate::base::config::{Mode, settings};
 use crate::base::program;
 use crate::caller::{self, Family};
@@ -108,13 +108,18 @@ pub fn own_size(address: usize, whole: usize) -> usize {
 }
 
 pub fn address_range(call: &Call<cuMemGetAddressRange_v2>) -> i32 {
-    let (code, (_, size, address)) = (call.forward(), call.arguments);
+    let (code, (base, size, address)) = (call.forward(), call.arguments);
     if code == CUDA_SUCCESS && pool::is_in_use() {
-        // SAFETY: the driver has just written the size there.
+        let is_program = |_: &_| caller::family() == Some(Family::Program);
+        // SAFETY: the driver has just written both there.
         unsafe {
-            size.read()
-                .inspect(|&whole| size.write(own_size(address, whole)))
-        };
+            if let Some(block) = carried::block_at(address).filter(is_program) {
+                base.write(block.start);
+                size.write(block.len());
+            } else if let Some(whole) = size.read() {
+                size.write(own_size(address, whole));
+            }
+        }
     }
     code
 }
@@ -243,7 +248,7 @@ pub fn reset_untrusted(call: &Call<cuDevicePrimaryCtxReset>) -> i32 {
 fn record(call: &Call<impl Arguments>, event: usize, stream: StreamRef) -> i32 {
     code_of(
         call.try_forward()
-            .map(|()| progress::note_record(event, call.resolve(stream))),
+            .map(|()| progress::note_record(event, Some(call.resolve(stream)))),
     )
 }
 
@@ -255,6 +260,16 @@ pub fn record_event_with_flags(call: &Call<cuEventRecordWithFlags>) -> i32 {
     record(call, call.arguments.0, call.arguments.1)
 }
 
+pub fn destroy_event(call: &Call<cuEventDestroy_v2>) -> i32 {
+    progress::note_record(call.arguments.0, None);
+    call.forward()
+}
+
+pub fn launch_graph(call: &Call<cuGraphLaunch>) -> i32 {
+    progress::note_graph_launch();
+    context::launch(call)
+}
+
 pub fn wait_for_event(call: &Call<cuStreamWaitEvent>) -> i32 {
     let (stream, event, _) = call.arguments;
     let code = result_of(context::queue_wait(call));
@@ -264,7 +279,7 @@ pub fn wait_for_event(call: &Call<cuStreamWaitEvent>) -> i32 {
 /// After a wait the driver gives back what its pools do not keep, and so does gpumem.
 #[inline(always)]
 fn after_wait(code: i32) -> i32 {
-    progress::release_finished();
+    progress::note_wait_for_gpu();
     code
 }
 

@@ -54,7 +54,7 @@ pub fn may_appear(call: &Call<impl Arguments>) -> i32 {
 /// A module's variables, a graphics buffer or an imported pool's allocations may go.
 pub fn may_go(call: &Call<impl Arguments>) -> i32 {
     registry::forget_foreign();
-    let code = call.forward();
+    let code = call.forward_waiting();
     registry::forget_foreign();
     imported::keep_only(|start| pointer::locate(start) != Ok(Location::UNREGISTERED));
     code

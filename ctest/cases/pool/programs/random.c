@@ -73,13 +73,15 @@ static void *free_on_own_stream(void *block)
     return NULL;
 }
 
-/* A thread's stream ends with it, perhaps before it has reached the free. */
+/* A thread's stream ends with it. */
 static void free_in_a_short_thread(struct block *block)
 {
     pthread_t thread;
     REQUIRE(cuCtxGetCurrent(&context));
     REQUIRE(cuEventRecord(event, streams[block->stream]));
     REQUIRE(pthread_create(&thread, NULL, free_on_own_stream, block));
+    /* On a GPU the thread's end waits for its stream. */
+    let_go();
     REQUIRE(pthread_join(thread, NULL));
 }
 

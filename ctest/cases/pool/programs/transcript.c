@@ -183,6 +183,9 @@ static void counters(void)
     SHOW(counter(pool, CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH) == RESERVED(pool));
     REQUIRE(cuMemFreeAsync(allocate(KIB, stream), stream));
     SHOW(counter(pool, CU_MEMPOOL_ATTR_USED_MEM_HIGH));
+    uint64_t reserved = RESERVED(pool);
+    REQUIRE(cuMemFreeAsync(allocate(2 * KIB, stream), stream));
+    SHOW(RESERVED(pool) == reserved);
     REQUIRE(cuMemFreeAsync(odd, stream));
     SHOW(USED(pool));
 }
@@ -269,6 +272,30 @@ static void pipeline(void)
     CUstream apart = new_stream(CU_STREAM_NON_BLOCKING);
     REQUIRE(cuMemsetD32Async(allocate(32 * MIB, apart), 1, 1, apart));
     SHOW(cuStreamSynchronize(apart));
+    let_go();
+}
+
+/* Each loop runs behind held work, and one block serves it. */
+static void loops(void)
+{
+    CUdeviceptr smaller[10];
+    CUstream blocking = new_stream(0);
+    hold(stream);
+    for (int i = 0; i < 10; i++) {
+        smaller[i] = allocate(2 * MIB + 100 * KIB, stream);
+    }
+    for (int i = 0; i < 10; i++) {
+        REQUIRE(cuMemFreeAsync(smaller[i], stream));
+    }
+    for (int i = 0; i < 50; i++) {
+        REQUIRE(cuMemFreeAsync(allocate(2 * MIB + 900 * KIB, stream), stream));
+    }
+    SHOW(RESERVED(default_pool) <= 64 * MIB);
+    hold(blocking);
+    for (int i = 0; i < 50; i++) {
+        REQUIRE(cuMemFreeAsync(allocate(8 * MIB, blocking), NULL));
+    }
+    SHOW(RESERVED(default_pool) <= 96 * MIB);
     let_go();
 }
 
@@ -374,6 +401,11 @@ static void pools(void)
     ptr = allocate(KIB, stream);
     SHOW(USED(default_pool));
 
+    CUmemoryPool trimmed = new_pool(0, 0), kept = new_pool(0, 0);
+    set_threshold(kept, UINT64_MAX);
+    REQUIRE(cuMemAllocFromPoolAsync(&first, 32 * MIB, kept, stream) || cuMemFreeAsync(first, stream));
+    SHOW(cuStreamSynchronize(stream) + cuMemPoolTrimTo(trimmed, 0) + RESERVED(kept));
+
     int fd;
     CUmemPoolPtrExportData data;
     pool = new_pool(0, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
@@ -394,13 +426,16 @@ static void resets(void)
             REQUIRE(cuMemsetD32Async(blocks[i], 10 * round + i, KIB / 4, stream));
         }
         REQUIRE(cuCtxSynchronize());
+        REQUIRE(round == 1 ? cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL) : 0);
         SHOW(round == 0 ? cuDevicePrimaryCtxRelease(0) : cuDevicePrimaryCtxReset(0));
         start();
         CUdeviceptr later = allocate(6 * MIB, stream);
         REQUIRE(cuMemsetD32Async(later, 99, MIB, stream));
         SHOW(USED(default_pool));
         for (unsigned i = 0; i < 4; i++) {
+            CUdeviceptr base;
             SHOW(word_at(blocks[i] + KIB - 4, stream));
+            SHOW(cuMemGetAddressRange(&base, NULL, blocks[i] + 8) == 0 && base == blocks[i]);
         }
         SHOW(cuMemFreeAsync(later, stream));
     }
@@ -451,6 +486,10 @@ static void peers(void)
     SHOW(cuMemFreeAsync(after, NULL));
     SHOW(cuMemAllocFromPoolAsync(&after, KIB, default_pool, NULL));
     SHOW(cuCtxSynchronize() + USED(default_pool));
+
+    /* A block that has outlived a reset is still open to the peer. */
+    REQUIRE(cuDevicePrimaryCtxReset(0));
+    SHOW(cuStreamWriteValue32(NULL, before, 10, 0) + cuCtxSynchronize());
 }
 
 int main(int argc, char **argv)
@@ -460,7 +499,7 @@ int main(int argc, char **argv)
         const char *name;
         void (*run)(void);
     } scenes[] = {SCENE(errors), SCENE(counters), SCENE(thresholds), SCENE(streams), SCENE(captures),
-                  SCENE(pools), SCENE(resets), SCENE(contexts), SCENE(peers), SCENE(pipeline), SCENE(beside_a_free),
+                  SCENE(pools), SCENE(resets), SCENE(contexts), SCENE(peers), SCENE(pipeline), SCENE(loops), SCENE(beside_a_free),
                   SCENE(other_streams_memory), SCENE(survivors), SCENE(held_work),
                   SCENE(running_work), SCENE(endless_work), SCENE(changing_sizes_under_held_work)};
     setvbuf(stdout, NULL, _IOLBF, 0);

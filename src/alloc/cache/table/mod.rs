@@ -518,12 +518,17 @@ impl Table {
         self.bins[bin].clean.pop_front()
     }
 
-    /// Takes any clean block of a bin of up to `largest` bytes off the lists.
-    pub fn pop_clean_up_to(&mut self, device: Device, largest: usize) -> Option<usize> {
-        let (bin, _) = self
-            .clean_bins(device)
-            .find(|(_, bin)| bin.key.size_class <= largest)?;
-        self.bins[bin].clean.pop_front()
+    /// Takes any clean block that `is_chosen` off the lists.
+    pub fn pop_clean_where(
+        &mut self,
+        device: Device,
+        is_chosen: impl Fn(&Block) -> bool,
+    ) -> Option<usize> {
+        let is_chosen = |&slot: &usize| is_chosen(&self.entries[slot].block);
+        let find =
+            |(index, bin): (usize, &Bin)| Some((index, bin.clean.iter().position(is_chosen)?));
+        let (bin, position) = self.clean_bins(device).find_map(find)?;
+        self.bins[bin].clean.remove(position)
     }
 
     pub fn oldest_clean_free(&self, device: Device) -> Option<Time> {
