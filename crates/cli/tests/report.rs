@@ -32,7 +32,7 @@ fn the_headlines_give_the_figures() {
   Growing               unknown  the traces cannot rule it out
   Left at exit            5 MiB  3 blocks, growing or not
   Peak rounding waste     3 MiB  rank 3, device 0
-  Cache hit rate          25.0%  1 of 4 allocations
+  Cache hit rate          20.0%  1 of 5 allocations
   Time saved             229 µs  a low estimate, summed over processes
 ";
     assert!(text.contains(expected), "{text}");

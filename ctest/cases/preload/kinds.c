@@ -142,7 +142,7 @@ CASE(a_large_pinned_block_is_made_of_huge_pages, .needs = SIMULATOR, .env = {"GP
     char log[4096];
     buffer_new(PINNED, LARGE);
     log_read(log, sizeof log);
-    if (strstr(log, "huge pages are missing or slow") != NULL) {
+    if (strstr(log, "huge pages are missing or slow") != NULL || getpagesize() != 4096) {
         skip("this system's huge pages are missing or slow");
     }
     CHECK_EQ(SIM(calls)("cuMemHostRegister_v2"), 1);
