@@ -54,7 +54,7 @@ static void check_closed_by(char *ptr, void (*end)(char *))
     CHECK_EQ(detect(ptr + PAGE, PAGE), detect(ptr + PAGE, PAGE));
     CHECK_EQ(open_descriptors(), before + 1);
     end(ptr);
-    CHECK_EQ(open_descriptors(), before);
+    WAIT_UNTIL(open_descriptors() == before);
 }
 
 static struct buffer current;

@@ -167,6 +167,9 @@ pub fn unmap(address: usize, holder: Holder) -> Result<()> {
     }
     if lease.is_malloc && (has_ended_some || waiting > 0) {
         catch_up_on_closes(address, holder);
+    } else if lease.is_malloc && lease.mapping.is_none() && matches!(holder, Holder::Mpi(_)) {
+        // The background thread may be closing this very mapping, and stock's close returns only after that.
+        drop(closing::MALLOC_IMPORTS.lock());
     } else if let Holder::Program(_) = holder {
         // A descriptor holds its memory too.
         closing::close_others();
