@@ -4,11 +4,7 @@
 
 #include <cuda.h>
 
-enum { ARENA_CAPACITY = 32, MOST_TRIES = 64 };
-
-/* Driver 580 takes addresses from the system in these steps, gives back a step that has become empty,
- * and then rounds a hint up. So a pair of reservations must lie within one step. */
-#define ADDRESS_STEP (32 * MIB)
+enum { ARENA_CAPACITY = 32, MOST_TRIES = 64, MOST_HOLES = 512 };
 
 bool is_mapped_by_hand(enum kind kind)
 {
@@ -132,11 +128,9 @@ static char *reserve_pair(size_t half)
     while (lower == NULL && count < MOST_TRIES) {
         char *newest = tried[count++] = reserve(half, NULL);
         for (int i = 0; i < count; i++) {
-            char *first = tried[i] < newest ? tried[i] : newest;
-            bool do_touch = tried[i] + half == newest || newest + half == tried[i];
-            if (do_touch && (size_t)first % ADDRESS_STEP + 2 * half <= ADDRESS_STEP) {
-                lower = first;
-            }
+            lower = tried[i] + half == newest   ? tried[i]
+                    : newest + half == tried[i] ? newest
+                                                : lower;
         }
     }
     if (lower == NULL) {
@@ -241,7 +235,15 @@ void add_reservation(struct place *place)
     }
     char *hint = address_of(place, first);
     unreserve(hint, size_of(place) / 2);
-    if (reserve(size_of(place) / 2, hint) != hint) {
-        fail("a hint for free addresses is not followed");
+    /* The driver need not follow a hint. Other reservations then fill the holes that it prefers. */
+    char *others[MOST_HOLES];
+    int count = 0;
+    while ((others[count] = reserve(size_of(place) / 2, hint)) != hint) {
+        if (++count == MOST_HOLES) {
+            fail("a hint for the free addresses at %p gives %p", hint, others[0]);
+        }
+    }
+    while (count > 0) {
+        unreserve(others[--count], size_of(place) / 2);
     }
 }
