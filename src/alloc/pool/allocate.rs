@@ -87,7 +87,7 @@ pub fn allocate(size: usize, pool: Option<Pool>, stream: StreamRef, duty: Duty) 
             return served;
         }
     }
-    progress::release_finished();
+    progress::release_finished(&CACHE);
     None
 }
 
@@ -170,7 +170,7 @@ impl Job {
     #[cold]
     fn serve_slowly(&self, may_grow: bool) -> Option<Taken> {
         let (size, device) = (bytes_taken(self.request.size), self.request.key.device);
-        progress::poll();
+        progress::poll(&CACHE);
         if let taken @ Some(_) = self.reuse(Reach::Ordered) {
             return taken;
         }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use super::state::{After, state};
+use super::state::{self, After, is_in_use, state};
 use super::{carried, peers, progress, sizes};
 use crate::alloc::cache::{Backend, Cache, Fate, Taken};
 use crate::alloc::malloc::blocks::exists;
@@ -11,7 +11,7 @@ use crate::base::clock::{Time, coarse_time};
 use crate::base::config::{Keep, settings};
 use crate::base::error::retry_once;
 use crate::base::worker::Next;
-use crate::driver::{Context, Device};
+use crate::driver::{Context, Device, pointer};
 use crate::lifecycle::owner::{Freed, KeepOutcome, Memory, Owner, Registration, Store};
 use crate::lifecycle::{release, upkeep};
 use crate::registry::events::Source;
@@ -31,26 +31,19 @@ pub static CACHE: Cache = Cache::new(Backend {
     clean_up: |block| state().remove(block.handle as usize),
 });
 
-static IS_IN_USE: AtomicBool = AtomicBool::new(false);
 /// Every block is worth keeping, and not only those of sizes that an MPI has used.
 static KEEPS_UNSENT: AtomicBool = AtomicBool::new(false);
-
-/// Whether the pool has ever had a request to serve.
-#[inline(always)]
-pub fn is_in_use() -> bool {
-    IS_IN_USE.load(Relaxed)
-}
 
 #[inline]
 pub fn note_use(keeps_unsent: bool) {
     if !is_in_use() || KEEPS_UNSENT.load(Relaxed) != keeps_unsent {
         KEEPS_UNSENT.store(keeps_unsent, Relaxed);
-        IS_IN_USE.store(true, Relaxed);
+        state::begin_use();
     }
 }
 
 /// Gives the key of the live block that holds `address`, and the range that the program asked for.
-pub fn key_at(address: usize) -> Option<(usize, Range<usize>)> {
+fn key_at(address: usize) -> Option<(usize, Range<usize>)> {
     let buffer = registry::buffer_at(address).filter(|it| it.entry.state == State::Live)?;
     let block = CACHE.table().get(OWNER.slot_of(buffer.ownership)?)?;
     Some((block.handle as usize, buffer.entry.range))
@@ -63,6 +56,38 @@ pub fn block_at(address: usize) -> Option<Range<usize>> {
         return None;
     }
     key_at(address).map(|(_, range)| range)
+}
+
+/// Follows a pointer query, which every MPI makes before it uses a buffer. `is_from_mpi` is slow.
+pub fn note_query(address: usize, is_from_mpi: impl FnOnce() -> bool) {
+    let kind = registry::find(address).map(|entry| entry.kind);
+    if kind == Some(Kind::Malloc) {
+        let Some((key, range)) = key_at(address) else {
+            return;
+        };
+        let is_unsent = state().blocks.get(key).is_some_and(|it| !it.is_sent);
+        if is_unsent && is_from_mpi() {
+            sizes::note_sent(range.len());
+            if let Some(block) = state().blocks.get_mut(key) {
+                block.is_sent = true;
+            }
+        }
+    } else if kind.is_none_or(|kind| kind == Kind::Pooled)
+        && let Ok(Some(found)) = pointer::attributes(address)
+        && found.pool.is_some()
+        && is_from_mpi()
+    {
+        sizes::note_sent(found.range.len());
+    }
+}
+
+/// Call this after the program has waited for the GPU, when the driver too gives memory back.
+#[inline(always)]
+pub fn note_wait_for_gpu() {
+    if is_in_use() {
+        state().pools.values_mut().for_each(|pool| pool.floor = 0);
+        progress::release_finished(&CACHE);
+    }
 }
 
 /// The pool keeps every freed block until its work has ended, since the driver's free would wait.
@@ -90,7 +115,7 @@ fn keep_pending(freed: Freed, is_spent: bool) -> KeepOutcome {
     drop(state);
     CACHE.schedule(fate != Fate::Stays);
     if !is_ordered {
-        progress::poll();
+        progress::poll(&CACHE);
     }
     KeepOutcome::Kept
 }
@@ -123,7 +148,7 @@ impl Owner for PoolBlocks {
 impl Store for PoolBlocks {
     fn shrink(&self, memory: Memory, bytes: usize) {
         if let Memory::Device(device) = memory {
-            progress::poll();
+            progress::poll(&CACHE);
             CACHE.release_each(|table| table.pop_spent_since(device, Time::MAX));
             CACHE.shrink_to(device, bytes);
             carried::unmap_freed();
@@ -131,7 +156,7 @@ impl Store for PoolBlocks {
     }
 
     fn wait_for_work(&self, device: Device, size: usize, retry: &mut dyn FnMut() -> bool) {
-        progress::wait_for_room(device, size, retry);
+        progress::wait_for_room(&CACHE, device, size, retry);
     }
 
     fn cached_bytes(&self, device: Device) -> usize {
@@ -150,7 +175,7 @@ impl Store for PoolBlocks {
     }
 
     fn maintain(&self) -> Next {
-        progress::poll();
+        progress::poll(&CACHE);
         // A release that failed, or that a context's end held up, is repeated here.
         let devices = CACHE.table().devices();
         for device in devices.filter(|&device| CACHE.table().has_spent(device)) {

@@ -21,9 +21,10 @@ pub mod peers;
 pub mod pools;
 pub mod progress;
 pub mod reset;
-pub mod sizes;
+mod sizes;
 mod state;
 
 pub use allocate::{Duty, Served, allocate};
-pub use blocks::{block_at, is_in_use};
+pub use blocks::{block_at, note_query, note_wait_for_gpu};
 pub use free::free;
+pub use state::is_in_use;

@@ -3,8 +3,8 @@
 
 use std::collections::BTreeSet;
 
-use super::blocks::is_in_use;
 use super::carried;
+use super::state::is_in_use;
 use crate::base::error::{Error, Result};
 use crate::base::sync::{Mutex, Rank};
 use crate::driver::stream::RelaxedCapture;

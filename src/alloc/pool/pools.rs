@@ -2,8 +2,8 @@
 
 use std::collections::HashSet;
 
-use super::blocks::{CACHE, is_in_use};
-use super::state::{PoolId, ServedPool, Stage, state};
+use super::blocks::CACHE;
+use super::state::{PoolId, ServedPool, Stage, is_in_use, state};
 use super::{peers, progress};
 use crate::base::config::{Mode, settings};
 use crate::base::error::{Result, retry_once};
@@ -11,10 +11,6 @@ use crate::driver::{Device, Pool, sys};
 
 /// The driver rounds a pool's `maxSize` up to this.
 const LIMIT_STEP: usize = 32 << 20;
-const HIGH_MARKS: [i32; 2] = [
-    sys::CU_MEMPOOL_ATTR_USED_MEM_HIGH,
-    sys::CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH,
-];
 
 /// Follows the program's new pool even before an MPI is loaded, since one may come.
 pub fn created(handle: Pool, properties: &sys::CUmemPoolProps) {
@@ -90,7 +86,7 @@ pub fn trim(handle: Pool, keep: usize) {
 }
 
 fn release_spares(id: PoolId, keep: usize) -> Option<()> {
-    progress::poll();
+    progress::poll(&CACHE);
     let mut state = state();
     let pool = state.pools.get_mut(&id)?;
     pool.floor = 0;
@@ -128,7 +124,7 @@ pub fn read_access(handle: Pool) -> Result<()> {
 
 /// Call this when the driver has accepted the program's value.
 pub fn attribute_set(handle: Pool, attribute: i32) {
-    progress::poll();
+    progress::poll(&CACHE);
     let mut state = state();
     let Some(pool) = state.pool(handle) else {
         return;
@@ -146,22 +142,10 @@ pub fn attribute_set(handle: Pool, attribute: i32) {
     }
 }
 
-/// Call this when blocks have gone back. Otherwise gpumem's peak from before it stepped back would be
-/// added to the driver's from after. Another thread could destroy any pool but the default one.
-pub(super) fn note_peaks(device: Device) -> Option<()> {
-    let handle = Pool::default_of(device).ok()?;
-    let [used, reserved] = HIGH_MARKS.map(|name| handle.attribute(name).ok());
-    let (drivers, mut state) = ([used? as usize, reserved? as usize], state());
-    let pool = state.pool(handle)?;
-    pool.joint_most = [0, 1].map(|it| pool.joint_most[it].max(pool.most[it] + drivers[it]));
-    pool.most = [pool.used, pool.reserved()];
-    Some(())
-}
-
 /// Gives a usage counter with gpumem's blocks in it. `drivers` reads the driver's own value.
 pub fn counter(handle: Pool, attribute: i32, drivers: impl FnOnce() -> usize) -> Option<usize> {
     if attribute == sys::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT {
-        progress::poll();
+        progress::poll(&CACHE);
     }
     let mut state = is_in_use().then(state)?;
     let pool = state.pool(handle)?;
@@ -187,7 +171,7 @@ pub struct Usage {
 }
 
 pub fn usage() -> Usage {
-    progress::poll();
+    progress::poll(&CACHE);
     let state = state();
     let blocks = CACHE.table().usage();
     let within_thresholds = state

@@ -3,39 +3,32 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use super::blocks::{CACHE, is_in_use};
 use super::order::{Free, StreamId};
-use super::pools;
-use super::state::{After, Stage, is_any_leaving, state};
-use crate::alloc::cache::Fate;
+use super::state::{After, Stage, is_any_leaving, is_in_use, state};
+use crate::alloc::cache::{Cache, Fate};
 use crate::base::config::settings;
 use crate::driver::stream::RelaxedCapture;
-use crate::driver::{Context, Device, StreamRef};
+use crate::driver::{Context, Device, Pool, StreamRef, sys};
 use crate::ipc::export;
 use crate::lifecycle::{budget, pressure};
 use crate::order::contexts::{self, KeepAlive};
 use crate::order::{captures, fence, frees};
 
+const HIGH_MARKS: [i32; 2] = [
+    sys::CU_MEMPOOL_ATTR_USED_MEM_HIGH,
+    sys::CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH,
+];
 const PAUSE: Duration = Duration::from_millis(1);
 
-/// Call this after the program has waited for the GPU, when the driver too gives memory back.
 #[inline(always)]
-pub fn note_wait_for_gpu() {
-    if is_in_use() {
-        state().pools.values_mut().for_each(|pool| pool.floor = 0);
-        release_finished();
-    }
-}
-
-#[inline(always)]
-pub(super) fn release_finished() {
+pub(super) fn release_finished(cache: &Cache) {
     if is_any_leaving() {
-        poll();
+        poll(cache);
     }
 }
 
 /// Makes each pending block whose work has ended spare, or gives it back. It never waits.
-pub(super) fn poll() {
+pub(super) fn poll(cache: &Cache) {
     let oldest: Vec<Free> = state().order.oldest().collect();
     // The driver answers nothing inside a stream's host function.
     if oldest.is_empty() || Context::current().is_err() {
@@ -51,7 +44,7 @@ pub(super) fn poll() {
     for first in oldest {
         let mut next = Some(first);
         while let Some(free) = next.filter(|&it| it.queue == first.queue && has_ended(&alive, it)) {
-            unsettled.extend(end_waiting(free));
+            unsettled.extend(end_waiting(cache, free));
             next = state().order.oldest_from(first.queue);
         }
     }
@@ -59,9 +52,21 @@ pub(super) fn poll() {
     unsettled.sort_unstable();
     unsettled.dedup();
     for device in unsettled {
-        CACHE.settle(device, settings().cache_keep);
-        pools::note_peaks(device);
+        cache.settle(device, settings().cache_keep);
+        note_peaks(device);
     }
+}
+
+/// Call this when blocks have gone back. Otherwise gpumem's peak from before it stepped back would be
+/// added to the driver's from after. Another thread could destroy any pool but the default one.
+fn note_peaks(device: Device) -> Option<()> {
+    let handle = Pool::default_of(device).ok()?;
+    let [used, reserved] = HIGH_MARKS.map(|name| handle.attribute(name).ok());
+    let (drivers, mut state) = ([used? as usize, reserved? as usize], state());
+    let pool = state.pool(handle)?;
+    pool.joint_most = [0, 1].map(|it| pool.joint_most[it].max(pool.most[it] + drivers[it]));
+    pool.most = [pool.used, pool.reserved()];
+    Some(())
 }
 
 fn has_ended(alive: &KeepAlive, free: Free) -> bool {
@@ -76,7 +81,7 @@ fn has_ended(alive: &KeepAlive, free: Free) -> bool {
 }
 
 /// Gives the block's device if the cache now has more there than it should.
-fn end_waiting(free: Free) -> Option<Device> {
+fn end_waiting(cache: &Cache, free: Free) -> Option<Device> {
     let mut state = state();
     let block = state.blocks.get_mut(free.key)?;
     // Another thread may have reused the block while its event was being asked.
@@ -86,14 +91,19 @@ fn end_waiting(free: Free) -> Option<Device> {
     };
     block.after = After::Nothing;
     let device = block.device;
-    let stays = CACHE.end_pending(block.slot, fate);
+    let stays = cache.end_pending(block.slot, fate);
     state.set_stage(free.key, if stays { Stage::Spare } else { Stage::Unused });
     (fate != Fate::Stays).then_some(device)
 }
 
 /// Waits for freed blocks that the driver's pool would have had room in: those with unfinished work,
 /// and those that a peer still maps. `retry` repeats the allocation, and says whether that ended the need.
-pub(super) fn wait_for_room(device: Device, size: usize, retry: &mut dyn FnMut() -> bool) {
+pub(super) fn wait_for_room(
+    cache: &Cache,
+    device: Device,
+    size: usize,
+    retry: &mut dyn FnMut() -> bool,
+) {
     /// The number of the oldest free when a wait last timed out. No call waits for that work again.
     static STALLED_AT: AtomicU64 = AtomicU64::new(u64::MAX);
     let oldest = || {
@@ -107,7 +117,7 @@ pub(super) fn wait_for_room(device: Device, size: usize, retry: &mut dyn FnMut()
     let (began, timeout) = (Instant::now(), settings().pool_timeout);
     loop {
         let mapped: usize = export::held_by_peers(device).iter().map(|it| it.1).sum();
-        let coming = CACHE.table().totals(device).pending_bytes + mapped;
+        let coming = cache.table().totals(device).pending_bytes + mapped;
         let free = budget::free_memory(device).unwrap_or(0) + pressure::cached_bytes(device);
         if retry() || coming == 0 || size > free + coming || STALLED_AT.load(Relaxed) == oldest() {
             return;

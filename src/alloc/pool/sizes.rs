@@ -5,11 +5,6 @@
 
 use std::sync::atomic::{AtomicBool, AtomicI32, Ordering::Relaxed};
 
-use super::blocks;
-use super::state::state;
-use crate::driver::pointer;
-use crate::registry::{self, Kind};
-
 /// A new block costs 1, so this many that stay live can be made before the first send.
 const FULL_CREDIT: i32 = 128;
 /// A new block costs this as well if it is freed without having been sent.
@@ -57,30 +52,7 @@ fn spend(size: usize, cost: i32) {
     }
 }
 
-fn note_sent(size: usize) {
+pub(super) fn note_sent(size: usize) {
     class_of(size).spent.store(0, Relaxed);
     class_of(size).is_sent.store(true, Relaxed);
-}
-
-/// Follows a pointer query, which every MPI makes before it uses a buffer. `is_from_mpi` is slow.
-pub fn note_query(address: usize, is_from_mpi: impl FnOnce() -> bool) {
-    let kind = registry::find(address).map(|entry| entry.kind);
-    if kind == Some(Kind::Malloc) {
-        let Some((key, range)) = blocks::key_at(address) else {
-            return;
-        };
-        let is_unsent = state().blocks.get(key).is_some_and(|it| !it.is_sent);
-        if is_unsent && is_from_mpi() {
-            note_sent(range.len());
-            if let Some(block) = state().blocks.get_mut(key) {
-                block.is_sent = true;
-            }
-        }
-    } else if kind.is_none_or(|kind| kind == Kind::Pooled)
-        && let Ok(Some(found)) = pointer::attributes(address)
-        && found.pool.is_some()
-        && is_from_mpi()
-    {
-        note_sent(found.range.len());
-    }
 }

@@ -1,6 +1,6 @@
 //! What the pool knows beyond its cache's table, under one lock. This file makes no driver call.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use slab::Slab;
 
@@ -65,7 +65,7 @@ pub struct ServedPool {
     pub spare: usize,
     /// The most that it has reserved since the program last waited for the GPU, or trimmed it.
     pub floor: usize,
-    /// The most that it has used and reserved since [`super::pools::note_peaks`].
+    /// The most that it has used and reserved since blocks last went back to the driver.
     pub most: [usize; 2],
     /// The most that it and the driver's pool had used and reserved together before that.
     pub joint_most: [usize; 2],
@@ -111,6 +111,18 @@ static STATE: SpinMutex<State> = SpinMutex::new(
 );
 /// The number of pending blocks that should not simply stay in the cache once their work has ended.
 static LEAVING: AtomicUsize = AtomicUsize::new(0);
+
+static IS_IN_USE: AtomicBool = AtomicBool::new(false);
+
+/// Whether the pool has ever had a request to serve.
+#[inline(always)]
+pub fn is_in_use() -> bool {
+    IS_IN_USE.load(Relaxed)
+}
+
+pub fn begin_use() {
+    IS_IN_USE.store(true, Relaxed);
+}
 
 #[inline]
 pub fn state() -> SpinGuard<'static, State> {

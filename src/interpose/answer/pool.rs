@@ -129,7 +129,7 @@ pub fn address_range(call: &Call<cuMemGetAddressRange_v2>) -> i32 {
 pub fn note_query(address: usize) {
     if pool::is_in_use() && duty() < Some(Duty::Required) {
         let is_mpi = |family: Family| family.is_mpi() || family == Family::Libfabric;
-        pool::sizes::note_query(address, || caller::family().is_some_and(is_mpi));
+        pool::note_query(address, || caller::family().is_some_and(is_mpi));
     }
 }
 
@@ -279,7 +279,7 @@ pub fn wait_for_event(call: &Call<cuStreamWaitEvent>) -> i32 {
 /// After a wait the driver gives back what its pools do not keep, and so does gpumem.
 #[inline(always)]
 fn after_wait(code: i32) -> i32 {
-    progress::note_wait_for_gpu();
+    pool::note_wait_for_gpu();
     code
 }
 

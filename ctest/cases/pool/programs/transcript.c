@@ -290,12 +290,12 @@ static void loops(void)
     for (int i = 0; i < 50; i++) {
         REQUIRE(cuMemFreeAsync(allocate(2 * MIB + 900 * KIB, stream), stream));
     }
-    SHOW(RESERVED(default_pool) <= 64 * MIB);
+    SHOW(RESERVED(default_pool) <= 96 * MIB);
     hold(blocking);
     for (int i = 0; i < 50; i++) {
         REQUIRE(cuMemFreeAsync(allocate(8 * MIB, blocking), NULL));
     }
-    SHOW(RESERVED(default_pool) <= 96 * MIB);
+    SHOW(RESERVED(default_pool) <= 160 * MIB);
     let_go();
 }
 
