@@ -323,6 +323,27 @@ CASE(a_released_pool_block_makes_no_receiver_wait_for_its_kernel, .env = {"GPUME
     peer_finish(peer);
 }
 
+CASE(no_small_buffers_old_mapping_makes_the_receiver_of_a_pool_block_wait,
+     .env = {"GPUMEM_POOL=on", "GPUMEM_MALLOC_CACHE=off"})
+{
+    struct peer peer = peer_start(NULL);
+    use_device(0);
+    struct message message = message_new(OPEN_MPI, cuda_alloc(KIB), KIB, 1);
+    ON_PEER(peer, receive_beside_a_kernel, &message);
+    CHECK_OK(cudaFree(message.ptr));
+    for (uint32_t round = 0; round < 3; round++) {
+        char *block;
+        CHECK_OK(cudaMallocAsync((void **)&block, (round + 1) * KIB, NULL));
+        message = message_new(OPEN_MPI, block, KIB, round);
+        ON_PEER(peer, receive_beside_a_kernel, &message);
+        CHECK_OK(cudaFreeAsync(block, NULL));
+        CHECK_OK(cudaDeviceSynchronize());
+        CHECK_OK(gpumem_trim());
+    }
+    ON_PEER(peer, receive_beside_a_kernel, &(struct message){0});
+    peer_finish(peer);
+}
+
 CASE(a_peer_that_does_not_share_uses_the_drivers_handle)
 {
     struct peer peer = peer_start(LIST("GPUMEM_SHARE=off"));

@@ -6,17 +6,18 @@ use std::sync::OnceLock;
 use super::blocks::{self, CACHE};
 use super::order::{Free, StreamId};
 use super::state::{After, PoolBlock, PoolId, Stage, State, state, tail};
-use super::{peers, pools, progress, sizes};
+use super::{peers, pools, progress, sizes, stale};
 use crate::alloc::cache::{Key, Taken, bytes_taken};
 use crate::alloc::malloc::bins::Bins;
 use crate::alloc::malloc::blocks::Request;
 use crate::base::config::{Keep, settings};
 use crate::base::error::{Error, Result};
+use crate::base::program;
 use crate::driver::loader::output;
 use crate::driver::stream::{Lane, RelaxedCapture};
 use crate::driver::{Context, Pool, StreamRef, api, devices, sys};
 use crate::lifecycle::budget::{self, Budget};
-use crate::lifecycle::{pressure, upkeep};
+use crate::lifecycle::{pressure, release, upkeep};
 use crate::order::{captures, contexts, frees};
 use crate::patch::{Trust, Watch};
 use crate::registry::events::{Operation, Timer};
@@ -67,6 +68,8 @@ enum Reach {
 }
 
 struct Job {
+    /// The program has asked for this much, and `request` perhaps for more.
+    asked: usize,
     request: Request,
     context: Context,
     stream: StreamRef,
@@ -92,8 +95,15 @@ pub fn allocate(size: usize, pool: Option<Pool>, stream: StreamRef, duty: Duty) 
 }
 
 impl Job {
-    fn new(size: usize, pool: Option<Pool>, stream: StreamRef, duty: Duty) -> Option<Job> {
+    fn new(asked: usize, pool: Option<Pool>, stream: StreamRef, duty: Duty) -> Option<Job> {
         static WATCH: OnceLock<Watch> = OnceLock::new();
+        let size = match asked {
+            1..stale::OWN_PAGE if duty < Duty::Required && program::has_mpi() => {
+                // A whole page is too much to spend on a size that may never be sent.
+                (duty > Duty::SentSizes || sizes::is_sent(asked)).then_some(stale::OWN_PAGE)?
+            }
+            _ => asked,
+        };
         let (timer, mut fit) = (Timer::start_allocation(), Bins::Fine.fit(size)?);
         // Pending blocks are found by the memory that they take, so each must have all of that.
         fit.least = fit.roomy;
@@ -120,6 +130,7 @@ impl Job {
             size_class: fit.class,
         };
         Some(Job {
+            asked,
             request: Request {
                 key,
                 fit,
@@ -137,7 +148,7 @@ impl Job {
     }
 
     fn serve(&self) -> Option<Served> {
-        let (size, device) = (self.request.size, self.request.key.device);
+        let (size, device) = (self.asked, self.request.key.device);
         let state = state();
         let (pool, tails) = (state.pools.get(&self.pool)?, state.tails.get(&device));
         let most_tails = match self.duty {
@@ -145,7 +156,8 @@ impl Job {
             _ if self.duty == Duty::Required || sizes::is_sent(size) => self.budget.waste_limit,
             _ => self.budget.waste_limit.min(UNSENT_TAILS),
         };
-        let is_wasteful = tail(size) > 0 && tails.unwrap_or(&0) + tail(size) > most_tails;
+        let tail = tail(size, self.request.fit.least);
+        let is_wasteful = tail > 0 && tails.unwrap_or(&0) + tail > most_tails;
         let (limit, used, held) = (pool.limit, pool.used, pool.held);
         drop(state);
         // The driver cannot count gpumem's blocks against a limit, so gpumem counts the driver's.
@@ -225,16 +237,40 @@ impl Job {
         peers::link()?;
         let mut failure: Option<Error> = None;
         let create = |size| {
-            let created = output(|base| api::cuMemAlloc_v2(base, size));
-            let base = created.map_err(|error| failure = Some(error)).ok()?;
+            let base = self
+                .allocate_unmapped(size)
+                .map_err(|error| failure = Some(error))
+                .ok()?;
             Some((base, state().blocks.insert(self.new_block(size)) as u64))
         };
         let Some(taken) = self.request.create(&CACHE, Keep::Reused, create) else {
             return failure.map_or(Ok(None), Err);
         };
-        sizes::note_new_block(self.request.size);
+        sizes::note_new_block(self.asked);
         self.note_owner(&mut state(), taken);
         Ok(Some(taken))
+    }
+
+    /// Holds each allocation that a receiver may still have mapped, until the driver gives another.
+    fn allocate_unmapped(&self, size: usize) -> Result<usize> {
+        let mut passed_over = Vec::new();
+        let outcome = loop {
+            match output(|base| api::cuMemAlloc_v2(base, size)) {
+                Ok(base)
+                    if self.duty < Duty::Required && stale::may_be_mapped(base..base + size) =>
+                {
+                    passed_over.push(base)
+                }
+                outcome => break outcome,
+            }
+        };
+        for base in passed_over {
+            let free = |alive| release::free_without_waiting(&alive, self.context, base);
+            if !matches!(contexts::keep_alive_soon().map(free), Some(Ok(()))) {
+                log::warn!("the block at {base:#x} could not be given back");
+            }
+        }
+        outcome
     }
 
     fn new_block(&self, size: usize) -> PoolBlock {
@@ -256,7 +292,7 @@ impl Job {
     fn note_owner(&self, state: &mut State, taken: Taken) -> After {
         let key = CACHE.table().block(taken.slot).handle as usize;
         state.blocks[key].slot = taken.slot;
-        state.hand_out(key, self.pool, self.request.size);
+        state.hand_out(key, self.pool, self.asked);
         state.blocks[key].after
     }
 

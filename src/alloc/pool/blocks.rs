@@ -42,11 +42,11 @@ pub fn note_use(keeps_unsent: bool) {
     }
 }
 
-/// Gives the key of the live block that holds `address`, and the range that the program asked for.
-fn key_at(address: usize) -> Option<(usize, Range<usize>)> {
+/// Gives the key and the start of the live block that holds `address`.
+fn key_at(address: usize) -> Option<(usize, usize)> {
     let buffer = registry::buffer_at(address).filter(|it| it.entry.state == State::Live)?;
     let block = CACHE.table().get(OWNER.slot_of(buffer.ownership)?)?;
-    Some((block.handle as usize, buffer.entry.range))
+    Some((block.handle as usize, block.base))
 }
 
 /// Gives the range of the pool's live block that holds `address`.
@@ -55,21 +55,22 @@ pub fn block_at(address: usize) -> Option<Range<usize>> {
     if !is_in_use() {
         return None;
     }
-    key_at(address).map(|(_, range)| range)
+    let (key, start) = key_at(address)?;
+    Some(start..start + state().blocks.get(key)?.requested)
 }
 
 /// Follows a pointer query, which every MPI makes before it uses a buffer. `is_from_mpi` is slow.
 pub fn note_query(address: usize, is_from_mpi: impl FnOnce() -> bool) {
     let kind = registry::find(address).map(|entry| entry.kind);
     if kind == Some(Kind::Malloc) {
-        let Some((key, range)) = key_at(address) else {
+        let Some((key, _)) = key_at(address) else {
             return;
         };
         let is_unsent = state().blocks.get(key).is_some_and(|it| !it.is_sent);
         if is_unsent && is_from_mpi() {
-            sizes::note_sent(range.len());
             if let Some(block) = state().blocks.get_mut(key) {
                 block.is_sent = true;
+                sizes::note_sent(block.requested);
             }
         }
     } else if kind.is_none_or(|kind| kind == Kind::Pooled)

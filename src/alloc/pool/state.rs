@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use slab::Slab;
 
 use super::order::{FENCED, Free, Order, READY, StreamId};
-use crate::alloc::cache::{Fate, LARGEST_SMALL, bytes_taken};
+use crate::alloc::cache::{Fate, LARGEST_SMALL};
 use crate::base::sync::{Map, Rank, SpinGuard, SpinMutex, new_map};
 use crate::driver::stream::{Lane, LastingEvent};
 use crate::driver::{Context, Device, PAGE, Pool};
@@ -134,11 +134,11 @@ pub fn is_any_leaving() -> bool {
     LEAVING.load(Relaxed) > 0
 }
 
-/// The part of a page that `cuMemAlloc` wastes on `size` bytes, and that the driver's pool would use.
-pub fn tail(size: usize) -> usize {
+/// The part of a page that a block of `size` bytes wastes on a request, and that the driver's pool would use.
+pub fn tail(requested: usize, size: usize) -> usize {
     match size > LARGEST_SMALL {
-        true => bytes_taken(size) - size,
-        false => PAGE % bytes_taken(size) / (PAGE / bytes_taken(size)),
+        true => requested.next_multiple_of(PAGE) - requested,
+        false => PAGE % size / (PAGE / size),
     }
 }
 
@@ -167,7 +167,7 @@ impl State {
         };
         if block.stage == Stage::Live {
             let tails = self.tails.entry(block.device).or_default();
-            *tails = change(*tails, tail(block.requested));
+            *tails = change(*tails, tail(block.requested, block.size));
         } else if matches!(block.stage, Stage::Pending(_, fate) if fate != Fate::Stays) {
             LEAVING.store(change(LEAVING.load(Relaxed), 1), Relaxed);
         }

@@ -10,7 +10,7 @@ use crate::alloc::{malloc, pool};
 use crate::base::config::Kinds;
 use crate::base::error::{Error, Result};
 use crate::base::{config, program};
-use crate::caller::{self, Caller, Family, Handles};
+use crate::caller::{self, Caller, Family, Handles, Opens};
 use crate::driver::api::cuIpcGetMemHandle;
 use crate::driver::pointer::{self, Attributes, MemoryType};
 use crate::driver::sys::*;
@@ -91,6 +91,9 @@ fn of_malloc(buffer: &Entry, address: usize) -> Result<Option<[u8; 64]>, i32> {
         return Ok(given);
     }
     let caller = identify_caller();
+    if caller.opens == Opens::WhileBytesMatch {
+        pool::stale::note_handle(&buffer.range);
+    }
     if is_pooled {
         // UCX tries a first open, and copies through the host if that fails. The others abort.
         // An unknown library could keep the handle beyond the block's free.

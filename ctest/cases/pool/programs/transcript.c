@@ -503,6 +503,8 @@ int main(int argc, char **argv)
                   SCENE(other_streams_memory), SCENE(survivors), SCENE(held_work),
                   SCENE(running_work), SCENE(endless_work), SCENE(changing_sizes_under_held_work)};
     setvbuf(stdout, NULL, _IOLBF, 0);
+    /* A scene that hangs on a GPU then ends before its case does, which shows whose pool it ran on. */
+    alarm(dlsym(RTLD_DEFAULT, "gpumem_sim_hold") == NULL && argc < 5 && getenv("SUITE_LONG") == NULL ? 40 : 0);
     REQUIRE(argc < 2 || cuInit(0));
     start();
     for (size_t i = 0; i < sizeof scenes / sizeof *scenes; i++) {

@@ -1,0 +1,31 @@
+//! Keeps a block's message from making its receiver wait for the GPU.
+//!
+//! Open MPI and UCX map a buffer that shares a page through the driver, and keep that mapping until
+//! another buffer comes at its address. Their close then waits for the receiver's kernels, which may
+//! wait for that very message. Stock copies stream-ordered memory through the host, with no such wait.
+//! So beside these MPIs a block has pages of its own, and none that such a buffer has had.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use crate::alloc::cache::LARGEST_SMALL;
+use crate::base::sync::{Mutex, Rank};
+use crate::driver::PAGE;
+
+/// A block of this size has a page to itself.
+pub(super) const OWN_PAGE: usize = LARGEST_SMALL + 1;
+
+/// The numbers of the pages that a receiver may have mapped through the driver.
+static PAGES: Mutex<BTreeSet<usize>> = Mutex::new(Rank::Leaf, BTreeSet::new());
+
+/// Such an MPI has been given a handle of `buffer`.
+pub fn note_handle(buffer: &Range<usize>) {
+    if buffer.len() <= LARGEST_SMALL {
+        PAGES.lock().insert(buffer.start / PAGE);
+    }
+}
+
+pub(super) fn may_be_mapped(range: Range<usize>) -> bool {
+    let pages = range.start / PAGE..range.end.div_ceil(PAGE);
+    PAGES.lock().range(pages).next().is_some()
+}
