@@ -22,7 +22,7 @@ pub use pending::Fate;
 pub use table::{Block, Key, Usage};
 use table::{Slot, Table};
 
-use crate::base::clock::{Time, coarse_time};
+use crate::base::clock::coarse_time;
 use crate::base::config::{Keep, settings};
 use crate::base::error::Result;
 use crate::base::sync::{CachePadded, Mutex, Rank, SpinGuard, SpinMutex, prefetch};
@@ -326,7 +326,7 @@ impl Cache {
         KeepOutcome::Kept
     }
 
-    /// Releases older blocks until the one in `slot` fits, unless it never could.
+    /// Releases the largest blocks until the one in `slot` fits, unless it never could.
     #[cold]
     fn make_room(&self, budget: &Budget, slot: usize, own_cap: Option<usize>, keep: Keep) {
         let (owner, Block { device, size, .. }) =
@@ -338,9 +338,7 @@ impl Cache {
                 && !self.has_room(&table.slot(slot), budget, own_cap, keep)
         };
         if is_over(&mut self.table()) {
-            self.release_each(|table| {
-                is_over(table).then(|| table.pop_clean_since(device, Time::MAX))?
-            });
+            self.release_each(|table| is_over(table).then(|| table.pop_largest_clean(device))?);
         }
     }
 
