@@ -4,6 +4,8 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::fd::BorrowedFd;
 use std::sync::OnceLock;
 
+use super::process;
+
 /// The variables with the local rank and the number of local ranks: Open MPI's, Hydra's and PALS's.
 /// They come before Slurm's, which under one of them describe the launcher's own daemons.
 const LOCAL_RANKS: [(&str, &str); 3] = [
@@ -51,8 +53,7 @@ fn number(name: &str) -> Option<usize> {
 fn hydra_proxy() -> Option<i32> {
     let fd = i32::try_from(number("PMI_FD")?).ok()?;
     // SAFETY: the descriptor is only asked for its peer, which fails if it is closed or no socket.
-    let peer = rustix::net::sockopt::socket_peercred(unsafe { BorrowedFd::borrow_raw(fd) });
-    Some(peer.ok()?.pid.as_raw_nonzero().get())
+    Some(process::peer_of(unsafe { BorrowedFd::borrow_raw(fd) })?.pid)
 }
 
 fn slurm_ranks() -> Option<(usize, usize)> {

@@ -1,7 +1,7 @@
 //! Living inside somebody else's process: `fork`, exit and background threads.
 
 use std::ffi::{CString, c_void};
-use std::os::fd::{BorrowedFd, IntoRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::{null, null_mut};
 use std::sync::Once;
@@ -141,6 +141,21 @@ impl Drop for PrivateFd {
             unsafe { libc::close(self.number) };
         }
     }
+}
+
+/// Gives the process at the other end of a socket. Its pid is 0 outside our PID namespace, which the
+/// type that rustix gives cannot hold.
+pub fn peer_of(socket: BorrowedFd) -> Option<libc::ucred> {
+    let mut peer = libc::ucred {
+        pid: 0,
+        uid: u32::MAX,
+        gid: u32::MAX,
+    };
+    let mut size = size_of_val(&peer) as libc::socklen_t;
+    let (fd, level, name) = (socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED);
+    // SAFETY: the buffer has the stated size.
+    let failed = unsafe { libc::getsockopt(fd, level, name, (&raw mut peer).cast(), &mut size) };
+    (failed == 0).then_some(peer)
 }
 
 /// Starts a background thread that receives none of the program's signals.

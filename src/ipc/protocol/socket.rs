@@ -3,7 +3,6 @@
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 
 use bytemuck::Pod;
@@ -11,7 +10,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, Result};
 use rustix::net::{self, *};
 
-use crate::base::process::PrivateFd;
+use crate::base::process::{self, PrivateFd};
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 const BACKLOG: i32 = 1024;
@@ -46,22 +45,9 @@ pub fn accept(listener: &PrivateFd) -> Result<PrivateFd> {
 /// Gives the pid at the other end, which is 0 outside our PID namespace, or `ACCESS` if that process
 /// belongs to another user.
 pub fn pid_of_same_user(socket: &PrivateFd) -> Result<u32> {
-    let mut peer = libc::ucred {
-        pid: 0,
-        uid: u32::MAX,
-        gid: u32::MAX,
-    };
-    let mut size = size_of_val(&peer) as libc::socklen_t;
-    let (fd, level, name) = (
-        socket.get()?.as_raw_fd(),
-        libc::SOL_SOCKET,
-        libc::SO_PEERCRED,
-    );
-    // SAFETY: the buffer has the stated size. The type that rustix gives cannot hold a pid of 0.
-    let failed = unsafe { libc::getsockopt(fd, level, name, (&raw mut peer).cast(), &mut size) };
-    match failed == 0 && peer.uid == rustix::process::geteuid().as_raw() {
-        true => Ok(peer.pid as u32),
-        false => Err(Errno::ACCESS),
+    match process::peer_of(socket.get()?) {
+        Some(peer) if peer.uid == rustix::process::geteuid().as_raw() => Ok(peer.pid as u32),
+        _ => Err(Errno::ACCESS),
     }
 }
 
