@@ -67,11 +67,12 @@ pub fn note_query(address: usize, is_from_mpi: impl FnOnce() -> bool) {
             return;
         };
         let is_unsent = state().blocks.get(key).is_some_and(|it| !it.is_sent);
-        if is_unsent && is_from_mpi() {
-            if let Some(block) = state().blocks.get_mut(key) {
-                block.is_sent = true;
-                sizes::note_sent(block.requested);
-            }
+        if is_unsent
+            && is_from_mpi()
+            && let Some(block) = state().blocks.get_mut(key)
+        {
+            block.is_sent = true;
+            sizes::note_sent(block.requested);
         }
     } else if kind.is_none_or(|kind| kind == Kind::Pooled)
         && let Ok(Some(found)) = pointer::attributes(address)

@@ -24,9 +24,11 @@ pub(super) struct Pages {
     pub device: Device,
 }
 
-/// The live blocks by their starts, each with its size.
-static LIVE: Mutex<BTreeMap<usize, (usize, PoolId, Arc<Pages>)>> =
-    Mutex::new(Rank::Leaf, BTreeMap::new());
+/// A block's size, its pool and its pages.
+type Carried = (usize, PoolId, Arc<Pages>);
+
+/// The live blocks by their starts.
+static LIVE: Mutex<BTreeMap<usize, Carried>> = Mutex::new(Rank::Leaf, BTreeMap::new());
 /// The pages of freed blocks stay until the work from before the epoch has ended.
 static FREED: Mutex<Vec<(Epoch, Arc<Pages>)>> = Mutex::new(Rank::Leaf, Vec::new());
 static HAS_CARRIED: AtomicBool = AtomicBool::new(false);

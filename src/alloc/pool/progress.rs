@@ -1,12 +1,12 @@
 //! Follows the streams' progress: ends the waiting of freed blocks, and notes the program's events.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use super::order::{Free, StreamId};
 use super::state::{After, Stage, is_any_leaving, is_in_use, state};
 use crate::alloc::cache::{Cache, Fate};
 use crate::base::config::settings;
+use crate::base::sync::{Mutex, Rank};
 use crate::driver::stream::RelaxedCapture;
 use crate::driver::{Context, Device, Pool, StreamRef, sys};
 use crate::ipc::export;
@@ -104,27 +104,30 @@ pub(super) fn wait_for_room(
     size: usize,
     retry: &mut dyn FnMut() -> bool,
 ) {
-    /// The number of the oldest free when a wait last timed out. No call waits for that work again.
-    static STALLED_AT: AtomicU64 = AtomicU64::new(u64::MAX);
-    let oldest = || {
-        state()
-            .order
-            .oldest()
-            .map(|free| free.number)
-            .min()
-            .unwrap_or(0)
+    /// What a wait that timed out was waiting for. No call waits for the same thing again.
+    #[derive(PartialEq)]
+    enum Awaited {
+        /// The oldest pending free has this number.
+        Work(u64),
+        /// Peers were last told of a free at this time.
+        Peers(Option<Instant>),
+    }
+    static STALLED: Mutex<Option<Awaited>> = Mutex::new(Rank::Leaf, None);
+    let awaited = || {
+        let oldest = state().order.oldest().map(|free| free.number).min();
+        Some(oldest.map_or_else(|| Awaited::Peers(export::last_notice()), Awaited::Work))
     };
     let (began, timeout) = (Instant::now(), settings().pool_timeout);
     loop {
         let mapped: usize = export::held_by_peers(device).iter().map(|it| it.1).sum();
         let coming = cache.table().totals(device).pending_bytes + mapped;
         let free = budget::free_memory(device).unwrap_or(0) + pressure::cached_bytes(device);
-        if retry() || coming == 0 || size > free + coming || STALLED_AT.load(Relaxed) == oldest() {
+        if retry() || coming == 0 || size > free + coming || awaited() == *STALLED.lock() {
             return;
         }
         // The work could itself be waiting for this thread.
         if began.elapsed() >= timeout {
-            STALLED_AT.store(oldest(), Relaxed);
+            *STALLED.lock() = awaited();
             return log::warn!(
                 "{device} is out of memory: the work on stream-ordered memory that the program has \
                  freed did not end within GPUMEM_POOL_TIMEOUT ({timeout:?})"
