@@ -108,6 +108,14 @@ int gpumem_sim_release(uint64_t ticket);
 int gpumem_sim_lock_holder(int *pid);
 
 /**
+ * Calls `visit` for each process of the node, with the bytes that it has allocated on the physical
+ * `device`. This works before `cuInit`.
+ */
+int gpumem_sim_processes(unsigned int device,
+                         void (*visit)(int pid, uint64_t bytes, void *user),
+                         void *user);
+
+/**
  * Rewrites every slot with a wrapper that counts the call and then calls what the slot held.
  */
 int gpumem_sim_profiler_attach(void);

@@ -22,6 +22,8 @@ pub enum Fabric {
 pub struct Settings {
     pub devices: usize,
     pub memory: usize,
+    /// The device memory that each context takes.
+    pub context: usize,
     /// Sets of physical devices that reach each other.
     pub peer_groups: Vec<u64>,
     pub fabric: Fabric,
@@ -37,6 +39,7 @@ impl Settings {
         Ok(Self {
             devices: read("DEVICES", 2, "0 to 64", count)?,
             memory: read("MEMORY", 8 << 30, "a size from 2M to 1T", memory)?,
+            context: read("CONTEXT", 0, "a size from 2M to 1T", memory)?,
             peer_groups: read("PEERS", vec![u64::MAX], "all, none or like 0,1;2,3", groups)?,
             fabric: read("FABRIC", Fabric::NotPermitted, modes, fabric)?,
             vmm: read("VMM", true, "0 or 1", switch)?,

@@ -203,6 +203,24 @@ pub extern "C" fn gpumem_sim_lock_holder(pid: Option<&mut c_int>) -> c_int {
     })
 }
 
+/// Calls `visit` for each process of the node, with the bytes that it has allocated on the physical
+/// `device`. This works before `cuInit`.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpumem_sim_processes(
+    device: c_uint,
+    visit: Option<extern "C" fn(pid: c_int, bytes: u64, user: *mut c_void)>,
+    user: *mut c_void,
+) -> c_int {
+    guard(|| {
+        let (settings, visit) = (Settings::from_env()?, visit.ok_or(INVALID_VALUE)?);
+        ensure((device as usize) < settings.devices, INVALID_DEVICE)?;
+        for (pid, bytes) in node::processes(&settings, device as usize)? {
+            visit(pid, bytes as u64, user);
+        }
+        Ok(())
+    })
+}
+
 /// Rewrites every slot with a wrapper that counts the call and then calls what the slot held.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpumem_sim_profiler_attach() -> c_int {

@@ -1,4 +1,4 @@
-//! The simulated GPU's `libnvidia-ml.so.1`: enough to turn a UUID into a physical index.
+//! The simulated GPU's `libnvidia-ml.so.1`: enough to find a card by its UUID, and list its processes.
 //!
 //! Like the real one, it sees every device, whatever `CUDA_VISIBLE_DEVICES` says. A device's
 //! handle is its index plus one.
@@ -6,7 +6,9 @@
 use gpumem_sim_common::args::{Out, Text};
 use gpumem_sim_common::settings::{Settings, uuid_text};
 use gpumem_sim_common::status::{Code, Status, ensure, guard};
-use std::ffi::c_char;
+use std::ffi::{c_char, c_int};
+use std::ptr::NonNull;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 // `nvmlReturn_t`.
@@ -40,6 +42,7 @@ fn give<T>(out: Out<T>, value: T) -> Status {
 extern "C" fn nvmlInit_v2() -> Code {
     guard(|| {
         Settings::from_env().map_err(|_| DRIVER_NOT_LOADED)?;
+        let _ = load_driver().map(|list| LIST_PROCESSES.set(list));
         USERS.fetch_add(1, SeqCst);
         Ok(())
     })
@@ -103,6 +106,65 @@ extern "C" fn nvmlDeviceGetUUID(device: usize, out: Out<c_char>, capacity: u32) 
 #[unsafe(no_mangle)]
 extern "C" fn nvmlDeviceGetIndex(device: usize, out: Out<u32>) -> Code {
     guard(|| give(out, index_of(device)? as u32))
+}
+
+/// `nvmlProcessInfo_t`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct ProcessInfo {
+    pid: u32,
+    bytes: u64,
+    instances: [u32; 2],
+}
+
+type Visit = extern "C" fn(c_int, u64, &mut Vec<ProcessInfo>);
+type List = extern "C" fn(u32, Visit, &mut Vec<ProcessInfo>) -> c_int;
+
+/// The simulated driver has the node's ledger. Only `nvmlInit_v2` may wait for the dynamic loader.
+static LIST_PROCESSES: OnceLock<List> = OnceLock::new();
+
+fn load_driver() -> Option<List> {
+    // SAFETY: the names are C strings, the driver is never unloaded, and this is the control's signature.
+    unsafe {
+        let driver = NonNull::new(libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_NOW))?;
+        let list = libc::dlsym(driver.as_ptr(), c"gpumem_sim_processes".as_ptr());
+        std::mem::transmute::<*mut libc::c_void, Option<List>>(list)
+    }
+}
+
+fn processes_on(index: usize) -> Status<Vec<ProcessInfo>> {
+    extern "C" fn push(pid: c_int, bytes: u64, found: &mut Vec<ProcessInfo>) {
+        found.push(ProcessInfo {
+            pid: pid as u32,
+            bytes,
+            instances: [u32::MAX; 2],
+        });
+    }
+    let mut found = Vec::new();
+    let code = LIST_PROCESSES.get().ok_or(DRIVER_NOT_LOADED)?(index as u32, push, &mut found);
+    ensure(code == 0, DRIVER_NOT_LOADED).map(|()| found)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlDeviceGetComputeRunningProcesses_v3(
+    device: usize,
+    count: Option<&mut u32>,
+    out: Out<ProcessInfo>,
+) -> Code {
+    guard(|| {
+        let (found, count) = (
+            processes_on(index_of(device)?)?,
+            count.ok_or(INVALID_ARGUMENT)?,
+        );
+        let room = std::mem::replace(count, found.len() as u32);
+        ensure(*count <= room, INSUFFICIENT_SIZE)?;
+        if !found.is_empty() {
+            out.check().map_err(|_| INVALID_ARGUMENT)?;
+            // SAFETY: the caller has room for that many.
+            unsafe { out.as_ptr().copy_from(found.as_ptr(), found.len()) };
+        }
+        Ok(())
+    })
 }
 
 /// The simulated cards have no NVLink, which older versions of UCX ask about with these two.

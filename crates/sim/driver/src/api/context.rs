@@ -1,7 +1,6 @@
 //! Contexts, primary and created, and each thread's stack of them.
 
 use super::prelude::*;
-use crate::model::context::Context;
 
 fn check_known(gpu: &Gpu, context: Handle) -> Status {
     ensure(
@@ -53,7 +52,8 @@ entry_points!(
     #[export(cuCtxCreate_v2 = 3020)]
     fn create(gpu: &mut Gpu, out: Out<Handle>, flags: u32, device: i32) -> Status {
         out.set_with(|| {
-            let context = Context::new(gpu.ordinal(device)?, flags);
+            let device = gpu.ordinal(device)?;
+            let context = gpu.new_context(device, flags)?;
             let handle = gpu.contexts.add(context);
             gpu.thread().contexts.push(handle);
             Ok(handle)

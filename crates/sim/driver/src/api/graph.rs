@@ -52,6 +52,18 @@ fn op_for(gpu: &mut Gpu, node: *mut Node<Allocation>) -> Status<Op> {
 }
 
 entry_points!(
+    // Graph memory goes at its free here, so what is reserved is what is in use.
+    #[export(cuDeviceGetGraphMemAttribute = 11040)]
+    fn get_memory(gpu: &mut Gpu, device: i32, attribute: u32, out: Out<u64>) -> Status {
+        const USED_NOW: u32 = 0;
+        const RESERVED_NOW: u32 = 2;
+        ensure(matches!(attribute, USED_NOW | RESERVED_NOW), NOT_SUPPORTED)?;
+        let device = gpu.ordinal(device)?;
+        let regions = gpu.memory.regions.values();
+        let own = regions.filter(|it| it.kind == Kind::Graph && it.device == device);
+        out.set(own.map(|it| it.size.next_multiple_of(PAGE) as u64).sum())
+    }
+
     #[export(cuGraphAddNode = 12020)]
     fn add_v1(
         gpu: &mut Gpu,

@@ -23,7 +23,7 @@ entry_points!(
         out.set_with(|| {
             let green = Context {
                 primary: Some(gpu.retain_primary(device)?),
-                ..Context::new(device as usize, 0)
+                ..Context::new(device as usize, 0, None)
             };
             Ok(gpu.contexts.add(green))
         })

@@ -1,5 +1,6 @@
 //! The driver's entry points, by subject. `CUdeviceptr` and every handle are `usize` here.
 
+mod array;
 mod capture;
 mod context;
 mod copy;
@@ -35,6 +36,7 @@ mod prelude {
 
 pub fn entries() -> impl Iterator<Item = &'static Entry> {
     let subjects = [
+        array::ENTRIES,
         capture::ENTRIES,
         context::ENTRIES,
         copy::ENTRIES,

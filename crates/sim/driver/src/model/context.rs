@@ -2,7 +2,9 @@
 
 use super::work::TaskId;
 use super::{Gpu, Handle};
+use crate::node::Block;
 use gpumem_sim_common::status::*;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 pub struct Context {
@@ -28,10 +30,12 @@ pub struct Context {
     pub awaited: Vec<TaskId>,
     /// How many threads wait in a free. Meanwhile others cannot launch or allocate.
     pub waiting_frees: usize,
+    /// The device memory that `GPUMEM_SIM_CONTEXT` makes a context take.
+    pub _memory: Option<Arc<Block>>,
 }
 
 impl Context {
-    pub fn new(device: usize, flags: u32) -> Self {
+    pub fn new(device: usize, flags: u32, memory: Option<Arc<Block>>) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         Self {
             device,
@@ -46,6 +50,7 @@ impl Context {
             orphans: Vec::new(),
             awaited: Vec::new(),
             waiting_frees: 0,
+            _memory: memory,
         }
     }
 }
@@ -91,10 +96,20 @@ impl Gpu {
     pub fn retain_primary(&mut self, ordinal: i32) -> Status<Handle> {
         let device = self.device(ordinal)?;
         let (handle, flags) = (device.primary, device.primary_flags);
-        device.primary_retains += 1;
-        let new = || Context::new(ordinal as usize, flags);
-        self.contexts.0.entry(handle).or_insert_with(new);
+        if !self.contexts.0.contains_key(&handle) {
+            let context = self.new_context(ordinal as usize, flags)?;
+            self.contexts.0.insert(handle, context);
+        }
+        self.device(ordinal)?.primary_retains += 1;
         Ok(handle)
+    }
+
+    pub fn new_context(&mut self, device: usize, flags: u32) -> Status<Context> {
+        let memory = match self.driver.settings.context {
+            0 => None,
+            size => Some(self.new_block(device, size)?),
+        };
+        Ok(Context::new(device, flags, memory))
     }
 
     pub fn release_primary(&mut self, ordinal: i32) -> Status {

@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 const MAX_MEMBERS: usize = 256;
 const INITIALISING: u64 = 1;
 /// Change it with the layout.
-const READY: u64 = u64::from_le_bytes(*b"gpusim02");
+const READY: u64 = u64::from_le_bytes(*b"gpusim03");
 
 #[repr(C)]
 pub struct Header {
@@ -39,6 +39,8 @@ struct Page {
     serial: u64,
     /// The block's next page; the last one names itself.
     next: usize,
+    /// The member that allocated the page. The others only import it.
+    maker: usize,
 }
 
 impl Page {
@@ -154,6 +156,20 @@ impl<'a> Ledger<'a> {
         self.book.pages_per_device - self.book.used[device]
     }
 
+    /// Gives each process of the node, with the bytes that it has allocated on the device and still holds.
+    pub fn processes(&self, device: usize) -> Vec<(libc::pid_t, usize)> {
+        let mut bytes = [0; MAX_MEMBERS];
+        for page in &self.pages[device * self.book.pages_per_device..][..self.book.pages_per_device]
+        {
+            bytes[page.maker] +=
+                (page.holders[page.maker / 64] >> (page.maker % 64) & 1) as usize * PAGE;
+        }
+        let members = self.book.members.iter().zip(bytes);
+        members
+            .filter_map(|(token, bytes)| Some((token.pid()?, bytes)))
+            .collect()
+    }
+
     pub fn admit(&mut self, token: Token) -> Status<usize> {
         expose(self.data, self.pages.len() * PAGE, false);
         self.sweep();
@@ -212,6 +228,7 @@ impl<'a> Ledger<'a> {
         for (position, &page) in pages.iter().enumerate() {
             self.pages[page].set_holder(member, true);
             self.pages[page].serial = self.book.last_serial;
+            self.pages[page].maker = member;
             self.pages[page].next = *pages.get(position + 1).unwrap_or(&page);
             self.book.search_from[device] = page + 1;
         }

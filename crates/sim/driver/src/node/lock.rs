@@ -32,7 +32,7 @@ impl Token {
     }
 
     /// Gives the id of the process for as long as it lives.
-    fn pid(self) -> Option<libc::pid_t> {
+    pub fn pid(self) -> Option<libc::pid_t> {
         let status = segment::status(self.0.checked_sub(1)? as i32)?;
         (status.shm_segsz == 1).then_some(status.shm_cpid)
     }

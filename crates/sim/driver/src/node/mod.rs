@@ -89,6 +89,19 @@ pub fn lock_holder(settings: &Settings) -> Status<Option<libc::pid_t>> {
     Ok(Header::lock_of(&attach_home(settings)?).holder())
 }
 
+/// Lists the home node's processes with their memory on a physical device, without joining the node.
+pub fn processes(settings: &Settings, physical: usize) -> Status<Vec<(libc::pid_t, usize)>> {
+    if let Some(home) = JOINED
+        .lock()
+        .unwrap_or_else(PoisonError::into_inner)
+        .first()
+    {
+        return Ok(home.ledger().processes(physical));
+    }
+    let (segment, token) = (attach_home(settings)?, Token::of_this_process());
+    Ok(Ledger::lock(&segment, token.ok_or(OPERATING_SYSTEM)?).processes(physical))
+}
+
 fn attach_home(settings: &Settings) -> Status<Segment> {
     let name = std::env::var_os(NODE_VARIABLE).unwrap_or_else(|| random().to_string().into());
     let user = rustix::process::geteuid().as_raw();
