@@ -185,7 +185,7 @@ OPENMPI_DIR := $(abspath $(BUILD))-openmpi
 test-openmpi: build
 	meson install -C $(BUILD) --no-rebuild --quiet --destdir $(OPENMPI_DIR)/prefix;
 	PKG_CONFIG_PATH=$(OPENMPI_DIR)/prefix/lib/pkgconfig \
-		tests/mpi/test-openmpi.sh $(OPENMPI_DIR) $(or $(OPENMPI_STAGES),open-mpi beside-ucx leak pool random)
+		tests/mpi/test-openmpi.sh $(OPENMPI_DIR) $(or $(OPENMPI_STAGES),open-mpi beside-ucx leak staged pool random)
 
 # Longer tests, which `make test` leaves out
 

@@ -76,6 +76,7 @@ for mpich in ${MPICH_DIR:-}; do
     PKG_CONFIG_PATH=$bundle/prefix/lib/pkgconfig \
         tests/mpi/build-programs.sh "$packed" "$cuda" "$TOOLS_DIR/nccl"
 done
+cp tests/package/command/accounts.c "$bundle/report"
 mkdir "$bundle/mpi"
 cp tests/mpi/*.py "$bundle/mpi"
 

@@ -36,10 +36,17 @@ pub fn write_line(level: Level, text: std::fmt::Arguments) {
         Level::Info => "info",
         Level::Debug | Level::Trace => "debug",
     };
-    let line = format!("gpumem[{who}] {level}: {}\n", one_line(&text.to_string()));
-    // One write and no lock: lines of different ranks do not mix, and a forked child cannot hang.
+    write_text(&format!(
+        "gpumem[{who}] {level}: {}\n",
+        one_line(&text.to_string())
+    ));
+}
+
+/// Writes to standard error with one call and no lock, so that ranks' lines do not mix and a forked
+/// child cannot hang.
+pub fn write_text(text: &str) {
     // SAFETY: the buffer is valid for its length.
-    unsafe { libc::write(libc::STDERR_FILENO, line.as_ptr().cast(), line.len()) };
+    unsafe { libc::write(libc::STDERR_FILENO, text.as_ptr().cast(), text.len()) };
 }
 
 pub fn one_line(text: &str) -> String {

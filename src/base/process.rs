@@ -222,6 +222,18 @@ pub fn at_exit(handler: extern "C" fn()) {
     unsafe { libc::atexit(handler) };
 }
 
+/// Tries a lock for a tenth of a second. An exit handler cannot wait for good, since `exit` may come
+/// from a signal handler that interrupted the lock's holder.
+pub fn retry_briefly<T>(try_lock: impl Fn() -> Option<T>) -> Option<T> {
+    for _ in 0..2000 {
+        if let Some(guard) = try_lock() {
+            return Some(guard);
+        }
+        std::thread::sleep(Duration::from_micros(50));
+    }
+    None
+}
+
 /// Runs a background thread's driver calls, unless the process is exiting and the driver with it.
 pub fn unless_exiting<T>(work: impl FnOnce() -> T) -> Option<T> {
     THREADS_IN_DRIVER.fetch_add(1, SeqCst);

@@ -10,8 +10,9 @@ use std::ffi::{c_char, c_void};
 
 use super::handles::{Context, Device, Pool, StreamRef};
 use super::sys::{
-    CUDA_MEMCPY2D, CUDA_MEMCPY3D, CUipcMemHandle, CUmemAccessDesc, CUmemAllocationProp,
-    CUmemLocation, CUmemPoolProps, CUmemPoolPtrExportData,
+    CUDA_ARRAY_DESCRIPTOR, CUDA_ARRAY3D_DESCRIPTOR, CUDA_MEM_ALLOC_NODE_PARAMS, CUDA_MEMCPY2D,
+    CUDA_MEMCPY3D, CUipcMemHandle, CUmemAccessDesc, CUmemAllocationProp, CUmemLocation,
+    CUmemPoolProps, CUmemPoolPtrExportData,
 };
 
 /// A place that the driver writes to. The program may pass NULL, or an unaligned address.
@@ -188,7 +189,11 @@ intercepted! {
     handled cuGraphicsResourceGetMappedPointer_v2: (address: Out<usize>, size: Out<usize>, resource: usize);
     handled cuGraphicsUnmapResources | cuGraphicsUnmapResources_ptsz: (count: u32, resources: usize, stream: StreamRef);
 
-    handled cuGraphAddMemAllocNode | cuGraphAddNode: (node: Out<usize>, graph: usize, after: usize, count: usize, parameters: usize);
+    handled cuGraphAddMemAllocNode: (
+        node: Out<usize>, graph: usize, after: usize, count: usize, parameters: Out<CUDA_MEM_ALLOC_NODE_PARAMS>,
+    );
+    handled cuGraphAddMemFreeNode: (node: Out<usize>, graph: usize, after: usize, count: usize, address: usize);
+    handled cuGraphAddNode: (node: Out<usize>, graph: usize, after: usize, count: usize, parameters: usize);
     handled cuGraphAddNode_v2 | cuGraphAddNode_v3: (
         node: Out<usize>, graph: usize, after: usize, edges: usize, count: usize, parameters: usize,
     );
@@ -282,8 +287,9 @@ intercepted! {
     handled cuMemsetD2D16_v2 | cuMemsetD2D16_v2_ptds: (to: usize, pitch: usize, value: u16, width: usize, height: usize);
     handled cuMemsetD2D32_v2 | cuMemsetD2D32_v2_ptds: (to: usize, pitch: usize, value: u32, width: usize, height: usize);
 
-    handled cuArrayCreate_v2 | cuArray3DCreate_v2: (array: Out<usize>, description: usize);
+    handled cuArrayCreate_v2: (array: Out<usize>, description: *const CUDA_ARRAY_DESCRIPTOR);
+    handled cuArray3DCreate_v2: (array: Out<usize>, description: *const CUDA_ARRAY3D_DESCRIPTOR);
     handled cuArrayDestroy | cuMipmappedArrayDestroy: (array: usize);
     handled cuEventDestroy_v2: (event: usize);
-    handled cuMipmappedArrayCreate: (array: Out<usize>, description: usize, levels: u32);
+    handled cuMipmappedArrayCreate: (array: Out<usize>, description: *const CUDA_ARRAY3D_DESCRIPTOR, levels: u32);
 }

@@ -11,6 +11,7 @@ use crate::base::process;
 use crate::base::sync::{Mutex, Rank};
 use crate::base::trace::{self, Cause};
 use crate::driver::{self, api};
+use crate::lifecycle::readings;
 use crate::order::contexts;
 use crate::patch::{self, Trust};
 
@@ -35,6 +36,7 @@ pub fn attach() -> Result<()> {
     let driver = driver::load()?;
     process::watch_forks();
     trace::prepare();
+    readings::prepare();
     let patched = settings().intercept.then(|| PATCHED.wait());
     let exported_free = driver.symbol(c"cuMemFree_v2");
 
@@ -110,7 +112,7 @@ fn follow_the_driver() -> Result<()> {
         trace::record_gap(Cause::Late, "CUDA was in use before gpumem was loaded");
         contexts::discover()?;
     }
-    if trace::is_on() {
+    if trace::wants_events() {
         process::at_exit(trace_unnoticed_loss);
     }
     patch::activate();

@@ -8,6 +8,7 @@ use crate::driver::api::Out;
 use crate::driver::loader::Unobserved;
 use crate::driver::{StreamRef, sys};
 use crate::lifecycle::pressure::{self, Request};
+use crate::lifecycle::readings;
 use crate::order::frees;
 
 /// The arguments of an entry point, as `driver::api` declares them.
@@ -89,7 +90,9 @@ impl<A: Arguments> Call<A> {
 
     /// As [`Self::forward_waiting`], for a call that takes device memory too.
     pub fn forward_making_room(&self) -> i32 {
-        making_room(Request::default(), || self.forward_waiting())
+        making_room(Request::default(), || {
+            readings::measure(|| self.forward_waiting())
+        })
     }
 
     /// Forwards a call that creates something, and passes what it wrote to `place` on to `then`.

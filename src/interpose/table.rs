@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicUsize;
 use super::answer::{self, host, pool, sync_memops};
 use super::call::{Arguments, Call, Receiver};
 use super::dispatch::dispatch;
-use super::track::{capture, checkpoint, context, foreign, vmm};
+use super::track::{array, capture, checkpoint, context, foreign, graph, vmm};
 use crate::driver::api;
 use crate::driver::loader::Unobserved;
 use crate::patch::{Target, Trust};
@@ -116,9 +116,12 @@ pub fn targets() -> Vec<Target> {
         HOST_ADDRESSES foreign::may_appear: [
             cuModuleLoad, cuModuleLoadData, cuModuleLoadDataEx, cuModuleLoadFatBinary,
             cuModuleGetGlobal_v2, cuModuleGetFunction, cuLibraryGetGlobal, cuLibraryGetManaged, cuLibraryGetKernel,
-            cuGraphAddMemAllocNode, cuGraphAddNode, cuGraphAddNode_v2, cuGraphAddNode_v3,
             cuGraphicsResourceGetMappedPointer_v2,
         ]
+        HOST_ADDRESSES graph::add_allocation: [cuGraphAddMemAllocNode]
+        HOST_ADDRESSES graph::add_node: [cuGraphAddNode]
+        HOST_ADDRESSES graph::add_node_with_edges: [cuGraphAddNode_v2, cuGraphAddNode_v3]
+        NONE graph::add_free: [cuGraphAddMemFreeNode]
         MEMORY foreign::may_go: [
             cuModuleUnload, cuLibraryUnload, cuGraphicsUnmapResources, cuGraphicsUnmapResources_ptsz,
         ]
@@ -170,11 +173,10 @@ pub fn targets() -> Vec<Target> {
         MEMORY context::destroy_green: [cuGreenCtxDestroy]
         MEMORY pool::reset_primary | pool::reset_untrusted: [cuDevicePrimaryCtxReset, cuDevicePrimaryCtxReset_v2]
         MEMORY pool::release_primary | pool::release_untrusted: [cuDevicePrimaryCtxRelease, cuDevicePrimaryCtxRelease_v2]
-        WORK context::launch: [
-            cuLaunchKernel, cuLaunchKernel_ptsz, cuLaunchCooperativeKernel, cuLaunchCooperativeKernel_ptsz,
-            cuLaunchKernelEx, cuLaunchKernelEx_ptsz,
-            cuLaunch, cuLaunchGrid, cuLaunchGridAsync, cuLaunchCooperativeKernelMultiDevice,
-        ]
+        WORK context::launch_kernel: [cuLaunchKernel, cuLaunchKernel_ptsz]
+        WORK context::launch_cooperative: [cuLaunchCooperativeKernel, cuLaunchCooperativeKernel_ptsz]
+        WORK context::launch_configured: [cuLaunchKernelEx, cuLaunchKernelEx_ptsz]
+        WORK context::launch: [cuLaunch, cuLaunchGrid, cuLaunchGridAsync, cuLaunchCooperativeKernelMultiDevice]
         WORK context::queue_wait: [
             cuStreamWaitValue32, cuStreamWaitValue32_ptsz, cuStreamWaitValue32_v2, cuStreamWaitValue32_v2_ptsz,
             cuStreamWaitValue64, cuStreamWaitValue64_ptsz, cuStreamWaitValue64_v2, cuStreamWaitValue64_v2_ptsz,
@@ -184,10 +186,12 @@ pub fn targets() -> Vec<Target> {
             cuCtxWaitEvent, cuGreenCtxWaitEvent, cuWaitExternalSemaphoresAsync, cuWaitExternalSemaphoresAsync_ptsz,
         ]
 
-        NONE Call::forward_waiting: [cuArrayDestroy, cuMipmappedArrayDestroy]
+        NONE array::create: [cuArrayCreate_v2]
+        NONE array::create_3d: [cuArray3DCreate_v2]
+        NONE array::create_mipmapped: [cuMipmappedArrayCreate]
+        NONE array::destroy: [cuArrayDestroy, cuMipmappedArrayDestroy]
         NONE Call::forward_making_room: [
-            cuArrayCreate_v2, cuArray3DCreate_v2, cuMipmappedArrayCreate, cuCtxSetLimit,
-            cuStreamCreate, cuStreamCreateWithPriority, cuKernelGetFunction, cuLibraryGetModule,
+            cuCtxSetLimit, cuStreamCreate, cuStreamCreateWithPriority, cuKernelGetFunction, cuLibraryGetModule,
             cuGraphInstantiateWithFlags, cuGraphInstantiateWithParams, cuGraphInstantiateWithParams_ptsz,
             cuGraphUpload, cuGraphUpload_ptsz, cuLibraryLoadData, cuLibraryLoadFromFile, cuKernelGetAttribute,
             cuOccupancyMaxActiveBlocksPerMultiprocessor, cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags,

@@ -2,7 +2,7 @@
 
 use super::budget::Pause;
 use super::free::{self, How};
-use super::{owner, pressure};
+use super::{owner, pressure, readings};
 use crate::driver::{Context, Device, devices, pointer};
 use crate::ipc::import;
 use crate::order::contexts;
@@ -59,7 +59,10 @@ pub fn may_destroy_contexts<E>(destroy: impl FnOnce() -> Result<Vec<Context>, E>
         let why = format!("a context's end could not be followed: {error}");
         patch::distrust(Trust::ALL, log::Level::Warn, &why);
     }
-    devices.into_iter().for_each(pressure::release_caches_on);
+    for device in devices {
+        pressure::release_caches_on(device);
+        readings::note_ended_context(device);
+    }
     Ok(())
 }
 

@@ -138,7 +138,7 @@ fn trace_end(Buffer { entry, .. }: &Buffer, how: How) {
         How::Evict(source) => (Operation::Release, source),
         _ => (Operation::Free, entry.kind.trace_source()),
     };
-    if trace::is_on()
+    if trace::wants_events()
         && entry.location != Location::UNREGISTERED
         && let Some(source) = source
     {

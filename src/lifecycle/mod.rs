@@ -10,6 +10,7 @@ pub mod free_hooks;
 mod model;
 pub mod owner;
 pub mod pressure;
+pub mod readings;
 pub mod release;
 pub mod sync_memops;
 pub mod upkeep;

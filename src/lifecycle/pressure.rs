@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 
 use super::budget::{self, Pause};
-use super::dma_bufs;
 use super::owner::{self, Memory};
+use super::{dma_bufs, readings};
 use crate::base::error::{Error, Result};
 use crate::base::trace::{self, OutOfMemory};
 use crate::driver::{Context, Device, devices};
@@ -107,17 +107,18 @@ fn trace_failure(requested: usize, device: Option<Device>, cached: usize) {
     let info = device.and_then(|device| devices::get(device).ok());
     let peers = device.map(export::held_by_peers).unwrap_or_default();
     trace::note_caller();
-    trace::record_out_of_memory(OutOfMemory {
+    let failure = OutOfMemory {
         device: device.map_or(OutOfMemory::NO_DEVICE, |device| device.0),
         stack: 0,
         requested: requested as u64,
         capacity: info.map_or(0, |info| info.total_memory as u64),
         free: device
             .and_then(budget::free_memory)
-            .map_or(OutOfMemory::UNKNOWN, |free| free as u64),
+            .map_or(trace::UNKNOWN, |free| free as u64),
         cached: cached as u64,
         held_by_peers: peers.iter().map(|&(_, bytes)| bytes as u64).sum(),
-    });
+    };
+    trace::record_out_of_memory(failure, device.and_then(readings::neighbours));
 }
 
 /// As [`retry_with_room`], where a failure is not yet the program's. The cheapest come first.

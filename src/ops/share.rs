@@ -27,7 +27,7 @@ pub fn export(address: usize) -> Result<[u8; 64]> {
 pub fn export_buffer(buffer: &Entry) -> Result<IpcHandle> {
     let timer = Timer::start();
     barrier::wait_before_sharing();
-    let is_first = trace::is_on() && !export::is_exported(&buffer.range);
+    let is_first = trace::wants_events() && !export::is_exported(&buffer.range);
     let handle = export::export(buffer)?;
     if buffer.kind == Kind::Vmm {
         export::give_run(&handle)?;

@@ -165,6 +165,12 @@ pub fn ended(stream: StreamRef) {
     );
 }
 
+/// Whether `stream` is being captured. The driver is asked only if some capture may be open.
+#[inline]
+pub fn is_capturing(stream: StreamRef) -> bool {
+    (any_open() || may_have_missed_one()) && stream.is_capturing() == Ok(true)
+}
+
 pub fn is_known_on(stream: StreamRef) -> bool {
     any_open()
         && STATE

@@ -49,7 +49,9 @@ impl Kind {
             Kind::Vmm => Some(Source::Vmm),
             Kind::Nccl => Some(Source::Nccl),
             Kind::Gsan => Some(Source::Gsan),
-            Kind::Pageable | Kind::Pinned | Kind::Graph | Kind::Foreign => None,
+            Kind::Pinned => Some(Source::Pinned),
+            Kind::Graph => Some(Source::Graph),
+            Kind::Pageable | Kind::Foreign => None,
         }
     }
 

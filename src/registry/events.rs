@@ -1,4 +1,4 @@
-//! Writes what the allocators do to the trace. With tracing off, each call is one load.
+//! Writes what the allocators do to the trace and the summary. With both off, each call is one load.
 
 use std::ops::Range;
 use std::time::{Duration, Instant};
@@ -16,13 +16,13 @@ impl Timer {
 
     #[inline]
     pub fn start() -> Timer {
-        Timer(trace::is_on().then(Instant::now))
+        Timer(trace::wants_events().then(Instant::now))
     }
 
     /// Also takes the caller's stack, for the allocation that this thread records next.
     #[inline]
     pub fn start_allocation() -> Timer {
-        Timer(trace::is_on().then(|| {
+        Timer(trace::wants_events().then(|| {
             trace::note_caller();
             Instant::now()
         }))
@@ -37,7 +37,7 @@ impl Timer {
         held: &Range<usize>,
         requested: usize,
     ) {
-        if trace::is_on() {
+        if trace::wants_events() {
             trace::record(Event {
                 requested,
                 nanoseconds: self.0.map_or(0, |start| start.elapsed().as_nanos() as u64),
@@ -63,7 +63,7 @@ fn event(operation: Operation, source: Source, device: Device, held: &Range<usiz
 /// Announces memory that this thread's next [`time_frees`] gives back to the driver.
 #[inline]
 pub fn begin_free(operation: Operation, source: Source, device: Device, held: &Range<usize>) {
-    if trace::is_on() {
+    if trace::wants_events() {
         trace::begin_free(event(operation, source, device, held));
     }
 }
@@ -71,7 +71,7 @@ pub fn begin_free(operation: Operation, source: Source, device: Device, held: &R
 /// Records the frees that this thread has begun, where it does not call the driver.
 #[inline]
 pub fn end_frees_untimed() {
-    if trace::is_on() {
+    if trace::wants_events() {
         trace::end_frees(Some(Duration::ZERO));
     }
 }
@@ -84,5 +84,14 @@ pub fn time_frees<E>(release: impl FnOnce() -> Result<(), E>) -> Result<(), E> {
     if let Some(start) = timer.0 {
         trace::end_frees(outcome.is_ok().then(|| start.elapsed()));
     }
+    outcome
+}
+
+/// Runs an allocator's call that makes and ends no buffer of its own, and records its time.
+#[inline(always)]
+pub fn time_call<T>(source: Source, call: impl FnOnce() -> T) -> T {
+    let timer = Timer::start();
+    let outcome = call();
+    timer.record(Operation::Other, source, Device(-1), &(0..0), 0);
     outcome
 }

@@ -28,6 +28,7 @@ build cases-static-sim "${cases[@]}" -lmpi "$sim/libcudart_static.a"
 build latency "$here"/{latency,buffers}.c -lmpi -lcudart
 build stream-ordered "$here"/{stream_ordered,buffers}.c -lmpi -lcudart
 build datatypes "$here"/{datatypes,buffers}.c -lmpi -lcudart
+build staged "$here"/{staged,buffers}.c -lmpi -lcudart
 build random "$here"/{random,buffers}.c "$here"/random/*.c -lmpi -lcudart
 if [ -x "$cuda/bin/nvcc" ]; then
     "$cuda/bin/nvcc" -O2 -arch="${GPU_ARCH:-sm_80}" -Xcompiler=-Wall,-Wextra,-Werror -DOMPI_SKIP_MPICXX \

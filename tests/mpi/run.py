@@ -15,6 +15,7 @@ import tempfile
 from pathlib import Path
 
 import random_jobs
+import summaries
 import timings
 import transports
 from launch import Job, Mpich, OpenMpi, run_all
@@ -311,6 +312,7 @@ OPEN_MPI_STAGES = {
     "older-ucx": older_ucx,
     "beside-ucx": beside_ucx,
     "leak": leak,
+    "staged": summaries.staged,
 }
 STAGES = {
     **MPICH_STAGES,
@@ -324,6 +326,7 @@ STAGES = {
     "pool-bench": timings.pool_bench,
     "new-buffers": timings.new_buffers,
     "halo": timings.halo,
+    "forecast": summaries.forecast,
     "columns": timings.columns,
 }
 WITHOUT_GPU = {

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import sys
 
@@ -45,7 +46,7 @@ def test_the_leaking_line_of_optimised_code_is_named(shop, runtime, cache):
     assert weights["growing_bytes"] == scratch["growing_bytes"] == 0
     result = shop.report("--fail-on-growth")
     assert result.returncode == 3
-    assert result.stdout.startswith("Who holds the memory")
+    assert result.stdout.startswith("Verdict\n  Memory keeps growing")
     assert f"memory keeps growing at sites.c:{line_of('leaks')}" in result.stdout
 
 
@@ -207,6 +208,9 @@ def check_incomplete(shop, cause, why):
     assert why in findings["incomplete"][0]
     result = shop.report("--fail-on-growth")
     assert (result.returncode, result.stdout.split()[0]) == (4, "Incomplete:")
+    assert "race the job again" in findings["incomplete"][0]
+    assert findings["verdict"]["incomplete"]
+    assert not re.search(r"Peak (in use|rounding waste) +0 B|Time saved +0", result.stdout)
     page = (shop.folder / "page").read_text()
     assert page.index("is incomplete") < page.index(" event")
     assert why in (shop.folder / "export").read_text()

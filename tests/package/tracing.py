@@ -26,7 +26,7 @@ class Workshop:
         libraries = [
             f"-L{self.sim}",
             f"-Wl,-rpath-link,{self.sim}",
-            runtime,
+            *runtime.split(),
             "-ldl",
             "-lpthread",
             "-lm",
@@ -44,6 +44,9 @@ class Workshop:
             *libraries,
         )
         return path
+
+    def build_accounts(self):
+        return self.build(name="accounts", source="accounts.c", runtime="-lcudart -l:libcuda.so.1")
 
     def trace(self, *command, flags=(), env=None):
         launcher = [self.command, "run", "--sim", "--trace", "job.trace", *flags, "--"]

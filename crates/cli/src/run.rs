@@ -21,7 +21,7 @@ pub const OWN_FAILURE: u8 = 125;
 const CANNOT_EXECUTE: u8 = 126;
 const NOT_FOUND: u8 = 127;
 
-const MALLOC_CACHE: &str = "GPUMEM_MALLOC_CACHE";
+pub const MALLOC_CACHE: &str = "GPUMEM_MALLOC_CACHE";
 const ASAN_OPTIONS: &str = "ASAN_OPTIONS";
 
 /// What the launcher does on `SIGPIPE`. Rust changes that before `main`, and again before `exec`.
@@ -45,7 +45,7 @@ static BEFORE_MAIN: extern "C" fn() = {
     after_help = "Under a launcher:\n  mpiexec -n 4 gpumem run --trace job.trace -- ./solver input"
 )]
 pub struct Options {
-    /// Also cache cudaMalloc and cudaFree
+    /// Also cache device, pitched, pinned and managed memory
     #[arg(long)]
     cache: bool,
     /// Use the simulated GPU instead of the driver
@@ -54,6 +54,9 @@ pub struct Options {
     /// Write a trace for `gpumem report`; job.trace becomes job.rank3.trace for rank 3
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
+    /// Print at exit what allocation cost the job, and whether --cache helps it
+    #[arg(long)]
+    summary: bool,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     command: Vec<OsString>,
@@ -96,6 +99,9 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         command.env(MALLOC_CACHE, "on");
     } else if env::var_os(MALLOC_CACHE).is_none_or(|value| value.is_empty()) {
         command.env(MALLOC_CACHE, "off");
+    }
+    if options.summary {
+        command.env("GPUMEM_SUMMARY", "on");
     }
     if let Some(path) = &options.trace {
         let path = writable_trace(path)

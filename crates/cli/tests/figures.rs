@@ -8,8 +8,8 @@ use gpumem_cli::report::analysis::MAX_DEVICES;
 use gpumem_cli::report::findings::Findings;
 use gpumem_cli::report::perfetto::Export;
 use gpumem_cli::report::reader::{Ending, Reader};
-use gpumem_cli::report::summary::Summary;
-use gpumem_cli::report::symbols::Symbols;
+use gpumem_cli::report::stacks::Naming;
+use gpumem_cli::report::summary::{Growth, Summary};
 use gpumem_cli::report::{html, terminal};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -31,16 +31,19 @@ fn a_stored_version_1_trace_keeps_its_figures() {
         "visible_devices": "2,3", "gpumem_version": "0.1.0", "duration_ns": 430_000_000,
         "ending": "exited", "bytes_read": FIXTURE.len(), "skipped_records": 0,
         "incomplete": [], "growth": "unknown", "out_of_memory_count": 0, "out_of_memory": [], "launches": 0,
+        "pinned": null, "staged": [],
         "leaked_bytes": 5 * MIB, "events": 19, "unmatched_frees": 1,
         // One allocation, one map, and two frees of which one was only put off.
         "time_saved_ns": (100_000 - 300) + (80_000 - 500) + (50_000 - 400),
         "devices": [
             {"device": 0, "peak_in_use_bytes": 4 * MIB, "peak_time_ns": 310_000_000,
              "peak_held_bytes": 5 * MIB, "peak_rounding_waste_bytes": 3 * MIB - 4096,
-             "unfreed_bytes": 3 * MIB, "unfreed_blocks": 2, "cached_bytes": 0},
+             "unfreed_bytes": 3 * MIB, "unfreed_blocks": 2, "cached_bytes": 0,
+             "peak_waste_with_pages_bytes": 3 * MIB - 4096, "totals": null, "growing_unexplained_bytes": null},
             {"device": 1, "peak_in_use_bytes": 70 * MIB, "peak_time_ns": 418_000_000,
              "peak_held_bytes": 70 * MIB, "peak_rounding_waste_bytes": MIB,
-             "unfreed_bytes": 2 * MIB, "unfreed_blocks": 1, "cached_bytes": 0},
+             "unfreed_bytes": 2 * MIB, "unfreed_blocks": 1, "cached_bytes": 0,
+             "peak_waste_with_pages_bytes": MIB, "totals": null, "growing_unexplained_bytes": null},
         ],
         "sources": {
             "ncclMemAlloc": source(3, 1, 2, 6 * MIB, 3 * MIB - 4096),
@@ -69,6 +72,25 @@ fn a_trace_that_the_first_release_wrote_opens_whole() {
     );
     assert_eq!((summary.figures.events, summary.skipped_records), (43, 0));
     assert_eq!(summary.leaked_bytes, Some(4 << 20));
+}
+
+#[test]
+fn a_trace_that_the_second_release_wrote_opens_whole() {
+    let summary = summarize(WITH_STACKS);
+    assert_eq!(
+        (summary.ending, summary.bytes_read as usize),
+        (Ending::Exited, WITH_STACKS.len())
+    );
+    assert_eq!((summary.figures.events, summary.skipped_records), (11, 0));
+    assert_eq!(
+        (summary.leaked_bytes, summary.growth),
+        (Some(240 << 20), Growth::Found)
+    );
+    let failures = summary
+        .out_of_memory
+        .iter()
+        .map(|it| (it.requested_bytes >> 20, it.stack.frames.len()));
+    assert_eq!(Vec::from_iter(failures), [(1024, 3), (40, 3)]);
 }
 
 #[test]
@@ -199,7 +221,7 @@ proptest! {
         };
         let mut export = Export::new(Box::new(std::io::sink()), 0, 1);
         let track = export.track(&reader.process);
-        let traces = [Summary::read("test".into(), reader, &mut Symbols::default(), Some(track)).unwrap()];
+        let traces = [Summary::read("test".into(), reader, &mut Naming::default(), Some(track)).unwrap()];
         prop_assert!(traces[0].bytes_read as usize <= bytes.len());
         for device in &traces[0].figures.devices {
             prop_assert!(device.unfreed_bytes <= device.peak_in_use_bytes);

@@ -7,8 +7,8 @@ use gpumem_cli::format::*;
 use gpumem_cli::report::findings::Findings;
 use gpumem_cli::report::perfetto::Export;
 use gpumem_cli::report::reader::Reader;
+use gpumem_cli::report::stacks::Naming;
 use gpumem_cli::report::summary::{Growth, Summary};
-use gpumem_cli::report::symbols::Symbols;
 use gpumem_cli::report::{html, terminal};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -95,9 +95,29 @@ impl Program {
         (0..steps).map(step).collect()
     }
 
+    /// The sizes are in MiB.
+    fn read(&mut self, stack: u32, taken: u64, process: u64) {
+        let (taken, process) = (taken.saturating_mul(1 << 20), process << 20);
+        let (time, reading) = (
+            self.tick(),
+            Reading {
+                stack,
+                taken,
+                process,
+                ..Reading::default()
+            },
+        );
+        Record::Reading { time, reading }.encode(&mut self.bytes);
+    }
+
     fn run_out(&mut self) {
         let (time, failure) = (self.tick(), OutOfMemory::default());
-        Record::OutOfMemory { time, failure }.encode(&mut self.bytes);
+        Record::OutOfMemory {
+            time,
+            failure,
+            neighbours: None,
+        }
+        .encode(&mut self.bytes);
     }
 
     fn exit(mut self) -> Summary {
@@ -246,6 +266,66 @@ fn a_process_that_did_not_exit_gets_no_all_clear() {
     assert_eq!(summarize(&program.bytes).growth, Growth::Unknown);
 }
 
+#[test]
+fn a_job_that_others_crowd_out_is_not_called_growing() {
+    let growth = |is_same_job| {
+        let mut program = Program::new();
+        program.steps(20, 1);
+        let (time, capacity) = (program.tick(), 100 * MIB as u64);
+        let failure = OutOfMemory {
+            capacity,
+            ..OutOfMemory::default()
+        };
+        let neighbours = Some(vec![Neighbour {
+            bytes: 80 * MIB as u64,
+            is_same_job,
+            ..Neighbour::default()
+        }]);
+        Record::OutOfMemory {
+            time,
+            failure,
+            neighbours,
+        }
+        .encode(&mut program.bytes);
+        program.exit().growth
+    };
+    assert_eq!(
+        [growth(true), growth(false)],
+        [Growth::Found, Growth::Unknown]
+    );
+}
+
+#[test]
+fn a_module_that_comes_and_goes_is_charged_once() {
+    let mut program = Program::new();
+    program.read(1, UNKNOWN, 500);
+    for _ in 0..40 {
+        program.read(2, 2, 502);
+        program.launch(10);
+        program.read(0, 0, 500);
+    }
+    let summary = program.exit();
+    let totals = summary.figures.devices[0].totals.as_ref().unwrap();
+    assert_eq!(
+        (totals.contexts_and_modules_bytes, totals.unexplained_bytes),
+        (Some(502 << 20), Some(0))
+    );
+    assert_eq!(summary.growth, Growth::None);
+}
+
+#[test]
+fn a_call_is_charged_only_what_both_the_device_and_the_process_gained() {
+    let mut program = Program::new();
+    program.read(0, 0, 100);
+    // Another process took 300 MiB during the first call, and this one 50 before the second.
+    program.read(1, 304, 104);
+    program.read(2, 2, 156);
+    let traces = [program.exit()];
+    let lines = Findings::new(&traces, Vec::new()).driver_lines;
+    let charged = Vec::from_iter(lines.iter().map(|line| line.total.at_end_bytes >> 20));
+    assert_eq!(charged, [4, 2]);
+}
+
 fn any_record() -> impl Strategy<Value = Record> {
     let id = || prop_oneof![8 => 0..8u32, 1 => any::<u32>()];
     let number = || prop_oneof![0..5000u64, any::<u64>(), Just(u64::MAX)];
@@ -260,11 +340,26 @@ fn any_record() -> impl Strategy<Value = Record> {
         ])
         .prop_map(String::from)
     };
-    let operation =
-        prop::sample::select(vec![AllocateMiss, AllocateHit, Free, FreeToCache, Release]);
+    let operation = prop::sample::select(vec![
+        AllocateMiss,
+        AllocateHit,
+        Free,
+        FreeToCache,
+        Release,
+        MapMiss,
+        Unmap,
+        Stage,
+        Other,
+    ]);
+    let source = {
+        use Source::*;
+        prop::sample::select(vec![
+            Nccl, Malloc, Managed, Pool, Pinned, Registered, Graph, Array, Pitched,
+        ])
+    };
     prop_oneof![
-        6 => (operation, 0..6usize, number(), -1..2, id(), number()).prop_map(|(operation, address, size, device, stack, time)| {
-            let event = Event { device, stack, ..event(operation, address, size as usize) };
+        8 => (operation, source, 0..6usize, number(), -1..2, id(), number()).prop_map(|(operation, source, address, size, device, stack, time)| {
+            let event = Event { source, device, stack, nanoseconds: time, ..event(operation, address, size as usize) };
             Record::Event { time, thread: 1, event }
         }),
         1 => (id(), text(), any::<bool>(), any::<Vec<u8>>()).prop_map(|(id, path, is_program, build_id)| {
@@ -275,7 +370,12 @@ fn any_record() -> impl Strategy<Value = Record> {
         2 => (id(), any::<bool>(), prop::collection::vec(id(), 0..4)).prop_map(|(id, is_cut, frames)| Record::Stack(id, Stack { is_cut, frames })),
         1 => (number(), -1..3, id(), number(), number()).prop_map(|(time, device, stack, capacity, free)| {
             let failure = OutOfMemory { device, stack, capacity, free, requested: free, cached: free, held_by_peers: free };
-            Record::OutOfMemory { time, failure }
+            let other = Neighbour { pid: stack, bytes: free, is_same_job: device == 0, name: "<img>\x1b[2J".into() };
+            Record::OutOfMemory { time, failure, neighbours: (device > -1).then(|| vec![other; stack as usize % 12]) }
+        }),
+        4 => (number(), -1..2, id(), any::<bool>(), [number(), number(), number(), number()]).prop_map(|(time, device, stack, ended_context, [taken, used, process, spare])| {
+            let reading = Reading { device, stack, taken, ended_context, capacity: used, used, process, unused_in_pools: spare, reserved_for_graphs: taken };
+            Record::Reading { time, reading }
         }),
         1 => (number(), text()).prop_map(|(time, why)| Record::Gap { time, gap: Gap { cause: Cause::Late, why } }),
         1 => (number(), number()).prop_map(|(time, count)| Record::Launches { time, count }),
@@ -333,11 +433,11 @@ proptest! {
         for (at, byte) in edits {
             *at.get_mut(&mut bytes[header..]) = byte;
         }
-        let (reader, mut symbols) = (Reader::new(&bytes[..]).unwrap(), Symbols::default());
+        let (reader, mut naming) = (Reader::new(&bytes[..]).unwrap(), Naming::default());
         let mut export = Export::new(Box::new(std::io::sink()), 0, 1);
         let track = export.track(&reader.process);
-        let traces = [Summary::read("test".into(), reader, &mut symbols, Some(track)).unwrap()];
-        let findings = Findings::new(&traces, symbols.notes());
+        let traces = [Summary::read("test".into(), reader, &mut naming, Some(track)).unwrap()];
+        let findings = Findings::new(&traces, naming.symbols.notes());
         let held: u64 = findings.libraries.iter().map(|group| group.total.at_end_bytes).sum();
         prop_assert!(held <= traces[0].figures.devices.iter().map(|device| device.unfreed_bytes).sum());
         prop_assert!(findings.incomplete.is_empty() || findings.growth != Growth::None);

@@ -36,7 +36,9 @@ fn the_headlines_give_the_figures() {
   Time saved             229 µs  a low estimate, summed over processes
 ";
     assert!(text.contains(expected), "{text}");
-    assert!(text.starts_with("Note: a.trace comes from an older gpumem"));
+    assert!(
+        text.starts_with("Verdict") && text.contains("Note: a.trace comes from an older gpumem")
+    );
 }
 
 #[test]

@@ -63,6 +63,21 @@ pub const CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT: i32 = 5;
 pub const CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH: i32 = 6;
 pub const CU_MEMPOOL_ATTR_USED_MEM_CURRENT: i32 = 7;
 pub const CU_MEMPOOL_ATTR_USED_MEM_HIGH: i32 = 8;
+
+pub const CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT: i32 = 2;
+pub const CU_GRAPH_NODE_TYPE_MEM_ALLOC: i32 = 10;
+pub const CU_GRAPH_NODE_TYPE_MEM_FREE: i32 = 11;
+
+pub const CUDA_ARRAY3D_LAYERED: u32 = 0x01;
+pub const CUDA_ARRAY3D_CUBEMAP: u32 = 0x04;
+pub const CUDA_ARRAY3D_SPARSE: u32 = 0x40;
+pub const CUDA_ARRAY3D_DEFERRED_MAPPING: u32 = 0x80;
+pub const CU_AD_FORMAT_UNSIGNED_INT16: i32 = 0x02;
+pub const CU_AD_FORMAT_UNSIGNED_INT32: i32 = 0x03;
+pub const CU_AD_FORMAT_SIGNED_INT16: i32 = 0x09;
+pub const CU_AD_FORMAT_SIGNED_INT32: i32 = 0x0a;
+pub const CU_AD_FORMAT_HALF: i32 = 0x10;
+pub const CU_AD_FORMAT_FLOAT: i32 = 0x20;
 pub const CU_MEM_ALLOC_GRANULARITY_MINIMUM: i32 = 0;
 pub const CU_MEM_ALLOC_GRANULARITY_RECOMMENDED: i32 = 1;
 pub const CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS: u32 = 1;
@@ -151,4 +166,32 @@ pub struct CUDA_MEMCPY3D {
     before_target: [usize; 10],
     pub dstDevice: usize,
     after_target: [usize; 7],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct CUDA_ARRAY_DESCRIPTOR {
+    pub Width: usize,
+    pub Height: usize,
+    pub Format: i32,
+    pub NumChannels: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct CUDA_ARRAY3D_DESCRIPTOR {
+    pub Width: usize,
+    pub Height: usize,
+    pub Depth: usize,
+    pub Format: i32,
+    pub NumChannels: u32,
+    pub Flags: u32,
+}
+
+#[repr(C)]
+pub struct CUDA_MEM_ALLOC_NODE_PARAMS {
+    pub poolProps: CUmemPoolProps,
+    access: [usize; 2],
+    pub bytesize: usize,
+    pub dptr: usize,
 }

@@ -1,4 +1,4 @@
-//! The bytes of a trace, as `docs/trace-format.md` describes them.
+//! The bytes of a trace, as `docs/reference/trace-format.md` describes them.
 
 #[macro_use]
 mod fields;
@@ -12,6 +12,8 @@ pub const VERSION: u32 = 1;
 pub const PREAMBLE_BYTES: usize = 12;
 /// A record starts with its whole length and its kind, 16 bits each.
 pub const PREFIX_BYTES: usize = 4;
+/// Stands for a size that the driver did not give.
+pub const UNKNOWN: u64 = u64::MAX;
 pub const MAX_TEXT_BYTES: usize = 1024;
 /// A stack keeps this many of its innermost native frames, and as many Python frames.
 pub const MAX_DEPTH: usize = 128;
@@ -30,6 +32,7 @@ const STACK: u16 = 7;
 const OUT_OF_MEMORY: u16 = 8;
 const GAP: u16 = 9;
 const LAUNCHES: u16 = 10;
+const READING: u16 = 11;
 
 macro_rules! codes {
     ($name:ident { $($(#[$doc:meta])* $variant:ident = $code:literal,)* }) => {
@@ -60,6 +63,10 @@ codes!(Operation {
     MapMiss = 7,
     MapHit = 8,
     Unmap = 9,
+    /// An MPI cannot share the buffer between processes, and copies its messages through the host.
+    Stage = 10,
+    /// A call of the allocator that only takes time, such as `cuMemCreate`.
+    Other = 11,
 });
 
 impl Operation {
@@ -76,7 +83,43 @@ codes!(Source {
     Vmm = 5,
     Gsan = 6,
     Ipc = 7,
+    Pinned = 8,
+    /// The program's own host memory, which it has registered.
+    Registered = 9,
+    Graph = 10,
+    /// A CUDA array, whose address is its handle.
+    Array = 11,
+    /// From `cudaMallocPitch` and its like. Its free has the source `Malloc`.
+    Pitched = 12,
 });
+
+impl Source {
+    /// Gives the name of the call by which users know this allocator.
+    pub fn name(self) -> &'static str {
+        match self {
+            Source::Nccl => "ncclMemAlloc",
+            Source::Malloc => "cudaMalloc",
+            Source::Managed => "cudaMallocManaged",
+            Source::Pool => "cudaMallocAsync",
+            Source::Vmm => "cuMemMap",
+            Source::Gsan => "gsanMalloc",
+            Source::Ipc => "IPC",
+            Source::Pinned => "cudaMallocHost",
+            Source::Registered => "cudaHostRegister",
+            Source::Graph => "graph",
+            Source::Array => "cudaMallocArray",
+            Source::Pitched => "cudaMallocPitch",
+        }
+    }
+
+    /// Gives the source that the free of such a block is recorded with.
+    pub fn when_freed(self) -> Source {
+        match self {
+            Source::Pitched => Source::Malloc,
+            other => other,
+        }
+    }
+}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Event {
@@ -105,6 +148,8 @@ pub struct Process {
     pub version: String,
     /// The first release recorded no stacks, gaps, launches or failures.
     pub records_gaps: bool,
+    /// The process ran under `--cache`. The earlier releases did not say.
+    pub is_caching: bool,
 }
 
 codes!(Cause {
@@ -150,17 +195,46 @@ stored! {
         /// 0 if the call names no size.
         requested: u64,
         capacity: u64,
+        /// This is [`UNKNOWN`] where there is no context to ask in.
         free: u64,
         /// What the caches held when the request first failed.
         cached: u64,
         /// What this process had freed and its peers still mapped.
         held_by_peers: u64,
     }
+
+    /// Another process that had memory on a device when a request failed there.
+    Neighbour {
+        pid: u32,
+        bytes: u64,
+        /// The same launcher started it, from the same program.
+        is_same_job: bool,
+        /// This is empty if the process is in another PID namespace.
+        name: String,
+    }
+
+    /// What the driver says of one device's memory.
+    Reading {
+        device: i32,
+        /// The stack of the call that has just taken or returned memory, or 0 for a regular reading.
+        stack: u32,
+        /// How far the device's free memory fell during that call; [`UNKNOWN`] for a new context.
+        taken: u64,
+        /// That call ended a context, and so its arrays.
+        ended_context: bool,
+        capacity: u64,
+        /// What all processes and the driver itself hold, or [`UNKNOWN`].
+        used: u64,
+        /// What this process holds, as `nvidia-smi` shows it, or [`UNKNOWN`].
+        process: u64,
+        /// What the driver's stream-ordered pools have reserved and not handed out.
+        unused_in_pools: u64,
+        /// What the driver has reserved for graphs' allocations, in use or not.
+        reserved_for_graphs: u64,
+    }
 }
 
 impl OutOfMemory {
-    /// Stands for the free memory where there is no context to ask in.
-    pub const UNKNOWN: u64 = u64::MAX;
     /// Stands for the device of a call that has no context, such as the one that makes the first.
     pub const NO_DEVICE: i32 = -1;
 }
@@ -191,6 +265,8 @@ pub enum Record {
     OutOfMemory {
         time: u64,
         failure: OutOfMemory,
+        /// This is `None` if the driver did not list them.
+        neighbours: Option<Vec<Neighbour>>,
     },
     Gap {
         time: u64,
@@ -200,6 +276,10 @@ pub enum Record {
     Launches {
         time: u64,
         count: u64,
+    },
+    Reading {
+        time: u64,
+        reading: Reading,
     },
 }
 
@@ -224,7 +304,7 @@ impl Record {
             Record::Process(process) => {
                 put!(out: PROCESS, process.pid, process.started, process.rank.unwrap_or(u32::MAX));
                 put!(out: process.host, process.program, process.visible_devices, process.version);
-                put!(out: process.records_gaps);
+                put!(out: process.records_gaps, process.is_caching);
             }
             Record::Event {
                 time,
@@ -243,7 +323,15 @@ impl Record {
             Record::NativeFrame(id, frame) => put!(out: NATIVE_FRAME, id, frame),
             Record::PythonFrame(id, frame) => put!(out: PYTHON_FRAME, id, frame),
             Record::Stack(id, stack) => put!(out: STACK, id, stack),
-            Record::OutOfMemory { time, failure } => put!(out: OUT_OF_MEMORY, time, failure),
+            Record::OutOfMemory {
+                time,
+                failure,
+                neighbours,
+            } => {
+                put!(out: OUT_OF_MEMORY, time, failure);
+                neighbours.iter().for_each(|list| list.put(out));
+            }
+            Record::Reading { time, reading } => put!(out: READING, time, reading),
             Record::Gap { time, gap } => put!(out: GAP, time, gap.cause as u8, gap.why),
             Record::Launches { time, count } => put!(out: LAUNCHES, time, count),
         }
@@ -264,6 +352,7 @@ impl Record {
                 visible_devices: take(rest)?,
                 version: take(rest)?,
                 records_gaps: take(rest).unwrap_or(false),
+                is_caching: take(rest).unwrap_or(false),
             }),
             EVENT => return decode_event(rest),
             EXIT => Record::Exit { time: take(rest)? },
@@ -274,6 +363,11 @@ impl Record {
             OUT_OF_MEMORY => Record::OutOfMemory {
                 time: take(rest)?,
                 failure: take(rest)?,
+                neighbours: take(rest).ok(),
+            },
+            READING => Record::Reading {
+                time: take(rest)?,
+                reading: take(rest)?,
             },
             GAP => Record::Gap {
                 time: take(rest)?,

@@ -171,7 +171,7 @@ impl Cache {
 
     #[inline(always)]
     fn has_listeners(&self) -> bool {
-        trace::is_on() || self.log.get().is_some()
+        trace::wants_events() || self.log.get().is_some()
     }
 
     #[cold]

@@ -131,7 +131,7 @@ pub fn allocate_own(size: usize) -> Result<usize> {
         key,
         fit,
         size,
-        timer: Timer::UNTIMED,
+        timer: Timer::start_allocation(),
     };
     while let Some(taken) = request
         .take(&CACHE)

@@ -61,6 +61,8 @@ settings! {
     pool: Mode = mode("GPUMEM_POOL") or Mode::Auto;
     pool_timeout: Duration = duration("GPUMEM_POOL_TIMEOUT") or Duration::from_secs(30);
     trace: Option<PathBuf> = path("GPUMEM_TRACE");
+    summary: bool = switch("GPUMEM_SUMMARY") or false;
+    summary_file: Option<PathBuf> = path("GPUMEM_SUMMARY_FILE");
 }
 
 /// Gives the settings. The first call also starts the log.
@@ -78,6 +80,11 @@ pub fn settings() -> &'static Settings {
 #[inline]
 pub fn is_sharing() -> bool {
     settings().share.unwrap_or_else(program::is_preloaded)
+}
+
+/// Whether the process runs under `--cache`.
+pub fn is_caching() -> bool {
+    program::is_preloaded() && settings().malloc_cache
 }
 
 /// For use while the library loads, when the program may not have set the rest yet.

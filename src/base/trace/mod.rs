@@ -1,21 +1,26 @@
-//! `GPUMEM_TRACE`: a file for each process, with a record of each allocation, free and mapping.
+//! `GPUMEM_TRACE`, a file of each process's events, and `GPUMEM_SUMMARY`, their sum at exit.
 //!
-//! Each event is one `write`. A buffer would lose its contents when the process is killed, and a
-//! mapped file answers a full disk with `SIGBUS`.
+//! Each traced event is one `write`. A buffer would lose its contents when the process is killed, and a
+//! mapped file answers a full disk with `SIGBUS`. The summary takes no stacks and no readings, and keeps
+//! every fast path, so that a site can leave it on.
 
+mod node_file;
 mod python;
 mod recorder;
 mod stacks;
+mod summary;
 mod writer;
 
 use std::cell::Cell;
 use std::path::PathBuf;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use gpumem_trace_format::Gap;
-pub use gpumem_trace_format::{Cause, Event, Operation, OutOfMemory, Source};
+pub use gpumem_trace_format::{
+    Cause, Event, Neighbour, Operation, OutOfMemory, Reading, Source, UNKNOWN,
+};
 
 use crate::base::sync::{CachePadded, Mutex, Rank};
 use crate::base::{config, process};
@@ -23,7 +28,11 @@ use recorder::Recorder;
 
 const SETTING: &str = "GPUMEM_TRACE";
 
-static ON: AtomicBool = AtomicBool::new(false);
+/// The bits of [`MODES`].
+const TRACING: u8 = 1;
+const SUMMARISING: u8 = 2;
+
+static MODES: AtomicU8 = AtomicU8::new(0);
 static REQUESTED: OnceLock<Option<(PathBuf, Instant)>> = OnceLock::new();
 /// Made by the first record, so that a job's shells and launchers leave no files.
 static RECORDER: Mutex<Option<Recorder>> = Mutex::new(Rank::TraceFile, None);
@@ -32,6 +41,8 @@ static LAUNCHES: CachePadded<AtomicU64> = CachePadded(AtomicU64::new(0));
 thread_local! {
     /// The stack of the allocation that this thread began last.
     static CALLER: Cell<u32> = const { Cell::new(0) };
+    /// The source of this thread's events, where the registry's kind does not tell it.
+    static SOURCE: Cell<Option<Source>> = const { Cell::new(None) };
 }
 
 /// Does all that would wait for a library's constructor, so that no traced call has to.
@@ -47,6 +58,9 @@ pub fn start() {
     if turn_on() {
         leave_parents_trace();
     }
+    if summary::start() {
+        MODES.fetch_or(SUMMARISING, Relaxed);
+    }
 }
 
 pub fn is_requested() -> bool {
@@ -57,7 +71,7 @@ fn turn_on() -> bool {
     static STARTED: AtomicBool = AtomicBool::new(false);
     let requested = REQUESTED.get_or_init(|| Some((config::path(SETTING)?, Instant::now())));
     if requested.is_some() && !STARTED.swap(true, Relaxed) {
-        ON.store(true, Relaxed);
+        MODES.fetch_or(TRACING, Relaxed);
     }
     is_on()
 }
@@ -73,9 +87,31 @@ fn leave_parents_trace() {
     }
 }
 
+/// Whether a trace is being written.
 #[inline]
 pub fn is_on() -> bool {
-    ON.load(Relaxed)
+    MODES.load(Relaxed) & TRACING != 0
+}
+
+/// Whether a trace or the summary wants the events.
+#[inline]
+pub fn wants_events() -> bool {
+    MODES.load(Relaxed) != 0
+}
+
+/// Runs `work`, and records its allocation or free under `source`.
+#[inline]
+pub fn with_source<T>(source: Source, work: impl FnOnce() -> T) -> T {
+    let outer = SOURCE.replace(Some(source));
+    let _restore = process::OnDrop(|| SOURCE.set(outer));
+    work()
+}
+
+fn with_own_source(event: Event) -> Event {
+    match SOURCE.get() {
+        Some(source) if event.operation != Operation::Release => Event { source, ..event },
+        _ => event,
+    }
 }
 
 /// Takes the stack for the allocation, or the failure, that this thread records next.
@@ -100,7 +136,9 @@ fn capture_caller() {
 
 /// Record an allocation after it is made, and a free before the address can be handed out again.
 #[cold]
-pub fn record(mut event: Event) {
+pub fn record(event: Event) {
+    let mut event = with_own_source(event);
+    summary::add(&event, LAUNCHES.load(Relaxed));
     if event.operation.is_allocation() {
         event.stack = CALLER.get();
     }
@@ -111,25 +149,36 @@ pub fn record(mut event: Event) {
 /// time, or untimed before another thread's allocation on its device, which may reuse the memory.
 #[cold]
 pub fn begin_free(event: Event) {
+    let event = with_own_source(event);
+    summary::begin_free(event, LAUNCHES.load(Relaxed));
     with_recorder(|recorder| recorder.begin_free(event));
 }
 
 /// Ends the frees that this thread has begun. They took `duration`, or failed if there is none.
 #[cold]
 pub fn end_frees(duration: Option<Duration>) {
+    summary::end_free(duration, LAUNCHES.load(Relaxed));
     with_recorder(|recorder| recorder.end_frees(duration, LAUNCHES.load(Relaxed)));
 }
 
 #[cold]
-pub fn record_out_of_memory(mut failure: OutOfMemory) {
+pub fn record_out_of_memory(mut failure: OutOfMemory, neighbours: Option<Vec<Neighbour>>) {
     failure.stack = CALLER.get();
-    with_recorder(|recorder| recorder.out_of_memory(failure, LAUNCHES.load(Relaxed)));
+    with_recorder(|recorder| recorder.out_of_memory(failure, neighbours, LAUNCHES.load(Relaxed)));
+}
+
+/// Records a reading. With `is_callers`, it names the stack that [`note_caller`] took last.
+#[cold]
+pub fn record_reading(mut reading: Reading, is_callers: bool) {
+    reading.stack = if is_callers { CALLER.get() } else { 0 };
+    with_recorder(|recorder| recorder.reading(reading, LAUNCHES.load(Relaxed)));
 }
 
 /// Says why calls are missing. The trace is written even if it will hold nothing else.
 /// This may run in a constructor.
 #[cold]
 pub fn record_gap(cause: Cause, why: &str) {
+    summary::note_gap();
     if turn_on() {
         leave_parents_trace();
         let why = why.to_owned();
@@ -140,22 +189,27 @@ pub fn record_gap(cause: Cause, why: &str) {
 /// Launches show a reader how much work the program did between two allocations.
 #[inline]
 pub fn count_launch() {
-    if is_on() {
+    if wants_events() {
         count_traced_launch();
     }
 }
 
-/// Eight records for each doubling of the count tell how far a killed process had come.
+/// Whether `count`, which is not 0, is one of eight evenly spaced numbers in its doubling.
+pub fn is_milestone(count: u64) -> bool {
+    count.trailing_zeros() + 3 >= count.ilog2()
+}
+
+/// The records tell how far a killed process had come.
 #[cold]
 fn count_traced_launch() {
     let count = LAUNCHES.fetch_add(1, Relaxed) + 1;
-    if count.trailing_zeros() + 3 >= count.ilog2() {
+    if is_milestone(count) {
         with_recorder(|recorder| recorder.launches(count));
     }
 }
 
 fn with_recorder(work: impl FnOnce(&mut Recorder)) {
-    if process::is_forked_child() {
+    if !is_on() || process::is_forked_child() {
         return;
     }
     let mut slot = RECORDER.lock();
@@ -174,7 +228,7 @@ fn with_recorder(work: impl FnOnce(&mut Recorder)) {
         recorder.flush()
     });
     if let Err(why) = written {
-        ON.store(false, Relaxed);
+        MODES.fetch_and(!TRACING, Relaxed);
         *slot = None;
         log::warn!("GPUMEM_TRACE: {why}; tracing is off from here on");
     }
@@ -185,18 +239,14 @@ extern "C" fn mark_exit() {
     if process::is_forked_child() {
         return;
     }
-    // Bounded: `exit` may come from a signal handler that interrupted the lock's holder.
-    for _ in 0..2000 {
-        if let Some(mut slot) = RECORDER.try_lock() {
-            if let Some(recorder) = slot.as_mut().filter(|recorder| !recorder.is_inherited()) {
-                recorder.exit(LAUNCHES.load(Relaxed));
-                if let Err(why) = recorder.flush() {
-                    ON.store(false, Relaxed);
-                    log::warn!("GPUMEM_TRACE: {why}");
-                }
-            }
-            return;
+    let Some(mut slot) = process::retry_briefly(|| RECORDER.try_lock()) else {
+        return;
+    };
+    if let Some(recorder) = slot.as_mut().filter(|recorder| !recorder.is_inherited()) {
+        recorder.exit(LAUNCHES.load(Relaxed));
+        if let Err(why) = recorder.flush() {
+            MODES.fetch_and(!TRACING, Relaxed);
+            log::warn!("GPUMEM_TRACE: {why}");
         }
-        std::thread::sleep(Duration::from_micros(50));
     }
 }

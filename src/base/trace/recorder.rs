@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use gpumem_trace_format::{Event, Gap, OutOfMemory, Record};
+use gpumem_trace_format::{Event, Gap, Neighbour, OutOfMemory, Reading, Record};
 
 use super::python::Interpreter;
 use super::stacks::Stacks;
@@ -112,10 +112,28 @@ impl Recorder {
         }
     }
 
-    pub fn out_of_memory(&mut self, failure: OutOfMemory, launches: u64) {
+    pub fn out_of_memory(
+        &mut self,
+        failure: OutOfMemory,
+        neighbours: Option<Vec<Neighbour>>,
+        launches: u64,
+    ) {
         self.launches(launches);
         let time = self.now();
-        self.writer.push(&Record::OutOfMemory { time, failure });
+        self.writer.push(&Record::OutOfMemory {
+            time,
+            failure,
+            neighbours,
+        });
+    }
+
+    /// A reading is dropped while another thread frees, since it may or may not count that memory.
+    pub fn reading(&mut self, reading: Reading, launches: u64) {
+        if self.freeing.is_empty() || reading.stack != 0 || reading.ended_context {
+            self.launches(launches);
+            let time = self.now();
+            self.writer.push(&Record::Reading { time, reading });
+        }
     }
 
     /// Only the first gap of each cause is recorded.

@@ -7,8 +7,8 @@ use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
 use rustix::io::Errno;
 
-use crate::base::logging;
 use crate::base::process::{PrivateFd, max_file_bytes};
+use crate::base::{config, logging};
 use gpumem_trace_format::{Process, Record, encode_preamble};
 
 /// Processes of different nodes or containers can share a rank and a pid.
@@ -71,7 +71,7 @@ impl Writer {
     }
 }
 
-fn this_process(started: Instant) -> Process {
+pub fn this_process(started: Instant) -> Process {
     let host = fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
     let program = std::env::current_exe().unwrap_or_default();
     let visible_devices = std::env::var_os("CUDA_VISIBLE_DEVICES").unwrap_or_default();
@@ -89,6 +89,7 @@ fn this_process(started: Instant) -> Process {
         visible_devices: visible_devices.to_string_lossy().into(),
         version: env!("CARGO_PKG_VERSION").into(),
         records_gaps: true,
+        is_caching: config::is_caching(),
     }
 }
 

@@ -17,7 +17,7 @@ use crate::driver::sys::*;
 use crate::driver::{Context, Device, PAGE, devices};
 use crate::interpose::call::Call;
 use crate::interpose::mpich_cache::identify_caller;
-use crate::interpose::track::foreign;
+use crate::interpose::track::{foreign, staging};
 use crate::ipc::{IpcHandle, export, ranks};
 use crate::ops::{cuda_ipc, query, share};
 use crate::patch::{self, Trust};
@@ -46,7 +46,7 @@ pub fn get(call: &Call<cuIpcGetMemHandle>) -> i32 {
             CUDA_SUCCESS => CUDA_SUCCESS,
             code => explain_refusal(address, code),
         },
-        Err(code) => code,
+        Err(code) => explain_refusal(address, code),
     }
 }
 
@@ -54,6 +54,7 @@ pub fn get(call: &Call<cuIpcGetMemHandle>) -> i32 {
 #[cold]
 fn explain_refusal(address: usize, code: i32) -> i32 {
     static WARNING: Once = Once::new();
+    staging::note_refusal(address);
     let is_pooled = || matches!(pointer::attributes(address), Ok(Some(it)) if it.pool.is_some());
     if is_pooled() && caller::family() == Some(Family::Mpich) {
         WARNING.call_once(|| log::warn!("MPICH cannot send {address:#x}: {}", export::POOL_ADVICE));

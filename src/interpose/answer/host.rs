@@ -4,6 +4,7 @@
 use crate::alloc::malloc::{self, pinned};
 use crate::base::config::Kinds;
 use crate::base::error::Error;
+use crate::base::trace::{self, Source};
 use crate::driver::api::*;
 use crate::driver::sys::*;
 use crate::interpose::call::{Arguments, Call};
@@ -54,7 +55,7 @@ pub fn free(call: &Call<cuMemFreeHost>) -> i32 {
 }
 
 pub fn register(call: &Call<cuMemHostRegister_v2>) -> i32 {
-    match track::memory::register_host(call) {
+    match trace::with_source(Source::Registered, || track::memory::register_host(call)) {
         CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED
             if pinned::block_around(call.arguments.0).is_some() =>
         {
@@ -71,6 +72,6 @@ pub fn unregister(call: &Call<cuMemHostUnregister>) -> i32 {
     match pinned::block_around(address).map(|block| block.entry.state) {
         Some(State::Cached) => call.forward_with(((&raw const NOT_REGISTERED).addr(),)),
         Some(_) => call.forward_with((address | 1,)),
-        None => track::free::host(call),
+        None => trace::with_source(Source::Registered, || track::free::host(call)),
     }
 }

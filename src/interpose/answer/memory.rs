@@ -2,13 +2,14 @@
 
 use crate::alloc::malloc::{self, device, managed};
 use crate::base::config::Kinds;
+use crate::base::trace::{self, Source};
 use crate::driver::Context;
 use crate::driver::api::*;
 use crate::driver::loader::output;
 use crate::driver::sys::CUDA_SUCCESS;
 use crate::interpose::call::Call;
 use crate::interpose::track;
-use crate::lifecycle::pressure;
+use crate::lifecycle::{pressure, readings};
 use crate::registry;
 
 #[inline(always)]
@@ -20,6 +21,7 @@ pub fn allocate(call: &Call<cuMemAlloc_v2>) -> i32 {
             device::allocate(size, |size| call.create(place, (place, size)))
         })
     }
+    readings::count_call();
     let served = malloc::is_on(Kinds::DEVICE).then(|| from_cache(call));
     served
         .flatten()
@@ -27,6 +29,11 @@ pub fn allocate(call: &Call<cuMemAlloc_v2>) -> i32 {
 }
 
 pub fn allocate_pitched(call: &Call<cuMemAllocPitch_v2>) -> i32 {
+    readings::count_call();
+    trace::with_source(Source::Pitched, || serve_pitched(call))
+}
+
+fn serve_pitched(call: &Call<cuMemAllocPitch_v2>) -> i32 {
     let (place, pitch_place, width, height, element) = call.arguments;
     if !malloc::is_on(Kinds::PITCHED) || pitch_place.is_null() || !matches!(element, 4 | 8 | 16) {
         return track::memory::allocate_pitched(call);

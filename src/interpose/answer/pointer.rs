@@ -9,6 +9,7 @@ use crate::driver::api::*;
 use crate::driver::devices;
 use crate::driver::sys::*;
 use crate::interpose::call::Call;
+use crate::interpose::track::staging;
 use crate::lifecycle::sync_memops;
 use crate::ops::query;
 use crate::patch::{self, Trust};
@@ -79,6 +80,7 @@ fn answer(question: Question, forward: impl Fn(&[*mut c_void]) -> i32) -> i32 {
 #[inline(never)]
 fn ask_driver(question: Question, forward: &dyn Fn(&[*mut c_void]) -> i32) -> i32 {
     pool::note_query(question.address);
+    staging::note_query(question.address);
     // SAFETY: the program gave each place for its attribute.
     if let Some(code) = unsafe { remembered::learn(question, forward) } {
         return code;

@@ -12,6 +12,7 @@ use crate::driver::sys::*;
 use crate::driver::{Pool, StreamRef};
 use crate::interpose::call::{Arguments, Call, code_of, result_of};
 use crate::interpose::track::{capture, context, foreign, free as tracked, memory};
+use crate::lifecycle::readings;
 
 /// Gives `None` where the driver's pools serve everything.
 #[inline(always)]
@@ -36,6 +37,7 @@ pub fn duty() -> Option<Duty> {
 
 #[inline(always)]
 fn serve(place: Out<usize>, size: usize, from: Option<Pool>, stream: StreamRef) -> Option<i32> {
+    readings::count_call();
     let duty = duty().filter(|_| !place.is_null())?;
     Some(match pool::allocate(size, from, stream, duty)? {
         Served::At(address) => {
@@ -50,13 +52,13 @@ fn serve(place: Out<usize>, size: usize, from: Option<Pool>, stream: StreamRef) 
 pub fn allocate(call: &Call<cuMemAllocAsync>) -> i32 {
     let (place, size, stream) = call.arguments;
     serve(place, size, None, call.resolve(stream))
-        .unwrap_or_else(|| memory::allocate_in_stream_order(call, place, size))
+        .unwrap_or_else(|| memory::allocate_in_stream_order(call, place, size, stream))
 }
 
 pub fn allocate_from(call: &Call<cuMemAllocFromPoolAsync>) -> i32 {
     let (place, size, from, stream) = call.arguments;
     serve(place, size, Some(from), call.resolve(stream))
-        .unwrap_or_else(|| memory::allocate_in_stream_order(call, place, size))
+        .unwrap_or_else(|| memory::allocate_in_stream_order(call, place, size, stream))
 }
 
 #[inline(always)]
@@ -143,6 +145,7 @@ pub fn create(call: &Call<cuMemPoolCreate>) -> i32 {
 /// The driver refuses to destroy a default pool, and may give any other's handle out again at once.
 pub fn destroy(call: &Call<cuMemPoolDestroy>) -> i32 {
     let id = pools::id_of(call.arguments.0);
+    readings::forget_pool(call.arguments.0);
     let code = foreign::may_go(call);
     pools::destroyed(id.filter(|_| code == CUDA_SUCCESS));
     code
@@ -267,7 +270,7 @@ pub fn destroy_event(call: &Call<cuEventDestroy_v2>) -> i32 {
 
 pub fn launch_graph(call: &Call<cuGraphLaunch>) -> i32 {
     progress::note_graph_launch();
-    context::launch(call)
+    context::launch_of(call, call.arguments.0)
 }
 
 pub fn wait_for_event(call: &Call<cuStreamWaitEvent>) -> i32 {

@@ -8,12 +8,13 @@ use crate::driver::{Context, Device};
 use crate::interpose::call::{Arguments, Call, code_of, making_room};
 use crate::lifecycle::context::{destroy_context, may_destroy_contexts};
 use crate::lifecycle::pressure::Request;
+use crate::lifecycle::readings;
 use crate::order::{barrier, contexts, launches};
 use crate::patch::{self, Trust};
 
 /// The new context is also made current, whichever version of the call creates it.
 pub fn create(call: &Call<impl Arguments>) -> i32 {
-    let code = call.forward_making_room();
+    let code = making_room(Request::default(), || call.forward_waiting());
     if code == CUDA_SUCCESS {
         match (Context::current(), Context::current_device()) {
             (Ok(Some(context)), Ok(device)) => add(context, device, false),
@@ -24,8 +25,12 @@ pub fn create(call: &Call<impl Arguments>) -> i32 {
 }
 
 fn add(context: Context, device: Device, is_primary: bool) {
+    let is_new = trace::is_on() && contexts::find(context).is_none();
     if contexts::add(context, device, is_primary) {
         barrier::wait_before_sharing();
+    }
+    if is_new {
+        readings::note_new_context(device);
     }
 }
 
@@ -45,11 +50,35 @@ pub fn make_current(call: &Call<cuCtxSetCurrent>) -> i32 {
     code
 }
 
-/// A launch shows an older context, and may need memory for a module or a stack.
-pub fn launch(call: &Call<impl Arguments>) -> i32 {
+/// A launch shows an older context, and may need memory for a module or a stack. `handle` names the
+/// kernel or the graph.
+#[inline(always)]
+pub fn launch_of(call: &Call<impl Arguments>, handle: usize) -> i32 {
     contexts::notice_current();
     trace::count_launch();
-    making_room(Request::default(), || launches::admit(|| call.forward()))
+    readings::count_call();
+    let launch = || making_room(Request::default(), || launches::admit(|| call.forward()));
+    match readings::is_first_launch(handle) {
+        true => readings::measure(launch),
+        false => launch(),
+    }
+}
+
+/// Handles the oldest forms of launch, whose kernels are loaded already.
+pub fn launch(call: &Call<impl Arguments>) -> i32 {
+    launch_of(call, 0)
+}
+
+pub fn launch_kernel(call: &Call<cuLaunchKernel>) -> i32 {
+    launch_of(call, call.arguments.0)
+}
+
+pub fn launch_cooperative(call: &Call<cuLaunchCooperativeKernel>) -> i32 {
+    launch_of(call, call.arguments.0)
+}
+
+pub fn launch_configured(call: &Call<cuLaunchKernelEx>) -> i32 {
+    launch_of(call, call.arguments.1)
 }
 
 /// Handles work other than a kernel or a graph that can wait for the host or a peer.

@@ -1,11 +1,14 @@
 //! Memory that others share or own: exports, imports, and the variables of modules.
 
+use crate::base::trace;
 use crate::driver::api::*;
 use crate::driver::pointer::{self, Location};
 use crate::driver::sys::CUDA_ERROR_INVALID_VALUE;
 use crate::interpose::call::{Arguments, Call};
+use crate::lifecycle::readings;
 use crate::order::barrier;
-use crate::registry::{self, Buffer, Kind, State, imported};
+use crate::registry::events::{Operation, Source, Timer};
+use crate::registry::{self, Buffer, Entry, Kind, State, imported};
 
 /// A buffer that a peer may open by CUDA's own handle is never reused.
 pub fn export(call: &Call<cuIpcGetMemHandle>) -> i32 {
@@ -33,7 +36,24 @@ fn record_import(base: usize) {
 }
 
 pub fn open(call: &Call<cuIpcOpenMemHandle_v2>) -> i32 {
-    call.creating(call.arguments.0, record_import)
+    let timer = Timer::start();
+    call.creating(call.arguments.0, |base| {
+        record_import(base);
+        if let Some(Entry {
+            range, location, ..
+        }) = trace::wants_events()
+            .then(|| registry::find(base))
+            .flatten()
+        {
+            timer.record(
+                Operation::MapMiss,
+                Source::Ipc,
+                location.device,
+                &range,
+                range.len(),
+            );
+        }
+    })
 }
 
 pub fn map_external(call: &Call<cuExternalMemoryGetMappedBuffer>) -> i32 {
@@ -54,7 +74,7 @@ pub fn may_appear(call: &Call<impl Arguments>) -> i32 {
 /// A module's variables, a graphics buffer or an imported pool's allocations may go.
 pub fn may_go(call: &Call<impl Arguments>) -> i32 {
     registry::forget_foreign();
-    let code = call.forward_waiting();
+    let code = readings::measure(|| call.forward_waiting());
     registry::forget_foreign();
     imported::keep_only(|start| pointer::locate(start) != Ok(Location::UNREGISTERED));
     code

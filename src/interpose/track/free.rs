@@ -1,11 +1,14 @@
 //! Frees that are not VMM.
 
+use super::graph;
+use crate::base::trace;
 use crate::driver::api::*;
 use crate::driver::sys::CUDA_SUCCESS;
 use crate::interpose::call::{Call, code_of};
 use crate::lifecycle::free::{self, How};
 use crate::order::{captures, frees};
 use crate::patch;
+use crate::registry::events::{self, Operation, Source, Timer};
 use crate::registry::{self, Kind};
 
 #[inline(always)]
@@ -25,16 +28,15 @@ pub fn device(call: &Call<cuMemFree_v2>) -> i32 {
 
 pub fn in_stream_order(call: &Call<cuMemFreeAsync>) -> i32 {
     let (address, stream) = call.arguments;
-    let may_be_captured = captures::any_open() || captures::may_have_missed_one();
-    if may_be_captured && call.resolve(stream).is_capturing() == Ok(true) {
-        return call.forward();
+    if captures::is_capturing(call.resolve(stream)) {
+        return graph::note_free(call.forward(), address);
     }
     // Such a buffer is the driver's pool's, and describing it would cost more than the free.
     if !patch::has_missed_calls()
         && !free::is_heard_of(address)
         && registry::find(address).is_none()
     {
-        return call.forward();
+        return events::time_call(Source::Pool, || call.forward());
     }
     match free::claim(address, Kind::is_freed_by_mem_free) {
         Some(claim) => code_of(free::run([claim], How::InStreamOrder, || {
@@ -74,5 +76,11 @@ pub fn host(call: &Call<cuMemFreeHost>) -> i32 {
 }
 
 pub fn close_import(call: &Call<cuIpcCloseMemHandle>) -> i32 {
-    end(call, |kind| kind == Kind::Foreign)
+    let traced = trace::wants_events().then(|| registry::find(call.arguments.0));
+    let (timer, code) = (Timer::start(), end(call, |kind| kind == Kind::Foreign));
+    if let (Some(Some(import)), CUDA_SUCCESS) = (traced, code) {
+        let (device, range) = (import.location.device, &import.range);
+        timer.record(Operation::Unmap, Source::Ipc, device, range, range.len());
+    }
+    code
 }

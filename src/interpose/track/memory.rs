@@ -2,17 +2,18 @@
 
 use std::ops::Range;
 
+use super::graph;
 use crate::base::trace::{self, Cause};
-use crate::driver::Context;
 use crate::driver::api::*;
 use crate::driver::pointer::{self, Location, MemoryType};
 use crate::driver::sys::CUDA_SUCCESS;
+use crate::driver::{Context, Pool, StreamRef};
 use crate::interpose::call::{Arguments, Call};
-use crate::lifecycle::budget;
 use crate::lifecycle::pressure::Request;
-use crate::order::contexts;
+use crate::lifecycle::{budget, readings};
+use crate::order::{captures, contexts};
 use crate::patch;
-use crate::registry::events::{Operation, Timer};
+use crate::registry::events::{self, Operation, Source, Timer};
 use crate::registry::{self, Buffer, Kind};
 
 /// Records memory that has just appeared.
@@ -101,13 +102,45 @@ pub fn allocate_in_stream_order(
     call: &Call<impl Arguments>,
     place: Out<usize>,
     size: usize,
+    stream: StreamRef,
 ) -> i32 {
     if trace::is_on() {
-        return allocate_as(call, place, size, Kind::Pooled);
+        return trace_in_stream_order(call, place, size, stream);
     }
+    events::time_call(Source::Pool, || {
+        call.allocating(Request { size, device: None }, place, |base| {
+            registry::forget(base..base.saturating_add(size));
+            budget::note_allocation_here(size);
+        })
+    })
+}
+
+#[cold]
+fn trace_in_stream_order(
+    call: &Call<impl Arguments>,
+    place: Out<usize>,
+    size: usize,
+    stream: StreamRef,
+) -> i32 {
+    let timer = Timer::start_allocation();
     call.allocating(Request { size, device: None }, place, |base| {
-        registry::forget(base..base.saturating_add(size));
-        budget::note_allocation_here(size);
+        if captures::is_capturing(call.resolve(stream)) {
+            registry::forget(base..base.saturating_add(size));
+            return graph::note_allocation(
+                base,
+                size,
+                Context::current_device().unwrap_or_default(),
+            );
+        }
+        record(timer, base, size, Kind::Pooled);
+        if let Ok(Some(pointer::Attributes {
+            pool: Some(pool),
+            location,
+            ..
+        })) = pointer::attributes(base)
+        {
+            readings::note_pool(Pool(pool), location.device);
+        }
     })
 }
 
@@ -122,9 +155,10 @@ pub fn allocate_host_with_flags(call: &Call<cuMemHostAlloc>) -> i32 {
 }
 
 pub fn register_host(call: &Call<cuMemHostRegister_v2>) -> i32 {
+    let timer = Timer::start_allocation();
     let (code, (address, size, _)) = (call.forward(), call.arguments);
     if code == CUDA_SUCCESS {
-        record(Timer::UNTIMED, address, size, Kind::Pinned);
+        record(timer, address, size, Kind::Pinned);
     }
     code
 }

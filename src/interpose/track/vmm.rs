@@ -48,7 +48,9 @@ pub fn create(call: &Call<cuMemCreate>, forward: impl Fn() -> i32) -> i32 {
     let location = (!properties.is_null()).then(|| unsafe { properties.read_unaligned() }.location);
     let on_device = location.filter(|location| location.r#type == CU_MEM_LOCATION_TYPE_DEVICE);
     let device = on_device.map(|location| Device(location.id));
-    let code = making_room(Request { size, device }, forward);
+    let code = events::time_call(Source::Vmm, || {
+        making_room(Request { size, device }, forward)
+    });
     if let Some(device) = device.filter(|_| code == CUDA_SUCCESS) {
         budget::note_allocation(device, size);
     }
@@ -78,7 +80,8 @@ pub fn retain(call: &Call<cuMemRetainAllocationHandle>) -> i32 {
 pub fn set_access(call: &Call<cuMemSetAccess>) -> i32 {
     let (base, size, ..) = call.arguments;
     registry::mark_exposed(range_of(base, size));
-    let code = call.forward_making_room();
+    let forward = || making_room(Request::default(), || call.forward_waiting());
+    let code = events::time_call(Source::Vmm, forward);
     // The CPU's access decides whether memory on a NUMA node counts as host memory.
     if registry::find(base).is_some_and(|entry| matches!(entry.kind, Kind::Vmm | Kind::Pinned)) {
         registry::forget_with_adjacent_runs(range_of(base, size));
@@ -108,7 +111,7 @@ pub fn bind_handles(call: &Call<impl Arguments>) -> i32 {
 
 pub fn release(call: &Call<cuMemRelease>) -> i32 {
     handles::note_released(call.arguments.0);
-    call.forward()
+    events::time_call(Source::Vmm, || call.forward())
 }
 
 pub fn map(call: &Call<cuMemMap>) -> i32 {
@@ -127,7 +130,7 @@ pub fn map(call: &Call<cuMemMap>) -> i32 {
         Some(Origin::TypeAdded) => vmm::note_mapped(range.clone(), HandleTypes::Added),
         None => vmm::note_mapped(range.clone(), HandleTypes::AsAsked),
     }
-    if trace::is_on()
+    if trace::wants_events()
         && origin != Some(Origin::Imported)
         && let Ok(location) = pointer::locate(base)
         && location.memory == MemoryType::Device
@@ -154,8 +157,13 @@ pub fn unmap(call: &Call<cuMemUnmap>) -> i32 {
     } else {
         Vec::new()
     };
+    let has_timed_frees = !claims.is_empty();
     code_of(free::run(claims, How::Destroy, || {
-        pointer::while_nothing_is_asked(|| call.try_forward())?;
+        let unmap = || pointer::while_nothing_is_asked(|| call.try_forward());
+        match has_timed_frees {
+            true => unmap()?,
+            false => events::time_call(Source::Vmm, unmap)?,
+        }
         imported::unmark(range.clone());
         vmm::note_unmapped(range.clone());
         sync_memops::end(&range);

@@ -77,6 +77,10 @@ def main():
 
     healthy, leak = report("healthy"), report("leak")
     assert (healthy["growth"], healthy["incomplete"]) == ("none", [])
+    totals = healthy["traces"][0]["devices"][0]["totals"]
+    owned = 1 - totals["unexplained_bytes"] / totals["process_bytes"]
+    print(f"{owned:.1%} of what NVML counts for the process has an owner")
+    assert owned >= 0.98, totals
     source = WORKER.read_text()
     line = source[: source.index("# leaks")].count("\n") + 1
     growing = [(it["at"]["line"], it["library"]) for it in leak["lines"] if it["growing_bytes"]]

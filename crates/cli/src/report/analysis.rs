@@ -1,20 +1,22 @@
 //! Replays one trace's events against the blocks that it has seen.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BinaryHeap};
+use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
 use std::rc::Rc;
 
+use gpumem_verdict::{Tally, Verdict};
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
 use super::growth::Progress;
-use super::holders::{AccountIndex, Holders, Holding, PeakCount};
+use super::holders::{AccountIndex, Holders, Holding, Memory, Place};
+use super::levels::{Block, DeviceFigures};
 use super::reader::Timed;
-use super::savings::Savings;
 use super::site::Site;
-use super::stacks::Stacks;
-use super::timeline::{Allocation, Level, Timeline};
-use crate::format::{Event, Operation, Source};
+use super::stacks::{SiteIndex, Stacks};
+use super::timeline::Level;
+use super::totals::Ledger;
+use crate::format::{Event, Operation, Reading, Source};
 
 /// Blocks in use or cached at one time.
 pub const MAX_BLOCKS: usize = 1_500_000;
@@ -22,36 +24,6 @@ pub const MAX_DEVICES: usize = 128;
 /// Larger sizes count as this, so that no sum over a trace's blocks can overflow.
 const MAX_BLOCK_BYTES: u64 = 1 << 43;
 const LISTED_BLOCKS: usize = 10;
-
-pub fn source_name(source: Source) -> &'static str {
-    match source {
-        Source::Nccl => "ncclMemAlloc",
-        Source::Malloc => "cudaMalloc",
-        Source::Managed => "cudaMallocManaged",
-        Source::Pool => "cudaMallocAsync",
-        Source::Vmm => "cuMemMap",
-        Source::Gsan => "gsanMalloc",
-        Source::Ipc => "IPC",
-    }
-}
-
-#[derive(Debug, Default, Serialize)]
-pub struct DeviceFigures {
-    pub device: i32,
-    pub peak_in_use_bytes: u64,
-    pub peak_time_ns: u64,
-    pub peak_held_bytes: u64,
-    pub peak_rounding_waste_bytes: u64,
-    pub unfreed_bytes: u64,
-    pub unfreed_blocks: u64,
-    pub cached_bytes: u64,
-    #[serde(skip)]
-    rounding_waste: u64,
-    #[serde(skip)]
-    peaks: PeakCount,
-    #[serde(skip)]
-    pub timeline: Timeline,
-}
 
 #[derive(Debug, Default, Serialize)]
 pub struct SourceFigures {
@@ -79,6 +51,16 @@ pub struct Unfreed {
     pub allocated_ns: u64,
 }
 
+/// The buffers of one line whose messages an MPI copied through the host.
+#[derive(Debug, Serialize)]
+pub struct Staged {
+    #[serde(flatten)]
+    pub site: Rc<Site>,
+    pub source: &'static str,
+    pub buffers: u64,
+    pub bytes: u64,
+}
+
 #[derive(Debug, Default, Serialize)]
 pub struct Figures {
     pub events: u64,
@@ -86,10 +68,15 @@ pub struct Figures {
     pub unmatched_frees: u64,
     pub time_saved_ns: Option<i64>,
     pub devices: Vec<DeviceFigures>,
+    /// Pinned and registered host memory, if the trace has any.
+    pub pinned: Option<DeviceFigures>,
     pub sources: BTreeMap<&'static str, SourceFigures>,
     pub ipc: IpcFigures,
     pub largest_unfreed: Vec<Unfreed>,
     pub launches: u64,
+    pub staged: Vec<Staged>,
+    #[serde(skip)]
+    pub verdict: Verdict,
     #[serde(skip)]
     pub holdings: Vec<Holding>,
     /// The timelines' allocations name these.
@@ -97,149 +84,163 @@ pub struct Figures {
     pub sites: Vec<Rc<Site>>,
 }
 
-#[derive(Clone, Copy)]
-struct Block {
-    size: u64,
-    waste: u64,
-    since: u64,
-    device: i32,
-    source: Source,
-    cached: bool,
-    /// Whose it is while it is in use.
-    account: AccountIndex,
-}
-
 #[derive(Default)]
 pub struct Analysis {
     figures: Figures,
     blocks: FxHashMap<usize, Block>,
-    devices: BTreeMap<i32, DeviceFigures>,
+    places: BTreeMap<Place, DeviceFigures>,
+    ledgers: BTreeMap<i32, Ledger>,
     sources: BTreeMap<Source, SourceFigures>,
-    savings: Savings,
+    /// The buffers and the bytes that an MPI staged.
+    staged: BTreeMap<(SiteIndex, Source), (u64, u64)>,
+    /// The addresses of the arrays, which end with their context.
+    arrays: BTreeSet<usize>,
+    tally: Tally,
     holders: Holders,
     pub stacks: Stacks,
     pub progress: Progress,
 }
 
-impl DeviceFigures {
-    fn level(&self) -> Level {
-        Level {
-            in_use: self.unfreed_bytes,
-            held: self.unfreed_bytes + self.cached_bytes,
-        }
-    }
-
-    fn add(&mut self, block: &Block) {
-        if block.cached {
-            self.cached_bytes += block.size;
-        } else {
-            self.unfreed_bytes += block.size;
-            self.unfreed_blocks += 1;
-            self.rounding_waste += block.waste;
-        }
-    }
-
-    fn subtract(&mut self, block: &Block) {
-        if block.cached {
-            self.cached_bytes -= block.size;
-        } else {
-            self.unfreed_bytes -= block.size;
-            self.unfreed_blocks -= 1;
-            self.rounding_waste -= block.waste;
-        }
-    }
-
-    fn sample(&mut self, time: u64) -> Level {
-        let level = self.level();
-        if level.in_use > self.peak_in_use_bytes {
-            (self.peak_in_use_bytes, self.peak_time_ns) = (level.in_use, time);
-            self.peaks += 1;
-        }
-        self.peak_held_bytes = self.peak_held_bytes.max(level.held);
-        self.peak_rounding_waste_bytes = self.peak_rounding_waste_bytes.max(self.rounding_waste);
-        self.timeline.set(time, level);
-        level
+fn place_of(event: &Event) -> Place {
+    match event.source {
+        Source::Pinned | Source::Registered => Place::PINNED,
+        _ => Place::on(event.device),
     }
 }
 
 impl Analysis {
-    pub fn has_room_for(&self, event: &Event) -> bool {
-        (self.blocks.len() < MAX_BLOCKS || self.blocks.contains_key(&event.address))
-            && self.has_room_for_device(event.device)
+    pub fn new(is_caching: bool) -> Analysis {
+        Analysis {
+            tally: Tally::new(is_caching),
+            ..Analysis::default()
+        }
     }
 
-    /// Tells `changed` the new level of each device that the event touches.
+    pub fn has_room_for(&self, event: &Event) -> bool {
+        (self.blocks.len() < MAX_BLOCKS || self.blocks.contains_key(&event.address))
+            && self.has_room_at(place_of(event))
+    }
+
+    /// Tells `changed` the new level of each place that the event touches.
     pub fn add(
         &mut self,
         &Timed {
             time, ref event, ..
         }: &Timed,
-        mut changed: impl FnMut(i32, Level),
+        mut changed: impl FnMut(Place, Level),
     ) {
         self.figures.events += 1;
-        self.savings.add(event);
-        self.device(event.device);
-        if self.count_ipc(event.operation) {
-            return;
+        self.tally.add(event, self.progress.launches);
+        match event.operation {
+            Operation::Other => return,
+            Operation::Stage => return self.count_staged(event),
+            _ if self.count_ipc(event.operation) => {
+                self.at(place_of(event));
+                return;
+            }
+            _ => {}
         }
         // Whatever was at the address has gone, even if the trace missed its free.
-        let old = self.blocks.remove(&event.address);
+        let old = self.remove(time, event.address);
         let new = self.count_call(time, event, old.as_ref());
-        if let Some(old) = &old {
-            self.subtract(old);
-        }
         if let Some(new) = new {
-            self.device(new.device).add(&new);
-            if !new.cached {
-                self.attribute(&new, event.stack);
-            }
-            self.blocks.insert(event.address, new);
+            self.insert(event.address, new);
         }
-        let (before, after) = (old.map(|block| block.device), new.map(|block| block.device));
-        for device in before.filter(|_| before != after).into_iter().chain(after) {
-            changed(device, self.device(device).sample(time));
+        let (before, after) = (old.map(|block| block.place), new.map(|block| block.place));
+        for place in before.filter(|_| before != after).into_iter().chain(after) {
+            changed(place, self.at(place).sample(time));
         }
     }
 
-    fn subtract(&mut self, block: &Block) {
-        let device = self.device(block.device);
-        device.subtract(block);
-        let peaks = device.peaks;
+    fn insert(&mut self, address: usize, block: Block) {
+        let figures = self.at(block.place);
+        figures.add(address, &block);
+        let peaks = figures.peaks;
         if !block.cached {
-            let (bytes, end) = (block.size - block.waste, self.progress.end());
-            self.holders.subtract(block.account, bytes, peaks, end);
+            let now = self.progress.allocated(block.since);
+            self.holders
+                .add(block.account, block.requested(), peaks, now);
         }
+        if block.source == Source::Array {
+            self.arrays.insert(address);
+        }
+        self.blocks.insert(address, block);
     }
 
-    fn attribute(&mut self, block: &Block, stack: u32) {
-        let (bytes, site) = (block.size - block.waste, self.stacks.site_of(stack));
-        let device = self.device(block.device);
-        device
-            .timeline
-            .allocated(block.since, Allocation { bytes, site });
-        let (peaks, now) = (device.peaks, self.progress.allocated(block.since));
-        self.holders.add(block.account, bytes, peaks, now);
+    fn remove(&mut self, time: u64, address: usize) -> Option<Block> {
+        let block = self.blocks.remove(&address)?;
+        let figures = self.at(block.place);
+        figures.subtract(address, &block);
+        if !block.cached {
+            figures.note_life(&block, time, false);
+            let (peaks, end) = (figures.peaks, self.progress.end());
+            self.holders
+                .subtract(block.account, block.requested(), peaks, end);
+        }
+        if block.source == Source::Array {
+            self.arrays.remove(&address);
+        }
+        Some(block)
+    }
+
+    fn count_staged(&mut self, event: &Event) {
+        let site = self
+            .blocks
+            .get(&event.address)
+            .map_or(0, |block| block.site);
+        let (buffers, bytes) = self.staged.entry((site, event.source)).or_default();
+        *buffers += 1;
+        *bytes = bytes.saturating_add(event.size as u64);
+    }
+
+    pub fn read(&mut self, time: u64, reading: &Reading) {
+        let place = Place::on(reading.device);
+        if !self.has_room_at(place) {
+            return;
+        }
+        if reading.ended_context {
+            let is_here = |address: &&usize| self.blocks[address].place == place;
+            for address in Vec::from_iter(self.arrays.iter().filter(is_here).copied()) {
+                self.remove(time, address);
+            }
+            self.at(place).sample(time);
+        }
+        let (known, now) = (self.at(place).known(), self.progress.at(time));
+        let ledger = self.ledgers.entry(reading.device).or_default();
+        let change = ledger.read(time, now, reading, &known);
+        let peaks = self.places[&place].peaks;
+        for (account, bytes, is_whole) in change.returned {
+            match is_whole {
+                true => self.holders.subtract(account, bytes, peaks, now),
+                false => self.holders.shrink(account, bytes, peaks),
+            }
+        }
+        if change.taken > 0 {
+            let (site, memory) = (self.stacks.site_of(reading.stack), Memory::Driver);
+            let account = self
+                .holders
+                .account(reading.stack, site, Place { memory, ..place });
+            self.holders.add(account, change.taken, peaks, now);
+            ledger.charge(account, change.taken);
+        }
     }
 
     /// Gives the device a chart even if nothing was ever allocated on it.
     pub fn in_use_on(&mut self, device: i32) -> u64 {
-        let has_room = self.has_room_for_device(device);
-        if has_room {
-            self.device(device).unfreed_bytes
-        } else {
-            0
+        match self.has_room_at(Place::on(device)) {
+            true => self.at(Place::on(device)).unfreed_bytes,
+            false => 0,
         }
     }
 
-    fn has_room_for_device(&self, device: i32) -> bool {
-        self.devices.len() < MAX_DEVICES || self.devices.contains_key(&device)
+    fn has_room_at(&self, place: Place) -> bool {
+        self.places.len() < MAX_DEVICES || self.places.contains_key(&place)
     }
 
-    fn device(&mut self, device: i32) -> &mut DeviceFigures {
-        self.devices.entry(device).or_insert_with(|| DeviceFigures {
-            device,
-            ..Default::default()
-        })
+    fn at(&mut self, place: Place) -> &mut DeviceFigures {
+        self.places
+            .entry(place)
+            .or_insert_with(|| DeviceFigures::new(place.device))
     }
 
     fn count_ipc(&mut self, operation: Operation) -> bool {
@@ -261,12 +262,18 @@ impl Analysis {
             size,
             waste: size.saturating_sub(event.requested as u64),
             since: time,
-            device: event.device,
+            place: place_of(event),
             source: event.source,
             cached: false,
             account: AccountIndex::NONE,
+            site: 0,
         };
-        let source = self.sources.entry(event.source).or_default();
+        // The free of a pitched block, or of a graph's, may not know what it frees.
+        let freed = old.filter(|_| !event.operation.is_allocation());
+        let source = self
+            .sources
+            .entry(freed.unwrap_or(&block).source)
+            .or_default();
         match event.operation {
             Operation::AllocateMiss | Operation::AllocateHit => {
                 source.allocations += 1;
@@ -275,8 +282,12 @@ impl Analysis {
                 source.rounding_waste_bytes =
                     source.rounding_waste_bytes.saturating_add(block.waste);
                 let site = self.stacks.site_of(event.stack);
-                let account = self.holders.account(event.stack, site, event.device);
-                Some(Block { account, ..block })
+                let account = self.holders.account(event.stack, site, block.place);
+                Some(Block {
+                    account,
+                    site,
+                    ..block
+                })
             }
             Operation::Free | Operation::FreeToCache => {
                 source.frees += 1;
@@ -293,22 +304,49 @@ impl Analysis {
     }
 
     pub fn finish(mut self, end: u64) -> Figures {
-        for device in self.devices.values_mut() {
-            device.timeline.extend_to(end);
+        for figures in self.places.values_mut() {
+            figures.timeline.extend_to(end);
+        }
+        for block in self.blocks.values().filter(|block| !block.cached) {
+            self.places
+                .entry(block.place)
+                .and_modify(|figures| figures.note_life(block, end, true));
         }
         self.progress.finish(end);
-        let peaks = |device| self.devices[&device].peaks;
+        for (device, ledger) in self.ledgers {
+            self.places.entry(Place::on(device)).and_modify(|figures| {
+                figures.growing_unexplained_bytes = ledger.growing(&self.progress);
+                figures.totals = ledger.highest;
+            });
+        }
+        // The driver's own memory is counted at the peak of the buffers beside it.
+        let peaks = |place: Place| match place.memory {
+            Memory::Driver => self.places[&Place::on(place.device)].peaks,
+            _ => self.places[&place].peaks,
+        };
+        let staged = self
+            .staged
+            .into_iter()
+            .map(|((site, source), (buffers, bytes))| Staged {
+                site: self.stacks.sites[site as usize].clone(),
+                source: source.name(),
+                buffers,
+                bytes,
+            });
         Figures {
             holdings: self.holders.finish(peaks, &self.progress, &self.stacks),
+            staged: staged.collect(),
             sites: self.stacks.sites,
             launches: self.progress.launches,
-            time_saved_ns: self.savings.nanoseconds(),
+            time_saved_ns: self.tally.saved_nanoseconds(),
+            verdict: self.tally.verdict(end),
             largest_unfreed: largest_unfreed(&self.blocks),
-            devices: self.devices.into_values().collect(),
+            pinned: self.places.remove(&Place::PINNED),
+            devices: self.places.into_values().collect(),
             sources: self
                 .sources
                 .into_iter()
-                .map(|(source, figures)| (source_name(source), figures))
+                .map(|(source, figures)| (source.name(), figures))
                 .collect(),
             ..self.figures
         }
@@ -316,8 +354,9 @@ impl Analysis {
 }
 
 fn largest_unfreed(blocks: &FxHashMap<usize, Block>) -> Vec<Unfreed> {
+    let is_listed = |(_, block): &(&usize, &Block)| !block.cached && block.place != Place::PINNED;
     let mut largest = BinaryHeap::new();
-    for (&address, block) in blocks.iter().filter(|(_, block)| !block.cached) {
+    for (&address, block) in blocks.iter().filter(is_listed) {
         largest.push((Reverse(block.size), block.since, address));
         if largest.len() > LISTED_BLOCKS {
             largest.pop();
@@ -326,8 +365,8 @@ fn largest_unfreed(blocks: &FxHashMap<usize, Block>) -> Vec<Unfreed> {
     let describe = |(Reverse(bytes), allocated_ns, address)| Unfreed {
         address: format!("{address:#x}"),
         bytes,
-        device: blocks[&address].device,
-        source: source_name(blocks[&address].source),
+        device: blocks[&address].place.device,
+        source: blocks[&address].source.name(),
         allocated_ns,
     };
     largest

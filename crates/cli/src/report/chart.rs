@@ -3,21 +3,23 @@
 use std::collections::HashMap;
 use std::io::{self, Write};
 
-use super::analysis::DeviceFigures;
+use super::alike::Alike;
 use super::findings::Findings;
+use super::holders::{Memory, Place};
+use super::levels::DeviceFigures;
 use super::markup::{escape, link_to_line};
 use super::site::Site;
 use super::summary::{Failure, Summary};
-use super::tables;
 use super::timeline::Level;
-use crate::text::{bytes, duration};
+use crate::text::{bytes, counted, duration};
 
 /// The charts' own units, across and down.
 const EXTENT: f64 = 1000.0;
 const LISTED_HOLDERS: usize = 3;
+const MAX_CHARTS: usize = 24;
 
 /// The index of each site among the findings' lines.
-pub type Lines<'a> = HashMap<&'a Site, usize>;
+pub type Lines<'a> = HashMap<(Memory, &'a Site), usize>;
 
 struct Axis {
     end: u64,
@@ -59,23 +61,60 @@ impl Axis {
     }
 }
 
-fn failures_on(trace: &Summary, device: i32) -> impl Iterator<Item = &Failure> {
-    trace
-        .out_of_memory
-        .iter()
-        .filter(move |failure| failure.device == device)
+/// One place of one process, which may stand for the processes that are like it.
+struct Chart<'a> {
+    alike: &'a Alike<'a>,
+    place: Place,
+    figures: &'a DeviceFigures,
 }
 
-/// A device that ran out is drawn up to its capacity.
-fn height(trace: &Summary, device: &DeviceFigures) -> u64 {
-    let capacities = failures_on(trace, device.device).map(|failure| failure.capacity_bytes);
-    capacities.fold(device.peak_held_bytes, u64::max)
+impl<'a> Chart<'a> {
+    fn all_of(alike: &'a Alike) -> impl Iterator<Item = Chart<'a>> {
+        let figures = &alike.trace.figures;
+        let devices = figures.devices.iter().map(|it| (Place::on(it.device), it));
+        let places = devices.chain(figures.pinned.iter().map(|it| (Place::PINNED, it)));
+        places.map(|(place, figures)| Chart {
+            alike,
+            place,
+            figures,
+        })
+    }
+
+    fn failures(&self) -> impl Iterator<Item = &'a Failure> {
+        let all = self.alike.trace.out_of_memory.iter();
+        all.filter(|failure| Place::on(failure.device) == self.place)
+    }
+
+    /// A device that ran out is drawn up to its capacity.
+    fn height(&self) -> u64 {
+        let capacities = self.failures().map(|failure| failure.capacity_bytes);
+        capacities.fold(self.figures.peak_held_bytes, u64::max)
+    }
+
+    /// Gives the start of each step with an allocation, its line, and whether that memory stayed for at
+    /// least half of the rest of the run.
+    fn allocations(&self, lines: &Lines) -> Vec<(u64, usize, bool)> {
+        let (trace, timeline) = (self.alike.trace, &self.figures.timeline);
+        let steps = (0..).zip(&timeline.largest);
+        let described = steps.filter_map(|(index, largest)| {
+            let (start, largest) = (index * timeline.step_nanoseconds(), largest.as_ref()?);
+            let line = lines.get(&(
+                self.place.memory,
+                &*trace.figures.sites[largest.site as usize],
+            ))?;
+            let stays =
+                largest.is_unfreed || largest.nanoseconds >= (trace.duration_ns - start) / 2;
+            Some((start, *line, stays))
+        });
+        described.collect()
+    }
 }
 
 pub fn write_all(out: &mut impl Write, findings: &Findings, lines: &Lines) -> io::Result<()> {
     let traces = findings.traces;
-    let charted = || tables::devices(traces).filter(|(trace, device)| height(trace, device) > 0);
-    let Some(highest) = charted().map(|(trace, device)| height(trace, device)).max() else {
+    let charts = findings.alike.iter().flat_map(Chart::all_of);
+    let charts = Vec::from_iter(charts.filter(|chart| chart.height() > 0));
+    let Some(highest) = charts.iter().map(Chart::height).max() else {
         return Ok(());
     };
     let memory = Axis::of_bytes(highest);
@@ -89,24 +128,35 @@ pub fn write_all(out: &mut impl Write, findings: &Findings, lines: &Lines) -> io
     writeln!(
         out,
         r#"<h2>Memory over time</h2>
-<p class="muted"><span class="key in-use"></span>In use <span class="key held"></span>Cached &emsp; All charts share their scales. Click a rise to see the line that allocated it.</p>
+<p class="muted"><span class="key in-use"></span>In use <span class="key held"></span>Cached &emsp; All charts share their scales. Click a rise to see the line whose memory stays.</p>
 <div class="charts">"#
     )?;
-    for (trace, device) in charted() {
-        write_chart(out, trace, device, &time, &memory, lines)?;
+    for chart in charts.iter().take(MAX_CHARTS) {
+        write_chart(out, chart, &time, &memory, lines)?;
     }
-    writeln!(out, "</div>")
+    writeln!(out, "</div>")?;
+    if let more @ 1.. = charts.len().saturating_sub(MAX_CHARTS) as u64 {
+        let more = counted(more, "more chart");
+        writeln!(
+            out,
+            r#"<p class="muted">The page leaves out {more}. Make a page of fewer traces to see them.</p>"#
+        )?;
+    }
+    Ok(())
 }
 
 fn write_chart(
     out: &mut impl Write,
-    trace: &Summary,
-    device: &DeviceFigures,
+    chart: &Chart,
     time: &Axis,
     memory: &Axis,
     lines: &Lines,
 ) -> io::Result<()> {
-    let name = escape(&format!("{}, device {}", trace.label, device.device));
+    let (trace, device) = (chart.alike.trace, chart.figures);
+    let name = escape(&match chart.place.memory {
+        Memory::Pinned => format!("{}, pinned", chart.alike.label),
+        _ => format!("{}, device {}", chart.alike.label, device.device),
+    });
     let peak = format!(
         "peak {} at {}",
         bytes(device.peak_in_use_bytes),
@@ -122,14 +172,6 @@ fn write_chart(
         .iter()
         .map(|(at, level)| [*at, level.in_use, level.held])
         .collect();
-    let mut allocations: Vec<(u64, Option<&usize>)> = (0..)
-        .zip(&device.timeline.largest)
-        .filter_map(|(index, largest)| {
-            let site = &trace.figures.sites[largest.as_ref()?.site as usize];
-            Some((index * step, lines.get(&**site)))
-        })
-        .collect();
-    allocations.dedup_by_key(|(_, line)| *line);
     write!(
         out,
         r#"<figure><figcaption><b>{name}</b><output>{peak}</output></figcaption>
@@ -137,7 +179,7 @@ fn write_chart(
         time.end,
         trace.duration_ns,
         serde_json::to_string(&data)?,
-        serde_json::to_string(&allocations)?,
+        serde_json::to_string(&chart.allocations(lines))?,
     )?;
     for tick in memory.ticks() {
         write!(
@@ -180,15 +222,9 @@ fn write_chart(
         )?;
     }
     write!(out, r#"</svg><div class="cursor" hidden></div>"#)?;
-    write_failures(
-        out,
-        failures_on(trace, device.device).collect(),
-        time,
-        memory,
-        lines,
-    )?;
+    write_failures(out, chart.failures().collect(), time, memory, lines)?;
     write!(out, "</div>")?;
-    write_holders(out, trace, device.device, lines)?;
+    write_holders(out, trace, chart.place, lines)?;
     writeln!(out, "</figure>")
 }
 
@@ -210,7 +246,7 @@ fn write_failures(
     )?;
     for failure in failures {
         let target = lines
-            .get(&*failure.site)
+            .get(&(Memory::Buffers, &*failure.site))
             .map_or("failures".into(), |index| format!("line-{index}"));
         write!(
             out,
@@ -225,18 +261,21 @@ fn write_failures(
 fn write_holders(
     out: &mut impl Write,
     trace: &Summary,
-    device: i32,
+    place: Place,
     lines: &Lines,
 ) -> io::Result<()> {
     let holdings = trace.figures.holdings.iter();
     let mut holders: Vec<_> = holdings
         .filter(|holding| {
-            holding.device == device && holding.at_peak > 0 && holding.site.at.is_some()
+            holding.place == place && holding.at_peak > 0 && holding.site.at.is_some()
         })
         .collect();
     holders.sort_by_key(|holding| std::cmp::Reverse(holding.at_peak));
     let links = holders.iter().take(LISTED_HOLDERS).map(|holding| {
-        let link = link_to_line(lines.get(&*holding.site).copied(), &holding.site.place());
+        let link = link_to_line(
+            lines.get(&(place.memory, &*holding.site)).copied(),
+            &holding.site.place(),
+        );
         format!("{link} {}", bytes(holding.at_peak))
     });
     match Vec::from_iter(links).join(" · ") {

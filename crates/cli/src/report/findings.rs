@@ -1,82 +1,176 @@
 //! What a report says about all its traces together. This is also the shape of `--json`.
 
+use gpumem_verdict::Verdict;
 use serde::Serialize;
 
+use super::alike::{self, Alike, by_text, names};
 use super::groups::{self, Group, Library, Line};
+use super::holders::Memory;
 use super::summary::{Failure, Growth, Summary};
-use crate::text::count;
+use crate::text::{bytes, count};
 
 /// The lines beyond these are still counted in their libraries.
 const MAX_LINES: usize = 200;
-const LISTED_PROCESSES: usize = 3;
+
+#[derive(Serialize)]
+pub struct Judgement {
+    pub sentences: Vec<String>,
+    #[serde(flatten)]
+    pub figures: Verdict,
+}
 
 #[derive(Serialize)]
 pub struct Findings<'a> {
     /// One sentence for each reason why the traces lack calls.
     pub incomplete: Vec<String>,
+    pub verdict: Judgement,
     pub notes: Vec<String>,
     pub growth: Growth,
     pub lines: Vec<Line<'a>>,
+    pub pinned_lines: Vec<Line<'a>>,
+    pub driver_lines: Vec<Line<'a>>,
     pub libraries: Vec<Group<'a, Library<'a>>>,
     pub traces: &'a [Summary],
+    #[serde(skip)]
+    pub alike: Vec<Alike<'a>>,
+}
+
+/// The processes whose last failure was at one line. The first of them stands for all.
+pub struct Failures<'a> {
+    pub traces: Vec<&'a Summary>,
+    pub failure: &'a Failure,
 }
 
 impl<'a> Findings<'a> {
     pub fn new(traces: &'a [Summary], notes_on_binaries: Vec<String>) -> Findings<'a> {
-        let mut lines = groups::by_line(traces);
-        lines.truncate(MAX_LINES);
-        Findings {
+        let [lines, pinned_lines, driver_lines] = [Memory::Buffers, Memory::Pinned, Memory::Driver]
+            .map(|memory| {
+                let mut lines = groups::by_line(traces, memory);
+                lines.truncate(MAX_LINES);
+                lines
+            });
+        let verdicts = traces.iter().map(|trace| trace.figures.verdict.clone());
+        let figures = verdicts.reduce(Verdict::merge).unwrap_or_default();
+        let mut findings = Findings {
             incomplete: incomplete(traces),
-            notes: traces
-                .iter()
-                .flat_map(Summary::notes)
-                .chain(notes_on_binaries)
-                .collect(),
+            verdict: Judgement {
+                sentences: Vec::new(),
+                figures,
+            },
+            notes: notes(traces).chain(notes_on_binaries).collect(),
             growth: traces
                 .iter()
                 .map(|trace| trace.growth)
                 .max()
                 .unwrap_or(Growth::Unknown),
             lines,
+            pinned_lines,
+            driver_lines,
             libraries: groups::by_library(traces),
             traces,
+            alike: alike::merge(traces),
+        };
+        findings.verdict.sentences = findings.sentences();
+        findings
+    }
+
+    /// A leak or a full device matters more than speed, so it leads the verdict.
+    fn sentences(&self) -> Vec<String> {
+        let (mut faults, mut advice) = (Vec::new(), Vec::new());
+        if let Some((_, line)) = self.growing().next() {
+            let (place, size) = (line.key.place(), bytes(line.total.growing_bytes));
+            faults.push(format!("Memory keeps growing at {place}, to {size}."));
+            advice.push("free what the growing line allocates");
         }
+        let failures = self.failures();
+        let mut last = failures
+            .iter()
+            .map(|it| it.failure)
+            .filter(|it| !it.allocated_later);
+        if last.clone().any(Failure::was_crowded_out) {
+            faults.push(
+                "The job ran out of memory on a device that other processes had filled.".into(),
+            );
+            advice.push("run it on a device that is free");
+        } else if last.next().is_some() && advice.is_empty() {
+            faults.push("The job ran out of memory.".into());
+            advice.push("reduce what the largest lines below hold");
+        }
+        let mut devices = self.traces.iter().flat_map(|trace| &trace.figures.devices);
+        if devices.any(|device| device.growing_unexplained_bytes.is_some()) {
+            faults.push("Device memory grows that no recorded call explains.".into());
+            advice.push("read the note on that memory");
+        }
+        [faults, self.verdict.figures.sentences(advice)].concat()
+    }
+
+    pub fn lines_of(&self, memory: Memory) -> &[Line<'a>] {
+        match memory {
+            Memory::Buffers => &self.lines,
+            Memory::Pinned => &self.pinned_lines,
+            Memory::Driver => &self.driver_lines,
+        }
+    }
+
+    pub fn all_lines(&self) -> impl Iterator<Item = (Memory, &Line<'a>)> {
+        let memories = [Memory::Buffers, Memory::Pinned, Memory::Driver].into_iter();
+        memories.flat_map(|memory| self.lines_of(memory).iter().map(move |line| (memory, line)))
+    }
+
+    pub fn growing(&self) -> impl Iterator<Item = (Memory, &Line<'a>)> {
+        self.all_lines()
+            .filter(|(_, line)| line.total.growing_bytes > 0)
     }
 
     pub fn has_stacks(&self) -> bool {
-        self.lines.iter().any(|line| line.key.at.is_some())
+        self.all_lines().any(|(_, line)| line.key.at.is_some())
     }
 
-    /// Each process's last failure, which is the one that may have ended it.
-    pub fn failures(&self) -> impl Iterator<Item = (&'a Summary, &'a Failure)> {
-        self.traces
-            .iter()
-            .filter_map(|trace| Some((trace, trace.out_of_memory.last()?)))
+    /// Gives each process's last failure, which is the one that may have ended it, merged by line.
+    pub fn failures(&self) -> Vec<Failures<'a>> {
+        let last = |trace: &'a Summary| trace.out_of_memory.last();
+        let sites = self.traces.iter().filter_map(|trace| {
+            let failure = last(trace)?;
+            Some(((&failure.site, failure.allocated_later), trace))
+        });
+        let merged = by_text(sites).into_iter();
+        let mut all = Vec::from_iter(merged.filter_map(|(_, traces)| {
+            Some(Failures {
+                failure: last(traces[0])?,
+                traces,
+            })
+        }));
+        all.sort_by_key(|it| it.failure.allocated_later);
+        all
     }
 }
 
-pub fn some_of(names: impl ExactSizeIterator<Item = String>) -> String {
-    let more = names.len().saturating_sub(LISTED_PROCESSES) as u64;
-    let more = (more > 0).then(|| format!("and {} more", count(more)));
-    Vec::from_iter(names.take(LISTED_PROCESSES).chain(more)).join(", ")
+fn notes(traces: &[Summary]) -> impl Iterator<Item = String> {
+    let each = traces
+        .iter()
+        .flat_map(|trace| trace.notes().into_iter().map(move |note| (note, trace)));
+    by_text(each)
+        .into_iter()
+        .map(|(note, traces)| match traces[..] {
+            [trace] => format!("{} {note}.", trace.file),
+            _ => format!(
+                "Each of the {} traces of {} {note}.",
+                count(traces.len() as u64),
+                names(&traces)
+            ),
+        })
 }
 
-/// Ranks mostly share their reason, which is then given once.
 fn incomplete(traces: &[Summary]) -> Vec<String> {
-    let mut labels = std::collections::BTreeMap::<String, Vec<String>>::new();
-    for trace in traces {
-        for gap in &trace.incomplete {
-            labels
-                .entry(gap.sentence())
-                .or_default()
-                .push(trace.label.clone());
-        }
-    }
-    let sentence = |(why, labels): (String, Vec<String>)| {
+    let each = traces.iter().flat_map(|trace| {
+        let gaps = trace.incomplete.iter();
+        gaps.map(move |gap| ((gap.sentence(), gap.remedy), trace))
+    });
+    let sentence = |((why, remedy), traces): ((String, &str), Vec<&Summary>)| {
         format!(
-            "The trace of {} is incomplete: {why}.",
-            some_of(labels.into_iter())
+            "The trace of {} is incomplete: {why}. {remedy}",
+            names(&traces)
         )
     };
-    labels.into_iter().map(sentence).collect()
+    by_text(each).into_iter().map(sentence).collect()
 }

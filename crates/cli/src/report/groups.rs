@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::holders::Holding;
+use super::holders::{Holding, Memory};
 use super::site::Site;
 use super::stacks::CallStack;
 use super::summary::Summary;
@@ -72,16 +72,16 @@ impl Held {
     }
 }
 
-fn differ(one: u64, other: u64) -> bool {
+pub fn differ(one: u64, other: u64) -> bool {
     one.abs_diff(other) > one.max(other) / TOLERANCE
 }
 
-pub fn by_line(traces: &[Summary]) -> Vec<Line<'_>> {
-    merge(traces, |holding| &*holding.site)
+pub fn by_line(traces: &[Summary], memory: Memory) -> Vec<Line<'_>> {
+    merge(traces, memory, |holding| &*holding.site)
 }
 
 pub fn by_library(traces: &[Summary]) -> Vec<Group<'_, Library<'_>>> {
-    let mut groups = merge(traces, |holding| Library {
+    let mut groups = merge(traces, Memory::Buffers, |holding| Library {
         library: &holding.site.library,
     });
     groups.iter_mut().for_each(|group| group.stack = None);
@@ -91,11 +91,13 @@ pub fn by_library(traces: &[Summary]) -> Vec<Group<'_, Library<'_>>> {
 /// Gives the growing first, and then the largest.
 fn merge<'a, Key: Ord>(
     traces: &'a [Summary],
+    memory: Memory,
     key: impl Fn(&'a Holding) -> Key,
 ) -> Vec<Group<'a, Key>> {
     let mut members = BTreeMap::<Key, Vec<(usize, &Holding)>>::new();
     for (index, trace) in traces.iter().enumerate() {
-        for holding in &trace.figures.holdings {
+        let holdings = trace.figures.holdings.iter();
+        for holding in holdings.filter(|holding| holding.place.memory == memory) {
             members
                 .entry(key(holding))
                 .or_default()

@@ -1,7 +1,7 @@
 //! Tells memory that keeps growing from memory that was allocated once and kept.
 //!
 //! Progress is counted in calls and not in time, because starting up takes most of a short run.
-//! `docs/command.md` states the rule.
+//! `docs/reference/report.md` states the rule.
 
 /// Growth needs new highs in this many different slices of the calls since the first.
 const MIN_SLICES: u32 = 4;
@@ -29,7 +29,7 @@ pub struct Moment {
 pub struct Trend {
     /// What the holder had grown to, or 0 if it was not growing.
     pub grown: u64,
-    /// It rose to the end, but began so late that this may have been one last step.
+    /// The holder rose to the end, but began so late, or was stopped so soon, that this may be no leak.
     pub is_undecided: bool,
 }
 
@@ -41,6 +41,8 @@ pub struct Progress {
     /// The frees with which a program cleans up come after this.
     end: Moment,
     is_out_of_memory: bool,
+    /// Other jobs held most of the device when it ran out, so this one may have been only setting up.
+    was_crowded_out: bool,
 }
 
 impl Progress {
@@ -68,12 +70,18 @@ impl Progress {
         }
     }
 
+    /// Gives the moment of a reading, which does not move the run's end on.
+    pub fn at(&self, time: u64) -> Moment {
+        Moment { time, ..self.end }
+    }
+
     pub fn end(&self) -> Moment {
         self.end
     }
 
-    pub fn ran_out_of_memory(&mut self, time: u64) {
+    pub fn ran_out_of_memory(&mut self, time: u64, was_crowded_out: bool) {
         (self.end.time, self.is_out_of_memory) = (time, true);
+        self.was_crowded_out = was_crowded_out;
     }
 
     pub fn finish(&mut self, time: u64) {
@@ -145,9 +153,10 @@ impl Highs {
         let is_late = !progress.is_out_of_memory
             && is_in_last_quarter(first.calls, end.calls)
             && is_in_last_quarter(first.work, end.work);
+        let is_unsure = is_late || progress.is_out_of_memory && progress.was_crowded_out;
         Trend {
-            grown: if is_late { 0 } else { risen },
-            is_undecided: is_late && risen > 0,
+            grown: if is_unsure { 0 } else { risen },
+            is_undecided: is_unsure && risen > 0,
         }
     }
 

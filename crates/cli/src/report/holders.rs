@@ -17,6 +17,36 @@ const SHOWN_STACKS: usize = 200;
 /// Counts a device's new peaks. An account learns of one when it next changes.
 pub type PeakCount = u64;
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Memory {
+    /// The program's buffers on a device.
+    Buffers,
+    Pinned,
+    /// What the driver takes on a device for contexts, modules and kernels' stacks.
+    Driver,
+}
+
+/// Each place has a level and a peak of its own.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Place {
+    pub memory: Memory,
+    pub device: i32,
+}
+
+impl Place {
+    pub const PINNED: Place = Place {
+        memory: Memory::Pinned,
+        device: -1,
+    };
+
+    pub fn on(device: i32) -> Place {
+        Place {
+            memory: Memory::Buffers,
+            device,
+        }
+    }
+}
+
 #[derive(Clone, Copy)]
 pub struct AccountIndex(u32);
 
@@ -33,7 +63,7 @@ enum Holder {
 
 struct Account {
     holder: Holder,
-    device: i32,
+    place: Place,
     /// A stack's account is part of its site's.
     site: Option<AccountIndex>,
     bytes: u64,
@@ -47,7 +77,7 @@ struct Account {
 #[derive(Debug)]
 pub struct Holding {
     pub site: Rc<Site>,
-    pub device: i32,
+    pub place: Place,
     pub at_peak: u64,
     pub at_end: u64,
     pub blocks: u64,
@@ -61,7 +91,7 @@ pub struct Holding {
 #[derive(Default)]
 pub struct Holders {
     accounts: Vec<Account>,
-    indexes: FxHashMap<(Holder, i32), AccountIndex>,
+    indexes: FxHashMap<(Holder, Place), AccountIndex>,
 }
 
 impl Account {
@@ -73,25 +103,25 @@ impl Account {
 }
 
 impl Holders {
-    pub fn account(&mut self, stack: u32, site: SiteIndex, device: i32) -> AccountIndex {
-        if let Some(&index) = self.indexes.get(&(Holder::Stack(stack), device)) {
+    pub fn account(&mut self, stack: u32, site: SiteIndex, place: Place) -> AccountIndex {
+        if let Some(&index) = self.indexes.get(&(Holder::Stack(stack), place)) {
             return index;
         }
         let has_room = self.accounts.len() < MAX_STACK_ACCOUNTS;
-        let is_known = self.indexes.contains_key(&(Holder::Site(site), device));
+        let is_known = self.indexes.contains_key(&(Holder::Site(site), place));
         let site = if has_room || is_known { site } else { 0 };
-        let of_site = self.open(Holder::Site(site), device, None);
+        let of_site = self.open(Holder::Site(site), place, None);
         match has_room && site != 0 {
-            true => self.open(Holder::Stack(stack), device, Some(of_site)),
+            true => self.open(Holder::Stack(stack), place, Some(of_site)),
             false => of_site,
         }
     }
 
-    fn open(&mut self, holder: Holder, device: i32, site: Option<AccountIndex>) -> AccountIndex {
-        *self.indexes.entry((holder, device)).or_insert_with(|| {
+    fn open(&mut self, holder: Holder, place: Place, site: Option<AccountIndex>) -> AccountIndex {
+        *self.indexes.entry((holder, place)).or_insert_with(|| {
             self.accounts.push(Account {
                 holder,
-                device,
+                place,
                 site,
                 bytes: 0,
                 blocks: 0,
@@ -129,17 +159,22 @@ impl Holders {
         });
     }
 
+    /// Takes `bytes` from one of the account's blocks, which stays.
+    pub fn shrink(&mut self, index: AccountIndex, bytes: u64, peaks: PeakCount) {
+        self.change(index, peaks, |account| account.bytes -= bytes);
+    }
+
     /// Gives the growing first, and then the largest.
     pub fn finish(
         mut self,
-        peaks: impl Fn(i32) -> PeakCount,
+        peaks: impl Fn(Place) -> PeakCount,
         progress: &Progress,
         stacks: &Stacks,
     ) -> Vec<Holding> {
         // For each site's account: its stacks' trend, and the weight and id of the heaviest.
         let mut of_stacks = vec![(Trend::default(), ((0, 0), 0)); self.accounts.len()];
         for account in &mut self.accounts {
-            account.catch_up(peaks(account.device));
+            account.catch_up(peaks(account.place));
             if let (Holder::Stack(stack), Some(AccountIndex(site))) = (account.holder, account.site)
             {
                 let trend = account.highs.trend(account.bytes, progress);
@@ -161,7 +196,7 @@ impl Holders {
                 let grown = whole.grown.max(by_stack.grown);
                 let holding = Holding {
                     site: stacks.sites[site as usize].clone(),
-                    device: account.device,
+                    place: account.place,
                     at_peak: account.at_peak,
                     at_end: account.bytes,
                     blocks: account.blocks,

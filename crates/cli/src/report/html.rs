@@ -4,16 +4,16 @@ use std::io::{self, Write};
 
 use super::chart::{self, Lines};
 use super::findings::Findings;
+use super::holders::Memory;
 use super::lead::describe_failure;
 use super::markup::{escape, link_to_line, write_table};
 use super::site::Site;
 use super::stacks::CallStack;
 use super::tables;
-use crate::text::bytes;
+use crate::text::{bytes, counted};
 
 pub const MAX_TRACES: usize = 1024;
 const LISTED_LINES: usize = 12;
-const LISTED_FAILURES: usize = 8;
 
 pub fn write(out: &mut impl Write, findings: &Findings) -> io::Result<()> {
     let traces = findings.traces;
@@ -35,18 +35,20 @@ pub fn write(out: &mut impl Write, findings: &Findings) -> io::Result<()> {
     for sentence in &findings.incomplete {
         writeln!(out, r#"<p class="alert">{}</p>"#, escape(sentence))?;
     }
-    for note in &findings.notes {
-        writeln!(out, r#"<p class="note">{}</p>"#, escape(note))?;
+    writeln!(
+        out,
+        r#"<p class="muted">{}</p><ul id="verdict">"#,
+        tables::subtitle(traces)
+    )?;
+    for sentence in &findings.verdict.sentences {
+        writeln!(out, "<li>{}", escape(sentence))?;
     }
-    writeln!(out, r#"<p class="muted">{}</p>"#, tables::subtitle(traces))?;
-    let sites = findings.lines.iter().map(|line| line.key);
+    writeln!(out, "</ul>")?;
+    let sites = findings
+        .all_lines()
+        .map(|(memory, line)| (memory, line.key));
     let lines: Lines = sites.zip(0..).filter(|_| findings.has_stacks()).collect();
     write_failures(out, findings, &lines)?;
-    if findings.has_stacks() {
-        write_table(out, &findings.line_table(LISTED_LINES), Some)?;
-        write_table(out, &findings.library_table(), |_| None)?;
-    }
-    chart::write_all(out, findings, &lines)?;
     write!(out, "<dl>")?;
     for headline in tables::headlines(findings) {
         let (name, value, detail) = (headline.name, headline.value, escape(&headline.detail));
@@ -56,10 +58,29 @@ pub fn write(out: &mut impl Write, findings: &Findings) -> io::Result<()> {
         )?;
     }
     writeln!(out, "</dl>")?;
+    for note in &findings.notes {
+        writeln!(out, r#"<p class="note">{}</p>"#, escape(note))?;
+    }
+    let write_line_table = |out: &mut _, memory| {
+        let line_of = |row: usize| {
+            lines
+                .get(&(memory, findings.lines_of(memory)[row].key))
+                .copied()
+        };
+        write_table(out, &findings.line_table(memory, LISTED_LINES), line_of)
+    };
     if findings.has_stacks() {
+        write_line_table(out, Memory::Buffers)?;
+        write_line_table(out, Memory::Pinned)?;
+    }
+    chart::write_all(out, findings, &lines)?;
+    if findings.has_stacks() {
+        write_table(out, &findings.library_table(), |_| None)?;
+        write_line_table(out, Memory::Driver)?;
+        write_table(out, &findings.staged_table(), |_| None)?;
         write_lines(out, findings)?;
     }
-    for table in tables::tables(traces) {
+    for table in tables::tables(findings) {
         write_table(out, &table, |_| None)?;
     }
     writeln!(out, "{}</main>", include_str!("terms.html"))?;
@@ -68,9 +89,22 @@ pub fn write(out: &mut impl Write, findings: &Findings) -> io::Result<()> {
 
 fn write_failures(out: &mut impl Write, findings: &Findings, lines: &Lines) -> io::Result<()> {
     write!(out, r#"<div id="failures">"#)?;
-    for (trace, failure) in findings.failures().take(LISTED_FAILURES) {
-        let [what, state] = describe_failure(trace, failure);
-        let what = link_to_line(lines.get(&*failure.site).copied(), &what);
+    let all = findings.failures();
+    for (index, failures) in all.iter().enumerate() {
+        // The first screen has room for one, and the others follow where they are asked for.
+        if index == 1 {
+            let more = all[1..].iter().map(|it| it.traces.len() as u64).sum();
+            write!(
+                out,
+                "<details><summary>Memory also ran out in {}.</summary>",
+                counted(more, "other trace")
+            )?;
+        }
+        let ([what, state], failure) = (describe_failure(failures), failures.failure);
+        let what = link_to_line(
+            lines.get(&(Memory::Buffers, &*failure.site)).copied(),
+            &what,
+        );
         write!(
             out,
             r#"<div class="alert"><b>Out of memory:</b> {what}<br>{}"#,
@@ -80,15 +114,21 @@ fn write_failures(out: &mut impl Write, findings: &Findings, lines: &Lines) -> i
         write_stack(out, &failure.stack, &failure.site)?;
         writeln!(out, "</details></div>")?;
     }
-    writeln!(out, "</div>")
+    let end = if all.len() > 1 { "</details>" } else { "" };
+    writeln!(out, "{end}</div>")
 }
 
 fn write_lines(out: &mut impl Write, findings: &Findings) -> io::Result<()> {
     writeln!(out, "<h2>Call stacks</h2>")?;
-    for (index, line) in findings.lines.iter().enumerate() {
+    for (index, (memory, line)) in findings.all_lines().enumerate() {
+        let sort = match memory {
+            Memory::Buffers => "",
+            Memory::Pinned => ", pinned",
+            Memory::Driver => ", contexts and modules",
+        };
         write!(
             out,
-            r#"<details id="line-{index}" class="line"><summary><b>{}</b> <span class="muted">{}: {} at peak, {} at end{}</span></summary>"#,
+            r#"<details id="line-{index}" class="line"><summary><b>{}</b> <span class="muted">{}{sort}: {} at peak, {} at end{}</span></summary>"#,
             escape(&line.key.place()),
             escape(&line.key.library),
             bytes(line.total.at_peak_bytes),
@@ -107,12 +147,9 @@ fn write_lines(out: &mut impl Write, findings: &Findings) -> io::Result<()> {
     Ok(())
 }
 
-/// Python's frames come first, since they are the ones that its users know.
 fn write_stack(out: &mut impl Write, stack: &CallStack, site: &Site) -> io::Result<()> {
-    let (python, native): (Vec<_>, Vec<_>) =
-        stack.frames.iter().partition(|frame| frame.is_python());
     write!(out, "<ol>")?;
-    for frame in python.into_iter().chain(native) {
+    for frame in stack.python_first() {
         let is_named = site
             .at
             .iter()

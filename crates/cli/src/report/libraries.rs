@@ -9,6 +9,8 @@ pub enum Role {
     Intermediary,
     /// A library that users call and do not write, by the name that they know it by.
     Known(&'static str),
+    /// A Python file of a package that pip has installed.
+    Installed,
     /// Any other library, which may be the user's own.
     Other,
     #[default]

@@ -23,8 +23,11 @@ pub fn link_to_line(line: Option<usize>, text: &str) -> String {
 pub fn write_table(
     out: &mut impl Write,
     table: &Table,
-    line_of: fn(usize) -> Option<usize>,
+    line_of: impl Fn(usize) -> Option<usize>,
 ) -> io::Result<()> {
+    if table.rows.is_empty() {
+        return Ok(());
+    }
     let class = |column| {
         if !table.figures.contains(&column) {
             ""
@@ -38,7 +41,7 @@ pub fn write_table(
         table.title
     )?;
     for (column, name) in table.header.iter().enumerate() {
-        write!(out, "<th{}>{name}", class(column))?;
+        write!(out, "<th{}><button>{name}</button>", class(column))?;
     }
     write!(out, "<tbody>")?;
     for (index, row) in table.rows.iter().enumerate() {
@@ -46,6 +49,14 @@ pub fn write_table(
         for (column, cell) in row.iter().enumerate() {
             let line = line_of(index).filter(|_| column == 0);
             write!(out, "<td{}>{}", class(column), link_to_line(line, cell))?;
+            // A narrow screen does not reach the last column, so the first one says this too.
+            if column == 0
+                && row
+                    .last()
+                    .is_some_and(|remark| remark.starts_with("growing"))
+            {
+                write!(out, r#" <b class="growing">growing</b>"#)?;
+            }
         }
     }
     writeln!(out, "</table></div>")

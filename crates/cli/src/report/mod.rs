@@ -1,5 +1,8 @@
-//! `gpumem report`: one pass over each trace, in memory that does not grow with its length.
+//! `gpumem report`: two passes over each trace, in memory that does not grow with its length.
+//!
+//! The first pass reads only the stacks, to learn which functions are wrappers. The second replays the events.
 
+mod alike;
 pub mod analysis;
 mod chart;
 pub mod findings;
@@ -10,18 +13,22 @@ mod holders;
 pub mod html;
 mod inputs;
 mod lead;
+mod levels;
 mod libraries;
 mod markup;
+mod packages;
+mod pages;
 pub mod perfetto;
 pub mod reader;
-mod savings;
 mod site;
-mod stacks;
+pub mod stacks;
 pub mod summary;
 pub mod symbols;
 mod tables;
 pub mod terminal;
 mod timeline;
+mod totals;
+mod wrappers;
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -37,8 +44,11 @@ use findings::Findings;
 use inputs::Input;
 use perfetto::Export;
 use reader::Reader;
+use site::Site;
+use stacks::{Naming, Stacks};
 use summary::{Growth, Summary};
 use symbols::Symbols;
+use wrappers::Wrappers;
 
 const EVENT_BYTES: u64 = 56;
 const BUFFER_BYTES: usize = 1 << 18;
@@ -62,6 +72,12 @@ pub struct Options {
     /// Also look in this folder for the job's binaries and their debug files
     #[arg(long, value_name = "FOLDER")]
     binaries: Vec<PathBuf>,
+    /// Show the callers of this function instead of itself; * stands for any text
+    #[arg(long, value_name = "FUNCTION", value_delimiter = ',')]
+    skip: Vec<glob::Pattern>,
+    /// Show a function that allocates for many callers as one line
+    #[arg(long)]
+    keep_wrappers: bool,
     /// Exit with 3 if a line's memory keeps growing, and with 4 if the traces cannot tell
     #[arg(long)]
     fail_on_growth: bool,
@@ -89,10 +105,17 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         .map(|path| start_export(path, &inputs))
         .transpose()?;
 
-    let mut symbols = Symbols::new(options.binaries.clone());
-    let mut traces = read_all(&inputs, &mut symbols, export.as_mut())?;
+    let mut naming = Naming {
+        symbols: Symbols::new(options.binaries.clone()),
+        wrappers: Wrappers::new(options.skip.clone()),
+        ..Naming::default()
+    };
+    let progress = progress_bar(&inputs)?;
+    let unmatched = find_wrappers(&inputs, options, &mut naming, &progress)?;
+    let mut traces = read_all(&inputs, &mut naming, export.as_mut(), progress)?;
     tell_apart(&mut traces);
-    let mut findings = Findings::new(&traces, symbols.notes());
+    let mut findings = Findings::new(&traces, naming.symbols.notes());
+    findings.notes.extend(unmatched);
     findings.notes.extend(note_on_runs(&inputs, &traces));
     for note in inputs::later_traces(&options.traces, &inputs) {
         findings.notes.push(note);
@@ -125,9 +148,9 @@ pub fn run(options: &Options) -> Result<ExitCode> {
 }
 
 fn judge(findings: &Findings) -> ExitCode {
-    let (status, verdict) = match (findings.growth, findings.lines.first()) {
+    let (status, verdict) = match (findings.growth, findings.growing().next()) {
         (Growth::None, _) => return ExitCode::SUCCESS,
-        (Growth::Found, Some(line)) => (
+        (Growth::Found, Some((_, line))) => (
             GROWTH_FOUND,
             format!("memory keeps growing at {}", line.key.place()),
         ),
@@ -177,25 +200,64 @@ fn start_export(path: &Path, inputs: &[Input]) -> Result<Export> {
     Ok(Export::new(Box::new(create(path)?), origin, events))
 }
 
+/// The bar draws only on a terminal.
+fn progress_bar(inputs: &[Input]) -> Result<ProgressBar> {
+    let style = ProgressStyle::with_template("Reading {wide_bar} {percent}%, {eta} left")?;
+    let bar = ProgressBar::new(inputs.iter().map(|input| 2 * input.bytes).sum());
+    Ok(bar.with_style(style).with_finish(ProgressFinish::AndClear))
+}
+
+fn open(input: &Input, progress: &ProgressBar) -> Result<Reader<impl Read>> {
+    let file = progress.wrap_read(File::open(&input.path)?.take(input.bytes));
+    Reader::new(BufReader::with_capacity(BUFFER_BYTES, file))
+}
+
+/// Learns from all traces together, so that the ranks agree. Gives a note for each `--skip` that
+/// matches no function.
+fn find_wrappers(
+    inputs: &[Input],
+    options: &Options,
+    naming: &mut Naming,
+    progress: &ProgressBar,
+) -> Result<Vec<String>> {
+    let mut unmatched = options.skip.clone();
+    for input in inputs {
+        let name = || input.path.display().to_string();
+        let (mut reader, mut stacks) =
+            (open(input, progress).with_context(name)?, Stacks::default());
+        while let Some(record) = reader.read().with_context(name)? {
+            stacks.define(record, naming);
+        }
+        for callers in stacks.all() {
+            unmatched.retain(|pattern| {
+                !callers
+                    .iter()
+                    .any(|frame| wrappers::matches(pattern, frame))
+            });
+            if !options.keep_wrappers {
+                let chain =
+                    Site::innermost(&callers, &naming.wrappers).chain(&callers, &naming.wrappers);
+                naming.wrappers.learn(&chain);
+            }
+        }
+    }
+    let note = |pattern| format!("--skip {pattern} matches no function in the traces' stacks.");
+    Ok(unmatched.into_iter().map(note).collect())
+}
+
 fn read_all(
     inputs: &[Input],
-    symbols: &mut Symbols,
+    naming: &mut Naming,
     mut export: Option<&mut Export>,
+    progress: ProgressBar,
 ) -> Result<Vec<Summary>> {
-    // It draws only on a terminal.
-    let progress = ProgressBar::new(inputs.iter().map(|input| input.bytes).sum())
-        .with_style(ProgressStyle::with_template(
-            "Reading {wide_bar} {bytes} of {total_bytes}, {eta} left",
-        )?)
-        .with_finish(ProgressFinish::AndClear);
     let mut read = |input: &Input| -> Result<Summary> {
-        let file = progress.wrap_read(File::open(&input.path)?.take(input.bytes));
-        let reader = Reader::new(BufReader::with_capacity(BUFFER_BYTES, file))?;
+        let reader = open(input, &progress)?;
         let track = export.as_mut().map(|export| export.track(&reader.process));
         Ok(Summary::read(
             input.path.display().to_string(),
             reader,
-            symbols,
+            naming,
             track,
         )?)
     };

@@ -21,6 +21,37 @@ document.addEventListener("click", (event) => {
 });
 show(document.getElementById(location.hash.slice(1)));
 
+// Memory that stays explains a rise, so it is preferred to a block that was freed again: when it was
+// allocated within `reach` of the time, and all through the span in which its line keeps allocating.
+function lineAt(allocations, time, reach) {
+  const staying = allocations.filter(([, , stays]) => stays);
+  const [start, line] = staying.findLast(([start]) => start <= time + reach) ?? [];
+  const goesOn = staying.some(([later, other]) => later > time && other === line);
+  if (goesOn || start >= time - reach) return line;
+  return allocations.findLast(([start]) => start <= time)?.[1];
+}
+
+const UNITS = { KiB: 2 ** 10, MiB: 2 ** 20, GiB: 2 ** 30, TiB: 2 ** 40, PiB: 2 ** 50, µs: 1e3, ms: 1e6, s: 1e9, min: 60e9, h: 3600e9 };
+function figureOf(text) {
+  const [number, unit] = text.replaceAll(",", "").split(" ");
+  const value = parseFloat(number) * (UNITS[unit] ?? 1);
+  return Number.isNaN(value) ? -Number.MAX_VALUE : value;
+}
+
+// A first click puts the largest figure first, or the first name, and a second click reverses that.
+for (const header of document.querySelectorAll("th")) {
+  header.addEventListener("click", () => {
+    const isFigure = header.matches(".figure");
+    const wasDescending = header.ariaSort ? header.ariaSort === "descending" : !isFigure;
+    for (const other of header.parentElement.cells) other.ariaSort = null;
+    header.ariaSort = wasDescending ? "ascending" : "descending";
+    const text = (row) => row.cells[header.cellIndex].textContent.trim();
+    const compare = (a, b) => (isFigure ? figureOf(a) - figureOf(b) : a.localeCompare(b, "en", { numeric: true }));
+    const body = header.closest("table").tBodies[0];
+    body.append(...[...body.rows].sort((a, b) => compare(text(a), text(b)) * (wasDescending ? 1 : -1)));
+  });
+}
+
 for (const plot of document.querySelectorAll(".plot")) {
   const output = plot.parentElement.querySelector("output");
   const cursor = plot.querySelector(".cursor");
@@ -35,7 +66,7 @@ for (const plot of document.querySelectorAll(".plot")) {
     const time = Math.min(share * plot.dataset.axis, plot.dataset.end);
     const latest = (steps) => steps.findLast(([start]) => start <= time) ?? [];
     const [, inUse, held] = latest(changes);
-    return { time, inUse, held, line: document.getElementById(`line-${latest(allocations)[1]}`) };
+    return { time, inUse, held, line: document.getElementById(`line-${lineAt(allocations, time, plot.dataset.axis / 100)}`) };
   }
 
   plot.addEventListener("pointermove", (event) => {

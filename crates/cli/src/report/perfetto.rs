@@ -8,7 +8,7 @@ use std::io::{self, Write};
 use rustc_hash::FxHashMap;
 use serde_json::{Value, json};
 
-use super::analysis::source_name;
+use super::holders::{Memory, Place};
 use super::reader::Timed;
 use super::summary::{Failure, label};
 use super::timeline::Level;
@@ -34,7 +34,7 @@ pub struct Track<'a> {
     id: u32,
     offset: u64,
     thread_ends: FxHashMap<u32, u64>,
-    counters: BTreeMap<i32, Counter>,
+    counters: BTreeMap<Place, Counter>,
 }
 
 #[derive(Default)]
@@ -128,7 +128,7 @@ impl Track<'_> {
             Microseconds(start.saturating_add(self.offset)),
             Microseconds(time - start),
             operation_name(event.operation),
-            source_name(event.source),
+            event.source.name(),
             event.device,
             event.address,
             event.size,
@@ -167,36 +167,40 @@ impl Track<'_> {
         ));
     }
 
-    pub fn level(&mut self, time: u64, device: i32, level: Level) {
-        let counter = self.counters.entry(device).or_default();
+    pub fn level(&mut self, time: u64, place: Place, level: Level) {
+        let counter = self.counters.entry(place).or_default();
         counter.changes += 1;
         counter.highest = counter.highest.max(level);
         counter.last = level;
         if counter.changes.is_multiple_of(self.export.stride) {
             let highest = std::mem::take(&mut counter.highest);
-            self.sample(time, device, highest);
+            self.sample(time, place, highest);
         }
     }
 
     pub fn finish(mut self, end: u64) {
-        for (device, counter) in std::mem::take(&mut self.counters) {
+        for (place, counter) in std::mem::take(&mut self.counters) {
             if !counter.changes.is_multiple_of(self.export.stride) {
-                self.sample(end, device, counter.highest);
+                self.sample(end, place, counter.highest);
             }
-            self.sample(end.saturating_add(1), device, counter.last);
+            self.sample(end.saturating_add(1), place, counter.last);
         }
     }
 
-    fn sample(&mut self, time: u64, device: i32, level: Level) {
+    fn sample(&mut self, time: u64, place: Place, level: Level) {
+        let name = match place.memory {
+            Memory::Pinned => "pinned".into(),
+            _ => format!("device {}", place.device),
+        };
         self.export.write(format_args!(
             concat!(
                 ",\n",
-                r#"{{"ph":"C","pid":{},"ts":{},"name":"device {}","#,
+                r#"{{"ph":"C","pid":{},"ts":{},"name":"{}","#,
                 r#""args":{{"bytes in use":{},"bytes with cache":{}}}}}"#
             ),
             self.id,
             Microseconds(time.saturating_add(self.offset)),
-            device,
+            name,
             level.in_use,
             level.held,
         ));
@@ -214,5 +218,7 @@ fn operation_name(operation: Operation) -> &'static str {
         Operation::MapMiss => "map",
         Operation::MapHit => "map from cache",
         Operation::Unmap => "unmap",
+        Operation::Stage => "stage through the host",
+        Operation::Other => "other call",
     }
 }

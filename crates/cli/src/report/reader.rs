@@ -85,6 +85,7 @@ impl<R: Read> Reader<R> {
             | Record::Exit { time }
             | Record::OutOfMemory { time, .. }
             | Record::Gap { time, .. }
+            | Record::Reading { time, .. }
             | Record::Launches { time, .. },
         ) = record
         {

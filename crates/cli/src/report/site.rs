@@ -6,6 +6,7 @@ use serde::Serialize;
 
 use super::frame::Frame;
 use super::libraries::Role;
+use super::wrappers::Wrappers;
 
 /// A static runtime has these functions inside the program.
 const ALLOCATORS: &[&str] = &[
@@ -95,12 +96,40 @@ pub fn callers<'a>(stack: impl Iterator<Item = &'a Rc<Frame>>) -> Vec<Rc<Frame>>
 }
 
 impl Site {
-    pub fn of(callers: &[Rc<Frame>]) -> Site {
+    /// As [`Self::innermost`], but beyond the functions that allocate for many callers.
+    pub fn of(callers: &[Rc<Frame>], wrappers: &Wrappers) -> Site {
+        let mut site = Site::innermost(callers, wrappers);
+        if let Some(caller) = wrappers.look_through(&site.chain(callers, wrappers)) {
+            site.at = Some(caller.clone());
+        }
+        site
+    }
+
+    /// Gives the site's own frame, and the frames of the same sort beyond it.
+    pub fn chain<'a>(&self, callers: &'a [Rc<Frame>], wrappers: &Wrappers) -> Vec<&'a Rc<Frame>> {
+        let Some(at) = &self.at else {
+            return Vec::new();
+        };
+        let is_alike = |frame: &&Rc<Frame>| {
+            frame.is_python() == at.is_python()
+                && (is_users(frame) || !is_users(at))
+                && !wrappers.is_named(frame)
+        };
+        callers
+            .iter()
+            .skip_while(|frame| !Rc::ptr_eq(frame, at))
+            .filter(is_alike)
+            .collect()
+    }
+
+    /// Chooses the innermost line of the user's, leaving out only the functions that the user has named.
+    pub fn innermost(callers: &[Rc<Frame>], wrappers: &Wrappers) -> Site {
         let Some(innermost) = callers.first() else {
             return Site::default();
         };
-        let native = || callers.iter().filter(|frame| !frame.is_python());
-        let python = || callers.iter().filter(|frame| frame.is_python());
+        let unnamed = Vec::from_iter(callers.iter().filter(|frame| !wrappers.is_named(frame)));
+        let native = || unnamed.iter().copied().filter(|frame| !frame.is_python());
+        let python = || unnamed.iter().copied().filter(|frame| frame.is_python());
         let python = python()
             .find(|frame| is_users(frame))
             .or_else(|| python().find(|frame| !is_in(frame, FRAMEWORKS)))
@@ -113,7 +142,7 @@ impl Site {
             .or(python)
             .or_else(|| native().find(|frame| frame.role == Role::Program))
             .or_else(|| native().find(|frame| is_backward_step(frame)))
-            .unwrap_or(innermost);
+            .unwrap_or(unnamed.first().copied().unwrap_or(innermost));
         Site {
             library: match (innermost.role, &innermost.binary) {
                 (Role::Known(name), _) => name.into(),

@@ -6,12 +6,23 @@ use std::rc::Rc;
 use rustc_hash::FxHashMap;
 
 use super::frame::Frame;
+use super::libraries::Role;
+use super::packages::Packages;
 use super::site::{Site, callers};
 use super::symbols::{BinaryIndex, Frames, Symbols};
+use super::wrappers::Wrappers;
 use crate::format::{MAX_BINARIES, MAX_DEPTH, MAX_FRAMES, MAX_STACKS, Record, Stack};
 
 /// Indexes [`Stacks::sites`]. The first site stands for every allocation that has no stack.
 pub type SiteIndex = u32;
+
+/// What turns the stacks of all traces into lines.
+#[derive(Default)]
+pub struct Naming {
+    pub symbols: Symbols,
+    pub packages: Packages,
+    pub wrappers: Wrappers,
+}
 
 pub struct Stacks {
     binaries: FxHashMap<u32, BinaryIndex>,
@@ -26,6 +37,18 @@ pub struct CallStack {
     pub frames: Vec<Rc<Frame>>,
     /// Its outermost frames were beyond the limit on depth.
     pub is_cut: bool,
+}
+
+impl CallStack {
+    /// Gives Python's frames before the native ones, since those are the ones that its users know.
+    pub fn python_first(&self) -> impl Iterator<Item = &Rc<Frame>> {
+        let of_sort = |is_python| {
+            self.frames
+                .iter()
+                .filter(move |frame| frame.is_python() == is_python)
+        };
+        of_sort(true).chain(of_sort(false))
+    }
 }
 
 impl Default for Stacks {
@@ -47,7 +70,8 @@ fn is_new<T>(known: &FxHashMap<u32, T>, id: u32, limit: u32) -> bool {
 
 impl Stacks {
     /// Ignores a record whose id is taken or beyond its limit, or that names an unknown id.
-    pub fn define(&mut self, record: Record, symbols: &mut Symbols) {
+    pub fn define(&mut self, record: Record, naming: &mut Naming) {
+        let symbols = &mut naming.symbols;
         match record {
             Record::Binary(id, binary) if is_new(&self.binaries, id, MAX_BINARIES) => {
                 self.binaries.insert(id, symbols.open(binary));
@@ -59,7 +83,18 @@ impl Stacks {
                 }
             }
             Record::PythonFrame(id, frame) if is_new(&self.frames, id, MAX_FRAMES) => {
-                self.frames.insert(id, [Rc::new(frame.into())].into());
+                let role = match naming.packages.has(&frame.file) {
+                    true => Role::Installed,
+                    false => Role::Program,
+                };
+                self.frames.insert(
+                    id,
+                    [Rc::new(Frame {
+                        role,
+                        ..frame.into()
+                    })]
+                    .into(),
+                );
             }
             Record::Stack(id, stack)
                 if is_new(&self.stacks, id, MAX_STACKS)
@@ -69,7 +104,7 @@ impl Stacks {
                         .iter()
                         .all(|frame| self.frames.contains_key(frame)) =>
             {
-                let site = Rc::new(Site::of(&self.callers(&stack)));
+                let site = Rc::new(Site::of(&self.callers(&stack), &naming.wrappers));
                 let index = *self.site_indexes.entry(site).or_insert_with_key(|site| {
                     self.sites.push(site.clone());
                     self.sites.len() as SiteIndex - 1
@@ -82,6 +117,11 @@ impl Stacks {
 
     fn callers(&self, stack: &Stack) -> Vec<Rc<Frame>> {
         callers(stack.frames.iter().flat_map(|id| &*self.frames[id]))
+    }
+
+    /// Gives the callers of each stack that is defined.
+    pub fn all(&self) -> impl Iterator<Item = Vec<Rc<Frame>>> {
+        self.stacks.values().map(|(stack, _)| self.callers(stack))
     }
 
     pub fn site_of(&self, stack: u32) -> SiteIndex {

@@ -9,9 +9,8 @@ use super::analysis::{Analysis, Figures, MAX_BLOCKS, MAX_DEVICES};
 use super::perfetto::Track;
 use super::reader::{Ending, Reader, Timed};
 use super::site::Site;
-use super::stacks::CallStack;
-use super::symbols::Symbols;
-use crate::format::{Cause, Gap, OutOfMemory, Process, Record};
+use super::stacks::{CallStack, Naming};
+use crate::format::{Cause, Gap, Neighbour, OutOfMemory, Process, Record, UNKNOWN};
 use crate::text;
 
 /// A trace's first failures are kept, and its last.
@@ -34,6 +33,7 @@ pub struct Missed {
     pub time_ns: u64,
     #[serde(skip)]
     effect: &'static str,
+    pub remedy: &'static str,
 }
 
 impl Missed {
@@ -49,7 +49,19 @@ impl Missed {
             ),
             Cause::Lost => ("lost", "the interception was lost, so it lacks calls"),
         };
+        let remedy = match cause {
+            "off" => {
+                "Unset GPUMEM_INTERCEPT, run `gpumem doctor` where the job runs, and trace the job again."
+            }
+            "late" => {
+                "Trace the job again under `gpumem run`, which loads gpumem before CUDA starts."
+            }
+            _ => {
+                "Trace the job again without the profiler or the other library that patches the driver."
+            }
+        };
         Missed {
+            remedy,
             cause,
             why,
             time_ns,
@@ -60,6 +72,14 @@ impl Missed {
     pub fn sentence(&self) -> String {
         format!("{} ({})", self.effect, self.why)
     }
+}
+
+#[derive(Debug, Serialize)]
+pub struct OtherProcess {
+    pub pid: u32,
+    pub name: String,
+    pub bytes: u64,
+    pub is_same_job: bool,
 }
 
 #[derive(Debug, Serialize)]
@@ -74,13 +94,31 @@ pub struct Failure {
     pub cached_bytes: u64,
     pub held_by_peers_bytes: u64,
     pub allocated_later: bool,
+    /// This is `None` if the driver did not list the device's processes.
+    pub other_processes: Option<Vec<OtherProcess>>,
     #[serde(flatten)]
     pub site: Rc<Site>,
     pub stack: CallStack,
 }
 
 impl Failure {
-    fn new(time_ns: u64, failure: &OutOfMemory, analysis: &mut Analysis) -> Failure {
+    fn new(
+        time_ns: u64,
+        failure: &OutOfMemory,
+        neighbours: Option<Vec<Neighbour>>,
+        analysis: &mut Analysis,
+    ) -> Failure {
+        let describe = |Neighbour {
+                            pid,
+                            bytes,
+                            is_same_job,
+                            name,
+                        }| OtherProcess {
+            pid,
+            name,
+            bytes,
+            is_same_job,
+        };
         let has_device = failure.device != OutOfMemory::NO_DEVICE;
         let in_use_bytes = if has_device {
             analysis.in_use_on(failure.device)
@@ -93,14 +131,38 @@ impl Failure {
             device: failure.device,
             requested_bytes: failure.requested,
             capacity_bytes: failure.capacity,
-            free_bytes: Some(failure.free).filter(|&free| free != OutOfMemory::UNKNOWN),
+            free_bytes: Some(failure.free).filter(|&free| free != UNKNOWN),
             in_use_bytes,
             cached_bytes: failure.cached,
             held_by_peers_bytes: failure.held_by_peers,
             allocated_later: false,
+            other_processes: neighbours.map(|all| all.into_iter().map(describe).collect()),
             site: stacks.sites[stacks.site_of(failure.stack) as usize].clone(),
             stack: stacks.call_stack(failure.stack),
         }
+    }
+
+    /// Gives what was in use on the device, and was neither this process's buffers nor its peers' mappings.
+    pub fn held_elsewhere(&self) -> Option<u64> {
+        let own = self.in_use_bytes.saturating_add(self.held_by_peers_bytes);
+        Some(
+            self.capacity_bytes
+                .saturating_sub(self.free_bytes?)
+                .saturating_sub(own),
+        )
+    }
+
+    /// Whether other jobs held over half of the device. Without a list, any other process counts as one.
+    pub fn was_crowded_out(&self) -> bool {
+        let others = match &self.other_processes {
+            Some(all) => all
+                .iter()
+                .filter(|it| !it.is_same_job)
+                .map(|it| it.bytes)
+                .fold(0, u64::saturating_add),
+            None => self.held_elsewhere().unwrap_or(0),
+        };
+        others > self.capacity_bytes / 2
     }
 }
 
@@ -158,10 +220,10 @@ impl Summary {
     pub fn read(
         file: String,
         mut reader: Reader<impl Read>,
-        symbols: &mut Symbols,
+        naming: &mut Naming,
         mut track: Option<Track>,
     ) -> io::Result<Summary> {
-        let mut analysis = Analysis::default();
+        let mut analysis = Analysis::new(reader.process.is_caching);
         let mut incomplete = Vec::<Missed>::new();
         let (mut failures, mut failure_count) = (Vec::<Failure>::new(), 0);
         let mut last_allocation = 0;
@@ -181,18 +243,26 @@ impl Summary {
                         thread,
                         event,
                     };
-                    analysis.add(&timed, |device, level| {
+                    analysis.add(&timed, |place, level| {
                         track
                             .iter_mut()
-                            .for_each(|track| track.level(time, device, level));
+                            .for_each(|track| track.level(time, place, level));
                     });
                     track.iter_mut().for_each(|track| track.call(&timed));
                 }
                 Record::Launches { count, .. } => analysis.progress.launched(count),
-                Record::OutOfMemory { failure, .. } => {
-                    analysis.progress.ran_out_of_memory(time);
+                Record::Reading { reading, .. } => analysis.read(time, &reading),
+                Record::OutOfMemory {
+                    failure,
+                    neighbours,
+                    ..
+                } => {
+                    let failure = Failure::new(time, &failure, neighbours, &mut analysis);
+                    analysis
+                        .progress
+                        .ran_out_of_memory(time, failure.was_crowded_out());
                     failures.truncate(KEPT_FAILURES - 1);
-                    failures.push(Failure::new(time, &failure, &mut analysis));
+                    failures.push(failure);
                     failure_count += 1;
                 }
                 Record::Gap { gap, .. } => {
@@ -204,7 +274,7 @@ impl Summary {
                         incomplete.push(missed);
                     }
                 }
-                definition => analysis.stacks.define(definition, symbols),
+                definition => analysis.stacks.define(definition, naming),
             }
         }
         for failure in &mut failures {
@@ -216,7 +286,8 @@ impl Summary {
         if let Some(track) = track {
             track.finish(reader.time);
         }
-        let figures = analysis.finish(reader.time);
+        let mut figures = analysis.finish(reader.time);
+        figures.verdict.incomplete = !incomplete.is_empty();
         let unfreed = figures
             .devices
             .iter()
@@ -226,7 +297,11 @@ impl Summary {
             && incomplete.is_empty()
             && reader.ending == Ending::Exited
             && !has_blocks_without_stacks(&figures)
-            && undecided(&figures).is_none();
+            && undecided(&figures).is_none()
+            && figures
+                .devices
+                .iter()
+                .all(|it| it.growing_unexplained_bytes.is_none());
         Ok(Summary {
             incomplete,
             growth: match figures.holdings.iter().any(|holding| holding.grown > 0) {
@@ -254,7 +329,13 @@ impl Summary {
         })
     }
 
-    /// What a reader must know before trusting the figures.
+    /// Gives the most that the process had in use on any one device.
+    pub fn peak(&self) -> u64 {
+        let peaks = self.figures.devices.iter().map(|it| it.peak_in_use_bytes);
+        peaks.max().unwrap_or(0)
+    }
+
+    /// Gives what a reader must know before trusting the figures, each as a sentence without its subject.
     pub fn notes(&self) -> Vec<String> {
         let so_far = "its unfreed memory need not be a leak";
         let ending = match self.ending {
@@ -291,17 +372,27 @@ impl Summary {
         } else {
             None
         };
+        let last_failure = self.out_of_memory.last().filter(|it| !it.allocated_later);
         let late = undecided(&self.figures).map(|site| {
-            format!(
-                "ends as the memory of {} rises, but that began too late in the run to be called growth",
-                site.place()
-            )
+            let why = match last_failure {
+                Some(_) => "other processes had filled the device, so that need not be growth",
+                None => "that began too late in the run to be called growth",
+            };
+            format!("ends as the memory of {} rises, but {why}", site.place())
         });
-        let notes = ending
+        let mut devices = self.figures.devices.iter();
+        let unexplained = devices.find(|it| it.growing_unexplained_bytes.is_some()).map(|device| {
+            match device.totals.as_ref().and_then(|it| it.process_bytes) {
+                Some(_) => "has device memory that keeps growing and that no recorded call explains; look for events, executable graphs or cuMemCreate handles that are never released",
+                None => "ends as its device's memory grows with no recorded call to explain it; NVML did not say which process holds that memory",
+            }
+        });
+        let others = stackless.into_iter().chain(unexplained).map(String::from);
+        ending
             .into_iter()
             .chain(skipped)
-            .chain(stackless.map(String::from))
-            .chain(late);
-        notes.map(|note| format!("{} {note}.", self.file)).collect()
+            .chain(others)
+            .chain(late)
+            .collect()
     }
 }

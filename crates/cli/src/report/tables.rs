@@ -2,8 +2,9 @@
 
 use std::cmp::Reverse;
 
-use super::analysis::{DeviceFigures, source_name};
+use super::alike::{Alike, names};
 use super::findings::Findings;
+use super::levels::DeviceFigures;
 use super::summary::{Growth, Summary};
 use crate::format::Source;
 use crate::text::{Table, bytes, count, counted, duration, percent};
@@ -20,7 +21,7 @@ fn total(values: impl Iterator<Item = u64>) -> u64 {
     values.fold(0, u64::saturating_add)
 }
 
-pub fn devices(traces: &[Summary]) -> impl Iterator<Item = (&Summary, &DeviceFigures)> {
+fn devices(traces: &[Summary]) -> impl Iterator<Item = (&Summary, &DeviceFigures)> {
     traces.iter().flat_map(|trace| {
         trace
             .figures
@@ -31,9 +32,15 @@ pub fn devices(traces: &[Summary]) -> impl Iterator<Item = (&Summary, &DeviceFig
 }
 
 fn has_cache(source: &str) -> bool {
-    [Source::Nccl, Source::Malloc, Source::Managed]
-        .map(source_name)
-        .contains(&source)
+    [
+        Source::Nccl,
+        Source::Malloc,
+        Source::Pitched,
+        Source::Managed,
+        Source::Pinned,
+    ]
+    .map(Source::name)
+    .contains(&source)
 }
 
 pub fn subtitle(traces: &[Summary]) -> String {
@@ -54,25 +61,45 @@ pub fn subtitle(traces: &[Summary]) -> String {
     )
 }
 
+/// Gives the highest figure of any process and device, with all the processes that reach it.
+fn highest(traces: &[Summary], name: &'static str, figure: fn(&DeviceFigures) -> u64) -> Headline {
+    let most = devices(traces)
+        .map(|(_, device)| figure(device))
+        .max()
+        .unwrap_or(0);
+    let tied = Vec::from_iter(devices(traces).filter(|(_, device)| figure(device) == most));
+    let mut processes = Vec::from_iter(tied.iter().map(|&(trace, _)| trace));
+    processes.dedup_by(|one, other| std::ptr::eq(*one, *other));
+    let detail = match tied[..] {
+        _ if most == 0 => String::new(),
+        [(trace, device)] => format!("{}, device {}", trace.label, device.device),
+        _ if processes.len() == 1 => names(&processes),
+        _ => format!("each of {}", names(&processes)),
+    };
+    let (value, detail) = match (is_incomplete(traces), most) {
+        (true, 0) => ("unknown".into(), "the traces lack calls".into()),
+        (true, _) => (bytes(most), format!("or more: {detail}")),
+        (false, _) => (bytes(most), detail),
+    };
+    Headline {
+        name,
+        value,
+        detail,
+    }
+}
+
+fn is_incomplete(traces: &[Summary]) -> bool {
+    traces.iter().any(|trace| !trace.incomplete.is_empty())
+}
+
 pub fn headlines(findings: &Findings) -> Vec<Headline> {
     let traces = findings.traces;
-    let highest = |name, figure: fn(&DeviceFigures) -> u64| {
-        let top = devices(traces).min_by_key(|(_, device)| Reverse(figure(device)));
-        let top = top.filter(|(_, device)| figure(device) > 0);
-        Headline {
-            name,
-            value: bytes(top.map_or(0, |(_, device)| figure(device))),
-            detail: top.map_or(String::new(), |(trace, device)| {
-                format!("{}, device {}", trace.label, device.device)
-            }),
-        }
-    };
     vec![
-        highest("Peak in use", |device| device.peak_in_use_bytes),
+        highest(traces, "Peak in use", |device| device.peak_in_use_bytes),
         growing(findings),
         left_at_exit(traces),
-        highest("Peak rounding waste", |device| {
-            device.peak_rounding_waste_bytes
+        highest(traces, "Peak rounding waste", |device| {
+            device.peak_waste_with_pages_bytes
         }),
         hit_rate(traces),
         time_saved(traces),
@@ -80,14 +107,11 @@ pub fn headlines(findings: &Findings) -> Vec<Headline> {
 }
 
 fn growing(findings: &Findings) -> Headline {
-    let grown = findings
-        .libraries
+    let holdings = findings
+        .traces
         .iter()
-        .map(|group| group.total.growing_bytes);
-    let lines = findings
-        .lines
-        .iter()
-        .filter(|line| line.total.growing_bytes > 0);
+        .flat_map(|trace| &trace.figures.holdings);
+    let (grown, lines) = (holdings.map(|holding| holding.grown), findings.growing());
     let (value, detail) = match findings.growth {
         Growth::Found => (
             bytes(total(grown)),
@@ -115,9 +139,7 @@ fn left_at_exit(traces: &[Summary]) -> Headline {
     );
     let size = bytes(total(exited().map(|(_, device)| device.unfreed_bytes)));
     let (value, detail) = match unfinished {
-        _ if traces.iter().any(|trace| !trace.incomplete.is_empty()) => {
-            ("unknown".into(), format!("{size} in what the traces show"))
-        }
+        _ if is_incomplete(traces) => ("unknown".into(), "the traces lack calls".into()),
         0 => (size, format!("{blocks}, growing or not")),
         all if all == traces.len() => ("unknown".into(), "no trace reaches its exit".into()),
         some => (
@@ -148,11 +170,11 @@ fn hit_rate(traces: &[Summary]) -> Headline {
 }
 
 fn time_saved(traces: &[Summary]) -> Headline {
-    let known = traces
-        .iter()
-        .filter_map(|trace| trace.figures.time_saved_ns);
+    let known = traces.iter().filter_map(saved_by);
     let detail = match traces.len() - known.clone().count() {
+        0 if known.clone().all(|saved| saved == 0) => "no cache served a call".into(),
         0 => "a low estimate, summed over processes".into(),
+        _ if is_incomplete(traces) => "the traces lack calls".into(),
         all if all == traces.len() => "too few timed misses to compare with".into(),
         some => format!(
             "a low estimate, not counting {}",
@@ -166,9 +188,17 @@ fn time_saved(traces: &[Summary]) -> Headline {
     }
 }
 
+fn saved_by(trace: &Summary) -> Option<i64> {
+    trace
+        .figures
+        .time_saved_ns
+        .filter(|_| trace.incomplete.is_empty())
+}
+
 fn signed_duration(nanoseconds: Option<i64>) -> String {
     match nanoseconds {
         None => "unknown".into(),
+        Some(0) => "none".into(),
         Some(saved) => format!(
             "{}{}",
             if saved < 0 { "-" } else { "" },
@@ -177,31 +207,75 @@ fn signed_duration(nanoseconds: Option<i64>) -> String {
     }
 }
 
-pub fn tables(traces: &[Summary]) -> Vec<Table> {
+pub fn tables(findings: &Findings) -> Vec<Table> {
+    let alike = &findings.alike[..];
     let mut tables = vec![
-        processes(traces),
-        memory(traces),
-        allocations(traces),
-        sharing(traces),
-        unfreed(traces),
+        totals(alike),
+        processes(alike),
+        memory(alike),
+        allocations(alike),
+        sharing(alike),
+        unfreed(alike),
     ];
     tables.retain(|table| !table.rows.is_empty());
     tables
 }
 
-fn processes(traces: &[Summary]) -> Table {
-    let row = |trace: &Summary| {
+fn or_unknown(size: Option<u64>) -> String {
+    size.map_or("unknown".into(), bytes)
+}
+
+fn totals(alike: &[Alike]) -> Table {
+    let mut rows = Vec::new();
+    for Alike { trace, label } in alike {
+        for device in &trace.figures.devices {
+            rows.extend(device.totals.iter().map(|totals| {
+                let buffers = totals.buffers_bytes + totals.cached_bytes;
+                let sizes = [
+                    totals.device_bytes,
+                    totals.process_bytes,
+                    Some(buffers),
+                    Some(totals.page_waste_bytes + totals.unused_in_pools_bytes),
+                    totals.contexts_and_modules_bytes,
+                    totals.unexplained_bytes,
+                ];
+                [label.clone(), device.device.to_string()]
+                    .into_iter()
+                    .chain(sizes.map(or_unknown))
+                    .collect()
+            }));
+        }
+    }
+    Table {
+        title: "What the driver says, at its highest reading".into(),
+        header: &[
+            "Process",
+            "Device",
+            "All processes",
+            "This one",
+            "Buffers",
+            "Pages, pools",
+            "Contexts",
+            "Unexplained",
+        ],
+        figures: 1..8,
+        rows,
+    }
+}
+
+fn processes(alike: &[Alike]) -> Table {
+    let row = |Alike { trace, label }: &Alike| {
         vec![
-            trace.label.clone(),
+            label.clone(),
             trace.program.clone(),
             trace.host.clone(),
             count(trace.figures.events),
             duration(trace.duration_ns),
-            signed_duration(trace.figures.time_saved_ns),
+            signed_duration(saved_by(trace)),
         ]
     };
     Table {
-        title: "Processes",
+        title: "Processes".into(),
         header: &[
             "Process",
             "Program",
@@ -211,24 +285,38 @@ fn processes(traces: &[Summary]) -> Table {
             "Time saved",
         ],
         figures: 3..6,
-        rows: traces.iter().map(row).collect(),
+        rows: alike.iter().map(row).collect(),
     }
 }
 
-fn memory(traces: &[Summary]) -> Table {
-    let row = |(trace, device): (&Summary, &DeviceFigures)| {
-        vec![
-            trace.label.clone(),
-            device.device.to_string(),
-            bytes(device.peak_in_use_bytes),
-            bytes(device.peak_held_bytes),
-            bytes(device.peak_rounding_waste_bytes),
-            bytes(device.unfreed_bytes),
-            count(device.unfreed_blocks),
-        ]
-    };
+fn memory(alike: &[Alike]) -> Table {
+    let mut rows = Vec::new();
+    for Alike { trace, label } in alike {
+        let devices = trace
+            .figures
+            .devices
+            .iter()
+            .map(|it| (it.device.to_string(), it));
+        for (name, place) in
+            devices.chain(trace.figures.pinned.iter().map(|it| ("pinned".into(), it)))
+        {
+            // An incomplete trace that shows nothing does not show that there was nothing.
+            let size = |size| {
+                or_unknown(Some(size).filter(|&size| size > 0 || trace.incomplete.is_empty()))
+            };
+            rows.push(vec![
+                label.clone(),
+                name,
+                size(place.peak_in_use_bytes),
+                size(place.peak_held_bytes),
+                size(place.peak_waste_with_pages_bytes),
+                size(place.unfreed_bytes),
+                count(place.unfreed_blocks),
+            ]);
+        }
+    }
     Table {
-        title: "Memory",
+        title: "Memory".into(),
         header: &[
             "Process",
             "Device",
@@ -239,16 +327,16 @@ fn memory(traces: &[Summary]) -> Table {
             "Blocks",
         ],
         figures: 1..7,
-        rows: devices(traces).map(row).collect(),
+        rows,
     }
 }
 
-fn allocations(traces: &[Summary]) -> Table {
+fn allocations(alike: &[Alike]) -> Table {
     let mut rows = Vec::new();
-    for trace in traces {
+    for Alike { trace, label } in alike {
         rows.extend(trace.figures.sources.iter().map(|(&name, source)| {
             vec![
-                trace.label.clone(),
+                label.clone(),
                 name.into(),
                 count(source.allocations),
                 count(source.frees),
@@ -266,7 +354,7 @@ fn allocations(traces: &[Summary]) -> Table {
         }));
     }
     Table {
-        title: "Allocations",
+        title: "Allocations".into(),
         header: &[
             "Process",
             "Allocator",
@@ -281,12 +369,12 @@ fn allocations(traces: &[Summary]) -> Table {
     }
 }
 
-fn sharing(traces: &[Summary]) -> Table {
-    let row = |trace: &Summary| {
+fn sharing(alike: &[Alike]) -> Table {
+    let row = |Alike { trace, label }: &Alike| {
         let ipc = &trace.figures.ipc;
         (ipc.exports + ipc.maps > 0).then(|| {
             vec![
-                trace.label.clone(),
+                label.clone(),
                 count(ipc.exports),
                 count(ipc.maps),
                 percent(ipc.map_hits, ipc.maps),
@@ -295,16 +383,16 @@ fn sharing(traces: &[Summary]) -> Table {
         })
     };
     Table {
-        title: "Sharing between processes",
+        title: "Sharing between processes".into(),
         header: &["Process", "Exports", "Maps", "Hit rate", "Unmaps"],
         figures: 1..5,
-        rows: traces.iter().filter_map(row).collect(),
+        rows: alike.iter().filter_map(row).collect(),
     }
 }
 
-fn unfreed(traces: &[Summary]) -> Table {
+fn unfreed(alike: &[Alike]) -> Table {
     let mut blocks = Vec::new();
-    for trace in traces {
+    for Alike { trace, .. } in alike {
         blocks.extend(
             trace
                 .figures
@@ -326,7 +414,7 @@ fn unfreed(traces: &[Summary]) -> Table {
         ]
     });
     Table {
-        title: "Largest unfreed blocks",
+        title: "Largest unfreed blocks".into(),
         header: &[
             "Process",
             "Allocator",

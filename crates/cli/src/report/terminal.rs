@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use anstyle::{AnsiColor, Style};
 
 use super::findings::Findings;
+use super::holders::Memory;
 use super::lead::describe_failure;
 use super::stacks::CallStack;
 use super::tables;
@@ -26,20 +27,35 @@ pub fn write(out: &mut impl Write, findings: &Findings) -> io::Result<()> {
     for sentence in &findings.incomplete {
         write_paragraph(out, ALERT, "Incomplete:", sentence)?;
     }
-    for note in &findings.notes {
-        write_paragraph(out, NOTE, "Note:", note)?;
+    writeln!(out, "{BOLD}Verdict{BOLD:#}")?;
+    for sentence in &findings.verdict.sentences {
+        writeln!(out, "  {}", wrap(sentence, WIDTH).join("\n    "))?;
     }
-    for (trace, failure) in findings.failures().take(LISTED_FAILURES) {
-        let [what, state] = describe_failure(trace, failure);
+    writeln!(out)?;
+    let failures = findings.failures();
+    for failures in failures.iter().take(LISTED_FAILURES) {
+        let [what, state] = describe_failure(failures);
         writeln!(out, "{ALERT}Out of memory:{ALERT:#} {}", printable(&what))?;
-        writeln!(out, "  {}\n", wrap(&state, WIDTH).join("\n  "))?;
+        writeln!(out, "  {}", wrap(&state, WIDTH).join("\n  "))?;
+        for frame in failures.failure.stack.python_first() {
+            writeln!(out, "    {}", printable(&frame.in_full()))?;
+        }
+        writeln!(out)?;
     }
-    if let more @ 1.. = findings.failures().skip(LISTED_FAILURES).count() {
+    if let more @ 1.. = failures
+        .iter()
+        .skip(LISTED_FAILURES)
+        .map(|it| it.traces.len() as u64)
+        .sum()
+    {
         writeln!(
             out,
             "Memory also ran out in {}.\n",
-            counted(more as u64, "other trace")
+            counted(more, "other trace")
         )?;
+    }
+    for note in &findings.notes {
+        write_paragraph(out, NOTE, "Note:", note)?;
     }
     if findings.has_stacks() {
         write_holders(out, findings)?;
@@ -52,7 +68,7 @@ pub fn write(out: &mut impl Write, findings: &Findings) -> io::Result<()> {
             "  {name:<20}{BOLD}{value:>9}{BOLD:#}  {DIM}{detail}{DIM:#}"
         )?;
     }
-    for table in tables::tables(traces) {
+    for table in tables::tables(findings) {
         writeln!(out)?;
         write_table(out, &table)?;
     }
@@ -65,15 +81,18 @@ fn write_paragraph(out: &mut impl Write, style: Style, label: &str, text: &str) 
 }
 
 fn write_holders(out: &mut impl Write, findings: &Findings) -> io::Result<()> {
-    for table in [findings.line_table(LISTED_LINES), findings.library_table()] {
-        write_table(out, &table)?;
+    let tables = [
+        findings.line_table(Memory::Buffers, LISTED_LINES),
+        findings.library_table(),
+        findings.line_table(Memory::Pinned, LISTED_LINES / 2),
+        findings.line_table(Memory::Driver, LISTED_LINES / 2),
+        findings.staged_table(),
+    ];
+    for table in tables.iter().filter(|table| !table.rows.is_empty()) {
+        write_table(out, table)?;
         writeln!(out)?;
     }
-    let growing = findings
-        .lines
-        .iter()
-        .filter(|line| line.total.growing_bytes > 0);
-    for line in growing.take(LISTED_STACKS) {
+    for (_, line) in findings.growing().take(LISTED_STACKS) {
         writeln!(
             out,
             "{ALERT}Growing:{ALERT:#} {}",

@@ -20,9 +20,13 @@ impl Level {
     }
 }
 
+/// A block whose life is known. The greater of two is the one that did more to raise the level.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Allocation {
-    pub bytes: u64,
+    pub is_unfreed: bool,
+    /// This is the block's size times its life.
+    pub weight: u128,
+    pub nanoseconds: u64,
     pub site: SiteIndex,
 }
 
@@ -32,7 +36,7 @@ pub struct Timeline {
     shift: u32,
     /// The highest level during each step.
     pub steps: Vec<Level>,
-    /// The largest allocation during each step.
+    /// The greatest of the allocations that were made during each step.
     pub largest: Vec<Option<Allocation>>,
     last: Level,
 }
@@ -50,9 +54,9 @@ impl Timeline {
         self.last = level;
     }
 
+    /// Records, once its life is over, a block that was allocated at `time`.
     pub fn allocated(&mut self, time: u64, allocation: Allocation) {
-        self.extend_to(time);
-        if let Some(largest) = self.largest.last_mut() {
+        if let Some(largest) = self.largest.get_mut((time >> self.shift) as usize) {
             *largest = Some(allocation).max(*largest);
         }
     }

@@ -6,13 +6,15 @@ use std::process::Command;
 
 use gpumem_cli::format::{Event, Operation, Process, Record, Source, encode_preamble};
 use gpumem_cli::report::reader::Reader;
+use gpumem_cli::report::stacks::Naming;
 use gpumem_cli::report::summary::Summary;
-use gpumem_cli::report::symbols::Symbols;
 
 /// Never regenerated: it stands for the traces that users have stored.
 pub const FIXTURE: &[u8] = include_bytes!("../fixtures/version-1.trace");
 /// The library of commit 7ff6009 wrote this one, for `tests/package/command/traced.c 2 10`.
 pub const RELEASED: &[u8] = include_bytes!("../fixtures/written-by-0.1.0.trace");
+/// The library of commit 47f26b3 wrote this one under `--cache`, for `tests/package/command/sites.c fill`.
+pub const WITH_STACKS: &[u8] = include_bytes!("../fixtures/written-with-stacks.trace");
 pub const MIB: usize = 1 << 20;
 
 pub fn start(process: Process) -> Vec<u8> {
@@ -57,7 +59,7 @@ pub fn summarize(bytes: &[u8]) -> Summary {
     Summary::read(
         "test".into(),
         Reader::new(bytes).unwrap(),
-        &mut Symbols::default(),
+        &mut Naming::default(),
         None,
     )
     .unwrap()

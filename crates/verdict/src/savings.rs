@@ -3,7 +3,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::format::{Event, Operation, Source};
+use gpumem_trace_format::{Event, Operation, Source};
+
+const PAGE: usize = 2 << 20;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Call {
@@ -26,6 +28,15 @@ pub struct Savings {
     started_devices: BTreeSet<i32>,
 }
 
+/// Small blocks share a page. The first one pays for it, and the others are ten times cheaper.
+fn pays_for_shared_page(event: &Event) -> bool {
+    let shares_pages = matches!(
+        event.source.when_freed(),
+        Source::Malloc | Source::Managed | Source::Pinned
+    );
+    shares_pages && event.size <= PAGE / 2 && event.address.is_multiple_of(PAGE)
+}
+
 impl Savings {
     pub fn add(&mut self, event: &Event) {
         let (call, cached) = match event.operation {
@@ -35,9 +46,9 @@ impl Savings {
             Operation::FreeToCache => (Call::Free, true),
             Operation::MapMiss => (Call::Map, false),
             Operation::MapHit => (Call::Map, true),
-            Operation::Export | Operation::Unmap => return,
+            Operation::Export | Operation::Unmap | Operation::Stage | Operation::Other => return,
         };
-        let key = (call, event.source, event.size.max(1).ilog2());
+        let key = (call, event.source.when_freed(), event.size.max(1).ilog2());
         let class = self.classes.entry(key).or_default();
         if cached {
             class.avoided += 1;
@@ -49,7 +60,8 @@ impl Savings {
             class.avoided -= 1;
         }
         // A device's first call may include starting CUDA, which takes a thousand times longer.
-        if !self.started_devices.insert(event.device) && event.nanoseconds > 0 {
+        let is_first = self.started_devices.insert(event.device);
+        if !is_first && event.nanoseconds > 0 && !pays_for_shared_page(event) {
             let fastest = class.fastest_in_driver.unwrap_or(u64::MAX);
             class.fastest_in_driver = Some(fastest.min(event.nanoseconds));
         }

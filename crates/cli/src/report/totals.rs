@@ -1,0 +1,173 @@
+//! Compares what the driver says that a process holds on a device with what the trace explains.
+//!
+//! All that the buffers, their pages and the driver's pools leave over is the driver's own. A rise in that
+//! belongs to a call if the device's free memory fell as far during the call, and is otherwise unexplained.
+
+use serde::Serialize;
+
+use super::growth::{Highs, Moment, Progress};
+use super::holders::AccountIndex;
+use crate::format::{Reading, UNKNOWN};
+
+/// A rise of this much after the last allocation or launch cannot be told from a leak.
+const LATE_RISE: u64 = 32 << 20;
+/// Larger sizes count as this, so that no sum can overflow.
+const MAX_BYTES: u64 = 1 << 43;
+const MAX_CHARGES: usize = 1 << 16;
+
+/// One reading, split by owner. The sizes from `buffers_bytes` on add up to `process_bytes`, unless the
+/// trace explains more than the driver shows.
+#[derive(Debug, Clone, Default, Serialize)]
+pub struct Totals {
+    pub time_ns: u64,
+    pub capacity_bytes: u64,
+    /// What all processes held on the device.
+    pub device_bytes: Option<u64>,
+    pub process_bytes: Option<u64>,
+    /// This leaves out managed memory, which the driver counts for no process.
+    pub buffers_bytes: u64,
+    pub cached_bytes: u64,
+    pub page_waste_bytes: u64,
+    pub unused_in_pools_bytes: u64,
+    pub contexts_and_modules_bytes: Option<u64>,
+    pub unexplained_bytes: Option<u64>,
+}
+
+/// What the trace shows on the device at a reading.
+pub struct Known {
+    pub buffers: u64,
+    pub cached: u64,
+    pub page_waste: u64,
+    /// This is the part of `buffers` that graphs have allocated.
+    pub in_graphs: u64,
+}
+
+#[derive(Default)]
+pub struct Ledger {
+    /// The reading at which the process, or failing that the device, held the most.
+    pub highest: Option<Totals>,
+    /// The driver's own memory that calls have taken, oldest first, each with its caller's account.
+    charges: Vec<(AccountIndex, u64)>,
+    charged: u64,
+    /// The driver's own memory at the last reading, and its most after a measured call. Memory that a
+    /// call returns unseen and takes again is thus charged only once.
+    last_own: u64,
+    most_own: u64,
+    has_process_figure: bool,
+    highs: Highs,
+    unexplained: u64,
+    most_unexplained: u64,
+    has_just_risen: bool,
+}
+
+/// What a reading changes in the accounts of the driver's own memory.
+#[derive(Default)]
+pub struct Change {
+    pub taken: u64,
+    /// Each of these is an account, bytes of its newest block, and whether that was the whole block.
+    pub returned: Vec<(AccountIndex, u64, bool)>,
+}
+
+fn known(bytes: u64) -> Option<u64> {
+    (bytes != UNKNOWN).then_some(bytes.min(MAX_BYTES))
+}
+
+impl Ledger {
+    /// If the change has bytes that were taken, the caller passes them on to [`Self::charge`].
+    pub fn read(&mut self, time: u64, now: Moment, reading: &Reading, traced: &Known) -> Change {
+        let in_graphs = reading.reserved_for_graphs.min(MAX_BYTES);
+        let unused =
+            reading.unused_in_pools.min(MAX_BYTES) + in_graphs.saturating_sub(traced.in_graphs);
+        // A graph that has not been launched yet has no memory.
+        let buffers = traced.buffers - traced.in_graphs.saturating_sub(in_graphs);
+        let explained = [buffers, traced.cached, traced.page_waste, unused]
+            .into_iter()
+            .fold(0, u64::saturating_add);
+        // NVML does not list a process whose last context has ended.
+        let has_left = reading.ended_context && self.has_process_figure;
+        let process = known(reading.process).or(has_left.then_some(0));
+        if process.is_some() && !self.has_process_figure {
+            *self = Ledger {
+                has_process_figure: true,
+                ..Ledger::default()
+            };
+        }
+        let device = known(reading.used);
+        let Some(held) = (if self.has_process_figure {
+            process
+        } else {
+            device
+        }) else {
+            return Change::default();
+        };
+        let own = held.saturating_sub(explained);
+        let is_measured = self.has_process_figure && (reading.stack != 0 || reading.ended_context);
+        let change = if is_measured {
+            self.settle(own, reading.taken)
+        } else {
+            Change::default()
+        };
+        let charged = (self.charged + change.taken).min(own);
+        self.last_own = own;
+        self.note_unexplained(own - charged, now);
+        let totals = Totals {
+            time_ns: time,
+            capacity_bytes: reading.capacity,
+            device_bytes: device,
+            process_bytes: process,
+            buffers_bytes: buffers,
+            cached_bytes: traced.cached,
+            page_waste_bytes: traced.page_waste,
+            unused_in_pools_bytes: unused,
+            contexts_and_modules_bytes: process.map(|_| charged),
+            unexplained_bytes: process.map(|_| own - charged),
+        };
+        let level = |totals: &Totals| totals.process_bytes.or(totals.device_bytes);
+        if self
+            .highest
+            .as_ref()
+            .is_none_or(|highest| level(highest) <= level(&totals))
+        {
+            self.highest = Some(totals);
+        }
+        change
+    }
+
+    fn settle(&mut self, own: u64, taken: u64) -> Change {
+        let mut change = Change::default();
+        if self.charges.len() < MAX_CHARGES {
+            change.taken = taken.min(own.saturating_sub(self.last_own.max(self.most_own)));
+        }
+        self.most_own = self.most_own.max(own);
+        while let Some((account, bytes)) = self.charges.last_mut().filter(|_| self.charged > own) {
+            let returned = (*bytes).min(self.charged - own);
+            *bytes -= returned;
+            self.charged -= returned;
+            self.most_own = own;
+            change.returned.push((*account, returned, *bytes == 0));
+            self.charges.pop_if(|(_, bytes)| *bytes == 0);
+        }
+        change
+    }
+
+    pub fn charge(&mut self, account: AccountIndex, bytes: u64) {
+        self.charges.push((account, bytes));
+        self.charged += bytes;
+    }
+
+    fn note_unexplained(&mut self, bytes: u64, now: Moment) {
+        // Other processes may have caused a rise in the device's figure.
+        self.has_just_risen = self.has_process_figure
+            && self.highest.is_some()
+            && bytes >= self.most_unexplained + LATE_RISE;
+        self.unexplained = bytes;
+        self.most_unexplained = self.most_unexplained.max(bytes);
+        self.highs.note(bytes, now);
+    }
+
+    /// Gives the unexplained memory at the last reading, if it was still growing then.
+    pub fn growing(&self, progress: &Progress) -> Option<u64> {
+        let trend = self.highs.trend(self.unexplained, progress);
+        (trend.grown > 0 || trend.is_undecided || self.has_just_risen).then_some(self.unexplained)
+    }
+}

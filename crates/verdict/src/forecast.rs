@@ -1,0 +1,83 @@
+//! Plays the cache's policy through the calls of a run that had no cache.
+
+use std::collections::BTreeMap;
+
+/// A warm allocation and its free take about this long together.
+const PAIR_NANOSECONDS: u64 = 1_000;
+/// The cache may always hold this much beyond the program's peak.
+const LEAST_ROOM: u64 = 32 << 20;
+const MAX_SIZES: usize = 1 << 16;
+
+/// The blocks of one size that the cache would hold.
+#[derive(Default)]
+struct Kept {
+    blocks: u64,
+    /// The time that the program's frees of these blocks took.
+    free_time: u64,
+}
+
+/// The forecast for one kind of memory.
+#[derive(Default)]
+pub struct Forecast {
+    kept: BTreeMap<u64, Kept>,
+    pub kept_bytes: u64,
+    largest_freed: u64,
+    /// The most that the program has allocated at once after freeing as much.
+    largest_reused: u64,
+    pub hits: u64,
+    pub saved_ns: u64,
+}
+
+impl Forecast {
+    pub fn allocate(&mut self, size: u64, nanoseconds: u64) {
+        self.largest_reused = self.largest_reused.max(size.min(self.largest_freed));
+        let closest = self.kept.range(size..=size.saturating_mul(2)).next();
+        if let Some((&found, _)) = closest {
+            let pair = nanoseconds.saturating_add(self.remove(found));
+            self.hits += 1;
+            self.saved_ns = self
+                .saved_ns
+                .saturating_add(pair.saturating_sub(PAIR_NANOSECONDS));
+        }
+    }
+
+    /// After this free the program has `live` bytes in use, and its most so far was `peak`.
+    pub fn free(&mut self, size: u64, nanoseconds: u64, live: u64, peak: u64) {
+        self.largest_freed = self.largest_freed.max(size);
+        if size / 2 > self.largest_reused || self.kept.len() >= MAX_SIZES {
+            return;
+        }
+        self.make_room(live.saturating_add(size), peak);
+        let kept = self.kept.entry(size).or_default();
+        kept.blocks += 1;
+        kept.free_time = kept.free_time.saturating_add(nanoseconds);
+        self.kept_bytes = self.kept_bytes.saturating_add(size);
+    }
+
+    /// Releases the largest blocks until the rest and `live` bytes pass `peak` by a quarter at most.
+    pub fn make_room(&mut self, live: u64, peak: u64) {
+        let room = peak
+            .saturating_add((peak / 4).max(LEAST_ROOM))
+            .saturating_sub(live);
+        while let Some((&largest, _)) = self
+            .kept
+            .last_key_value()
+            .filter(|_| self.kept_bytes > room)
+        {
+            self.remove(largest);
+        }
+    }
+
+    /// Removes one block of a size that is kept, and gives the time of its free.
+    fn remove(&mut self, size: u64) -> u64 {
+        let kept = self.kept.entry(size).or_default();
+        let free_time = kept.free_time / kept.blocks;
+        kept.free_time -= free_time;
+        kept.blocks -= 1;
+        if kept.blocks == 0 {
+            self.kept.remove(&size);
+        }
+        self.kept_bytes = self.kept_bytes.saturating_sub(size);
+        free_time
+    }
+}

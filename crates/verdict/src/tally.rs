@@ -1,0 +1,150 @@
+//! Sums up one process's events, in memory that does not grow with their number.
+
+use std::collections::BTreeMap;
+
+use gpumem_trace_format::{Event, Operation, Source};
+
+use crate::costs::Costs;
+use crate::forecast::Forecast;
+use crate::savings::Savings;
+use crate::verdict::{Calls, Staged, Verdict};
+
+/// One kind of memory that `--cache` keeps.
+#[derive(Default)]
+struct Footprint {
+    allocations: u64,
+    live: u64,
+    cached: u64,
+    peak: u64,
+    peak_with_cache: u64,
+    forecast: Forecast,
+}
+
+impl Footprint {
+    fn add(&mut self, event: &Event, is_caching: bool) {
+        let (size, time) = (event.size as u64, event.nanoseconds);
+        match event.operation {
+            Operation::AllocateMiss | Operation::AllocateHit => {
+                self.allocations += 1;
+                self.live = self.live.saturating_add(size);
+                self.peak = self.peak.max(self.live);
+            }
+            Operation::Free | Operation::FreeToCache => self.live = self.live.saturating_sub(size),
+            _ => {}
+        }
+        match event.operation {
+            Operation::FreeToCache => self.cached = self.cached.saturating_add(size),
+            Operation::AllocateHit | Operation::Release => {
+                self.cached = self.cached.saturating_sub(size)
+            }
+            Operation::AllocateMiss if !is_caching => {
+                self.forecast.allocate(size, time);
+                self.forecast.make_room(self.live, self.peak);
+            }
+            Operation::Free if !is_caching => self.forecast.free(size, time, self.live, self.peak),
+            _ => {}
+        }
+        let spare = self.cached.saturating_add(self.forecast.kept_bytes);
+        self.peak_with_cache = self.peak_with_cache.max(self.live.saturating_add(spare));
+    }
+
+    fn cost_of_cache(&self) -> u64 {
+        self.peak_with_cache - self.peak
+    }
+}
+
+#[derive(Default)]
+pub struct Tally {
+    is_caching: bool,
+    costs: Costs,
+    savings: Savings,
+    calls: BTreeMap<Source, Calls>,
+    staged: BTreeMap<Source, Staged>,
+    device: Footprint,
+    managed: Footprint,
+    pinned: Footprint,
+}
+
+impl Tally {
+    /// `is_caching` says whether the process runs under `--cache`.
+    pub fn new(is_caching: bool) -> Tally {
+        Tally {
+            is_caching,
+            ..Tally::default()
+        }
+    }
+
+    /// `launches` is the number of kernels and graphs that the process has launched so far.
+    pub fn add(&mut self, event: &Event, launches: u64) {
+        let source = event.source.when_freed();
+        if event.operation == Operation::Stage {
+            let staged = Staged {
+                buffers: 1,
+                bytes: event.size as u64,
+            };
+            return self.staged.entry(source).or_default().add(&staged);
+        }
+        let time_ns = self.costs.own_time(event, launches);
+        let event = Event {
+            nanoseconds: time_ns,
+            ..*event
+        };
+        self.calls
+            .entry(source)
+            .or_default()
+            .add(&Calls { calls: 1, time_ns });
+        self.savings.add(&event);
+        // The earlier releases' traces show the cache only by its hits.
+        self.is_caching |= source == Source::Malloc && event.operation == Operation::AllocateHit;
+        let footprint = match source {
+            Source::Malloc => &mut self.device,
+            Source::Managed => &mut self.managed,
+            Source::Pinned => &mut self.pinned,
+            _ => return,
+        };
+        footprint.add(&event, self.is_caching);
+    }
+
+    /// Gives a low estimate of what all of gpumem's caches saved, or `None` if no miss was timed.
+    pub fn saved_nanoseconds(&self) -> Option<i64> {
+        self.savings.nanoseconds()
+    }
+
+    /// A recycled buffer stays open in its peers, so each hit also saves its share of the opens.
+    fn forecast_for_sharing(&self) -> u64 {
+        let time = self.calls.get(&Source::Ipc).map_or(0, |it| it.time_ns);
+        let saved = u128::from(time) * u128::from(self.device.forecast.hits);
+        (saved / u128::from(self.device.allocations.max(1))) as u64
+    }
+
+    /// `run_ns` is the time since CUDA started in the process.
+    pub fn verdict(&self, run_ns: u64) -> Verdict {
+        let forecasts = [&self.device, &self.managed, &self.pinned].map(|it| it.forecast.saved_ns);
+        let would_save_ns = forecasts
+            .into_iter()
+            .fold(self.forecast_for_sharing(), u64::saturating_add);
+        Verdict {
+            processes: 1,
+            run_ns,
+            incomplete: false,
+            cache: self.is_caching,
+            allocators: by_name(&self.calls),
+            staged: by_name(&self.staged),
+            would_save_ns: if self.is_caching { 0 } else { would_save_ns },
+            saved_ns: self.saved_nanoseconds(),
+            reusable_managed_blocks: self.managed.forecast.hits,
+            extra_device_bytes: self
+                .device
+                .cost_of_cache()
+                .saturating_add(self.managed.cost_of_cache()),
+            extra_pinned_bytes: self.pinned.cost_of_cache(),
+        }
+    }
+}
+
+fn by_name<T: Clone>(figures: &BTreeMap<Source, T>) -> BTreeMap<String, T> {
+    let named = figures
+        .iter()
+        .map(|(source, it)| (source.name().to_owned(), it.clone()));
+    named.collect()
+}

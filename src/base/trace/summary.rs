@@ -1,0 +1,176 @@
+//! `GPUMEM_SUMMARY` and `GPUMEM_SUMMARY_FILE`: the verdict at exit, from a tally of the events.
+
+use std::cell::Cell;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use gpumem_trace_format::{Event, Process};
+use gpumem_verdict::{Tally, Verdict};
+
+use super::node_file::NodeFile;
+use super::writer::this_process;
+use crate::base::config::{self, settings};
+use crate::base::sync::{Mutex, Rank};
+use crate::base::{logging, process};
+
+struct Summary {
+    started: Instant,
+    node_file: Option<NodeFile>,
+    tally: Mutex<Tally>,
+}
+
+/// One line of `GPUMEM_SUMMARY_FILE`.
+#[derive(serde::Serialize)]
+struct Line<'a> {
+    /// This counts seconds since 1970.
+    started: u64,
+    host: &'a str,
+    uid: u32,
+    job: Option<String>,
+    program: &'a str,
+    gpumem_version: &'a str,
+    sentences: Vec<String>,
+    #[serde(flatten)]
+    verdict: &'a Verdict,
+}
+
+static SUMMARY: OnceLock<Summary> = OnceLock::new();
+static HAS_GAP: AtomicBool = AtomicBool::new(false);
+
+thread_local! {
+    /// The free that the driver is making for this thread.
+    static FREEING: Cell<Option<Event>> = const { Cell::new(None) };
+}
+
+/// Returns whether the settings ask for a summary.
+pub fn start() -> bool {
+    if settings().summary || settings().summary_file.is_some() {
+        SUMMARY.get_or_init(|| {
+            process::at_exit(report);
+            Summary {
+                started: Instant::now(),
+                node_file: NodeFile::join(),
+                tally: Mutex::new(Rank::TraceFile, Tally::new(config::is_caching())),
+            }
+        });
+    }
+    SUMMARY.get().is_some()
+}
+
+pub fn note_gap() {
+    HAS_GAP.store(true, Relaxed);
+}
+
+fn of_this_process() -> Option<&'static Summary> {
+    SUMMARY.get().filter(|_| !process::is_forked_child())
+}
+
+pub fn add(event: &Event, launches: u64) {
+    if let Some(summary) = of_this_process() {
+        summary.tally.lock().add(event, launches);
+    }
+}
+
+/// Where one call frees several buffers, the last of them gets its time.
+pub fn begin_free(event: Event, launches: u64) {
+    if let Some(earlier) = FREEING.replace(Some(event)) {
+        add(&earlier, launches);
+    }
+}
+
+/// The free took `duration`, or failed if there is none.
+pub fn end_free(duration: Option<Duration>, launches: u64) {
+    if let (Some(event), Some(duration)) = (FREEING.take(), duration) {
+        let nanoseconds = duration.as_nanos() as u64;
+        add(
+            &Event {
+                nanoseconds,
+                ..event
+            },
+            launches,
+        );
+    }
+}
+
+extern "C" fn report() {
+    let Some(summary) = of_this_process() else {
+        return;
+    };
+    let Some(verdict) = verdict_to_report(summary) else {
+        return;
+    };
+    let process = this_process(summary.started);
+    if settings().summary {
+        print(&process, &verdict);
+    }
+    if let Some(path) = &settings().summary_file
+        && let Err(error) = append(path, &process, &verdict)
+    {
+        log::warn!(
+            "GPUMEM_SUMMARY_FILE: cannot append to {}: {error}",
+            path.display()
+        );
+    }
+}
+
+/// Gives `None` if a process that exits later will report for this one.
+fn verdict_to_report(summary: &Summary) -> Option<Verdict> {
+    let run_ns = summary.started.elapsed().as_nanos() as u64;
+    let mut own = process::retry_briefly(|| summary.tally.try_lock())?.verdict(run_ns);
+    own.incomplete = HAS_GAP.load(Relaxed);
+    let Some(file) = &summary.node_file else {
+        return Some(own);
+    };
+    let lines = file.leave(serde_json::to_string(&own).ok()? + "\n");
+    let verdicts = lines
+        .lines()
+        .filter_map(|line| serde_json::from_str(line).ok());
+    verdicts.reduce(Verdict::merge)
+}
+
+/// The block is one write, so that other output does not split it.
+fn print(process: &Process, verdict: &Verdict) {
+    let plural = if verdict.processes == 1 { "" } else { "es" };
+    let title = format!(
+        "{}, {} process{plural} on {}",
+        process.program, verdict.processes, process.host
+    );
+    let sentences = verdict.sentences(Vec::new()).join("\ngpumem:   ");
+    logging::write_text(&format!(
+        "gpumem: summary of {}\ngpumem:   {sentences}\n",
+        logging::one_line(&title)
+    ));
+}
+
+/// The line is one write, so that the lines of jobs that end together do not mix.
+fn append(path: &Path, process: &Process, verdict: &Verdict) -> io::Result<()> {
+    let job = ["SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"]
+        .iter()
+        .find_map(|name| std::env::var(name).ok());
+    let line = Line {
+        started: process.started / 1_000_000_000,
+        host: &process.host,
+        uid: rustix::process::getuid().as_raw(),
+        job,
+        program: &process.program,
+        gpumem_version: &process.version,
+        sentences: verdict.sentences(Vec::new()),
+        verdict,
+    };
+    let line = serde_json::to_string(&line)? + "\n";
+    // Opening a pipe that nobody reads would otherwise keep the process from exiting.
+    let mut file = File::options()
+        .append(true)
+        .create(true)
+        .custom_flags(libc::O_NONBLOCK)
+        .open(path)?;
+    if file.metadata()?.len() + line.len() as u64 > process::max_file_bytes() {
+        return Err(io::ErrorKind::FileTooLarge.into());
+    }
+    file.write_all(line.as_bytes())
+}

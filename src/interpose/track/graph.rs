@@ -1,0 +1,89 @@
+//! Graphs' allocations, which only a trace follows.
+//!
+//! Such memory comes and goes with launches, inside the driver. The trace counts it from the call that
+//! puts the allocation into a graph, which is the line that a user looks for, to the call that frees it
+//! or puts its free into a graph.
+
+use super::foreign;
+use crate::base::trace;
+use crate::driver::Device;
+use crate::driver::api::*;
+use crate::driver::sys::*;
+use crate::interpose::call::{Arguments, Call};
+use crate::lifecycle::readings;
+use crate::registry::events::{Operation, Source, Timer};
+
+/// The start of `CUgraphNodeParams`, whose rest depends on the type.
+#[repr(C)]
+struct Node<T> {
+    kind: i32,
+    reserved: [i32; 3],
+    parameters: T,
+}
+
+#[cold]
+pub fn note_allocation(address: usize, size: usize, device: Device) {
+    readings::note_graph_memory();
+    let range = address..address.saturating_add(size);
+    Timer::start_allocation().record(Operation::AllocateMiss, Source::Graph, device, &range, size);
+}
+
+/// The free has no size and no device, which a reader takes from the allocation.
+pub fn note_free(code: i32, address: usize) -> i32 {
+    if code == CUDA_SUCCESS && trace::is_on() {
+        Timer::UNTIMED.record(
+            Operation::Free,
+            Source::Graph,
+            Device(-1),
+            &(address..address),
+            0,
+        );
+    }
+    code
+}
+
+fn note_node(node: &CUDA_MEM_ALLOC_NODE_PARAMS) {
+    note_allocation(node.dptr, node.bytesize, Device(node.poolProps.location.id));
+}
+
+pub fn add_allocation(call: &Call<cuGraphAddMemAllocNode>) -> i32 {
+    let code = foreign::may_appear(call);
+    if code == CUDA_SUCCESS && trace::is_on() {
+        // SAFETY: the driver has just written the address there.
+        unsafe { call.arguments.4.read() }.inspect(note_node);
+    }
+    code
+}
+
+pub fn add_free(call: &Call<cuGraphAddMemFreeNode>) -> i32 {
+    note_free(call.forward(), call.arguments.4)
+}
+
+fn add(call: &Call<impl Arguments>, node: usize) -> i32 {
+    /// # Safety
+    /// `node` is the address of a `CUgraphNodeParams`, which is larger than any of its forms.
+    unsafe fn read<T>(node: usize) -> Node<T> {
+        // SAFETY: the caller's promise.
+        unsafe { (node as *const Node<T>).read_unaligned() }
+    }
+    let code = foreign::may_appear(call);
+    if code == CUDA_SUCCESS && trace::is_on() {
+        // SAFETY: the driver has just accepted the parameters there.
+        unsafe {
+            match read::<()>(node).kind {
+                CU_GRAPH_NODE_TYPE_MEM_ALLOC => note_node(&read(node).parameters),
+                CU_GRAPH_NODE_TYPE_MEM_FREE => return note_free(code, read(node).parameters),
+                _ => {}
+            }
+        }
+    }
+    code
+}
+
+pub fn add_node(call: &Call<cuGraphAddNode>) -> i32 {
+    add(call, call.arguments.4)
+}
+
+pub fn add_node_with_edges(call: &Call<cuGraphAddNode_v2>) -> i32 {
+    add(call, call.arguments.5)
+}

@@ -1,0 +1,119 @@
+"""`gpumem run --summary` and `GPUMEM_SUMMARY_FILE`."""
+
+import json
+import os
+import resource
+import subprocess
+import time
+import uuid
+from pathlib import Path
+
+import pytest
+from support import attempt, run
+from tracing import Workshop
+
+NODE_FILES = f"gpumem-summary-{os.geteuid()}-*"
+
+
+@pytest.fixture(scope="module")
+def program(prefix, tmp_path_factory):
+    return Workshop(prefix, tmp_path_factory.mktemp("summary")).build_accounts()
+
+
+@pytest.fixture
+def launcher(prefix):
+    return [prefix / "bin" / "gpumem", "run", "--sim"]
+
+
+def read_lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+@pytest.mark.parametrize("cache", [[], ["--cache"]])
+@pytest.mark.parametrize("way", ["pinned", "registered", "array", "pitched"])
+def test_the_summary_counts_what_a_report_counts(prefix, program, tmp_path, way, cache):
+    shop, path = Workshop(prefix, tmp_path), tmp_path / "jobs.jsonl"
+    env = {"GPUMEM_SUMMARY_FILE": path, "SLURM_JOB_ID": '7"\n'}
+    launcher = [shop.command, "run", "--sim", *cache]
+    assert run(*launcher, program, "healthy", way, cwd=tmp_path, env=env) == ""
+    assert list(tmp_path.iterdir()) == [path]
+    shop.trace(program, "healthy", way, flags=cache)
+    [summary], report = read_lines(path), shop.findings()["verdict"]
+
+    def calls(verdict):
+        return {name: it["calls"] for name, it in verdict["allocators"].items()}
+
+    assert calls(summary) == calls(report) and sum(calls(summary).values()) >= 160
+    assert (summary["program"], summary["job"], summary["processes"]) == ("accounts", '7"\n', 1)
+    assert summary["cache"] == report["cache"] == bool(cache)
+    assert summary["saved_ns"] != 0 if cache else summary["would_save_ns"] > 0
+
+
+def test_a_job_that_keeps_its_memory_is_told_that_it_gains_nothing(launcher, program):
+    title, conclusion, shares, advice = run(
+        *launcher, "--summary", program, "wrappers"
+    ).splitlines()
+    assert title.startswith("gpumem: summary of accounts, 1 process on ")
+    assert conclusion == "gpumem:   gpumem will not help this job."
+    assert "cudaMalloc " in shares and advice == "gpumem:   Next: nothing to change."
+
+
+def test_missed_calls_give_no_verdict(launcher, program):
+    env = {"GPUMEM_INTERCEPT": "off"}
+    output = run(*launcher, "--summary", program, "healthy", "nothing", env=env)
+    assert "cannot tell whether it would help" in output
+
+
+def test_a_program_without_cuda_has_no_summary(launcher):
+    assert run(*launcher, "--summary", "sh", "-c", "true") == ""
+
+
+@pytest.mark.parametrize("killed", [0, 1])
+def test_the_last_rank_prints_one_block_for_all(launcher, program, tmp_path, killed):
+    def start(rank):
+        env = {"OMPI_COMM_WORLD_LOCAL_RANK": str(rank), "OMPI_COMM_WORLD_LOCAL_SIZE": "5"}
+        env |= {"PMIX_NAMESPACE": job, "GPUMEM_SUMMARY_FILE": str(tmp_path / "jobs")}
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        command = [*launcher, "--summary", program, "waits"]
+        return subprocess.Popen(command, env=os.environ | env, text=True, **pipes)
+
+    # The job's fifth rank never starts CUDA.
+    job, before = uuid.uuid4().hex, set(Path("/dev/shm").glob(NODE_FILES))
+    ranks = [start(rank) for rank in range(4)]
+    assert [rank.stdout.readline() for rank in ranks] == ["ready\n"] * 4
+    for rank in ranks[:killed]:
+        rank.kill()
+        rank.wait()
+    for rank in ranks[killed:]:
+        rank.stdin.close()
+    output = "".join(rank.stdout.read() for rank in ranks)
+    assert [rank.wait() for rank in ranks[killed:]] == [0] * (4 - killed)
+    assert output.count("summary of") == 1 and f"{4 - killed} processes on" in output
+    [line] = read_lines(tmp_path / "jobs")
+    assert line["allocators"]["cudaMalloc"]["calls"] == 2 * (4 - killed)
+    assert set(Path("/dev/shm").glob(NODE_FILES)) <= before
+
+
+def test_the_file_of_a_killed_job_is_removed_by_a_later_one(launcher, program):
+    left = Path("/dev/shm") / NODE_FILES.replace("*", uuid.uuid4().hex)
+    left.touch()
+    os.utime(left, (time.time() - 3600,) * 2)
+    env = {"OMPI_COMM_WORLD_LOCAL_RANK": 0, "OMPI_COMM_WORLD_LOCAL_SIZE": 2, "PMIX_NAMESPACE": left}
+    assert "1 process on" in run(*launcher, "--summary", program, "wrappers", env=env)
+    assert not left.exists()
+
+
+@pytest.mark.parametrize("fault", ["missing", "pipe", "limit"])
+def test_a_file_that_cannot_take_the_line_costs_one_warning(launcher, program, tmp_path, fault):
+    path = tmp_path / ("no/folder" if fault == "missing" else "jobs")
+    if fault == "pipe":
+        os.mkfifo(path)
+
+    def limit():
+        if fault == "limit":
+            resource.prlimit(0, resource.RLIMIT_FSIZE, (100, 100))
+
+    env = {"GPUMEM_SUMMARY_FILE": path}
+    result = attempt(*launcher, program, "wrappers", env=env, preexec_fn=limit)
+    [line] = result.stdout.splitlines()
+    assert result.returncode == 0 and "warning: GPUMEM_SUMMARY_FILE: cannot append" in line
