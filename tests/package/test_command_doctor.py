@@ -41,6 +41,12 @@ def test_a_sound_machine_passes_and_leaves_no_trace(doctor, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_the_settings_are_those_of_gpumem_run(prefix):
+    text = run(prefix / "bin" / "gpumem", "doctor", "--sim", env={"NO_COLOR": 1})
+    assert "GPUMEM_MALLOC_CACHE=off  (on under `gpumem run --cache`)" in text
+    assert [line for line in text.splitlines() if line.endswith("=")] == []
+
+
 def test_the_text_has_the_peer_matrix(prefix):
     env = {"GPUMEM_SIM_DEVICES": 3, "GPUMEM_SIM_PEERS": "0,2;1", "NO_COLOR": 1}
     text = run(prefix / "bin" / "gpumem", "doctor", "--sim", env=env)

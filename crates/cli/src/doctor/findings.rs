@@ -127,10 +127,11 @@ impl Findings {
         for (name, value) in &self.settings {
             // The doctor has taken the trace's name out of its own environment.
             let is_hidden = name == super::TRACE && !value.is_empty();
-            let origin = if is_hidden || std::env::var_os(name).is_some() {
-                "  (set)"
-            } else {
-                ""
+            let origin = match super::settings::computed_default(name) {
+                _ if is_hidden || std::env::var_os(name).is_some() => "  (set)".into(),
+                Some(default) => format!("  ({default})"),
+                None if value.is_empty() => "  (unset)".into(),
+                None => String::new(),
             };
             writeln!(out, "  {}={}{origin}", printable(name), printable(value))?;
         }

@@ -13,11 +13,25 @@ use rustix::fs::{Access, access};
 use super::findings::Check;
 use super::native::Core;
 use crate::layout::Layout;
+use crate::run::MALLOC_CACHE;
 
 const NAME: &str = "settings";
 pub const LOG: &str = "GPUMEM_LOG";
 /// The Python package, the simulator and the build read these, and the library does not.
 const READ_ELSEWHERE: [&str; 5] = ["LIBDIR", "TRITON", "SIM_", "TEST_", "BUILD_"];
+
+/// Describes the default of a setting where that is no one value.
+pub fn computed_default(name: &str) -> Option<&'static str> {
+    Some(match name {
+        "GPUMEM_CACHE_MAX" => {
+            "a quarter of each device, and without --cache at most 4 GiB; a sixteenth of the rank's host memory"
+        }
+        "GPUMEM_IPC_CACHE_BYTES" => "an eighth of each device",
+        "GPUMEM_SHARE" => "on under `gpumem run`",
+        MALLOC_CACHE => "on under `gpumem run --cache`",
+        _ => return None,
+    })
+}
 
 pub fn print() -> Result<ExitCode> {
     io::stdout().write_all(Core::load(&Layout::find()?)?.settings()?.as_bytes())?;
@@ -56,7 +70,10 @@ fn ask(changes: &[(&str, &OsStr)]) -> Result<(BTreeMap<String, String>, Vec<Stri
 
 /// `hidden` are the variables that the doctor took out of its own environment.
 pub fn checks(hidden: &[(&str, &OsStr)]) -> (BTreeMap<String, String>, Vec<Check>) {
-    let (settings, mut warnings) = match ask(hidden) {
+    // The library's own default is for the preload library alone, and `gpumem run` replaces it.
+    let is_unset = env::var_os(MALLOC_CACHE).is_none_or(|value| value.is_empty());
+    let as_run = is_unset.then_some((MALLOC_CACHE, OsStr::new("off")));
+    let (settings, mut warnings) = match ask(&[hidden, as_run.as_slice()].concat()) {
         Ok(answer) => answer,
         Err(error) => {
             return (
