@@ -179,6 +179,15 @@ def test_a_slow_mpi_tool_is_not_blamed_on_the_gpu(doctor, mpi_path):
     assert "ompi_info" in having("failed", found)["MPI"]
 
 
+@pytest.mark.parametrize(("status", "verdict"), [(0, "ok"), (1, "note")])
+def test_a_missing_mps_daemon_is_noted(doctor, tmp_path, status, verdict):
+    control = tmp_path / "nvidia-cuda-mps-control"
+    control.write_text(f'#!/bin/sh\nread line && [ "$line" = get_server_list ] && exit {status}\n')
+    control.chmod(0o755)
+    found = having(verdict, doctor("--sim", PATH=tmp_path))["MPS"]
+    assert ("nvidia-cuda-mps-control -d" in found) == (verdict == "note")
+
+
 def test_each_mpi_on_the_path_is_named(doctor, mpi_path):
     assert "on the path" in having("note", doctor("--sim", PATH="/nonexistent"))["MPI"]
     found = doctor("--sim", PATH=mpi_path, MPIR_CVAR_CH4_IPC_GPU_HANDLE_CACHE="disabled")

@@ -1,7 +1,8 @@
-//! The MPI libraries on the path, what `gpumem run` will do for each, and what Slurm may spoil.
+//! The MPI libraries on the path, what `gpumem run` will do for each, and what Slurm or a missing MPS may spoil.
 
 use std::collections::BTreeMap;
 use std::env;
+use std::io::Write;
 use std::process::{Command, Stdio};
 
 use gpumem_callers::{Caller, Family, Opens, version_in};
@@ -9,8 +10,7 @@ use gpumem_callers::{Caller, Family, Opens, version_in};
 use super::findings::{Check, Verdict};
 
 pub const NAME: &str = "MPI";
-pub const FIND_THE_SLOW_TOOL: &str =
-    "See which of mpichversion, ompi_info, ucx_info and fi_info is slow, or raise --timeout.";
+pub const FIND_THE_SLOW_TOOL: &str = "See which of mpichversion, ompi_info, ucx_info, fi_info and nvidia-cuda-mps-control is slow, or raise --timeout.";
 const HANDLE_CACHE: &str = "CH4_IPC_GPU_HANDLE_CACHE";
 
 fn output_of(program: &str, arguments: &[&str]) -> Option<String> {
@@ -42,6 +42,7 @@ pub fn checks(settings: &BTreeMap<String, String>) -> Vec<Check> {
         checks.push(Check::warning(NAME, detail, format!("Unset {name}.")));
     }
     checks.extend(slurm());
+    checks.push(mps());
     checks
 }
 
@@ -154,4 +155,33 @@ fn slurm() -> Option<Check> {
             "Add --gres-flags=allow-task-sharing, or ask for GPUs by node with --gpus-per-node.",
         )
     })
+}
+
+/// The control program fails unless it reaches the daemon that this environment names.
+fn is_mps_running() -> Option<bool> {
+    let mut command = Command::new("nvidia-cuda-mps-control");
+    command
+        .stdin(Stdio::piped())
+        .stdout(Stdio::null())
+        .stderr(Stdio::null());
+    let mut control = command.spawn().ok()?;
+    let _ = control
+        .stdin
+        .take()
+        .map(|mut input| input.write_all(b"get_server_list\n"));
+    Some(control.wait().ok()?.success())
+}
+
+fn mps() -> Check {
+    let detail = match is_mps_running() {
+        Some(true) => return Check::ok("MPS", "a daemon is running"),
+        Some(false) => "no daemon is running",
+        None => "nvidia-cuda-mps-control is not on the path, so there may be no daemon",
+    };
+    let detail = format!(
+        "{detail}; without one, ranks that share a GPU take turns on it, which slows each message"
+    );
+    Check::new(Verdict::Note, "MPS", detail).fix(
+        "Where ranks share a GPU, run `nvidia-cuda-mps-control -d` on each node before the job.",
+    )
 }
