@@ -5,10 +5,10 @@ import re
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 
 import mps
-from launch import Job
+from launch import Job, Mpich
 from ways import Way, is_quiet, report, ways
 
 
@@ -33,21 +33,37 @@ def print_table(title: str, times: dict[tuple[str, str], list[float]]) -> None:
         print(f"| {name} | {cells[0]} | {cells[1]} | {ratio} |", flush=True)
 
 
+@contextmanager
+def under_mps(options: argparse.Namespace) -> Iterator[dict[str, str]]:
+    """Yield the settings that lead jobs to a daemon of their own, or none without `--mps`."""
+    with mps.daemon() if options.mps else nullcontext({}) as env:
+        yield env
+        if options.mps and not mps.has_served(env):
+            raise SystemExit("FAIL no job has reached the MPS daemon")
+
+
 def bench(options: argparse.Namespace) -> bool:
     """Print one-way microseconds: the median over rounds, in which the builds take turns."""
+    with under_mps(options) as mps_env:
+        outcomes = [bench_one(mpich, mps_env, options.rounds) for mpich in options.mpich]
+    return all(outcomes)
+
+
+def bench_one(mpich: Mpich, mps_env: dict[str, str], rounds: int) -> bool:
     off = {"MPIR_CVAR_ENABLE_GPU": "0"}
     passed = True
-    for mpich in options.mpich:
-        times: dict[tuple[str, str], list[float]] = defaultdict(list)
-        for _ in range(options.rounds):
-            for build in ("stock", "gpumem"):
-                for suffix, arguments, env in (("", [], {}), (", GPU support off", ["host"], off)):
-                    job = Job(mpich, build, 2, ["programs/latency", *arguments], env, 30).run()
-                    for name, time in times_of(job).items():
-                        times[name + suffix, build].append(time)
-                    if job.status != 0 and build == "gpumem":
-                        passed = report(job, False)
-        print_table(f"MPICH {mpich.version}", times)
+    times: dict[tuple[str, str], list[float]] = defaultdict(list)
+    for _ in range(rounds):
+        for build in ("stock", "gpumem"):
+            for suffix, arguments, env in (("", [], {}), (", GPU support off", ["host"], off)):
+                job = Job(
+                    mpich, build, 2, ["programs/latency", *arguments], env | mps_env, 30
+                ).run()
+                for name, time in times_of(job).items():
+                    times[name + suffix, build].append(time)
+                if job.status != 0 and build == "gpumem":
+                    passed = report(job, False)
+    print_table(f"MPICH {mpich.version}", times)
     return passed
 
 
@@ -66,13 +82,11 @@ def against_stock(way: Way, command: list[str], rounds: int) -> bool:
 
 def timed_ways(options: argparse.Namespace) -> Iterator[Way]:
     """Yield the ways that `--only` names, under an MPS daemon of their own with `--mps`."""
-    with mps.daemon() if options.mps else nullcontext({}) as env:
+    with under_mps(options) as env:
         for way in ways(options, timed=True):
             if re.search(options.only or "", way.title):
                 way.env |= env
                 yield way
-        if options.mps and not mps.has_served(env):
-            raise SystemExit("FAIL no job has reached the MPS daemon")
 
 
 def preload_bench(options: argparse.Namespace) -> bool:
@@ -139,6 +153,6 @@ def halo(options: argparse.Namespace) -> bool:
 def columns(options: argparse.Namespace) -> bool:
     """The time of one message of a derived datatype, without gpumem and with it."""
     passed = True
-    for way in (way for way in ways(options, timed=True) if not way.is_relinked):
+    for way in (way for way in timed_ways(options) if not way.is_relinked):
         passed &= against_stock(way, ["programs/datatypes", "time"], rounds=1)
     return passed

@@ -1,5 +1,5 @@
-# The relinked MPICH beside the stock one.
+# The relinked MPICH beside the stock one, under MPS.
 # timeout: 180
 needs_gpu
 needs_mpich
-run_mpi bench
+run_mpi bench --mps
