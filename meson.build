@@ -38,6 +38,7 @@ libexec_rpath = '$ORIGIN' / run_command(
 
 subdir('abi')
 subdir('crates')
+subdir('packaging/modules')
 
 libs = {}
 foreach name, recipe : recipes['lib']
