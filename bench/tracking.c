@@ -21,7 +21,7 @@ struct calls {
 static struct calls direct;
 static struct calls followed;
 
-/* The slot through which a stub calls: see docs/interception.md. */
+/* The slot through which a stub calls: see docs/internals/interception.md. */
 static void *const *slot_of(const void *entry)
 {
     const char *call = NULL;

@@ -62,7 +62,7 @@ relink() {
     cp -aT install gpumem
 }
 
-# The way back of docs/mpich.md.
+# This undoes the relink, as docs/mpich.md describes.
 build_stock() {
     cd build
     rm -f src/mpl/src/gpu/mpl_gpu_{cuda.c,common.c,cuda_kernels.cu}

@@ -20,7 +20,7 @@ RANKS = 3
 TOLERATED_SHARE = 0.1
 WHEELS_OF_UCX = ["1.17", "1.18", "1.19", "1.20", "1.21", "1.22"]
 
-# docs/testing.md says how each of these fails.
+# docs/internals/testing.md says how each of these fails.
 STOCK_CANNOT = {
     "smcuda": ["windows"],
     "libfabric": ["windows", "held-messages", "busy-ranges"],
