@@ -1,4 +1,4 @@
-"""Write docs/symbols.md from the built libraries and the headers."""
+"""Write docs/reference/symbols.md from the built libraries and the headers."""
 
 import argparse
 from pathlib import Path
@@ -7,7 +7,7 @@ from c_headers import read_headers
 from elf import exported_symbols, product_libraries
 
 ROOT = Path(__file__).resolve().parent.parent
-PAGE = ROOT / "docs" / "symbols.md"
+PAGE = ROOT / "docs" / "reference" / "symbols.md"
 INTRODUCTION = """\
 # Exported symbols
 
