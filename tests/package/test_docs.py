@@ -1,6 +1,6 @@
-"""Every example in the manual runs, against the install on the simulator.
+"""The manual stays short, its links resolve, and its examples run on the simulator.
 
-docs/building.md says how a page marks its examples.
+docs/internals/building.md says how a page marks its examples.
 """
 
 import ast
@@ -8,6 +8,7 @@ import os
 import re
 import sys
 import textwrap
+from collections import Counter
 from typing import NamedTuple
 
 import pytest
@@ -17,6 +18,9 @@ BLOCK = re.compile(
     r"(?P<marks>(?:^ *<!--.*-->\n+)*)^ *```(?P<language>[\w+]*)\n(?P<code>(?s:.*?))^ *```$", re.M
 )
 LANGUAGES = {"c": "c", "cpp": "cpp", "c++": "cpp", "python": "python", "sh": "sh", "bash": "sh"}
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+# The most words, as `wc -w` counts them, in the README and the pages directly under docs/.
+WORD_BUDGET = 12_000
 
 
 class Block(NamedTuple):
@@ -35,7 +39,7 @@ def read_blocks(text):
 
 EXAMPLES = [
     pytest.param(page.stem, block, id=f"{page.relative_to(ROOT)}:{line}")
-    for page in sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/**/*.md")])
+    for page in PAGES
     for line, block in read_blocks(page.read_text())
 ]
 
@@ -107,3 +111,49 @@ def test_example(page, block, env, lib_dir, tmp_path_factory):
         check_program(block, lib_dir, cwd=folder, env=env)
     if "needs" in block.marks:
         pytest.skip(f"checked but not run: it needs {block.marks['needs']}")
+
+
+def test_the_users_pages_fit_their_word_budget():
+    pages = [page for page in PAGES if page.parent in (ROOT, ROOT / "docs")]
+    words = {page.name: len(page.read_text().split()) for page in pages}
+    assert sum(words.values()) <= WORD_BUDGET, f"move text to reference/ or internals/: {words}"
+
+
+def prose(page):
+    return BLOCK.sub("", page.read_text())
+
+
+def anchors(page):
+    """Gives the anchors that GitHub makes from the page's headings."""
+    found, seen = set(), Counter()
+    for heading in re.findall(r"^#+ +(.*?) *$", prose(page), re.M):
+        name = re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
+        found.add(f"{name}-{seen[name]}" if seen[name] else name)
+        seen[name] += 1
+    return found
+
+
+def broken_links(page):
+    text = re.sub(r"`[^`\n]*`", "", prose(page))
+    for link in re.findall(r"\]\(([^)\s]+)", text):
+        if re.match(r"[a-z]+:", link):
+            continue
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            yield link
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_resolve(page):
+    assert list(broken_links(page)) == []
+
+
+def test_broken_links_are_found(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(
+        "# What `--cache` adds\n\n```text\n# code [a](code.md)\n```\n\n"
+        "[a](#what---cache-adds) [`b`](page.md) [c](https://example.org) `x[0](y)`\n"
+        "[d](gone.md) [e](page.md#gone) ![f](gone.png)\n"
+    )
+    assert list(broken_links(page)) == ["gone.md", "page.md#gone", "gone.png"]
