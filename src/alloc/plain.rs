@@ -22,7 +22,7 @@ pub fn allocate_in(context: Context, size: usize) -> Result<usize> {
     }
 }
 
-/// Needs no current context.
+/// Frees device memory as `cudaFree` does, and needs no current context. Address 0 is accepted.
 pub fn free(address: usize) -> Result<()> {
     if address == 0 {
         return Ok(());
@@ -64,7 +64,7 @@ pub fn free_host(address: usize) -> Result<()> {
     if let Some(claim) = &mut pinned::claim(address) {
         return pinned::free_own(claim);
     }
-    // The driver would free a block that is in the cache, and refuses any interior pointer.
+    // The driver would free a cached block, so it is given an interior pointer, which it refuses.
     let target = address
         | usize::from(
             pinned::block_around(address).is_some_and(|it| it.entry.state == State::Cached),

@@ -1,8 +1,8 @@
 //! The evidence that a freed block will be asked for again.
 //!
-//! A program that frees its memory once, or a framework that empties its own cache, should give it
-//! back as under stock. So a block stays only if, within the idle time, the program has allocated
-//! at least half its size after freeing as much.
+//! A program that frees its memory once, or a framework that empties its own cache, should give the memory
+//! back as under stock. So a block stays only if, within the idle time, the program has allocated at least
+//! half the block's size after freeing as much.
 
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ pub struct Demand {
     /// The largest block of the recent frees, and the time of the last of them.
     freed: usize,
     freed_at: Time,
-    /// The most that a request has shown to be wanted again, and the time of the free before it.
+    /// The largest size that was both freed and asked for again, and the time of that free.
     wanted: usize,
     wanted_at: Time,
 }
@@ -28,7 +28,7 @@ impl Demand {
         }
     }
 
-    /// Gives the time of this free, which is later than that of any before it.
+    /// Records a free of `size` bytes, and gives its time, which is later than that of any earlier free.
     #[inline(always)]
     pub fn note_free(&mut self, size: usize, now: Time, idle: Duration) -> Time {
         let is_recent = now.is_within(idle, self.freed_at);
@@ -37,12 +37,13 @@ impl Demand {
         self.freed_at
     }
 
-    /// A cached block of `size` bytes has been reused.
+    /// Records that a cached block of `size` bytes has been reused.
     #[inline(always)]
     pub fn note_hit(&mut self, size: usize) {
         (self.wanted, self.wanted_at) = (self.wanted.max(size), self.freed_at);
     }
 
+    /// Records a request that found no block. After a recent free, such a request counts as demand.
     pub fn note_miss(&mut self, size: usize, now: Time, idle: Duration) {
         if !now.is_within(idle, self.wanted_at) {
             self.wanted = 0;
@@ -52,6 +53,7 @@ impl Demand {
         }
     }
 
+    /// Whether a freed block of `size` bytes is likely to be asked for again.
     #[inline(always)]
     pub fn is_expected(&self, size: usize, now: Time, idle: Duration) -> bool {
         size / 2 <= self.wanted && self.wanted > 0 && now.is_within(idle, self.wanted_at)

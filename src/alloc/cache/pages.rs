@@ -6,7 +6,7 @@ use slab::Slab;
 use crate::base::sync::{Map, new_map};
 use crate::driver::PAGE;
 
-/// A larger allocation has its pages to itself.
+/// The largest allocation that shares a page with others.
 pub const LARGEST_SMALL: usize = PAGE / 2;
 pub const ALIGNMENT: usize = 512;
 
@@ -23,9 +23,9 @@ pub fn bytes_taken(size: usize) -> usize {
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Footprint {
-    /// The pages that hold a cached block.
+    /// The bytes in the pages that hold a cached block.
     pub held: usize,
-    /// Those of them that hold no live one.
+    /// The part of `held` in pages with no live block, which a release would give back to the device.
     pub releasable: usize,
 }
 
@@ -47,7 +47,7 @@ struct Page {
     number: usize,
     live: u32,
     cached: u32,
-    /// A block was reused when the page had no live one. Stock would have packed it with others.
+    /// Whether a block was reused while the page had no live one. Stock would have packed it with others.
     is_reopened: bool,
 }
 
@@ -82,7 +82,7 @@ impl Pages {
         }
     }
 
-    /// The block is [`Use::Absent`] until its first [`Self::change`].
+    /// Gives the place of a new block, which is [`Use::Absent`] until its first [`Self::change`].
     pub fn place(&mut self, base: usize, size: usize) -> Place {
         if size > LARGEST_SMALL {
             return Place::OwnPages {
@@ -103,7 +103,7 @@ impl Pages {
         }
     }
 
-    /// The bytes that caching a block here would hold beyond those held already.
+    /// The extra bytes that would be held if a block at `place` were cached.
     #[inline(always)]
     pub fn cost(&self, place: Place) -> usize {
         match place {
@@ -123,6 +123,7 @@ impl Pages {
         matches!(place, Place::SharedPage { index } if self.all[index].live == 0)
     }
 
+    /// Records that a block at `place` has changed its use, and updates `total` to match.
     #[inline(always)]
     pub fn change(&mut self, place: Place, from: Use, to: Use, total: &mut Footprint) {
         let (before, after) = match place {

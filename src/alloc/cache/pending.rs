@@ -12,16 +12,16 @@ use crate::registry::events::Operation;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Fate {
     Stays,
-    /// It stays if other blocks can make room for it.
+    /// The block stays if other blocks can make room for it.
     NeedsRoom,
     Goes,
-    /// It goes, and must not be reused meanwhile.
+    /// The block is released, and must not be reused meanwhile.
     Spent,
 }
 
 impl Cache {
-    /// Keeps a freed block as pending, whatever the budget says. It takes only the table's lock and
-    /// the registry's. The caller goes on to [`Self::schedule`].
+    /// Keeps a freed block as pending, whatever the budget says, and gives its fate. Only the table's lock
+    /// and the registry's are taken. The caller must call [`Self::schedule`] next.
     pub fn keep_pending(&self, freed: &Freed, keep: Keep) -> Fate {
         let (now, idle) = (coarse_time(), settings().cache_idle);
         let mut table = self.table();
@@ -65,7 +65,7 @@ impl Cache {
         Some(slot.into())
     }
 
-    /// The block's work has ended. Says whether it stays; if not, [`Self::settle`] releases it.
+    /// Ends a block's wait, and says whether the block stays. If not, [`Self::settle`] releases it.
     pub fn end_pending(&self, slot: usize, fate: Fate) -> bool {
         let mut table = self.table();
         let (mut slot, stays) = (

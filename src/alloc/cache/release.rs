@@ -25,12 +25,13 @@ enum Waiting {
 }
 
 impl Cache {
-    /// Releases each block that `next` takes off the lists.
+    /// Releases each block that `next` takes off the lists. No release waits for the program's GPU work, so
+    /// blocks may remain, and the caller must not rely on their having gone.
     pub fn release_each(&self, next: impl FnMut(&mut Table) -> Option<usize>) {
         self.release_each_after(next, |_| (), Waiting::Forbidden);
     }
 
-    /// Releases the clean blocks of up to `largest` bytes, inside a call of the program's that may wait for the device.
+    /// Releases the clean blocks of up to `largest` bytes, inside a program's call that may wait for the GPU.
     pub fn release_waiting(&self, device: Device, largest: usize) {
         if self.table().totals(device).blocks > 0 {
             let next = |table: &mut Table| table.pop_clean_where(device, |it| it.size <= largest);
@@ -55,7 +56,7 @@ impl Cache {
         let mut failed = Vec::new();
         let needs_idle_gpu = self.backend.release_waits() && waiting == Waiting::Forbidden;
         loop {
-            // The program's work is let go between two blocks.
+            // Launches are held back for one block at a time, so the program can run in between.
             let held_back = needs_idle_gpu.then(launches::hold_back).flatten();
             if needs_idle_gpu && !held_back.as_ref().is_some_and(|it| it.is_idle(&alive)) {
                 break;
@@ -72,7 +73,7 @@ impl Cache {
         for slot in failed {
             let mut table = self.table();
             let mut slot = table.slot(slot);
-            // Its importers have been told to let go, and an MPI would not know that.
+            // The block's importers have been told to let go, unknown to an MPI, so it cannot be reused.
             slot.mark_spent();
             slot.put_back(fence::now(), coarse_time());
             drop(table);
@@ -84,8 +85,9 @@ impl Cache {
     /// comes first, so that an allocation that lacks its memory finds the cache busy, and waits.
     pub fn replace_spent(&self, device: Device, create: impl Fn(&Block) -> Result<Block>) {
         let (mut is_first, mut created) = (true, None);
-        let oldest = |table: &mut Table| {
-            std::mem::take(&mut is_first).then(|| table.pop_spent_since(device, Time::MAX))?
+        let oldest = |table: &mut Table| match std::mem::take(&mut is_first) {
+            true => table.pop_spent_since(device, Time::MAX),
+            false => None,
         };
         let replace = |slot| {
             let spent = self.table().block(slot);
@@ -103,7 +105,7 @@ impl Cache {
         let (slot, base) = (self.table().add_like(like, block), block.base);
         let mut record = self.record(Taken { slot, base }, block.size, block.device, None);
         record.entry.state = State::Cached;
-        // With no record it passes for the program's memory until it is handed out.
+        // If the registry is full, queries take the block for the program's until it is handed out.
         let _ = registry::insert(&record);
         let mut table = self.table();
         let mut slot = table.slot(slot);
@@ -122,7 +124,7 @@ impl Cache {
         registry::forget(block.base..block.base + block.size);
     }
 
-    /// Says whether the block has gone.
+    /// Releases the block in `slot`, which is on no list, and says whether the block has gone.
     fn release(&self, alive: &KeepAlive, slot: usize) -> bool {
         let block = self.table().block(slot);
         let taken = Taken {
@@ -159,13 +161,16 @@ impl Cache {
         let is_over = |table: &Table| table.totals(device).footprint.held > bytes;
         // Blocks that another thread is releasing still count, so this waits for them too.
         if is_over(&self.table()) {
-            self.release_each(|table| is_over(table).then(|| table.pop_largest_clean(device))?);
+            self.release_each(|table| match is_over(table) {
+                true => table.pop_largest_clean(device),
+                false => None,
+            });
         }
     }
 
     /// Releases what has been idle for long enough, and says when to look again.
     pub fn release_idle(&self) -> Next {
-        // Without an idle GPU to be sure of, such blocks go in the program's next free.
+        // Such a release needs an idle GPU. If that cannot be ensured, the program's next free does it.
         if self.backend.release_waits() && !launches::can_hold_back() {
             return Next::WhenRequested;
         }

@@ -1,5 +1,8 @@
-//! The symmetric heap: one `ncclMemAlloc` block, divided by a space. An offset depends on the
-//! heap's size and on the calls so far, and on nothing else, so ranks agree on it.
+//! The symmetric heap: one `ncclMemAlloc` block, divided by a [`Space`].
+//!
+//! A buffer's offset depends only on the heap's size and on the calls so far, so ranks that make the same
+//! calls agree on it without a message. The heap never grows. A free waits for no GPU work, and a reused
+//! range is not zeroed.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -11,14 +14,14 @@ use crate::base::sync::{Map, Mutex, Rank, new_map};
 use crate::driver::loader::log_failed_release;
 use crate::driver::pointer::buffer_id;
 
-/// What NCCL requires of a window's offset.
+/// NCCL requires a window's offset to be a multiple of this.
 const DEFAULT_ALIGNMENT: usize = 4096;
 
 /// Each heap's base and identity.
 static BLOCKS: Mutex<Vec<(usize, Option<u64>)>> = Mutex::new(Rank::Leaf, Vec::new());
 static ANY_MADE: AtomicBool = AtomicBool::new(false);
 
-/// A heap's first buffer has the block's own address, so `ncclMemFree` of it would take them all.
+/// Fails if a heap starts at `address`: `ncclMemFree` of its first buffer would free the whole heap.
 #[inline]
 pub fn refuse_whole_free(address: usize) -> Result<()> {
     match ANY_MADE.load(Relaxed) && starts_at(address) {
@@ -39,7 +42,7 @@ fn starts_at(address: usize) -> bool {
 pub struct Heap {
     base: usize,
     size: usize,
-    /// Tells the block from a later one at its address.
+    /// The driver's buffer id, which tells the block from a later one at its address.
     identity: Option<u64>,
     buffers: Mutex<Buffers>,
 }
@@ -51,7 +54,7 @@ struct Buffers {
 }
 
 impl Heap {
-    /// On the current device. The block's own rounding is left unused: it may differ between ranks.
+    /// Makes a heap on the current device. The block's own rounding is unused, since ranks may differ in it.
     pub fn new(size: usize) -> Result<Heap> {
         let size = round_up(size, DEFAULT_ALIGNMENT);
         let space = Space::new(size as u64)?;
@@ -73,10 +76,11 @@ impl Heap {
         })
     }
 
+    /// Frees the heap's block, with every buffer in it. After a failure the heap is intact.
     pub fn release(&self) -> Result<()> {
         // Where NCCL uses plain memory, a device reset may have freed the block already.
         let exists = buffer_id(self.base)? == self.identity;
-        // First, since another thread may be given the same block straight after its free.
+        // The record goes before the free, since another thread may be given the same block straight after.
         let own = (self.base, self.identity);
         BLOCKS.lock().retain(|&block| block != own);
         match exists {
@@ -95,7 +99,7 @@ impl Heap {
         (buffers.size_at.len(), buffers.space.used() as usize)
     }
 
-    /// Alignment 0 is the default, and size 0 gives address 0.
+    /// Gives a new buffer's address. Alignment 0 means the default, and size 0 gives address 0.
     pub fn allocate(&self, size: usize, alignment: usize) -> Result<usize> {
         let alignment = match alignment {
             0 => DEFAULT_ALIGNMENT,
@@ -105,7 +109,7 @@ impl Heap {
         if size == 0 {
             return Ok(0);
         }
-        // Otherwise nearly every buffer would leave a hole that its like cannot use.
+        // Without this rounding, nearly every buffer would leave a hole too small for an aligned one.
         let size = round_up(size, alignment.min(DEFAULT_ALIGNMENT));
         let mut buffers = self.buffers.lock();
         let offset = buffers.space.allocate(size as u64, alignment as u64)? as usize;

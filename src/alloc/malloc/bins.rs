@@ -4,7 +4,7 @@ use crate::alloc::cache::{ALIGNMENT, LARGEST_SMALL};
 use crate::base::config::{self, parse};
 use crate::driver::PAGE;
 
-/// No memory is this large, and no sum of such sizes overflows.
+/// The largest size that is binned. No memory is this large, and no sum of such sizes overflows.
 const LARGEST: usize = 1 << 46;
 /// Small blocks have eight bins for each doubling.
 const STEP_BITS: u32 = 3;
@@ -12,10 +12,10 @@ const STEP_BITS: u32 = 3;
 /// Which blocks can serve a request.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Fit {
-    /// It names the bin.
+    /// The size class, which names the bin.
     pub class: usize,
     pub least: usize,
-    /// A new block that is likely to be reused has this size.
+    /// The size of a new block that is likely to be reused. Any other new block has `least` bytes.
     pub roomy: usize,
 }
 
@@ -23,7 +23,7 @@ pub struct Fit {
 pub enum Bins {
     /// A new block takes no more device memory than the driver would give the request.
     Fine,
-    /// Powers of `growth`, as in CUB.
+    /// Block sizes are powers of `growth`, as in CUB.
     Geometric {
         growth: usize,
         smallest: usize,
@@ -32,6 +32,7 @@ pub enum Bins {
 }
 
 impl Bins {
+    /// Gives CUB's bins if any of their variables is set, and otherwise [`Bins::Fine`].
     pub fn from_environment() -> Bins {
         let above_one = |text: &str| parse::count(text).filter(|&growth| growth > 1);
         let growth = config::read("CCCL_ALLOC_BIN_GROWTH", "a whole number above 1", above_one);
@@ -54,7 +55,7 @@ impl Bins {
         }
     }
 
-    /// `None` for a request that goes straight to the driver.
+    /// Gives the blocks that can serve `requested` bytes, or `None` if only the driver should.
     #[inline]
     pub fn fit(&self, requested: usize) -> Option<Fit> {
         match *self {

@@ -20,11 +20,11 @@ pub struct Request {
     pub timer: Timer,
 }
 
-/// Memory that the driver has just made, with the back end's word for [`Block::handle`].
+/// The base of memory that the driver has just made, and the back end's value for [`Block::handle`].
 pub type Created = (usize, u64);
 
 impl Request {
-    /// Gives `None` for a call that only the driver can answer.
+    /// Describes an allocation in the current context, or gives `None` if only the driver can answer it.
     #[inline(always)]
     pub fn new(size: usize, fit: Fit, flags: u32) -> Option<Request> {
         let timer = Timer::start_allocation();
@@ -60,6 +60,7 @@ impl Request {
         cache.take_closest(self.key, self.fit.least, self.size)
     }
 
+    /// Records `taken` as the program's buffer. If the registry is full, releases it and gives `None`.
     #[inline(always)]
     pub fn hand_out(&self, cache: &Cache, taken: Taken, operation: Operation) -> Option<Taken> {
         match cache.hand_out(self.key, taken, self.size, operation, self.timer) {
@@ -85,6 +86,7 @@ impl Request {
         }
     }
 
+    /// Serves the request with a new block from `create`, which is given the size to allocate.
     #[cold]
     pub fn create(
         mut self,
@@ -102,7 +104,7 @@ impl Request {
             false => self.fit.least,
         };
         let (base, handle) = create(size)?;
-        // The driver's word on the owner counts, since a free must wait for that context.
+        // The driver says which context owns the block, since a free must wait for that very context.
         let found = pointer::attributes(base).ok().flatten();
         self.key.context = found.as_ref().and_then(|it| it.context).or(context);
         let block = Block {
@@ -138,7 +140,7 @@ pub fn wait_for(context: Context) -> bool {
     }
 }
 
-/// Keeps a pinned or managed block, after the wait of stock's free.
+/// Offers a freed pinned or managed block to `cache`, after waiting for the GPU as stock's free does.
 #[inline(always)]
 pub fn keep_after_waiting(cache: &Cache, freed: Freed, keep: Keep) -> KeepOutcome {
     let buffer = &freed.claim.buffer;
@@ -162,7 +164,7 @@ pub fn keep_after_waiting(cache: &Cache, freed: Freed, keep: Keep) -> KeepOutcom
     }
 }
 
-/// Every device can reach such memory. Only the driver knows which of them its free waits for.
+/// Whether the other devices, which can all reach such memory, are idle. If not, the driver must free it.
 #[inline(always)]
 fn are_other_devices_idle(device: Device) -> bool {
     #[cold]

@@ -20,17 +20,17 @@ use crate::patch::Trust;
 use crate::registry::Kind;
 use crate::registry::events::Operation;
 
-/// One allocation moves the fence this often, and once more for each of these bytes: a miss costs
-/// more than all of that.
+/// One allocation advances the fence at most `MAX_FENCES` times, and once more for each `BYTES_FOR_A_FENCE`
+/// of its size. A miss costs more than all of those.
 const MAX_FENCES: usize = 8;
 const BYTES_FOR_A_FENCE: usize = 2 << 20;
-/// A loop that frees without waiting pays for a fence each time round. After this many it gets one
-/// more block to share the fences with, up to the depth below.
+/// A loop that frees without waiting pays for a fence each time round. After this many fences it gets one
+/// more block to spread them over, until `MAX_DEPTH` blocks are pending.
 const FENCES_BEFORE_GROWING: u32 = 64;
 const MAX_DEPTH: usize = 4;
-/// Threads that each have a block may all free at once, so only loops of smaller blocks grow then.
+/// A bin with live blocks grows only up to this block size, since their threads may all free at once.
 const LARGEST_TO_GROW_IN_COMPANY: usize = 128 << 20;
-/// Where more would wait for the fence, a barrier makes it all usable at once.
+/// Once more bytes than this would wait for the fence, a barrier makes them all usable at once.
 const MAX_PENDING: usize = 16 << 20;
 
 static OWNER: Registration = Registration::new(&DeviceBlocks, Some(&DeviceBlocks));
@@ -138,7 +138,7 @@ fn take_after_fence(request: &Request) -> Option<Taken> {
     None
 }
 
-/// Ends the waiting of the blocks that it can. Gives `None` while a context is being destroyed.
+/// Advances the fence, and makes clean the blocks that it has passed. Gives `None` while a context is ending.
 fn advance_fence(device: Device, wanted: Epoch) -> Result<Option<Epoch>> {
     let Some(alive) = contexts::keep_alive() else {
         return Ok(None);
@@ -155,7 +155,7 @@ fn end_waiting(device: Device, passed: Epoch) {
     }
 }
 
-/// Says whether blocks on the device still wait.
+/// Advances the fence, and says whether blocks on `device` still wait for it.
 fn poll_waiting(device: Device) -> Result<bool> {
     let wanted = CACHE.table().newest_epoch(device);
     wanted.map_or(Ok(false), |wanted| {
@@ -163,8 +163,9 @@ fn poll_waiting(device: Device) -> Result<bool> {
     })
 }
 
-/// Waits for the work that could touch the owner's memory, as `cuMemFree` does, or has the GPU wait,
-/// or gives an epoch to wait for later. Gives `None` if the memory should go to the driver instead.
+/// Orders a block's reuse after the work that could touch it. Gives `Some(None)` if the host has waited, as
+/// in `cuMemFree`, or the GPU will; an epoch to wait for later; or `None` if the driver should free the
+/// block.
 #[inline(always)]
 fn order_after_work(freed: &Freed) -> Option<Option<Epoch>> {
     let buffer = &freed.claim.buffer;

@@ -17,8 +17,8 @@ const SMALLEST: usize = 16 << 20;
 /// A thread fills this much at a time.
 const STEP: usize = 8 << 20;
 const MAX_THREADS: usize = 16;
-/// The driver takes about this long for a step. A system that must first compact its memory can take
-/// far longer for huge pages, so the attempt ends once it has fallen behind by the grace time.
+/// The driver takes about this long for one `STEP`. Huge pages can take far longer on a system that must
+/// first compact its memory, so the attempt ends once it is `GRACE` behind the driver's pace.
 const DRIVERS_STEP_TIME: Duration = Duration::from_micros(3500);
 const GRACE: Duration = Duration::from_millis(20);
 /// The libc crate has this constant only for some targets.
@@ -26,7 +26,7 @@ const MADV_COLLAPSE: c_int = 25;
 
 static HAS_FAILED: AtomicBool = AtomicBool::new(false);
 
-/// Gives registered memory that behaves as `cuMemHostAlloc`'s with `flags`, or leaves that to the driver.
+/// Gives memory that behaves as `cuMemHostAlloc`'s with `flags`, or `None` if the driver must make it.
 pub fn create(size: usize, flags: u32, device: Device) -> Option<usize> {
     let is_suitable = size >= SMALLEST
         && flags & !(sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP) == 0
@@ -52,7 +52,7 @@ pub fn create(size: usize, flags: u32, device: Device) -> Option<usize> {
     None
 }
 
-/// This goes through the C library, where UCX and libfabric hear of it and drop their registrations.
+/// Unmaps a block through the C library, where UCX and libfabric hear of it and drop their registrations.
 ///
 /// # Safety
 /// [`create`] gave `base` for `size` bytes, and nothing uses that memory any more.
@@ -162,8 +162,8 @@ fn fill(base: usize, size: usize) -> bool {
     !filling.is_abandoned.load(Relaxed)
 }
 
-/// The driver's pages lie on the calling thread's NUMA node, unless the program has a policy. The
-/// helpers may run on other nodes, and inherit such a policy.
+/// Places the range on the calling thread's NUMA node, as the driver would, though the helpers may run on
+/// other nodes. A program's own memory policy is left to apply, since the helpers inherit it.
 fn prefer_this_threads_node(base: usize, size: usize) {
     const NODES: usize = 1024;
     let (mut policy, mut node, mut nodes) = (0 as c_int, 0u32, [0u64; NODES / 64]);

@@ -20,7 +20,7 @@ use crate::registry::{self, Kind};
 /// The CPU fetches a used block of these sizes from the GPU more slowly than it fills a new one. So
 /// such a block is kept only if its thread has had no page fault, and so cannot have fetched it.
 const SLOW_TO_FETCH: RangeInclusive<usize> = (256 << 10) + 1..=LARGEST_SMALL;
-/// Unseen, these could have changed a live block for its next owner.
+/// A missed call of one of these could have changed a live block for its next owner.
 const CHANGES_BLOCKS: [&CStr; 4] = [
     c"cuMemAdvise",
     c"cuMemAdvise_v2",

@@ -1,7 +1,10 @@
 //! What `gpumem run --cache` adds: device, pitched, pinned and managed memory from the cache.
 //!
-//! These allocators sit at the driver's entry points, so the runtime above keeps its own error state.
-//! Whatever they are unsure of goes to the driver. `blocks.rs` has what they share.
+//! These allocators sit at the driver's entry points, so the runtime above keeps its own error state. Each
+//! kind of memory has a file and a cache of its own, and `blocks.rs` has the steps that they share.
+//!
+//! A call goes to the driver whenever reuse cannot be shown to be safe: during a stream capture, after a
+//! kernel's fault, or once the interception may have missed a call.
 
 pub(super) mod bins;
 pub(super) mod blocks;

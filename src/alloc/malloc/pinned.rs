@@ -31,7 +31,7 @@ use crate::registry::{self, Buffer, Claim, Claimed, Kind};
 
 /// This bit of a block's handle says that gpumem mapped its memory. The other bits are [`stamp`]'s.
 const ON_HUGE_PAGES: u64 = 1;
-/// gpumem hears of no `malloc`, so it measures the host's memory this often while it caches some.
+/// gpumem sees no `malloc`, so it measures the host's free memory this often while pinned blocks are cached.
 const MEASURING_INTERVAL: Duration = Duration::from_millis(250);
 
 static OWNER: Registration = Registration::new(&PinnedBlocks, Some(&PinnedBlocks));
@@ -69,8 +69,8 @@ pub fn allocate(
     Some(request.serve(&CACHE, settings().cache_keep, create)?.base)
 }
 
-/// A forked child shares the blocks that are older than it, and may read one that its parent has
-/// freed. So a block is kept only while this gives what it gave at the block's creation.
+/// Gives a value that changes at each `fork`. A child shares the blocks that are older than it, and may read
+/// one that its parent has freed, so a block is kept only if its stamp is still the current one.
 #[inline]
 fn stamp() -> u64 {
     process::forks() << 1
@@ -80,7 +80,7 @@ fn is_on_huge_pages(block: &Block) -> bool {
     block.handle & ON_HUGE_PAGES != 0
 }
 
-/// Where only the cached blocks stand in an allocation's way, they go, although that waits for the device.
+/// Releases the cached blocks if only they keep `size` bytes from fitting. That waits for the device.
 fn make_room_for(size: usize, device: Device) {
     let cached = CACHE.table().totals(device).footprint.held;
     if cached > 0 && (1..=cached).contains(&size.saturating_sub(host_memory::measure().available)) {
@@ -88,7 +88,7 @@ fn make_room_for(size: usize, device: Device) {
     }
 }
 
-/// Stock unmaps a large block at its free, so the next one has none of the program's changes to its pages.
+/// Undoes the program's `madvise` and `mprotect` of a large block, as stock's unmap would. False on failure.
 fn reset_pages(block: &Block) -> bool {
     if block.size <= LARGEST_SMALL {
         return true;
@@ -106,7 +106,7 @@ fn reset_pages(block: &Block) -> bool {
     }
 }
 
-/// Serves gpumem's own interfaces, in the current context. `size` is not 0.
+/// Allocates for gpumem's own interfaces, in the current context. `size` must not be 0.
 pub fn allocate_own(size: usize) -> Result<usize> {
     // Messages that keep growing would otherwise leave a block of every size beyond the budget.
     let rounded = size
@@ -163,8 +163,8 @@ pub fn block_around(address: usize) -> Option<Buffer> {
     registry::buffer_at(address).filter(|buffer| OWNER.slot_of(buffer.ownership).is_some())
 }
 
-/// Claims the cache's live block at `address`. That needs no interception, since a block on huge pages
-/// can be freed in no other way.
+/// Claims the cache's live block at `address`. This works without the interception too, since a block on huge
+/// pages can be freed in no other way.
 #[inline]
 pub fn claim(address: usize) -> Option<Claim> {
     let Claimed::Won(claim) = registry::claim_recorded(address, 0) else {
@@ -179,7 +179,7 @@ pub fn claim(address: usize) -> Option<Claim> {
     None
 }
 
-/// Inside a host function the driver does not answer, and the block counts as still there.
+/// Whether the driver has lost the block in `slot`. False inside a host function, where it does not answer.
 #[cold]
 fn has_gone_unseen(slot: usize) -> bool {
     let block = CACHE.table().block(slot);
@@ -203,7 +203,7 @@ pub fn free(claim: &mut Claim, free_host: impl FnOnce() -> Result<()>) -> Result
     })
 }
 
-/// As [`free`], for gpumem's own interfaces.
+/// As [`free`], for gpumem's own interfaces. Inside a stream's host function the cache keeps the block.
 pub fn free_own(claim: &mut Claim) -> Result<()> {
     let base = claim.buffer.range().start;
     let refusal = Context::current()

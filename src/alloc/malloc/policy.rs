@@ -8,7 +8,7 @@ use super::bins::Bins;
 use crate::base::config::{self, Keep, Kinds, settings};
 use crate::patch::{self, Watch};
 
-/// Unseen, these could have ended a cached block.
+/// A missed call of one of these could have ended a cached block.
 const ENDS_BLOCKS: [&CStr; 6] = [
     c"cuMemFree_v2",
     c"cuCtxDestroy_v2",
@@ -17,7 +17,7 @@ const ENDS_BLOCKS: [&CStr; 6] = [
     c"cuDevicePrimaryCtxRelease",
     c"cuDevicePrimaryCtxRelease_v2",
 ];
-/// Unseen, these could have shared a live block, or let other memory take its address.
+/// A missed call of one of these could have shared a live block, or let other memory take its address.
 const SHARES_BLOCKS: [&CStr; 4] = [
     c"cuIpcGetMemHandle",
     c"cuCtxEnablePeerAccess",
@@ -38,7 +38,7 @@ pub struct Policy {
 
 static PRELOADED: AtomicBool = AtomicBool::new(false);
 
-/// The preload library calls this before the program's first allocation.
+/// Turns the cache on. The preload library calls this before the program's first allocation.
 pub fn turn_on() {
     PRELOADED.store(true, Relaxed);
 }

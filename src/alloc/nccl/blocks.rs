@@ -22,7 +22,7 @@ use crate::registry::{self, Buffer, Claim, Claimed, Full, Kind, Ownership};
 struct PerDevice {
     recipe: Recipe,
     cleaner: Cleaner,
-    /// After a pause, the background thread was the last to write most of what a warm call uses.
+    /// The lines that a warm call uses, most of which the background thread wrote last after a pause.
     hints: PrefetchHints<4>,
 }
 
@@ -86,6 +86,7 @@ fn run_once() -> Next {
     if has_more { Next::Now } else { next }
 }
 
+/// Gives a block of at least `requested` bytes on `device`, from the cache or else from the driver.
 #[inline(always)]
 pub fn allocate(device: Device, requested: usize) -> Result<usize> {
     let timer = Timer::start_allocation();
@@ -235,6 +236,7 @@ impl Store for Blocks {
     }
 }
 
+/// The number of devices that advertised fabric handles and then refused them.
 pub fn fabric_fallbacks() -> usize {
     each_device()
         .filter(|device| device.recipe.refused_fabric())

@@ -14,19 +14,19 @@ use crate::driver::{Context, Device};
 use crate::order::contexts::{self, KeepAlive};
 use crate::order::{captures, fence};
 
-/// The first block of a batch is clean only when the last is.
+/// The limits of one batch of zeroing, whose first block becomes clean only when its last does.
 const BATCH_BLOCKS: usize = 16;
 const BATCH_BYTES: usize = 256 << 20;
-/// A block whose fence has not passed by then is released, as stock would have done at its free.
+/// A block whose fence has not passed within this time is released, as stock would have done at its free.
 const FENCE_TIMEOUT: Duration = Duration::from_secs(1);
-/// Our own zeroing takes microseconds, unless a kernel fills the device.
+/// A release waits this long for zeroing, which takes microseconds unless a kernel fills the device.
 const ZEROING_TIMEOUT: Duration = Duration::from_millis(50);
 
 pub struct Cleaner {
     cache: &'static Cache,
     device: Device,
     accessors: &'static [Device],
-    /// It is held across driver calls, and while blocks are off the cache's lists.
+    /// This lock is held across driver calls, and while blocks are off the cache's lists.
     zeroer: CachePadded<Mutex<Option<Zeroer>>>,
     is_prepared: AtomicBool,
     /// A context's first memset can wait for its kernels, so only the background thread makes it.
@@ -81,13 +81,14 @@ impl Cleaner {
         Ok(place.insert(Zeroer::new(known.context)?))
     }
 
-    /// One step that waits for nothing is far cheaper than a new block, and may yield one.
+    /// Cleans what needs no wait, on an allocating thread. That is far cheaper than a new block.
     pub fn step_for_caller(&self) {
         if self.has_zeroed.load(Relaxed) || !settings().zero {
             self.step();
         }
     }
 
+    /// Cleans what needs no wait, and releases the blocks that have waited too long for the fence.
     pub fn step_in_background(&self) -> Progress {
         if self.cache.table().totals(self.device).pending_bytes == 0 {
             return Progress::AsFarAsPossible;
@@ -116,7 +117,7 @@ impl Cleaner {
         })
     }
 
-    /// The blocks wait again first, so that none is lost if it cannot be released now.
+    /// Releases every waiting block. `slots` are listed again first, so that a failed release loses none.
     fn release(&self, slots: Vec<usize>) {
         if !slots.is_empty() {
             self.wait_again(slots);
@@ -213,6 +214,7 @@ impl Cleaner {
         }
     }
 
+    /// Drops the zeroing stream if it was in `context`. The blocks that were on it wait for the fence again.
     pub fn context_ended(&self, context: Context) {
         if let Some(zeroer) = self
             .zeroer

@@ -1,4 +1,10 @@
 //! `ncclMemAlloc` and `ncclMemFree`: VMM blocks, or plain memory where NCCL would use that.
+//!
+//! `recipe.rs` builds a block as NCCL does, and `blocks.rs` caches it. A block's free waits for nothing:
+//! `cleaner.rs` later takes the block past the fence and, by default, zeroes it. Only then is it reused.
+//!
+//! A block is reused only for the same rounded size. None is cached without the fence or a trusted
+//! interception, and a block that a peer is still using is replaced instead of reused.
 
 mod blocks;
 mod cleaner;
@@ -22,7 +28,7 @@ use crate::registry::{self, Claimed, Kind, State};
 
 const VMM_SINCE: i32 = 12000;
 
-/// This is decided once for the process, as NCCL does.
+/// Whether `ncclMemAlloc` gives VMM memory. As in NCCL, the first answer holds for the whole process.
 #[inline]
 fn uses_vmm() -> Result<bool> {
     static USES_VMM: OnceLock<bool> = OnceLock::new();
@@ -36,7 +42,7 @@ fn uses_vmm() -> Result<bool> {
     get_or_try_init(&USES_VMM, decide).copied()
 }
 
-/// 22809 for NCCL 2.28.9.
+/// The version of the loaded NCCL, if there is one: 22809 for NCCL 2.28.9.
 fn loaded_nccl_version() -> Option<i32> {
     let name = c"ncclGetVersion";
     let function = loader::first_definition(name)
@@ -71,6 +77,7 @@ pub fn allocate(size: usize) -> Result<usize> {
     blocks::allocate(device, size)
 }
 
+/// Frees a buffer from [`allocate`] or from stock `pncclMemAlloc`. Address 0 is accepted.
 #[inline(always)]
 pub fn free(address: usize) -> Result<()> {
     contexts::notice_current();
@@ -90,7 +97,7 @@ pub fn free(address: usize) -> Result<()> {
     }
 }
 
-/// Without the interception, stock `pncclMemFree` may have freed a block unseen.
+/// Frees a block after checking that stock `pncclMemFree` has not, which only the interception would see.
 #[cold]
 fn free_unwatched(claim: &mut registry::Claim) -> Result<()> {
     patch::verify(Trust::MEMORY);

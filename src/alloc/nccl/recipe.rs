@@ -63,11 +63,11 @@ impl Recipe {
         )
     }
 
-    /// Refuses at once what no flush of the caches could make room for.
+    /// Rounds a request up to a block's size. A size beyond the device's whole memory fails at once.
     #[inline]
     pub fn round(&self, requested: usize) -> Result<usize> {
         let size = match self.granularity {
-            // The usual one needs no division.
+            // The usual granularity is a constant here, and so needs no division.
             PAGE => requested.checked_next_multiple_of(PAGE),
             other => requested.checked_next_multiple_of(other),
         };
@@ -119,7 +119,7 @@ impl Recipe {
     }
 }
 
-/// It waits for no kernel. After a failure the block is intact.
+/// Gives a block back to the driver, without waiting for any kernel. After a failure the block is intact.
 pub fn release(block: &Block) -> Result<()> {
     WholeAllocation::release(block.base..block.base + block.size, block.handle)
 }

@@ -1,5 +1,5 @@
-//! Zeroes freed blocks on a stream of ours. It is given only blocks whose earlier work has ended,
-//! so the stream never waits for the program's, and cannot hold up a hardware queue they share.
+//! Zeroes freed blocks on a stream of gpumem's. Only blocks whose earlier work has ended come here, so the
+//! stream never waits for the program's work, and cannot hold up a hardware queue that the two share.
 
 use std::collections::VecDeque;
 
@@ -11,7 +11,7 @@ use crate::driver::stream::{Event, Stream};
 pub struct Zeroer {
     pub context: Context,
     pub stream: Stream,
-    /// Each batch has its blocks' slots.
+    /// For each batch, oldest first: the event that follows its zeroing, and its blocks' slots.
     in_flight: VecDeque<(Event, Vec<usize>)>,
     spare_events: Vec<Event>,
 }
@@ -36,7 +36,7 @@ impl Zeroer {
         !self.in_flight.is_empty()
     }
 
-    /// After a failure, none of its work on the blocks is still running.
+    /// Queues the zeroing of `batch`. After a failure, no work on those blocks is still running.
     pub fn submit(&mut self, batch: &[(usize, Block)]) -> Result<()> {
         let _entered = self.context.enter()?;
         let event = self.spare_events.pop().map_or_else(Event::new, Ok)?;
@@ -51,6 +51,7 @@ impl Zeroer {
         Ok(())
     }
 
+    /// Takes the oldest batch if its zeroing has ended or failed.
     pub fn next_finished(&mut self) -> Option<Finished> {
         let finished = match self.in_flight.front()?.0.is_complete() {
             Ok(false) => return None,
@@ -65,7 +66,7 @@ impl Zeroer {
         Some(finished(slots))
     }
 
-    /// Its context has ended, with its stream and events. Gives the slots that it had.
+    /// Drops a zeroer whose context has ended, with no driver call, and gives the slots that were in flight.
     pub fn forget(self) -> Vec<usize> {
         let (events, batches): (Vec<_>, Vec<_>) = self.in_flight.into_iter().unzip();
         std::mem::forget(self.stream);

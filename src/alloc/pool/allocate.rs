@@ -22,7 +22,7 @@ use crate::order::{captures, contexts, frees};
 use crate::patch::{Trust, Watch};
 use crate::registry::events::{Operation, Timer};
 
-/// Unseen, these would reach the driver with a block, or end it.
+/// A missed call of one of these would have passed a block to the driver, or ended it.
 const ENDS_BLOCKS: [&CStr; 5] = [
     c"cuMemFree_v2",
     c"cuMemFreeAsync",
@@ -30,9 +30,9 @@ const ENDS_BLOCKS: [&CStr; 5] = [
     c"cuDevicePrimaryCtxReset",
     c"cuDevicePrimaryCtxReset_v2",
 ];
-/// Blocks of sizes that no MPI has used may waste one of the steps in which the driver's pool grows.
+/// The most that blocks of never-sent sizes may waste: one of the steps in which the driver's pool grows.
 const UNSENT_TAILS: usize = 32 << 20;
-/// The driver's pool could not split a block of more than this part of the device once it is freed.
+/// The largest block is the device's memory divided by this: the driver's pool cannot split a freed one.
 const LARGE_DIVISOR: usize = 4;
 /// A request looks at this many of a stream's pending blocks.
 const SEARCH_DEPTH: usize = 8;
@@ -40,13 +40,13 @@ const SEARCH_DEPTH: usize = 8;
 /// How far gpumem goes before it leaves a request to the driver's pool. Each includes those before it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Duty {
-    /// It serves the sizes that the MPI sends, where that is easy.
+    /// gpumem serves the sizes that the MPI sends, where that needs no wait and little memory.
     SentSizes,
-    /// It serves every size, where that is easy.
+    /// gpumem serves every size, on the same terms.
     AllSizes,
     /// The MPI cannot send the driver's memory, so gpumem also waits and makes room.
     Required,
-    /// It even serves blocks that waste much memory, or that could keep much of it from the driver.
+    /// gpumem even serves blocks that waste much memory, or that could keep much of it from the driver.
     WhileRoom,
 }
 
@@ -59,16 +59,16 @@ pub enum Served {
 /// Which pending blocks a request may take.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Reach {
-    /// Those that the stream comes after already.
+    /// The blocks whose frees the stream already comes after.
     Ordered,
-    /// Any stream's, which makes this one wait, as the driver does on a full device.
+    /// Any stream's blocks. This stream must then wait, as in the driver's pool on a full device.
     AnyStream,
-    /// Those of any size too.
+    /// Any stream's blocks, however much too large.
     AnySize,
 }
 
 struct Job {
-    /// The program has asked for this much, and `request` perhaps for more.
+    /// The size that the program asked for. `request` may be for more.
     asked: usize,
     request: Request,
     context: Context,
@@ -80,8 +80,8 @@ struct Job {
     budget: &'static Budget,
 }
 
-/// With no `pool` it serves from the device's current one. `None` leaves the request to the driver,
-/// which also knows the error for each that is wrong.
+/// Serves `size` bytes on `stream` from `pool`, or else from the device's current pool. `None` leaves the
+/// request to the driver, which also gives the right error for an invalid one.
 #[inline]
 pub fn allocate(size: usize, pool: Option<Pool>, stream: StreamRef, duty: Duty) -> Option<Served> {
     if duty > Duty::SentSizes || sizes::has_credit(size) {
@@ -100,7 +100,10 @@ impl Job {
         let size = match asked {
             1..stale::OWN_PAGE if duty < Duty::Required && program::has_mpi() => {
                 // A whole page is too much to spend on a size that may never be sent.
-                (duty > Duty::SentSizes || sizes::is_sent(asked)).then_some(stale::OWN_PAGE)?
+                if duty == Duty::SentSizes && !sizes::is_sent(asked) {
+                    return None;
+                }
+                stale::OWN_PAGE
             }
             _ => asked,
         };
@@ -108,7 +111,7 @@ impl Job {
         // Pending blocks are found by the memory that they take, so each must have all of that.
         fit.least = fit.roomy;
         let watch = WATCH.get_or_init(|| Watch::new(&ENDS_BLOCKS));
-        // The question about a capture also fails after a kernel's fault.
+        // `is_capturing` also fails after a kernel's fault, as the allocation must.
         if !watch.verify(Trust::REUSE)
             || captures::forbids_unsafe_calls()
             || stream.is_capturing().ok()?
@@ -200,7 +203,10 @@ impl Job {
             let is_easy = totals.pending_bytes <= self.budget.waste_limit
                 && totals.live + totals.pending_bytes + size <= cap
                 && self.budget.can_spare(size);
-            return is_easy.then(|| self.create().ok())??;
+            if !is_easy {
+                return None;
+            }
+            return self.create().ok().flatten();
         }
         if !may_grow {
             return self
@@ -220,7 +226,7 @@ impl Job {
         outcome.unwrap_or_else(|_| self.reuse(Reach::AnySize))
     }
 
-    /// Only where the driver's memory could not be sent is it worth waiting for another thread's free.
+    /// Holds off frees that wait for the GPU. One in progress is waited for only if gpumem must serve.
     fn exclude_frees(&self) -> Option<frees::Excluded> {
         match self.duty < Duty::Required {
             true => frees::exclude(),
@@ -233,7 +239,7 @@ impl Job {
             return Ok(None);
         };
         let (_relaxed, _entered) = (RelaxedCapture::enter()?, self.context.enter()?);
-        // A peer's first kernel may follow at once.
+        // Peer access comes first, since a peer's kernel may use the block at once.
         peers::link()?;
         let mut failure: Option<Error> = None;
         let create = |size| {
@@ -251,7 +257,7 @@ impl Job {
         Ok(Some(taken))
     }
 
-    /// Holds each allocation that a receiver may still have mapped, until the driver gives another.
+    /// Allocates `size` bytes. Below [`Duty::Required`], it passes over pages that a receiver may still map.
     fn allocate_unmapped(&self, size: usize) -> Result<usize> {
         let mut passed_over = Vec::new();
         let outcome = loop {
@@ -300,7 +306,7 @@ impl Job {
         if reach != Reach::Ordered && self.handle.allows_waits() != Ok(true) {
             return None;
         }
-        // Only a block of another stream's needs a call to the driver.
+        // Only taking another stream's block needs a driver call, which a free could hold up.
         let unblocked = frees::exclude();
         let mut state = state();
         let take = |(stream, last)| self.take_pending(&state, stream, last, reach);

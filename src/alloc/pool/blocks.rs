@@ -31,9 +31,10 @@ pub static CACHE: Cache = Cache::new(Backend {
     clean_up: |block| state().remove(block.handle as usize),
 });
 
-/// Every block is worth keeping, and not only those of sizes that an MPI has used.
+/// Whether every freed block is worth keeping, and not only those of sizes that an MPI has used.
 static KEEPS_UNSENT: AtomicBool = AtomicBool::new(false);
 
+/// Marks the pool as in use, and sets whether it keeps blocks of sizes that no MPI has used.
 #[inline]
 pub fn note_use(keeps_unsent: bool) {
     if !is_in_use() || KEEPS_UNSENT.load(Relaxed) != keeps_unsent {
@@ -59,7 +60,7 @@ pub fn block_at(address: usize) -> Option<Range<usize>> {
     Some(start..start + state().blocks.get(key)?.requested)
 }
 
-/// Follows a pointer query, which every MPI makes before it uses a buffer. `is_from_mpi` is slow.
+/// Counts the size of the buffer at `address` as sent, if an MPI is querying it. `is_from_mpi` is slow.
 pub fn note_query(address: usize, is_from_mpi: impl FnOnce() -> bool) {
     let kind = registry::find(address).map(|entry| entry.kind);
     if kind == Some(Kind::Malloc) {
@@ -83,7 +84,7 @@ pub fn note_query(address: usize, is_from_mpi: impl FnOnce() -> bool) {
     }
 }
 
-/// Call this after the program has waited for the GPU, when the driver too gives memory back.
+/// Gives finished blocks back. Call this after the program has waited for the GPU, as the driver does.
 #[inline(always)]
 pub fn note_wait_for_gpu() {
     if is_in_use() {

@@ -29,7 +29,7 @@ type Carried = (usize, PoolId, Arc<Pages>);
 
 /// The live blocks by their starts.
 static LIVE: Mutex<BTreeMap<usize, Carried>> = Mutex::new(Rank::Leaf, BTreeMap::new());
-/// The pages of freed blocks stay until the work from before the epoch has ended.
+/// The pages of freed blocks, which stay mapped until the work from before their epoch has ended.
 static FREED: Mutex<Vec<(Epoch, Arc<Pages>)>> = Mutex::new(Rank::Leaf, Vec::new());
 static HAS_CARRIED: AtomicBool = AtomicBool::new(false);
 
@@ -48,7 +48,10 @@ pub(super) fn add(block: &Range<usize>, pool: PoolId, pages: Arc<Pages>) {
 /// Gives the carried block that holds `address`.
 #[inline]
 pub fn block_at(address: usize) -> Option<Range<usize>> {
-    let live = HAS_CARRIED.load(Relaxed).then(|| LIVE.lock())?;
+    if !HAS_CARRIED.load(Relaxed) {
+        return None;
+    }
+    let live = LIVE.lock();
     let (&start, &(size, ..)) = live.range(..=address).next_back()?;
     Some(start..start + size).filter(|block| block.contains(&address))
 }
@@ -59,7 +62,7 @@ pub(super) fn grant_access(device: Device, accessors: &[Device]) -> Result<()> {
     here.try_for_each(|pages| vmm::grant_access(pages.mapping.range(), accessors))
 }
 
-/// Says whether a carried block started at `address`.
+/// Frees the carried block that starts at `address`, and says whether there was one.
 pub(super) fn free(address: usize, stream: Option<StreamRef>) -> bool {
     let Some((size, pool, pages)) = LIVE.lock().remove(&address) else {
         return false;

@@ -1,4 +1,4 @@
-//! Serves the free of a block. It goes on doing so whatever becomes of the interception's trust.
+//! Serves the free of a pool block, even after the interception has lost its trust.
 
 use super::blocks::{CACHE, OWNER};
 use super::carried;
@@ -10,8 +10,8 @@ use crate::lifecycle::free::{self, How};
 use crate::order::{captures, fence, frees};
 use crate::registry::{self, Claimed, Kind};
 
-/// Gives `None` for an address that is not the pool's, and otherwise the driver's code. `forward`
-/// makes the program's call with another address.
+/// Frees a pool block and gives the driver's code, or gives `None` for an address that is not the pool's.
+/// `forward` makes the program's call with another address.
 #[inline]
 pub fn free(
     address: usize,
@@ -23,7 +23,7 @@ pub fn free(
     if !is_block && carried::block_at(address).is_none() {
         return None;
     }
-    // An address that the driver cannot free has the error, and the effect on a capture, that the call earns.
+    // Given an address that it cannot free, the driver gives its own error and effect on a capture.
     let refusal = || forward(address | 1);
     let objection = captures::forbids_unsafe_calls().then(refusal);
     if objection.is_some_and(|code| code != sys::CUDA_ERROR_INVALID_VALUE) {
@@ -44,7 +44,7 @@ pub fn free(
     let Claimed::Won(claim) = registry::claim_recorded(address, 0) else {
         return Some(refusal());
     };
-    // As the driver's, a plain free waits for nothing: the program has finished with the block.
+    // A plain free waits for nothing, as in the driver: the program has finished with the block.
     let slot = OWNER.slot_of(claim.buffer.ownership);
     let how = match (slot, stream) {
         (Some(slot), Some(stream)) if !order_after(slot, stream) => How::InStreamOrder,
@@ -61,7 +61,7 @@ pub fn free(
     )
 }
 
-/// These questions fail inside a stream's host function and after a kernel's fault, as the free must.
+/// Whether the free is outside any capture. Fails, as the free must, in a host function or after a fault.
 fn is_allowed(stream: Option<StreamRef>) -> Result<bool> {
     let current = retry_once(Context::current)?;
     if let Some(stream) = stream {
@@ -89,7 +89,7 @@ fn order_after(slot: usize, stream: StreamRef) -> bool {
     fence::is_possible()
 }
 
-/// An event can be recorded only on the streams of its own context.
+/// Records the block's event on `stream`. Gives `None` on failure, or for a stream of another context.
 fn record(key: usize, stream: StreamRef, lane: Lane) -> Option<()> {
     let context = stream.context().ok()?;
     let mut held = state();

@@ -1,8 +1,8 @@
 //! The pending blocks of each stream, and which streams already wait for which frees.
 //!
-//! The program's events tell the latter. That knowledge only chooses a block: the stream that takes
-//! one is made to wait for its event in any case. So an error here could delay a stream, and could
-//! not let it overwrite another's data. This file makes no driver call.
+//! The program's events show who waits for what. That knowledge only chooses a block: the stream that takes
+//! one is made to wait for its event in any case. So an error here could delay a stream, and could not let it
+//! overwrite another's data. This file makes no driver call.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,10 +12,10 @@ use crate::base::sync::{Map, new_map};
 
 /// The driver's id of a stream. Unlike a handle it is never reused, and it tells threads' streams apart.
 pub type StreamId = u64;
-/// The blocks that wait for the fence have this queue, and those that wait for nothing have the next.
+/// The queue of the blocks that wait for the fence. Those that wait for nothing are in [`READY`].
 pub const FENCED: StreamId = u64::MAX - 1;
 pub const READY: StreamId = u64::MAX;
-/// Nothing tells of the end of a thread's stream, so all clocks are dropped when there are this many.
+/// A thread's stream ends with no call, so all clocks are dropped once there are this many.
 const MAX_CLOCKS: usize = 4096;
 
 /// One pending block. Frees are numbered in the order in which they were made.
@@ -23,7 +23,7 @@ const MAX_CLOCKS: usize = 4096;
 pub struct Free {
     pub size: usize,
     pub number: u64,
-    /// The frees of one queue end in their order. It is the stream that has the block's event.
+    /// The stream that has the block's event, or `FENCED` or `READY`. A queue's frees end in their order.
     pub queue: StreamId,
     /// The stream that may reuse the block at once.
     reuser: Option<StreamId>,
@@ -31,7 +31,7 @@ pub struct Free {
     pub key: usize,
 }
 
-/// For each stream, its frees up to this number come earlier.
+/// For each other stream, the number of its last free that a stream or an event is known to follow.
 type Clock = SmallVec<[(StreamId, u64); 2]>;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -116,7 +116,7 @@ impl Order {
         self.clocks.get(&Point::Stream(stream)).map_or(&[], |it| it)
     }
 
-    /// The program has recorded `event` on `stream`, which is `None` if it is unknown.
+    /// Notes that the program has recorded `event` on `stream`, which is `None` if it is unknown.
     pub fn note_record(&mut self, event: usize, stream: Option<StreamId>) {
         let mut clock = Clock::new();
         if let Some(stream) = stream {
@@ -127,13 +127,13 @@ impl Order {
         self.set_clock(Point::Event(event), clock);
     }
 
-    /// A graph may have recorded any event anew.
+    /// Forgets what every event follows, since a graph may have recorded any of them anew.
     pub fn forget_events(&mut self) {
         self.clocks
             .retain(|point, _| matches!(point, Point::Stream(_)));
     }
 
-    /// The program has made `stream` wait for `event`.
+    /// Notes that the program has made `stream` wait for `event`.
     pub fn note_wait(&mut self, stream: StreamId, event: usize) {
         let Some(mut clock) = self.clocks.get(&Point::Event(event)).cloned() else {
             return;

@@ -1,5 +1,5 @@
-//! A pool's peer access. Blocks have none of their own, so the peers' contexts are given access to
-//! the owner's, and the program's own calls about that access are answered as if they had not been.
+//! A pool's peer access. A block has no access rights of its own, so gpumem turns on peer access between the
+//! contexts, and answers the program's own calls about that access as if it were still off.
 
 use std::collections::BTreeSet;
 
@@ -14,7 +14,7 @@ use crate::order::contexts;
 struct Link {
     accessor: Context,
     owner: Context,
-    /// The program has turned it on too.
+    /// Whether the program has turned this access on too.
     is_programs: bool,
 }
 
@@ -23,7 +23,7 @@ static LINKS: Mutex<Vec<Link>> = Mutex::new(Rank::PoolPeers, Vec::new());
 /// Each peer that a pool has ever been opened to, with the pool's device.
 static ALLOWED: Mutex<BTreeSet<(Device, Device)>> = Mutex::new(Rank::Leaf, BTreeSet::new());
 
-/// Call this when `pool`, on `device`, may have been opened to other devices.
+/// Reads which devices may reach `pool`, which is on `device`, and gives them access to the blocks there.
 pub(super) fn read_access(pool: Pool, device: Device) -> Result<()> {
     for peer in devices::each()?.filter(|&peer| peer != device) {
         if peer.can_access(device)? && pool.is_accessible_from(peer)? {
@@ -41,7 +41,7 @@ pub(super) fn accessors(device: Device) -> Vec<Device> {
     peers.chain([device]).collect()
 }
 
-/// Gives the contexts that exist the access that the pools promise. It creates no context.
+/// Gives the existing contexts the access that the pools promise. No context is created.
 pub fn link() -> Result<()> {
     let pairs = ALLOWED.lock().clone();
     if pairs.is_empty() || !is_in_use() {
@@ -83,10 +83,13 @@ fn enable(accessor: Context, owner: Context) -> Result<Link> {
     })
 }
 
-/// Notes the program's wish about the current context's access to `owner`, and gives its last one.
+/// Records whether the program wants the current context to reach `owner`, and gives what it wanted before.
 /// Gives `None` if no pool needs that access, so that the driver decides.
 pub fn switch_for_program(owner: Context, is_on: bool) -> Option<bool> {
-    let accessor = is_in_use().then(Context::current)?.ok()??;
+    if !is_in_use() {
+        return None;
+    }
+    let accessor = Context::current().ok().flatten()?;
     let mut links = LINKS.lock();
     let is_named = |link: &&mut Link| (link.accessor, link.owner) == (accessor, owner);
     let link = links.iter_mut().find(is_named)?;

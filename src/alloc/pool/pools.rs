@@ -12,7 +12,7 @@ use crate::driver::{Device, Pool, sys};
 /// The driver rounds a pool's `maxSize` up to this.
 const LIMIT_STEP: usize = 32 << 20;
 
-/// Follows the program's new pool even before an MPI is loaded, since one may come.
+/// Follows the program's new pool, if it is a plain one. An MPI need not be loaded yet, since one may come.
 pub fn created(handle: Pool, properties: &sys::CUmemPoolProps) {
     let [windows_attributes, most, others @ ..] = properties.rest;
     let is_plain = properties.allocType == sys::CU_MEM_ALLOCATION_TYPE_PINNED
@@ -70,7 +70,7 @@ pub(super) fn id_for(handle: Pool, device: Device) -> Option<PoolId> {
     id_of(handle)
 }
 
-/// The pool's live blocks stay, and go back to the driver when they are freed.
+/// Forgets a destroyed pool. Its live blocks stay, and go back to the driver when they are freed.
 pub fn destroyed(id: Option<PoolId>) {
     if let Some(id) = id {
         release_spares(id, 0);
@@ -80,7 +80,7 @@ pub fn destroyed(id: Option<PoolId>) {
     }
 }
 
-/// The program wants the memory back, so no more than `keep` bytes stay reserved, and none cached.
+/// Serves `cuMemPoolTrimTo`: releases the pool's spare blocks, beyond `keep` reserved bytes.
 pub fn trim(handle: Pool, keep: usize) {
     id_of(handle).and_then(|id| release_spares(id, keep));
 }
@@ -116,13 +116,13 @@ fn read_threshold(handle: Pool) -> Result<()> {
     Ok(())
 }
 
-/// Call this when the program has set who may reach the pool.
+/// Applies the pool's peer access to its blocks. Call this when the program has set that access.
 pub fn read_access(handle: Pool) -> Result<()> {
     let device = state().pool(handle).map(|pool| pool.device);
     device.map_or(Ok(()), |device| peers::read_access(handle, device))
 }
 
-/// Call this when the driver has accepted the program's value.
+/// Follows a change of a pool's attribute. Call this once the driver has accepted the program's value.
 pub fn attribute_set(handle: Pool, attribute: i32) {
     progress::poll(&CACHE);
     let mut state = state();
@@ -147,7 +147,10 @@ pub fn counter(handle: Pool, attribute: i32, drivers: impl FnOnce() -> usize) ->
     if attribute == sys::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT {
         progress::poll(&CACHE);
     }
-    let mut state = is_in_use().then(state)?;
+    if !is_in_use() {
+        return None;
+    }
+    let mut state = state();
     let pool = state.pool(handle)?;
     let (ours, earlier) = match attribute {
         sys::CU_MEMPOOL_ATTR_USED_MEM_CURRENT => (pool.used, 0),

@@ -20,6 +20,7 @@ const HIGH_MARKS: [i32; 2] = [
 ];
 const PAUSE: Duration = Duration::from_millis(1);
 
+/// As [`poll`], but only if some pending block is not simply to stay in the cache.
 #[inline(always)]
 pub(super) fn release_finished(cache: &Cache) {
     if is_any_leaving() {
@@ -27,7 +28,7 @@ pub(super) fn release_finished(cache: &Cache) {
     }
 }
 
-/// Makes each pending block whose work has ended spare, or gives it back. It never waits.
+/// Makes each pending block whose work has ended spare, or gives it back. The call never waits for the GPU.
 pub(super) fn poll(cache: &Cache) {
     let oldest: Vec<Free> = state().order.oldest().collect();
     // The driver answers nothing inside a stream's host function.
@@ -57,8 +58,8 @@ pub(super) fn poll(cache: &Cache) {
     }
 }
 
-/// Call this when blocks have gone back. Otherwise gpumem's peak from before it stepped back would be
-/// added to the driver's from after. Another thread could destroy any pool but the default one.
+/// Closes a period of the high marks, after blocks have gone back, so that gpumem's old peak is not added to
+/// the driver's later one. Only the default pool is asked: another thread could destroy any other.
 fn note_peaks(device: Device) -> Option<()> {
     let handle = Pool::default_of(device).ok()?;
     let [used, reserved] = HIGH_MARKS.map(|name| handle.attribute(name).ok());
@@ -80,7 +81,7 @@ fn has_ended(alive: &KeepAlive, free: Free) -> bool {
     }
 }
 
-/// Gives the block's device if the cache now has more there than it should.
+/// Ends one block's wait, and gives its device if the cache may now hold too much there.
 fn end_waiting(cache: &Cache, free: Free) -> Option<Device> {
     let mut state = state();
     let block = state.blocks.get_mut(free.key)?;
@@ -138,7 +139,7 @@ pub(super) fn wait_for_room(
     }
 }
 
-/// Asking a capturing stream for its id would invalidate the capture.
+/// Gives the stream's id, unless the stream may be capturing: asking would invalidate the capture.
 fn id_outside_capture(stream: StreamRef) -> Option<StreamId> {
     let may_capture = captures::any_open() || captures::may_have_missed_one();
     if may_capture && stream.touches_capture() != Ok(false) {
@@ -152,7 +153,7 @@ fn is_any_pending() -> bool {
     is_in_use() && !state().order.is_empty()
 }
 
-/// The program has recorded `event` on `stream`, or with `None` has destroyed it.
+/// Notes that the program has recorded `event` on `stream`, or with `None` has destroyed the event.
 #[inline]
 pub fn note_record(event: usize, stream: Option<StreamRef>) {
     if is_any_pending() {
@@ -168,7 +169,7 @@ pub fn note_graph_launch() {
     }
 }
 
-/// The program has made `stream` wait for `event`.
+/// Notes that the program has made `stream` wait for `event`.
 #[inline]
 pub fn note_wait(stream: StreamRef, event: usize) {
     if is_any_pending()

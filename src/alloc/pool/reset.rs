@@ -36,8 +36,8 @@ fn is_needed(block: &PoolBlock, device: Device) -> bool {
         && (block.stage == Stage::Live || matches!(block.after, After::Fence(..)))
 }
 
-/// Call this before each of the program's releases of a primary context, which may be the last.
-/// It says whether the caller must release the pool's own reference too.
+/// Keeps the primary context alive while a block needs it. Call this before each of the program's releases of
+/// that context. If the result is true, the caller must release the pool's own reference too.
 pub fn before_release(device: Device) -> bool {
     let is_needed = state().blocks.iter().any(|it| is_needed(it.1, device));
     let mut retained = RETAINED.lock();
@@ -67,7 +67,8 @@ fn widen<'a>(ranges: impl Iterator<Item = &'a Range<usize>>, step: usize) -> Vec
     widened
 }
 
-/// Runs the program's `reset` of the device. Its live blocks keep their addresses and contents.
+/// Runs the program's `reset` of the device. Live blocks keep their addresses and contents. A block
+/// that cannot be saved or restored is lost with a warning, and the reset still succeeds.
 pub fn reset<E>(device: Device, reset: impl FnOnce() -> Result<(), E>) -> Result<(), E> {
     let mut blocks: Vec<(Range<usize>, Option<PoolId>)> = Vec::new();
     for (_, block) in state().blocks.iter().filter(|it| is_needed(it.1, device)) {
@@ -152,7 +153,7 @@ fn save(device: Device, run: &Range<usize>, parts: &[Range<usize>]) -> Result<Sa
     Ok(Saved::OnHost(bytes))
 }
 
-/// Even with nothing `saved`, new memory keeps the addresses from a buffer that a late free would end.
+/// Maps `run` again. With nothing `saved` it is still mapped, or a late free could end a new buffer there.
 fn restore(
     device: Device,
     run: &Range<usize>,

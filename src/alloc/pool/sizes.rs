@@ -5,9 +5,9 @@
 
 use std::sync::atomic::{AtomicBool, AtomicI32, Ordering::Relaxed};
 
-/// A new block costs 1, so this many that stay live can be made before the first send.
+/// Each size class starts with this credit. A new block costs 1, so this many can precede the first send.
 const FULL_CREDIT: i32 = 128;
-/// A new block costs this as well if it is freed without having been sent.
+/// The further cost of a new block that is freed without having been sent.
 const UNSENT_COST: i32 = 15;
 
 struct Class {

@@ -12,13 +12,13 @@ use crate::alloc::cache::LARGEST_SMALL;
 use crate::base::sync::{Mutex, Rank};
 use crate::driver::PAGE;
 
-/// A block of this size has a page to itself.
+/// The smallest size at which a block has a page to itself.
 pub(super) const OWN_PAGE: usize = LARGEST_SMALL + 1;
 
 /// The numbers of the pages that a receiver may have mapped through the driver.
 static PAGES: Mutex<BTreeSet<usize>> = Mutex::new(Rank::Leaf, BTreeSet::new());
 
-/// Such an MPI has been given a handle of `buffer`.
+/// Notes that Open MPI or UCX has been given a handle of `buffer`, and so may keep its page mapped.
 pub fn note_handle(buffer: &Range<usize>) {
     if buffer.len() <= LARGEST_SMALL {
         PAGES.lock().insert(buffer.start / PAGE);

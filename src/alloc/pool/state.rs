@@ -11,7 +11,7 @@ use crate::driver::stream::{Lane, LastingEvent};
 use crate::driver::{Context, Device, PAGE, Pool};
 use crate::order::fence::Epoch;
 
-/// Unlike a pool's handle, this is never reused.
+/// Names a pool that gpumem serves. Unlike the pool's handle, an id is never reused.
 pub type PoolId = u64;
 
 /// The work that a freed block waits for.
@@ -42,10 +42,10 @@ pub struct PoolBlock {
     pub requested: usize,
     pub device: Device,
     pub context: Context,
-    /// The pool of its present owner, or of its last.
+    /// The pool of the block's present owner, or of its last.
     pub pool: PoolId,
     pub stage: Stage,
-    /// While the block is live, this is the work of its last owner.
+    /// The work to wait for. While the block is live, this is still the work of its last owner.
     pub after: After,
     pub event: Option<LastingEvent>,
     pub is_sent: bool,
@@ -60,24 +60,24 @@ pub struct ServedPool {
     pub threshold: usize,
     /// The bytes that the program asked for in its live blocks.
     pub used: usize,
-    /// The bytes that its live and pending blocks take.
+    /// The bytes that the pool's live and pending blocks take.
     pub held: usize,
     pub spare: usize,
-    /// The most that it has reserved since the program last waited for the GPU, or trimmed it.
+    /// The most that the pool has reserved since the program last waited for the GPU, or trimmed the pool.
     pub floor: usize,
-    /// The most that it has used and reserved since blocks last went back to the driver.
+    /// The peaks of used and of reserved bytes since blocks last went back to the driver.
     pub most: [usize; 2],
-    /// The most that it and the driver's pool had used and reserved together before that.
+    /// The earlier peaks of the same two counters, with the driver's own pool included.
     pub joint_most: [usize; 2],
 }
 
 impl ServedPool {
-    /// Spare blocks count as the pool's as far as its release threshold lets it keep them.
+    /// The bytes that the pool holds, with as many spare ones as its release threshold lets it keep.
     pub fn reserved(&self) -> usize {
         self.held + self.spare.min(self.threshold.saturating_sub(self.held))
     }
 
-    /// As the driver's, the counter that the program reads moves in pages, and falls only after a wait.
+    /// The reserved bytes that the program reads: whole pages, which fall only after a wait, as in CUDA.
     pub fn reserved_counter(&self) -> usize {
         self.reserved().max(self.floor).next_multiple_of(PAGE)
     }
@@ -87,13 +87,13 @@ pub struct State {
     /// A block's key is its handle in the cache.
     pub blocks: Slab<PoolBlock>,
     pub order: Order,
-    /// A pool that the program has destroyed is missing here.
+    /// The served pools, without those that the program has destroyed.
     pub pools: Map<PoolId, ServedPool>,
     pub ids: Map<Pool, PoolId>,
     pub last_id: PoolId,
     /// For each device, the sum of [`tail`] over its live blocks.
     pub tails: Map<Device, usize>,
-    /// Events end only with their context, so those of released blocks are used again.
+    /// The events of released blocks, kept for new ones, since an event ends only with its context.
     pub idle_events: Map<Context, Vec<LastingEvent>>,
 }
 
@@ -134,7 +134,7 @@ pub fn is_any_leaving() -> bool {
     LEAVING.load(Relaxed) > 0
 }
 
-/// The part of a page that a block of `size` bytes wastes on a request, and that the driver's pool would use.
+/// The part of a page that a block of `size` bytes wastes on a request, and the driver's pool would use.
 pub fn tail(requested: usize, size: usize) -> usize {
     match size > LARGEST_SMALL {
         true => requested.next_multiple_of(PAGE) - requested,
@@ -147,7 +147,7 @@ impl State {
         self.pools.get_mut(self.ids.get(&handle)?)
     }
 
-    /// Every counter and list follows a block's stage here alone.
+    /// Changes a block's stage, and every counter with it. Nothing else may change a stage.
     pub fn set_stage(&mut self, key: usize, stage: Stage) {
         if let Stage::Pending(free, _) = self.blocks[key].stage {
             self.order.remove(free);
@@ -189,6 +189,7 @@ impl State {
         }
     }
 
+    /// Queues a freed block behind the work that its `after` names.
     pub fn make_pending(&mut self, key: usize, fate: Fate) {
         let (queue, stream) = match self.blocks[key].after {
             After::Nothing => (READY, None),
@@ -200,7 +201,7 @@ impl State {
         self.set_stage(key, Stage::Pending(free, fate));
     }
 
-    /// The driver no longer has the block.
+    /// Drops the record of a block that the driver no longer has.
     pub fn remove(&mut self, key: usize) {
         self.set_stage(key, Stage::Unused);
         let block = self.blocks.remove(key);

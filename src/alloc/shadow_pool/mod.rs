@@ -1,4 +1,8 @@
 //! The shadow pool: stream-ordered device objects, each with a twin on the host.
+//!
+//! Small objects share pages from a private CUDA pool (`page.rs`), so that most calls allocate nothing. An
+//! object and its twin both start as zero, and gpumem never copies between them. A pool belongs to one
+//! context, takes only that context's streams, and refuses a stream that is being captured.
 
 mod page;
 mod table;
@@ -27,10 +31,10 @@ pub struct ShadowPool {
     device: Device,
     lifetime: Lifetime,
     memory: Pool,
-    /// Frees the pages that several streams have used. Made early: making a stream while an NCCL
-    /// kernel runs can hang. `None` once the context has ended.
+    /// This stream frees the pages that several streams have used. It is made early, since making a stream
+    /// while an NCCL kernel runs can hang, and is `None` once the context has ended.
     spare_stream: Option<Stream>,
-    /// Never held while device memory is allocated or freed, since that can run the free hooks.
+    /// This lock is never held while device memory is allocated or freed, since that can run the free hooks.
     table: Mutex<Table>,
 }
 
@@ -42,7 +46,7 @@ pub struct Pair {
 }
 
 impl ShadowPool {
-    /// In the current context, or else in the current device's primary context.
+    /// Makes a pool in the current context, or else in the current device's primary context.
     pub fn new() -> Result<ShadowPool> {
         let context = contexts::current_or_primary()?;
         let _entered = context.enter()?;
@@ -58,6 +62,7 @@ impl ShadowPool {
         })
     }
 
+    /// Gives an object that is zero for later work on `stream`. Size 0 gives two null addresses.
     pub fn allocate(&self, size: usize, stream: StreamRef) -> Result<Pair> {
         if size == 0 {
             return Ok(Pair::default());
@@ -70,6 +75,7 @@ impl ShadowPool {
         Ok(Pair { device, host })
     }
 
+    /// Frees the object at the device address `address`, after the work that is on `stream`.
     pub fn free(&self, address: usize, stream: StreamRef) -> Result<()> {
         let (lane, _relaxed, _entered) = self.begin(stream)?;
         let Some((page, twin)) = self.table.lock().remove(address, lane)? else {

@@ -10,7 +10,7 @@ use crate::driver::stream::Event;
 
 const PAGE_SIZE: usize = 64 << 10;
 const LARGEST_SHARED: usize = 128 << 10;
-/// A page grows to hold this many, so that one memset can serve several objects.
+/// A page grows to hold this many slots, so that one memset can serve several objects.
 const MIN_SLOTS: usize = 4;
 const MIN_SLOT: usize = 16;
 
@@ -28,7 +28,7 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// Small sizes are rounded up to four significant bits. A large object has a page to itself.
+    /// Gives the page for `size`. A small size is rounded up to four significant bits; a large one is alone.
     pub fn for_object(size: usize) -> Layout {
         if size > LARGEST_SHARED {
             return Layout {
@@ -58,14 +58,14 @@ struct Fence {
     slots: u64,
 }
 
-/// Sets of slots have one bit for each.
+/// A page and its slots. `free`, `dirty` and a fence's `slots` have one bit for each slot.
 #[derive(Debug)]
 pub struct Page {
     pub base: usize,
     pub layout: Layout,
     free: u64,
     dirty: u64,
-    /// At most one for each stream.
+    /// Each stream has at most one fence.
     fences: Vec<Fence>,
 }
 
@@ -94,7 +94,7 @@ impl Page {
         (self.layout.all_slots() & !self.free).is_power_of_two()
     }
 
-    /// A slot whose first `size` bytes are zero for later work on `lane`, if there is one.
+    /// Takes a slot whose first `size` bytes are zero for later work on `lane`, if one is ready.
     pub fn take(&mut self, size: usize, lane: Lane) -> Result<Option<usize>> {
         if self.ready_for(lane) == 0 {
             self.clear_passed_fences()?;
@@ -142,6 +142,7 @@ impl Page {
         self.fences.iter().position(|f| f.stream_id == lane.id)
     }
 
+    /// Frees the slot at `address`. Other streams get it only once the present work on `lane` has ended.
     pub fn give_back(&mut self, address: usize, lane: Lane) -> Result<()> {
         self.free_after(1 << ((address - self.base) / self.layout.slot_size), lane)
     }
@@ -164,7 +165,7 @@ impl Page {
         stream.free(self.base)
     }
 
-    /// For when the context has ended, and its events with it.
+    /// Drops the fences with no driver call. Call this once the context has ended, and its events with it.
     pub fn forget_fences(&mut self) {
         self.fences.drain(..).for_each(std::mem::forget);
     }
@@ -188,7 +189,7 @@ impl Page {
         Ok(())
     }
 
-    /// A fence that guards no slot is reused, so a page has at most one event for each slot.
+    /// Frees `slots` behind a fence on `lane`. Idle fences are reused, so there is at most one to a slot.
     fn free_after(&mut self, slots: u64, lane: Lane) -> Result<()> {
         let own = self.own_fence(lane);
         let index = match own.or_else(|| self.fences.iter().position(|f| f.slots == 0)) {

@@ -74,7 +74,7 @@ impl Table {
         self.refile(base);
     }
 
-    /// Frees the object's slot. If it was its page's last, both are the caller's to release.
+    /// Frees the object's slot. For a page's last object, gives the page and twin for the caller to release.
     pub fn remove(&mut self, address: usize, lane: Lane) -> Result<Option<(Page, Twin)>> {
         let base = self.object(address)?.page;
         let page = &mut filed(&mut self.pages, base).page;

@@ -5,9 +5,9 @@
 //! search would have to visit every hole that is long enough but starts at the wrong place.
 
 const MAX_ENTRIES: usize = if cfg!(test) { 8 } else { 32 };
-/// Well under half, so that a split is not undone by the next call.
+/// A node's fewest entries are well under half of its most, so that the next call does not undo a split.
 const MIN_ENTRIES: usize = MAX_ENTRIES / 4;
-/// Room left in a node by its split. With none, the next insertion would have to move the node.
+/// A split leaves room for this many more entries, or the next insertion would have to move the node.
 const SPARE_ENTRIES: usize = 2;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -26,11 +26,11 @@ impl Hole {
     }
 }
 
-/// No two holes touch.
+/// A set of free ranges, no two of which touch.
 #[derive(Debug)]
 pub struct Holes {
     root: Node,
-    /// Those asked for so far: each has a column in every branch.
+    /// The alignments asked for so far. Each has a column in every branch.
     alignments: Vec<u64>,
 }
 
@@ -42,12 +42,13 @@ impl Holes {
         }
     }
 
+    /// The size of the largest request that would fit at `alignment`.
     pub fn longest(&mut self, alignment: u64) -> u64 {
         let column = self.column(alignment);
         self.root.room(column, alignment)
     }
 
-    /// Cuts the range out of the first hole that has room. Padding before it stays free.
+    /// Cuts an aligned range out of the first hole with room, and gives its start. The padding stays free.
     pub fn take(&mut self, size: u64, alignment: u64) -> Option<u64> {
         let column = self.column(alignment);
         let mut taken = None;
@@ -65,7 +66,7 @@ impl Holes {
         taken
     }
 
-    /// Merges `hole` with its neighbours. False, with nothing changed, if it overlaps one.
+    /// Adds `hole`, merged with its neighbours. Gives false, with nothing changed, if it overlaps one.
     pub fn add(&mut self, hole: Hole) -> bool {
         let (mut overlaps, mut touches_next_leaf) = (false, false);
         self.edit_at(hole.start, |holes, next_leaf| {
@@ -87,7 +88,7 @@ impl Holes {
         self.add(Hole { end, ..hole })
     }
 
-    /// An alignment's first use fills in its column, in one pass over the holes.
+    /// Gives the column of `alignment`, which its first use fills in with one pass over the holes.
     fn column(&mut self, alignment: u64) -> usize {
         let known = self.alignments.iter().position(|&other| other == alignment);
         known.unwrap_or_else(|| {
@@ -128,11 +129,11 @@ impl Holes {
 trait Choose: Fn(&Branch) -> Option<usize> {}
 impl<F: Fn(&Branch) -> Option<usize>> Choose for F {}
 
-/// Gets a leaf and the start of the next one. `None` means that it has changed nothing.
+/// A change gets a leaf and the start of the next leaf, and gives `None` if it has changed nothing.
 trait Change: FnOnce(&mut Vec<Hole>, u64) -> Option<Effect> {}
 impl<F: FnOnce(&mut Vec<Hole>, u64) -> Option<Effect>> Change for F {}
 
-/// What a change did below a node. It spares most records a new look at all of a child's entries.
+/// What a change did below a node. Knowing that, most repairs need not read all of a child's entries.
 enum Effect {
     /// This hole is new, or has replaced holes inside it.
     Grew(Hole),
@@ -257,9 +258,9 @@ impl Node {
 
 #[derive(Debug, Default)]
 struct Branch {
-    /// Of each child's first hole.
+    /// The start of each child's first hole.
     starts: Vec<u64>,
-    /// By alignment, then by child.
+    /// The longest request that fits, by alignment and then by child.
     room: Vec<Vec<u64>>,
     children: Vec<Node>,
 }
@@ -281,7 +282,7 @@ impl Branch {
         self.children.remove(index)
     }
 
-    /// Follows a change to that child. False if this branch stays as it was.
+    /// Updates the records of the child at `index` after a change, and says whether this branch has changed.
     #[inline(always)]
     fn repair(&mut self, index: usize, effect: &Effect, alignments: &[u64]) -> bool {
         let (Effect::Grew(hole) | Effect::Shrank(hole)) = effect;

@@ -1,5 +1,7 @@
-//! The range allocator: aligned first fit below a limit, with partial frees. It only does
-//! arithmetic, and touches no memory in the ranges.
+//! The range allocator: aligned first fit below a limit, with partial frees.
+//!
+//! A space stores only its holes (`holes.rs`), so the same calls always give the same offsets. It does only
+//! arithmetic, and touches no memory. It does not remember which call took a range, and has no lock.
 
 mod holes;
 #[cfg(test)]
@@ -16,7 +18,7 @@ pub struct Space {
 }
 
 impl Space {
-    /// Keeps every offset, rounded up to any alignment, within 64 bits.
+    /// This limit keeps every offset, rounded up to any alignment, within 64 bits.
     const MAX_LIMIT: u64 = i64::MAX as u64;
 
     pub fn new(limit: u64) -> Result<Space> {
@@ -34,7 +36,7 @@ impl Space {
         self.used
     }
 
-    /// The lowest multiple of `alignment` at which `size` bytes are free.
+    /// Takes `size` bytes at the lowest multiple of `alignment` where they are free, and gives that offset.
     pub fn allocate(&mut self, size: u64, alignment: u64) -> Result<u64> {
         check_size(size)?;
         check_alignment(alignment)?;

@@ -1,8 +1,9 @@
-//! A cache's blocks, live and cached, and its free lists. It makes no driver call.
+//! A cache's blocks, live and cached, and its free lists. The table makes no driver call.
 //!
-//! A freed block may be *pending*: it waits for the GPU work before its free, and then perhaps for
-//! zeroing. After that it is *clean*, and the newest clean block of a bin is reused first.
-//! A *spent* block is never reused, because peers may still use it or have let go of it.
+//! A freed block may be *pending*: it waits for the GPU work before its free, and then perhaps for zeroing.
+//! After that it is *clean*, and the newest clean block of a bin is reused first. A *spent* block is never
+//! reused, because peers may still use it or have let go of it. A `pop_` method takes a block off the lists,
+//! and its caller must release the block or list it again.
 
 mod slot;
 
@@ -21,11 +22,11 @@ use crate::order::fence::Epoch;
 
 /// A request looks at this many of a bin's newest blocks.
 const SEARCH_DEPTH: usize = 8;
-/// Live and cached blocks together may pass the program's own peak by this part of it.
+/// Live and cached blocks together may pass the program's own peak by the peak divided by this.
 const SURPLUS_DIVISOR: usize = 4;
-/// A small program may pass its peak by this much, since a few pages are more than that part.
+/// Any program may pass its peak by this many bytes, since a small one's share is only a few pages.
 const LEAST_SURPLUS: usize = 32 << 20;
-/// Oversized blocks leave this part of the waste limit to the pages that small blocks keep.
+/// Oversized blocks leave the waste limit divided by this to the pages that small blocks keep.
 const SCATTER_DIVISOR: usize = 8;
 
 /// Names a bin. Blocks whose keys differ only in the size class can stand in for each other.
@@ -42,13 +43,13 @@ pub struct Key {
 pub struct Block {
     pub base: usize,
     pub size: usize,
-    /// Its present owner, or its last, asked for this much.
+    /// The size that the block's present owner, or its last, asked for.
     pub requested: usize,
     pub device: Device,
     pub context: Option<Context>,
-    /// This is 0 if the driver would not say.
+    /// The driver's buffer id, or 0 if the driver would not say.
     pub driver_id: u64,
-    /// The back end's own word. For a VMM block it is the handle, which stays open as NCCL's does.
+    /// A value for the back end's own use. For a VMM block it is the handle, which stays open as NCCL's does.
     pub handle: u64,
 }
 
@@ -59,7 +60,7 @@ enum Stage {
     Clean,
 }
 
-/// What a warm call uses of this type and the next two lies in one pair of cache lines.
+/// One block's record. An `Entry`, a `Bin` and a `Shelf` each keep a warm call's fields in two cache lines.
 #[repr(align(128))]
 struct Entry {
     block: Block,
@@ -101,13 +102,13 @@ impl Entry {
 #[derive(Clone, Copy)]
 struct Wanted {
     size: usize,
-    /// The block may waste this much.
+    /// The most bytes that the block may waste.
     spare: usize,
-    /// A small block may lie in a page that has no live one.
+    /// Whether a small block may lie in a page that has no live one.
     may_reopen: bool,
 }
 
-/// Where the entry in slot `other` is. Looking it up would read it, and so wait for its cache line.
+/// The address of the entry in slot `other`. Indexing would read the entry, and so wait for its cache line.
 #[inline(always)]
 fn address_beside(entries: &Slab<Entry>, known: usize, other: usize) -> usize {
     let distance = other.wrapping_sub(known).wrapping_mul(size_of::<Entry>());
@@ -117,14 +118,14 @@ fn address_beside(entries: &Slab<Entry>, known: usize, other: usize) -> usize {
 #[repr(align(128))]
 struct Bin {
     key: Key,
-    /// Oldest first.
+    /// The slots of the clean blocks, oldest first.
     clean: VecDeque<usize>,
     pending: usize,
     live: usize,
 }
 
 impl Bin {
-    /// Finds the newest of its clean blocks that fits.
+    /// Gives the position in `clean` of the newest block that fits.
     #[cold]
     fn position(&self, entries: &Slab<Entry>, pages: &Pages, wanted: Wanted) -> Option<usize> {
         let mut newest = self.clean.iter().rev().take(SEARCH_DEPTH);
@@ -139,7 +140,7 @@ pub struct Totals {
     pub bytes: usize,
     pub pending_bytes: usize,
     pub footprint: Footprint,
-    /// What the live blocks would take under stock, and what they take beyond that.
+    /// `live` is what the live blocks would take under stock, and `waste` what they take beyond that.
     pub live: usize,
     pub waste: usize,
     /// The most that the program and its unfinished work have used at once.
@@ -191,7 +192,7 @@ pub struct Table {
     entries: Slab<Entry>,
     bins: Slab<Bin>,
     by_key: BTreeMap<Key, usize>,
-    /// The last request's bin, which saves a loop the search.
+    /// The last request's bin, which spares a loop of like requests the search.
     last_bin: usize,
     shelves: Vec<Shelf>,
     pages: Pages,
@@ -199,7 +200,7 @@ pub struct Table {
     is_host: bool,
     hits: u64,
     misses: u64,
-    /// The background thread will look again by itself.
+    /// Whether the background thread will look again without being woken.
     pub is_scheduled: bool,
 }
 
@@ -265,7 +266,7 @@ impl Table {
         }
     }
 
-    /// Makes a clean block of `key`'s own bin live again. It has at least `size` bytes, and leaves the
+    /// Makes a clean block of `key`'s own bin live again. The block has at least `size` bytes, and keeps the
     /// waste of all live blocks within `waste_limit`.
     #[inline(always)]
     pub fn take(
@@ -349,7 +350,7 @@ impl Table {
                 .clean
                 .remove(bin.position(&self.entries, &self.pages, wanted)?)?,
         };
-        // The background thread wrote the next block's entry last, and a burst is about to.
+        // The background thread was the last to write the next entry, which a burst of calls needs next.
         if let Some(&next) = bin.clean.back() {
             prefetch_pair(address_beside(&self.entries, index, next));
         }
@@ -366,7 +367,7 @@ impl Table {
         slot
     }
 
-    /// The key comes in parts, so that a caller that does not need this keeps it in registers.
+    /// Looks a bin up. The key comes in parts, so that the warm path can keep it in registers.
     #[inline(never)]
     fn find_bin(
         &self,
@@ -443,7 +444,7 @@ impl Table {
         self.entries.remove(slot).block
     }
 
-    /// The epoch that the fence must pass to end all waiting.
+    /// The epoch that the fence must pass before no block on `device` waits for it.
     #[inline]
     pub fn newest_epoch(&self, device: Device) -> Option<Epoch> {
         Some(self.shelves.get(device.0 as usize)?.waiting.back()?.1)
@@ -456,7 +457,10 @@ impl Table {
     ) -> Option<usize> {
         let waiting = &mut self.shelves.get_mut(device.0 as usize)?.waiting;
         let &(slot, epoch) = waiting.front()?;
-        is_chosen(&self.entries[slot], epoch).then(|| waiting.pop_front())?;
+        if !is_chosen(&self.entries[slot], epoch) {
+            return None;
+        }
+        waiting.pop_front();
         Some(slot)
     }
 
@@ -465,6 +469,7 @@ impl Table {
         self.pop_waiting(device, |_, epoch| epoch < passed)
     }
 
+    /// Whether a block that was freed by `time` still waits for the fence, or to be replaced.
     pub fn has_waited_since(&self, device: Device, time: Time) -> bool {
         self.shelves.get(device.0 as usize).is_some_and(|shelf| {
             let oldest = shelf.waiting.front().map(|(slot, _)| slot);
@@ -479,9 +484,13 @@ impl Table {
             .or_else(|| self.pop_waiting(device, |entry, _| entry.freed_at <= time))
     }
 
+    /// Takes off the lists the oldest spent block, if it was freed by `time`.
     pub fn pop_spent_since(&mut self, device: Device, time: Time) -> Option<usize> {
         let spent = &mut self.shelves.get_mut(device.0 as usize)?.spent;
-        (self.entries[*spent.front()?].freed_at <= time).then(|| spent.pop_front())?
+        if self.entries[*spent.front()?].freed_at > time {
+            return None;
+        }
+        spent.pop_front()
     }
 
     pub fn has_spent(&self, device: Device) -> bool {
@@ -535,7 +544,7 @@ impl Table {
         self.oldest_clean(device).map(|(freed_at, _)| freed_at)
     }
 
-    /// Removes the cached blocks of a context. None of them may be off the lists.
+    /// Removes and gives the cached blocks of `context`. No caller may have one of them off the lists.
     pub fn remove_cached_in(&mut self, context: Context) -> Vec<Block> {
         let is_in_context = |entry: &Entry| entry.block.context == Some(context);
         for shelf in &mut self.shelves {

@@ -7,7 +7,7 @@ use crate::base::clock::Time;
 use crate::base::sync::address_of;
 use crate::order::fence::Epoch;
 
-/// One block, with all that changes with it.
+/// A borrow of one block, and of every count and list that changes with its stage.
 pub struct Slot<'a> {
     pub index: usize,
     pub(super) entry: &'a mut Entry,
@@ -61,7 +61,7 @@ impl Slot<'_> {
         ]
     }
 
-    /// Every count changes here alone. `None` stands for a block that is not in the table.
+    /// Changes the block's stage and every count with it. `None` stands for a block that is not in the table.
     #[inline(always)]
     pub(super) fn account(&mut self, from: Option<Stage>, to: Option<Stage>) {
         let (totals, size) = (&mut self.shelf.totals, self.entry.block.size);
@@ -115,7 +115,7 @@ impl Slot<'_> {
         self.entry.is_spent = true;
     }
 
-    /// Lists a block again that was taken off the lists and could not be released.
+    /// Returns a block to the lists after it was taken off them and not released.
     pub fn put_back(&mut self, epoch: Epoch, now: Time) {
         self.list((self.entry.stage == Stage::Pending).then_some(epoch), now);
     }
@@ -135,7 +135,7 @@ impl Slot<'_> {
         waiting.push_back((self.index, epoch));
     }
 
-    /// Lists a block from [`Table::pop_ready`] as clean.
+    /// Makes a pending block clean. Its work must have ended, and it must be on no list.
     pub fn push_clean(&mut self) {
         self.account(Some(Stage::Pending), Some(Stage::Clean));
         self.bin.clean.push_back(self.index);
