@@ -1,7 +1,11 @@
 //! Sharing device memory between the processes of one node.
 //!
-//! An exporter hands out an [`IpcHandle`]. An importer subscribes once to each exporter, over a local
-//! socket, and gets its shared export table. From then on it needs the socket only for descriptors.
+//! An exporter hands out an [`IpcHandle`]. An importer subscribes once to each exporter, over a local socket,
+//! and gets its shared export table. From then on the socket carries little but descriptors and notices of
+//! frees, so a warm map needs no message. One thread, in `service.rs`, reads every socket.
+//!
+//! Both processes must belong to one user, speak the same protocol version, and share a network namespace or
+//! `GPUMEM_SOCKET_DIR`. Host, managed and graph memory cannot be shared.
 
 pub mod export;
 pub mod import;

@@ -57,7 +57,7 @@ pub fn join() {
     });
 }
 
-/// A "yes" is for good. After a "no" the next call asks again, since a rank may start CUDA late.
+/// Whether every rank vouches for `fact`. Only a "yes" is remembered, since a rank may start CUDA late.
 fn holds_for_all(fact: Fact) -> bool {
     /// For each fact, the ranks below this number have vouched for it.
     static CONFIRMED: [AtomicUsize; 2] = [const { AtomicUsize::new(0) }; 2];
@@ -76,7 +76,7 @@ fn holds_for_all(fact: Fact) -> bool {
     true
 }
 
-/// Whether a launcher has said how many ranks there are. If not, nothing holds for all of them.
+/// Whether a launcher has said how many ranks there are. If not, the two checks below are always false.
 pub fn are_known() -> bool {
     launcher::placement().is_some()
 }

@@ -1,6 +1,6 @@
-//! The one thread that reads gpumem's sockets. It waits neither for a client nor for the GPU.
+//! The one thread that reads gpumem's sockets. The thread waits neither for a client nor for the GPU.
 //!
-//! It knows nothing of what is said: the modules above it register a [`Handler`] for each operation.
+//! The service knows no operation itself: the modules above it register a [`Handler`] for each.
 
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
@@ -19,7 +19,7 @@ use crate::base::sync::{Mutex, Rank};
 
 /// Beyond this many connections that have made no valid request, the oldest is closed.
 const MAX_UNVERIFIED: usize = 128;
-/// A first map takes two connections.
+/// The thread keeps this many descriptors in reserve, since a first map takes two connections.
 const SPARE_DESCRIPTORS: usize = 2;
 /// This message on the waker asks the thread for a new socket.
 const WANTS_SOCKET: u8 = 1;
@@ -73,6 +73,7 @@ pub fn running() -> Option<&'static Service> {
     SERVICE.get()
 }
 
+/// Gives the service, and starts its thread and its listener at the first call.
 pub fn start() -> Result<&'static Service> {
     static STARTING: Mutex<()> = Mutex::new(Rank::IpcStart, ());
     let _alone = STARTING.lock();
@@ -133,6 +134,7 @@ extern "C" fn remove_socket_file() {
 }
 
 impl Service {
+    /// Registers `handler` for `operation`, unless that has one already.
     pub fn answer(&self, operation: Operation, handler: Handler) {
         self.handlers[operation as usize - 1].get_or_init(|| handler);
     }
@@ -145,8 +147,8 @@ impl Service {
         self.add(Endpoint::new(socket, Role::Watched(watcher)))
     }
 
-    /// Gives a socket of the network namespace in which peers have found this process. The calling
-    /// thread may have left that since.
+    /// Gives a socket of the network namespace in which peers have found this process. The calling thread may
+    /// have left that namespace since.
     pub fn new_socket(&self, deadline: Instant) -> Option<PrivateFd> {
         socket::send(&self.waker, &WANTS_SOCKET, None).ok()?;
         socket::receive_by::<u8>(&self.waker, deadline).ok()?.1
@@ -186,7 +188,7 @@ pub fn descriptors_closed() -> Error {
     Error::Unsupported("the program has closed gpumem's descriptors, which sharing needs".into())
 }
 
-/// Passes every waiting message to `read`.
+/// Passes every waiting message to `read`, and says whether the connection is still open.
 pub fn drain<T: bytemuck::Pod>(socket: &PrivateFd, mut read: impl FnMut(T)) -> Connection {
     loop {
         match socket::receive(socket) {
@@ -216,7 +218,7 @@ impl Endpoint {
     }
 }
 
-/// The spares are closed to make room when descriptors run out, so that a client still gets its answer.
+/// Serves the endpoints for ever. When descriptors run out, a spare is closed so that a client is answered.
 fn run(service: &Service, mut endpoints: Vec<Endpoint>, mut spares: Vec<PrivateFd>) {
     loop {
         while spares.len() < SPARE_DESCRIPTORS

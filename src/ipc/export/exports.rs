@@ -23,9 +23,9 @@ use crate::registry::{self, overlap};
 pub struct Export {
     pub range: Range<usize>,
     pub device: Device,
-    /// The driver's id shows a missed free. Memory that only gpumem can free has none.
+    /// The driver's buffer id, which shows a missed free. Memory that only gpumem can free has none.
     pub driver_id: Option<u64>,
-    /// Its nonce is 0 while the memory waits in a cache.
+    /// The handle's nonce is 0 while the memory waits in a cache.
     pub handle: IpcHandle,
     pub source: Source,
 }
@@ -40,12 +40,12 @@ pub struct Exports {
     pub slots: Slots,
     pub given: Given,
     by_slot: Map<u32, Export>,
-    /// This has the slot of each buffer as it is now. The buffers do not overlap.
+    /// The slot of each current buffer, by its base. These buffers do not overlap.
     by_base: BTreeMap<usize, u32>,
-    /// These are the slots of the runs that have changed but lost no segment.
+    /// The slots of the runs that have changed but lost no segment.
     earlier_runs: Vec<u32>,
     segments: BTreeMap<usize, ExportedSegment>,
-    /// The hash is keyed, so that one nonce does not give the next away.
+    /// The key and the counter from which nonces are hashed, so that one nonce does not give the next away.
     nonces: (RandomState, u64),
 }
 
@@ -100,7 +100,7 @@ impl Exports {
         self.segments.range(range).next().map(|(_, one)| one)
     }
 
-    /// Gives the live export of just this range.
+    /// Gives the live export whose range is exactly `range`.
     pub fn at(&self, range: &Range<usize>) -> Option<&Export> {
         let export = &self.by_slot[self.by_base.get(&range.start)?];
         (export.range == *range && export.is_live()).then_some(export)
@@ -111,7 +111,9 @@ impl Exports {
         let export = self.by_slot.get_mut(self.by_base.get(&range.start)?)?;
         if export.range != *range {
             // The block's next owner may have asked for another size, and peers map all of it.
-            (!export.is_live() && matches!(export.source, Source::Malloc(..))).then_some(())?;
+            if export.is_live() || !matches!(export.source, Source::Malloc(..)) {
+                return None;
+            }
             export.range = range.clone();
             (self.slots.table).set_description(&export.handle, &export.description());
         }
@@ -159,7 +161,7 @@ impl Exports {
         self.issue(&range).ok_or(Error::StaleHandle)
     }
 
-    /// Ends the handle of the buffer at `base`, and leaves peers their mappings for its next owner.
+    /// Ends the handle of the buffer at `base`. Peers keep their mappings for the memory's next owner.
     pub fn revoke(&mut self, base: usize) -> PeerUse {
         let slot = self.by_base.get(&base);
         let Some(export) = slot.and_then(|slot| self.by_slot.get_mut(slot)) else {

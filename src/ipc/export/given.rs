@@ -9,7 +9,7 @@ use crate::ipc::protocol::description::{Description, Transport};
 use crate::ipc::protocol::handle::IpcHandle;
 use crate::registry::overlap;
 
-/// Beyond this many, the oldest remnant is refused as stale.
+/// With more remnants than this, the oldest is dropped, and its handle is refused as stale.
 const MAX_REMNANTS: usize = 1 << 16;
 /// At least this many ended handles of the driver's are remembered, and at most twice as many.
 const MIN_ENDED: usize = 1 << 17;
@@ -21,19 +21,19 @@ type Named = (IpcHandle, Description);
 pub enum Receivers {
     /// A repeated handle can be replaced by one of gpumem's, so a free may end their mappings.
     AllRunGpumem,
-    /// They take no handle for one that they have open, so a free may end their mappings.
+    /// The receivers open a handle anew for each message, so a free may end their mappings.
     OpenForEachMessage,
-    /// They are not told whose the handle is, and keep their mappings as on stock.
+    /// The receivers are not told whose the handle is, and keep their mappings as on stock.
     Unknown,
 }
 
 #[derive(Default)]
 pub struct Given {
-    /// By slot. The driver's own handle names `cudaMalloc` memory, and gpumem's a run.
+    /// The handles that went out, by slot: the MPI's bytes for `cudaMalloc` memory, and gpumem's for a run.
     malloc: Map<u32, [u8; 64]>,
     runs: Map<u32, Named>,
     by_driver_handle: Map<[u8; 64], IpcHandle>,
-    /// These runs have lost a segment but not all, and a message may be on its way from the rest.
+    /// The runs that have lost some segments. A message may still be on its way from the others.
     remnants: VecDeque<Named>,
     /// The hashes of the driver's handles whose mappings were taken from a peer: newer, and older.
     ended: [HashSet<u64>; 2],
@@ -60,8 +60,8 @@ impl Given {
         let Transport::Malloc(mut bytes) = description.transport()? else {
             return None;
         };
-        // The driver repeats a handle in a block that outlived its buffer. An MPI would take it for
-        // the one that it has open, so it gets gpumem's handle instead.
+        // The driver repeats a handle in a block that outlived its buffer. An MPI would mistake the repeat
+        // for the handle that it has open, so it gets gpumem's handle instead.
         let hash = self.hasher.hash_one(bytes);
         if receivers == Receivers::AllRunGpumem && self.ended.iter().any(|set| set.contains(&hash))
         {
@@ -75,6 +75,7 @@ impl Given {
         Some(bytes)
     }
 
+    /// Forgets the handles of a released export. A run stays as a remnant.
     pub fn end(&mut self, slot: u32, was_mapped: bool) {
         if let Some(bytes) = self.malloc.remove(&slot) {
             self.by_driver_handle.remove(&bytes);

@@ -1,4 +1,11 @@
 //! Exporting this process's buffers, and ending their handles.
+//!
+//! An export takes a slot in the shared table, where importers check its handle without asking. A free
+//! *revokes* the handle if a cache keeps the memory, so that peers keep their mappings, and *releases* the
+//! export if the memory goes, which tells them to let go. One lock, in `state.rs`, guards all exports.
+//!
+//! An export holds no reference to its memory, and cannot make a peer unmap. Without the interception a free
+//! can go unseen, and importers must then ask this process about every handle.
 
 pub(super) mod exports;
 mod given;
@@ -72,7 +79,7 @@ pub fn give_run(handle: &IpcHandle) -> Result<()> {
     with_current(handle, |exports, run| exports.given.add_run(handle, run))
 }
 
-/// Gives the bytes that an MPI gets for `cudaMalloc` memory.
+/// Gives the bytes that an MPI gets for `cudaMalloc` memory, and lets importers find `handle` by them.
 pub fn give_malloc(handle: &IpcHandle, receivers: Receivers) -> Result<[u8; 64]> {
     let give = |exports: &mut Exports, description| {
         let bytes = exports.given.add_malloc(handle, description, receivers)?;
@@ -100,10 +107,12 @@ pub fn driver_handle_given(range: &Range<usize>) -> Option<[u8; 64]> {
     state::change_if_any(|exports| (exports.given).driver_handle(exports.at(range)?.handle.id.slot))
 }
 
+/// Gives gpumem's handle for bytes from [`give_malloc`], unless their receivers were unknown.
 pub fn with_driver_handle(driver_handle: &[u8; 64]) -> Option<IpcHandle> {
     state::change_if_any(|exports| exports.given.with_driver_handle(driver_handle))
 }
 
+/// Whether another exported run, or the remnant of one, overlaps `run`.
 pub fn overlaps_another_given(run: &Range<usize>) -> bool {
     state::change_if_any(|exports| exports.given.overlaps_another(run))
 }
@@ -182,7 +191,7 @@ pub fn release(range: &Range<usize>) -> PeerMappings {
     state::change_if_any(|exports| Some(exports.release(range))).unwrap_or(PeerMappings::None)
 }
 
-/// Call this after VMM segments in `range` have been unmapped.
+/// Releases the exported segments in `range` that are no longer mapped. Call this after an unmap.
 pub fn release_unmapped(range: &Range<usize>) {
     state::change_if_any(|exports| release_unmapped_segments(exports, range));
 }

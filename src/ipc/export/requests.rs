@@ -1,4 +1,4 @@
-//! The exporter's answers to its importers. They run on the service thread.
+//! The exporter's answers to its importers' requests, all of which run on the service thread.
 
 use std::ops::Range;
 use std::sync::{Arc, Once};
@@ -22,7 +22,7 @@ pub fn register(service: &Service) {
     service.answer(Operation::DescribeRemnant, describe_remnant);
 }
 
-/// The lock keeps a free from overtaking the answer.
+/// Runs `answer` under the exports' lock, so that no free overtakes it. Fails once the process is exiting.
 fn with_exports<T>(answer: impl FnOnce(&mut Exports) -> Result<T>) -> Result<T> {
     let locked = || {
         let _relaxed = RelaxedCapture::enter()?;
@@ -48,7 +48,7 @@ fn subscribe(request: &Request, client: &Arc<PrivateFd>) -> Result<Then> {
         let _ = socket::send(client, &reply, Some(&state.table_fd));
         Ok(number)
     })?;
-    // An importer says nothing on this connection, so anything to read is its end.
+    // An importer sends nothing on this connection, so a readable socket means that it has gone.
     Ok(Then::Watch(Box::new(move |_| {
         state::change(|exports| exports.slots.remove_importer(number));
         Connection::Closed

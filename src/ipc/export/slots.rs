@@ -32,7 +32,7 @@ struct StillMapped {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum PeerMappings {
     None,
-    /// Nobody touches the memory through them any more, and they will be closed soon.
+    /// Importers map the memory but no longer touch it, and will close those mappings soon.
     Idle,
     InUse,
 }
@@ -62,8 +62,9 @@ impl Slots {
         self.taken.len() - self.still_mapped.len()
     }
 
+    /// Takes a vacant slot, and gives the id of its next export.
     pub fn take(&mut self) -> Result<ExportId> {
-        // Looking at two for each one taken keeps the list short at a constant cost.
+        // Checking two released slots for each one taken keeps their list short at a constant cost.
         self.reclaim(2);
         if self.taken.len() >= SLOTS {
             return Err(Error::Limit(format!(
@@ -152,7 +153,7 @@ impl Slots {
         }
     }
 
-    /// Gives the importer's number.
+    /// Adds a subscriber, and gives its number, which is its bit in the table's slots.
     pub fn add_importer(&mut self, socket: Arc<PrivateFd>, pid: u32) -> Result<usize> {
         if self.importers.len() >= MAX_IMPORTERS {
             return Err(Error::Limit(format!(

@@ -16,7 +16,7 @@ const MAX_SEGMENTS: usize = 1 << 16;
 /// chunks. One of this size never does, wherever it starts.
 const MAX_POOL_BYTES: usize = 163 * (32 << 20);
 
-/// A source holds no descriptor and no reference to the memory: each is made when a peer asks.
+/// How memory is shared. A source holds no descriptor or reference: each is made when a peer asks.
 pub enum Source {
     Malloc([u8; 64]),
     Pool(Pool),
@@ -30,7 +30,7 @@ pub enum Source {
 pub struct Segment {
     pub range: std::ops::Range<usize>,
     buffer_id: u64,
-    /// A descriptor is preferred, since a fabric handle needs a permission at the importer too.
+    /// Whether the segment can go by descriptor. A fabric handle needs a permission at the importer too.
     has_descriptor: bool,
 }
 
@@ -68,6 +68,7 @@ fn pool_of(buffer: &Entry) -> Result<Pool> {
     }
 }
 
+/// Gives the VMM segments of `buffer`, and fails if any of them has no shareable handle type.
 pub fn segments_of(buffer: &Entry) -> Result<Vec<Segment>> {
     let found = registry::segments(buffer.range.clone())?;
     let shareable = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR | CU_MEM_HANDLE_TYPE_FABRIC;
@@ -161,7 +162,7 @@ impl Segment {
         Ok(pointer::buffer_id(self.range.start)? == Some(self.buffer_id))
     }
 
-    /// Gives a descriptor, or else a fabric handle.
+    /// Gives the segment's descriptor, or else its fabric handle. Fails as stale if the segment has gone.
     pub fn export(&self) -> Result<([u8; 64], Option<PrivateFd>)> {
         let physical = Physical::mapped_at(self.range.start);
         // The program may have replaced the segment a moment ago, and not have told us yet.

@@ -23,6 +23,7 @@ pub fn get() -> Option<&'static State> {
     STATE.get()
 }
 
+/// Creates the shared table and the set of exports, unless they exist.
 pub fn create() -> Result<()> {
     let state = get_or_try_init(&STATE, || {
         SharedExportTable::create().map(|(table, table_fd)| State { table, table_fd })
@@ -41,7 +42,7 @@ pub fn any() -> bool {
     ANY.load(Acquire)
 }
 
-/// Gives `None` if nothing was ever exported.
+/// Runs `work` under the exports' lock, or gives `None` if nothing was ever exported.
 #[inline(never)]
 pub fn change<T>(work: impl FnOnce(&mut Exports) -> T) -> Option<T> {
     let mut exports = EXPORTS.lock();
@@ -51,7 +52,7 @@ pub fn change<T>(work: impl FnOnce(&mut Exports) -> T) -> Option<T> {
     Some(outcome)
 }
 
-/// Gives the default if nothing is exported now.
+/// As [`change`], but gives the default, without taking the lock, if nothing is exported now.
 #[inline(always)]
 pub fn change_if_any<T: Default>(work: impl FnOnce(&mut Exports) -> T) -> T {
     match any() {

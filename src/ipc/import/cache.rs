@@ -1,5 +1,5 @@
-//! The bookkeeping of the mapping cache: which mappings exist, who leases them, and which must go.
-//! It closes nothing itself: what it ends waits in [`MappingCache::to_close`].
+//! The bookkeeping of the mapping cache: which mappings exist, who leases them, and which must go. The cache
+//! closes nothing itself: an ended mapping waits in [`MappingCache::to_close`].
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -48,13 +48,13 @@ impl Amount {
 
 struct Subscription {
     exporter: Arc<Exporter>,
-    /// The exporter had made this many releases when its slots were last read.
+    /// The exporter's count of releases when its slots were last read.
     releases: u64,
 }
 
 pub struct MappingCache {
     all: slab::Slab<Mapping>,
-    /// A mapping that its exporter has released is no longer here, and stays only for its uses.
+    /// The mappings that a handle can find. A released one is left out, and lasts only until its unmaps.
     by_key: Map<Key, usize>,
     by_driver_handle: Map<[u8; 64], IpcHandle>,
     /// The mapping that was acquired last is nearly always the one to be acquired next.
@@ -197,7 +197,7 @@ impl MappingCache {
         is_issued.then_some(index).ok_or(Refusal::NotIssued)
     }
 
-    /// Takes newly imported memory and its first lease.
+    /// Adds newly imported memory, and takes its first lease. After a refusal the memory waits in `to_close`.
     pub fn insert(
         &mut self,
         handle: &IpcHandle,
@@ -211,7 +211,7 @@ impl MappingCache {
             return Err(Refusal::ExporterExited);
         };
         if self.by_key.contains_key(&key) {
-            // Another thread was first.
+            // Another thread has mapped the same memory meanwhile.
             self.to_close.push(memory);
             return self.acquire(handle, device, terms, CheckedBy::Exporter);
         }
@@ -259,7 +259,7 @@ impl MappingCache {
         Some(lease)
     }
 
-    /// What the program has closed holds no memory, so only the API's mappings `may_stay`.
+    /// Counts off one use. Only the API's mappings `may_stay` idle: a program's close must free the memory.
     #[inline(always)]
     fn end_use(&mut self, index: usize, may_stay: bool) {
         let mapping = &mut self.all[index];
@@ -283,7 +283,7 @@ impl MappingCache {
         }
     }
 
-    /// An MPI's close may overtake the notice of the free, or be the last of a dead exporter's.
+    /// Counts off an MPI's open, and catches up: its close may precede the free's notice, or follow a death.
     fn end_open(&mut self, id: u64) {
         let Some(Subscription { exporter, .. }) = self.subscriptions.get(&id) else {
             return;
@@ -339,7 +339,7 @@ impl MappingCache {
         self.to_close.push(mapping.memory);
     }
 
-    /// No handle leads to this mapping from now on.
+    /// Stops every handle from leading to the mapping at `index`.
     fn hide(&mut self, index: usize) {
         let Mapping {
             key,
@@ -358,7 +358,7 @@ impl MappingCache {
         }
     }
 
-    /// The exporter has released this memory.
+    /// Ends a mapping whose memory the exporter has released. One that is in use lasts until its last unmap.
     fn end(&mut self, key: Key) {
         match self.by_key.get(&key) {
             Some(&index) if self.all[index].uses == 0 => self.remove(index),
@@ -367,8 +367,8 @@ impl MappingCache {
         }
     }
 
-    /// Ends the mappings that `exporter` has released since the last call. If it has died, only
-    /// those stay that an MPI may still have open.
+    /// Ends the mappings that `exporter` has released since the last call. If the exporter has died, only the
+    /// mappings that an MPI may still have open stay.
     pub fn catch_up(&mut self, exporter: u64) {
         let Some(subscription) = self.subscriptions.get_mut(&exporter) else {
             return;
@@ -438,7 +438,7 @@ impl MappingCache {
             .collect()
     }
 
-    /// This much `cudaMalloc` memory waits to be closed.
+    /// The bytes of `cudaMalloc` memory that wait to be closed.
     #[inline]
     pub fn backlog(&self) -> usize {
         let waiting = self.to_close.iter().filter(|memory| memory.is_malloc());
@@ -450,8 +450,8 @@ impl MappingCache {
     }
 }
 
-/// An unmap does not say which of its holder's leases it means. It ends a counted one first, because
-/// the others may never be unmapped.
+/// Chooses which of `holder`'s leases an unmap ends, since the call does not say. A counted lease goes first,
+/// because the others may never be unmapped.
 #[inline(never)]
 fn choose_lease(
     leases: &[(Lease, u64)],

@@ -15,18 +15,18 @@ use crate::base::sync::{Mutex, Rank};
 use crate::base::worker::{Idle, Next, Worker};
 use crate::order::{contexts, launches};
 
-/// A close would hold up the exporter's next allocation and message, so it first waits this long for
-/// a pause. This is also the time between two looks at a busy GPU.
+/// The background thread waits this long before a close, which would hold up the exporter's next allocation
+/// and message. This is also the time between two looks at a busy GPU.
 const MALLOC_DELAY: Duration = Duration::from_millis(5);
 /// When memory is short, launches are held back this long for the context's work to run out.
 const DRAIN_TIME: Duration = Duration::from_millis(30);
 /// The table of an exporter that can send no notices is read this often.
 const POLL_WITHOUT_NOTICES: Duration = Duration::from_millis(100);
 
-/// Small buffers share a page, which the driver can refuse as already mapped when two threads open
-/// or close buffers in it at once. The background thread only ever tries this lock.
+/// This lock is held across each open and close of `cudaMalloc` memory. The driver can refuse a page as
+/// already mapped when two threads open or close buffers in it at once. Background threads only try the lock.
 pub static MALLOC_IMPORTS: Mutex<()> = Mutex::new(Rank::ImportMalloc, ());
-/// A thread that has had this lock knows that no VMM or pool mapping is half closed.
+/// This lock is held while VMM and pool mappings close, so whoever gets it knows that none is half closed.
 static CLOSING_OTHERS: Mutex<()> = Mutex::new(Rank::ImportClose, ());
 static DESCRIPTOR_TO_CLOSE: Mutex<Option<PrivateFd>> = Mutex::new(Rank::Leaf, None);
 static IS_URGENT: AtomicBool = AtomicBool::new(false);
@@ -45,7 +45,7 @@ pub fn request_urgently() {
     request();
 }
 
-/// The background thread takes one descriptor at a time, so that they do not pile up.
+/// Has the background thread close `fd`. If another is waiting, the caller closes that, so none pile up.
 pub fn close_descriptor_later(fd: PrivateFd) {
     if WORKER.is_running() {
         let earlier = DESCRIPTOR_TO_CLOSE.lock().replace(fd);
@@ -96,7 +96,7 @@ pub fn close_others() {
     close_ended_others();
 }
 
-/// As [`close_others`], but it leaves the descriptor, which is slow to close.
+/// As [`close_others`], but leaves the descriptor, which is slow to close.
 pub fn close_ended_others() {
     let alive = contexts::keep_alive();
     let _closing = CLOSING_OTHERS.lock();
@@ -121,8 +121,8 @@ pub fn close_backlog() {
     close_malloc_waiting(|_| true);
 }
 
-/// Closes the ended `cudaMalloc` mappings if the GPU is idle or, if that `is_urgent`, soon becomes so.
-/// It lets go of the program's work after each one, so that no launch waits for more than one close.
+/// Closes the ended `cudaMalloc` mappings while the GPU is idle. If `is_urgent`, waits briefly for it to be
+/// so. The program's work is let through after each mapping, so that no launch waits for more than one close.
 pub fn close_malloc_when_idle(is_urgent: bool) {
     let patience = DRAIN_TIME * u32::from(is_urgent);
     let (mut deadline, mut held_back) = (Instant::now() + patience, None);
@@ -137,7 +137,7 @@ pub fn close_malloc_when_idle(is_urgent: bool) {
     }
 }
 
-/// `held_back` stays with the caller, so that queued work can run out between two attempts.
+/// Closes one mapping if the GPU is idle. The caller keeps `held_back`, so work can run out between attempts.
 fn close_one_if_idle(held_back: &mut Option<launches::HeldBack>) -> bool {
     let (Some(alive), Some(_alone)) = (contexts::keep_alive(), MALLOC_IMPORTS.try_lock()) else {
         return false;

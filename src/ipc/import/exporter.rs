@@ -21,17 +21,17 @@ use crate::ipc::service;
 pub struct Exporter {
     pub id: u64,
     pub table: SharedExportTable,
-    /// This is our bit in the table's slots.
+    /// This process's bit in the table's slots.
     number: usize,
-    /// Once the connection is lost, the exporter may give our bit to another importer.
+    /// False once the connection is lost, after which the exporter may give our bit to another importer.
     is_subscribed: AtomicBool,
-    /// An MPI has this many of its handles open. It changes under the mapping cache's lock.
+    /// How many of this exporter's handles an MPI has open. It changes under the mapping cache's lock.
     pub opens: AtomicU64,
-    /// The bit in a slot stands for all of our imports of it, which are counted here.
+    /// This process's number of imports of each slot, for all of which its one bit in the slot stands.
     imports: Mutex<Map<u32, usize>>,
 }
 
-/// While this lives, the exporter knows that we map the memory, and tells us when it releases it.
+/// While this record lives, the exporter knows that we map the memory, and tells us of its release.
 pub struct ImportRecord {
     exporter: Arc<Exporter>,
     id: ExportId,
@@ -49,7 +49,7 @@ impl Exporter {
         }
     }
 
-    /// Gives the exporter, and the socket on which its notices come.
+    /// Subscribes to the exporter of `handle`, and gives it with the socket on which its notices come.
     pub fn subscribe(handle: &IpcHandle) -> Result<(Exporter, PrivateFd)> {
         let mut client = Client::new(handle, None);
         let (number, fd) = client.ask::<u64>(Operation::Subscribe, 0)?;
@@ -69,7 +69,7 @@ impl Exporter {
         self.is_subscribed.store(false, Relaxed);
     }
 
-    /// Call this before the last check of the handle.
+    /// Marks this process as an importer of `id`. Call this before the last check of the handle.
     pub fn record_import(self: &Arc<Self>, id: ExportId) -> ImportRecord {
         let mut imports = self.imports.lock();
         *imports.entry(id.slot).or_default() += 1;
@@ -82,6 +82,7 @@ impl Exporter {
 }
 
 impl ImportRecord {
+    /// Whether the exporter has released the memory, or has died and no MPI has its handles open.
     pub fn is_released(&self) -> bool {
         let Exporter { table, opens, .. } = &*self.exporter;
         table.is_released(self.id) || (!table.is_exporter_alive() && opens.load(Relaxed) == 0)
@@ -107,8 +108,8 @@ pub fn exited(handle: &IpcHandle) -> Error {
     Error::Peer(format!("the exporter (pid {}) has exited", handle.pid))
 }
 
-/// A client makes the requests of one map. It has a connection of its own, so a late reply cannot be
-/// mistaken, and threads that wait for a stopped exporter all time out together.
+/// A client makes the requests of one map, on a connection of its own. So a late reply cannot be taken for
+/// another map's, and threads that wait for a stopped exporter all time out together.
 pub struct Client<'a> {
     handle: &'a IpcHandle,
     exporter: Option<&'a Exporter>,
@@ -124,6 +125,7 @@ impl<'a> Client<'a> {
         }
     }
 
+    /// Sends one request, and gives the answer and any descriptor. Fails after `GPUMEM_IPC_TIMEOUT`.
     pub fn ask<T: Pod>(
         &mut self,
         operation: Operation,

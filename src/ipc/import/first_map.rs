@@ -33,6 +33,7 @@ pub enum Part {
     Remnant,
 }
 
+/// Imports the memory that `handle` names for `device`, and subscribes to its exporter if need be.
 pub fn open(
     handle: &IpcHandle,
     device: Device,
@@ -55,7 +56,7 @@ pub fn open(
     let opened = match description.transport().ok_or_else(malformed_reply)? {
         Transport::Malloc(driver_handle) => {
             count_missed_captures(device)?;
-            // Nothing is then closed in the background. An MPI's own closes do it, as on stock.
+            // The background thread cannot close mappings then. An MPI's own closes do, as on stock.
             if !launches::can_hold_back() && !matches!(terms.holder, Some(Holder::Mpi(_))) {
                 closing::close_backlog();
             }
@@ -95,18 +96,18 @@ pub fn size_of(handle: &IpcHandle, device: Device) -> Result<usize> {
     Ok(describe(&exporter, &mut client, handle)?.range().len())
 }
 
-/// The table spares the round trip. If it does not vouch for the handle, the exporter says why.
+/// Reads the description from the table if that vouches for the handle, and otherwise asks the exporter.
 fn describe(exporter: &Exporter, client: &mut Client, handle: &IpcHandle) -> Result<Description> {
     let table = &exporter.table;
     let is_vouched_for =
         table.is_exporter_alive() && !table.misses_frees() && table.is_current(handle);
-    match is_vouched_for.then(|| table.description(handle)).flatten() {
-        Some(description) => Ok(description),
-        None => Ok(client.ask(Operation::Describe, 0)?.0),
+    if is_vouched_for && let Some(description) = table.description(handle) {
+        return Ok(description);
     }
+    Ok(client.ask(Operation::Describe, 0)?.0)
 }
 
-/// A context that is older than the interception has no fence until its captures are counted.
+/// Counts the captures from before the interception, without which an older context has no fence.
 fn count_missed_captures(device: Device) -> Result<()> {
     if captures::is_history_unasked() {
         let _entered = contexts::primary(device)?.enter()?;
@@ -115,8 +116,8 @@ fn count_missed_captures(device: Device) -> Result<()> {
     Ok(())
 }
 
-/// The driver may refuse a buffer while a freed one that overlaps it is open here. Only then are
-/// mappings closed first, because that waits for the GPU.
+/// Runs `open`. If the driver refuses because a freed buffer that overlaps is still open here, closes that
+/// mapping and tries again. Nothing is closed before a refusal, because a close waits for the GPU.
 fn open_malloc(
     exporter: &Exporter,
     description: &Description,
@@ -177,7 +178,7 @@ fn explain(
     }
 }
 
-/// Threads that come at once each subscribe, and the first to finish keeps its subscription.
+/// Gives the exporter of `handle`. Threads that race each subscribe, and the first to finish is kept.
 fn subscribe(handle: &IpcHandle, device: Device) -> Result<Arc<Exporter>> {
     if let Some(exporter) = CACHE.lock().exporter(handle.exporter) {
         return Ok(exporter);

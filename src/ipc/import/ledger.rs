@@ -18,7 +18,7 @@ pub enum Holder {
     Program(Context),
     /// A known MPI has opened memory of the exporter with this id.
     Mpi(u64),
-    /// The open was left to the driver in this context, and so is its close.
+    /// The open was left to the driver in this context, and so is the matching close.
     Driver(Context),
 }
 
@@ -33,7 +33,7 @@ pub enum Until {
 /// What a map asks for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Terms {
-    /// This is `None` if nobody will unmap.
+    /// Who will unmap, or `None` if nobody will.
     pub holder: Option<Holder>,
     pub until: Until,
 }
@@ -57,7 +57,7 @@ pub struct Lease {
     pub holder: Holder,
     /// The mapping in the cache that lasts until this lease's unmap, if one does.
     pub mapping: Option<usize>,
-    /// Stock CUDA would wait for the GPU in this lease's unmap.
+    /// Whether the memory is `cudaMalloc`'s, for whose unmap stock CUDA would wait for the GPU.
     pub is_malloc: bool,
 }
 
@@ -104,7 +104,7 @@ impl Ledger {
         Some(lease)
     }
 
-    /// The mapping at `address` has gone with its context, and its unmaps must still succeed.
+    /// Unties the leases at `address` from `mapping`, which has gone, so that their unmaps still succeed.
     pub fn detach(&mut self, address: usize, mapping: usize) {
         for (lease, _) in self.0.get_mut(&address).into_iter().flatten() {
             lease.mapping.take_if(|own| *own == mapping);

@@ -11,12 +11,12 @@ use crate::ipc::protocol::handle::{self, ExportId, IpcHandle};
 /// Who says that a handle is current.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum CheckedBy {
-    /// The table is not enough if the exporter can miss frees.
+    /// Only the shared table says so, which is not enough if the exporter can miss frees.
     Table,
     Exporter,
 }
 
-/// A refusal has no text, so that a warm map builds and drops nothing.
+/// Why the cache gives no lease. A refusal has no text, so that a warm map builds and drops nothing.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Refusal {
     NotMapped,
@@ -64,14 +64,14 @@ pub struct Mapping {
     pub handle: IpcHandle,
     pub exporter: Arc<Exporter>,
     pub memory: ImportedMemory,
-    /// This counts the unmaps that must come before the mapping may go.
+    /// The number of unmaps that must come before the mapping may go.
     pub uses: u64,
-    /// The cache's count of unmaps when the last of those came.
+    /// The cache's count of unmaps when this mapping's last use ended, which orders eviction.
     pub last_used: u64,
 }
 
 impl Mapping {
-    /// A `cudaMalloc` block's next buffer may have another size. The mapping must not count as idle.
+    /// Takes on the handle and size of a recycled block's new buffer. The mapping must not count as idle.
     #[cold]
     pub fn follow_recycling(&mut self, handle: &IpcHandle) {
         self.handle = *handle;

@@ -1,4 +1,4 @@
-//! A peer's memory, mapped into this process. Dropping it closes the mapping.
+//! A peer's memory, mapped into this process. Dropping an [`ImportedMemory`] closes the mapping.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -22,15 +22,15 @@ pub struct ImportedMemory {
     /// The driver's id shows whether the end of a context has taken the mapping away.
     buffer_id: Option<u64>,
     kind: Kind,
-    /// A lease has been taken that only the exporter's free ends.
+    /// Whether a lease has been taken that only the exporter's free ends.
     pub is_held: bool,
-    /// This is CUDA's own handle, for `cudaMalloc` memory.
+    /// CUDA's own handle, for `cudaMalloc` memory.
     pub driver_handle: Option<[u8; 64]>,
     _record: Option<ImportRecord>,
 }
 
 enum Kind {
-    /// Closing this waits for the context's work. The range is where the exporter has the buffer.
+    /// The context, the exporter's id and the exporter's addresses. A close waits for the context's work.
     Malloc(Context, u64, Range<usize>),
     Pool(Context, Pool),
     Vmm(View),
@@ -97,7 +97,7 @@ impl ImportedMemory {
         ImportedMemory::unchecked(view.range.clone(), Kind::Vmm(view), None)
     }
 
-    /// No memory is behind it.
+    /// Makes a mapping with no memory behind it, for the loom models.
     #[cfg(all(test, loom))]
     pub fn empty(range: Range<usize>, record: ImportRecord) -> ImportedMemory {
         ImportedMemory::unchecked(range, Kind::Forgotten, Some(record))
@@ -108,13 +108,13 @@ impl ImportedMemory {
         Ok(self.buffer_id.is_some() && pointer::buffer_id(self.range.start)? != self.buffer_id)
     }
 
-    /// CUDA wants an importer to let go of pool memory before the exporter frees it.
+    /// Whether the mapping may outlast its uses. CUDA wants pool memory closed before its exporter frees it.
     #[inline]
     pub fn may_stay_idle(&self) -> bool {
         !matches!(self.kind, Kind::Pool(..))
     }
 
-    /// Closing such a mapping waits for the context's kernels, and blocks launches meanwhile.
+    /// Whether this is `cudaMalloc` memory, whose close waits for the context's kernels and blocks launches.
     #[inline]
     pub fn is_malloc(&self) -> bool {
         matches!(self.kind, Kind::Malloc(..))

@@ -30,14 +30,14 @@ struct Mirror {
     key: Option<MirrorKey>,
     segments: BTreeMap<usize, Segment>,
     views: Slab<Range<usize>>,
-    /// A held mapping in it has ended, so each segment stays for as long as the exporter has it.
+    /// Whether a held mapping here has ended, so that each segment stays for as long as the exporter has it.
     is_held: bool,
     reservation: Reservation,
 }
 
 struct Mirrors {
     all: Slab<Mirror>,
-    /// An older mirror stays only while a mapping in use shows a segment that has been replaced.
+    /// The mirror for new views. An older one stays only while a mapping in use shows a replaced segment.
     newest: Map<MirrorKey, usize>,
 }
 
@@ -50,12 +50,12 @@ static MIRRORS: Mutex<Mirrors> = Mutex::new(
     },
 );
 
-/// A view is the part of a mirror that one handle covers. It keeps those segments mapped.
+/// The part of a mirror that one handle covers. A view keeps the segments in that part mapped.
 pub struct View {
     mirror: usize,
     index: usize,
     pub range: Range<usize>,
-    /// The exporter's program made the segments, and may unmap them one by one.
+    /// Whether the exporter's program made the segments, and so may unmap them one by one.
     pub is_run: bool,
 }
 
@@ -63,14 +63,14 @@ pub struct View {
 pub struct Import<'a, 'b> {
     pub exporter: &'a Arc<Exporter>,
     pub client: &'a mut Client<'b>,
-    /// These are the exporter's addresses.
+    /// The buffer's addresses in the exporter.
     pub buffer: Range<usize>,
     pub within: Option<ReservationId>,
-    /// The holder's message may lie in what is left of a run.
+    /// Whether segments may be missing, because the holder's message may lie in what is left of a run.
     pub allows_holes: bool,
     pub device: Device,
     pub accessors: &'a [Device],
-    /// The last close of a descriptor takes as long as all the rest, so the caller decides who does it.
+    /// Closes a descriptor. That takes as long as the rest of the import, so the caller chooses the thread.
     pub close: fn(PrivateFd),
 }
 
@@ -81,6 +81,7 @@ enum Filled {
 }
 
 impl Import<'_, '_> {
+    /// Maps the buffer, in its reservation's newest mirror if the segments fit there, or else in a new one.
     pub fn open(mut self) -> Result<View> {
         if let Some(view) = self.view_in_newest_mirror()
             && let Filled::Completely = self.fill(&view)?
@@ -116,7 +117,7 @@ impl Import<'_, '_> {
         Some(mirrors.add_view(mirror, base, self))
     }
 
-    /// Gives the key too, if the mirror has room for all of the exporter's reservation.
+    /// Makes a mirror and a view in it, and gives a key only if the mirror spans the whole reservation.
     fn view_in_new_mirror(&self) -> Result<(View, Option<MirrorKey>)> {
         // An empty last page makes a copy that leaves the mirror fail, and not read another mapping.
         let reserve = |size: usize| Reservation::new(size.saturating_add(PAGE), 0);
@@ -138,7 +139,7 @@ impl Import<'_, '_> {
         Ok((mirrors.add_view(mirror, base, self), key))
     }
 
-    /// It fetches one segment at a time, so that descriptors do not pile up.
+    /// Maps the view's missing segments, one at a time so that descriptors do not pile up.
     fn fill(&mut self, view: &View) -> Result<Filled> {
         let mut next = view.range.start;
         loop {
@@ -224,7 +225,7 @@ impl Mirror {
             .take_while(|segment| overlap(&segment.mapping.range(), range))
     }
 
-    /// Steps from `next` over the segments that the exporter still has.
+    /// Gives the end of the contiguous segments from `next` that are mapped here and not yet released.
     fn end_of_current_segments(&self, mut next: usize, end: usize) -> usize {
         for (&start, segment) in self.segments.range(next..end) {
             if start != next || segment.record.is_released() {

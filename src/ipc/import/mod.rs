@@ -1,4 +1,11 @@
 //! Mapping and unmapping peers' buffers, through the mapping cache.
+//!
+//! A map takes a lease, which `ledger.rs` records. The mapping stays in `cache.rs` after its last unmap, so
+//! that the next map needs no driver call, until the exporter releases the memory or the idle mappings pass
+//! their limit. `first_map.rs` makes new mappings, and `closing.rs` closes those that have ended.
+//!
+//! Closing a `cudaMalloc` mapping waits for the GPU, so a busy importer can hold freed memory for a while.
+//! Pool memory is never kept idle, since CUDA wants it closed before its exporter frees it.
 
 pub(super) mod cache;
 mod closing;
@@ -29,7 +36,7 @@ use crate::driver::{Context, Device};
 use crate::order::launches;
 use crate::patch::{self, Trust};
 
-/// Stock gives a freed buffer back in the MPI's close. gpumem leaves at most this much for later.
+/// An MPI's close leaves at most this many freed bytes to be closed later. Stock gives them all back at once.
 const BEYOND_STOCK_BYTES: usize = 64 << 20;
 
 pub struct Mapped {
@@ -59,6 +66,7 @@ fn map_cached(
     Ok(range)
 }
 
+/// Maps the buffer of `handle` for `device`, and takes a lease. Our own handle gives the buffer itself.
 pub fn map(handle: &IpcHandle, device: Device, terms: Terms) -> Result<Mapped> {
     let cached = |range| Mapped {
         range,
@@ -126,7 +134,7 @@ pub fn has_mapping_at(base: usize) -> bool {
     CACHE.lock().has_mapping_at(base)
 }
 
-/// Without the interception a device reset goes unseen, and takes cached mappings with it.
+/// Drops the mappings that an unseen device reset has taken, if `handle`'s is among them.
 fn forget_if_vanished(handle: &IpcHandle, device: Device) -> Result<()> {
     let cache = CACHE.lock();
     let memory = cache.memory_of(handle, device);
@@ -142,6 +150,7 @@ fn forget_where(is_gone: impl Fn(&ImportedMemory) -> bool) {
     gone.into_iter().for_each(ImportedMemory::forget);
 }
 
+/// Drops the mappings that have gone with `context`, and ends the leases that were taken in it.
 pub fn context_ended(context: Context) {
     forget_where(|memory| memory.context() == Some(context));
     let mut cache = CACHE.lock();
@@ -152,7 +161,7 @@ pub fn context_ended(context: Context) {
     closing::leave_the_rest();
 }
 
-/// Ends one lease of `holder` at `address`.
+/// Ends one lease of `holder` at `address`, or fails. Only a `cudaMalloc` lease may wait for the GPU.
 #[inline(always)]
 pub fn unmap(address: usize, holder: Holder) -> Result<()> {
     let mut cache = CACHE.lock();
@@ -168,17 +177,17 @@ pub fn unmap(address: usize, holder: Holder) -> Result<()> {
     if lease.is_malloc && (has_ended_some || waiting > 0) {
         catch_up_on_closes(address, holder);
     } else if lease.is_malloc && lease.mapping.is_none() && matches!(holder, Holder::Mpi(_)) {
-        // The background thread may be closing this very mapping, and stock's close returns only after that.
+        // The background thread may be closing this very mapping, and stock's close would have finished.
         drop(closing::MALLOC_IMPORTS.lock());
     } else if let Holder::Program(_) = holder {
-        // A descriptor holds its memory too.
+        // A descriptor that waits to be closed keeps its memory allocated too.
         closing::close_others();
     }
     Ok(())
 }
 
-/// Stock CUDA waits for the GPU whenever it closes `cudaMalloc` memory, so such an unmap may wait
-/// too, where the exporter would otherwise go short of memory.
+/// Closes the ended `cudaMalloc` mappings now, if the exporter would otherwise go short of memory. That waits
+/// for the GPU, as stock CUDA does whenever it closes such memory.
 #[inline(never)]
 fn catch_up_on_closes(address: usize, holder: Holder) {
     let cache = CACHE.lock();
@@ -210,6 +219,7 @@ pub fn close_released() {
     closing::leave_the_rest();
 }
 
+/// Ends every idle mapping, and then closes what [`close_released`] can.
 pub fn trim() {
     CACHE.lock().evict_beyond(Amount::NONE);
     close_released();

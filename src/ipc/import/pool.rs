@@ -1,4 +1,4 @@
-//! Imported stream-ordered pools. The driver counts neither their imports nor their pointers'.
+//! Imported stream-ordered pools. The driver counts no imports of a pool or a pointer, so this file does.
 
 use std::os::fd::BorrowedFd;
 
@@ -9,10 +9,10 @@ use crate::driver::loader::release_with_retry;
 use crate::driver::sharing::{self, Pool};
 use crate::registry::imported;
 
-/// For each pool, this counts the imports of each address.
+/// For each pool, the number of imports of each address.
 static POOLS: Mutex<Map<Pool, Map<usize, usize>>> = Mutex::new(Rank::ImportedPools, new_map());
 
-/// It needs a current context.
+/// Imports a pool and one allocation in it, and gives both. A context must be current.
 pub fn import(fd: BorrowedFd, pointer: [u8; 64], accessors: &[Device]) -> Result<(Pool, usize)> {
     let mut pools = POOLS.lock();
     let pool = Pool::import(fd)?;
@@ -31,14 +31,14 @@ pub fn import(fd: BorrowedFd, pointer: [u8; 64], accessors: &[Device]) -> Result
     }
 }
 
-/// The driver frees pool memory without waiting for the GPU.
+/// Ends one import of `base`. The last one frees the memory, which does not wait for the GPU.
 pub fn close(pool: Pool, base: usize) {
     end_import(pool, base, || {
         release_with_retry(|| sharing::free_own(base))
     });
 }
 
-/// The mapping has gone already, and its address may be somebody else's buffer by now.
+/// As [`close`] with no free, for a mapping that has gone: its address may be another buffer's by now.
 pub fn forget(pool: Pool, base: usize) {
     end_import(pool, base, || ());
 }

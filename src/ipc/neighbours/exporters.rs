@@ -1,4 +1,4 @@
-//! Asks the node's processes whose a handle of the driver's is.
+//! Asks the node's processes which of them made a handle of the driver's.
 
 use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
@@ -15,7 +15,7 @@ use crate::ipc::service::{self, Then};
 
 /// After this long without an answer, the driver opens the handle as it does on stock.
 const PATIENCE: Duration = Duration::from_millis(100);
-/// No device has this UUID, so its series is the node's.
+/// No device has this UUID, so it can name the series of sockets for the whole node.
 const NODE: CUuuid = [0; 16];
 
 /// Lets [`find_exporter`] reach this process. An importer need not see the exporter's device.

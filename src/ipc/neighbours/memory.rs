@@ -26,7 +26,7 @@ use crate::ipc::{export, import};
 const PATIENCE: Duration = Duration::from_secs(1);
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 
-// A reply has one of these.
+// Each reply carries one of these values.
 const STILL_RELEASING: u64 = 0;
 const HAD_NOTHING: u64 = 1;
 const HAS_RELEASED: u64 = 2;
@@ -34,7 +34,7 @@ const HAS_RELEASED: u64 = 2;
 /// What a process has done for a neighbour.
 pub struct GaveWay {
     pub has_released: bool,
-    /// This is dropped when the neighbour has had the memory, or has given up.
+    /// This guard is dropped when the neighbour has had the memory, or has given up.
     pub _until_served: Box<dyn Send>,
 }
 
@@ -43,7 +43,7 @@ pub struct GaveWay {
 struct Membership {
     device: Device,
     uuid: CUuuid,
-    /// This is the process's place in the device's series of sockets.
+    /// This process's place in the device's series of sockets.
     number: Option<usize>,
     give_way: fn(Device) -> GaveWay,
 }
@@ -60,7 +60,7 @@ static MEMBERSHIPS: Mutex<Vec<Membership>> = Mutex::new(Rank::Leaf, Vec::new());
 static WAITING: Mutex<Vec<Asker>> = Mutex::new(Rank::Leaf, Vec::new());
 /// The askers that have their reply, and have not hung up.
 static ANSWERED: Mutex<Vec<(Arc<PrivateFd>, GaveWay)>> = Mutex::new(Rank::Leaf, Vec::new());
-/// A release can be held up inside the driver, and the service thread must go on answering.
+/// Releases have their own thread, since the driver can hold one up and the service thread must not wait.
 static WORKER: Worker = Worker::new("gpumem-release", answer_askers, Idle::Parks);
 
 /// Lets neighbours on `device` ask this process for memory. `give_way` then runs on a background
@@ -138,7 +138,7 @@ fn answer_askers() -> Next {
     }
 }
 
-/// The neighbours that have answered cache nothing while this lives.
+/// The outcome of [`ask_to_release`]. While it lives, the neighbours that have answered cache nothing.
 #[derive(Default)]
 pub struct Asked {
     _sockets: Vec<PrivateFd>,
@@ -152,8 +152,8 @@ impl Asked {
     }
 }
 
-/// Asks all the neighbours on `device` at once to give back what they cache, and waits for that. It
-/// also tells this process's importers that it needs what they still map.
+/// Asks all the neighbours on `device` at once to give back what they cache, and waits for them. This
+/// process's importers are told too that it needs the freed memory that they still map.
 pub fn ask_to_release(device: Device) -> Asked {
     export::hurry_importers();
     devices::get(device).map_or_else(|_| Asked::default(), |info| ask(&info.uuid))

@@ -32,7 +32,7 @@ fn series(uuid: &CUuuid) -> impl Iterator<Item = (usize, SocketAddrUnix)> {
     })
 }
 
-/// Gives the place in the series too.
+/// Listens on the first free socket of the series, and gives its place there and the listener.
 pub fn listen(uuid: &CUuuid) -> Result<(usize, PrivateFd), Errno> {
     let bind = |(number, address)| Ok((number, socket::listen(&address)?));
     let mut attempts = series(uuid).map(bind);
@@ -40,7 +40,7 @@ pub fn listen(uuid: &CUuuid) -> Result<(usize, PrivateFd), Errno> {
     bound.unwrap_or(Err(Errno::ADDRINUSE))
 }
 
-/// Gives the sockets on which replies may come. `own` is the place in the series to leave out.
+/// Sends `request` to every process but this one, and gives their sockets. `own` is this process's place.
 pub fn send_to_all(
     request: &Request,
     uuid: &CUuuid,
@@ -68,7 +68,7 @@ fn connect_to_series(uuid: &CUuuid, own: Option<usize>) -> Vec<PrivateFd> {
     connected
 }
 
-/// The processes there that are not on the device refuse the request.
+/// Connects to all other processes in the socket directory. Those that are not on the device will refuse.
 fn connect_in_directory(own_id: u64) -> Vec<PrivateFd> {
     let Some(Ok(directory)) = settings().socket_dir.as_deref().map(Directory::open) else {
         return Vec::new();

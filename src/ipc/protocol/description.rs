@@ -27,10 +27,10 @@ pub struct Description {
 /// The way in which the memory reaches an importer.
 #[derive(Debug, Clone, Copy)]
 pub enum Transport {
-    /// It is `cudaMalloc` memory, with CUDA's own IPC handle.
+    /// `cudaMalloc` memory goes by CUDA's own IPC handle.
     Malloc([u8; 64]),
     Pool,
-    /// Only a program's own VMM memory has a reservation that other exports may lie in.
+    /// VMM memory goes by segment. Only a program's own has a reservation that other exports may lie in.
     Vmm(Option<ReservationId>),
 }
 
@@ -57,12 +57,12 @@ impl Description {
         }
     }
 
-    /// The exporter has the buffer at these addresses.
+    /// The buffer's addresses in the exporter.
     pub fn range(&self) -> Range<usize> {
         self.address as usize..self.address.saturating_add(self.size) as usize
     }
 
-    /// Gives `None` for a description that makes no sense.
+    /// Gives the way to import the memory, or `None` if the description is malformed.
     pub fn transport(&self) -> Option<Transport> {
         let end = self.address.checked_add(self.size)?;
         let [start, size, ..] = self.details;
@@ -77,7 +77,7 @@ impl Description {
         }
     }
 
-    /// Every importer can read the whole table, so only the holder of the handle may make sense of this.
+    /// Masks the description with a key from `handle`, since every importer can read the whole table.
     pub fn mask(&self, handle: &IpcHandle) -> Masked {
         let (words, key): ([u64; WORDS], _) = (bytemuck::cast(*self), key_of(handle));
         std::array::from_fn(|index| match words.get(index) {
@@ -86,7 +86,7 @@ impl Description {
         })
     }
 
-    /// Gives `None` if the handle is another one, or the exporter was changing the words.
+    /// Undoes [`Self::mask`]. Gives `None` for another handle, or if the exporter was changing the words.
     pub fn unmask(masked: &Masked, handle: &IpcHandle) -> Option<Description> {
         let key = key_of(handle);
         let words: [u64; WORDS] = std::array::from_fn(|index| masked[index] ^ hash(&key, index));
@@ -94,7 +94,7 @@ impl Description {
     }
 }
 
-/// Builds that hash differently still work together, because the importer then asks the exporter.
+/// Gives the mask's key. Builds that hash differently still work together: the importer then asks instead.
 fn key_of(handle: &IpcHandle) -> DefaultHasher {
     let lasting = IpcHandle {
         nonce: 0,

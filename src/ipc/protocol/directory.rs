@@ -13,7 +13,7 @@ use crate::base::process::PrivateFd;
 
 pub struct Directory {
     fd: PrivateFd,
-    /// It has this boot's id, because on a shared file system other nodes' sockets would look dead.
+    /// The prefix has this boot's id, or other nodes' sockets on a shared file system would look dead.
     prefix: String,
 }
 
@@ -36,13 +36,13 @@ impl Directory {
         format!("{}{process:016x}", self.prefix)
     }
 
-    /// The path goes through the descriptor, since a socket's path may have only 107 bytes.
+    /// Gives a socket's address by way of the directory's descriptor, since a path may have only 107 bytes.
     fn address(&self, name: &str) -> Result<SocketAddrUnix> {
         let fd = self.fd.get()?.as_raw_fd();
         SocketAddrUnix::new(format!("/proc/self/fd/{fd}/{name}"))
     }
 
-    /// It also removes the sockets of processes that were killed.
+    /// Listens under the id `process`, after removing the sockets of processes that were killed.
     pub fn listen(&self, process: u64) -> Result<PrivateFd> {
         for other in self.processes() {
             let _ = self.connect(other, Instant::now());
@@ -68,7 +68,7 @@ impl Directory {
         }
     }
 
-    /// It removes the socket if nobody listens there.
+    /// Connects to `process`, and removes its socket if nobody listens there.
     pub fn connect(&self, process: u64, deadline: Instant) -> Result<PrivateFd> {
         let name = self.name_of(process);
         let socket = socket::connect(&self.address(&name)?, deadline);

@@ -7,7 +7,7 @@ use crate::driver::PAGE;
 use crate::driver::sys::CUuuid;
 
 pub const MAGIC: [u8; 3] = *b"GPM";
-/// The version covers the handle, the messages and the shared table.
+/// The one version number of the handle, the messages and the shared table.
 pub const PROTOCOL: u8 = 3;
 /// A handle with a nonce from here up is current until its memory is released, whoever owns that
 /// meanwhile. The rest of such a nonce says at which page of the memory the handle opens.
@@ -18,12 +18,12 @@ pub const LASTING: u64 = u64::MAX << 32;
 pub struct IpcHandle {
     pub(in crate::ipc) magic: [u8; 3],
     pub(in crate::ipc) protocol: u8,
-    /// The pid serves only error messages: it means nothing in another namespace, and is reused.
+    /// The exporter's pid, for error messages only: it means nothing in another namespace, and is reused.
     pub(in crate::ipc) pid: u32,
     /// This random id names the exporter's socket.
     pub(in crate::ipc) exporter: u64,
     pub(in crate::ipc) id: ExportId,
-    /// The nonce changes when a cache gives the same memory to a new owner. It is never 0.
+    /// The nonce changes when a cache gives the same memory to a new owner. No issued handle has 0.
     pub(in crate::ipc) nonce: u64,
     pub(in crate::ipc) token: [u8; 16],
     pub(in crate::ipc) device: CUuuid,
@@ -39,13 +39,13 @@ pub struct ExportId {
 }
 
 impl IpcHandle {
-    /// The result is good only for comparing with a handle that was parsed.
+    /// Casts `bytes` with no check. The result may only be compared with a valid handle, or passed on.
     #[inline(always)]
     pub fn unchecked(bytes: &[u8; 64]) -> IpcHandle {
         bytemuck::cast(*bytes)
     }
 
-    /// The handle names no memory yet.
+    /// Gives a handle of `process` on `device` that names no memory yet.
     pub(in crate::ipc) fn blank(process: u64, device: CUuuid) -> IpcHandle {
         IpcHandle {
             magic: MAGIC,
@@ -83,6 +83,7 @@ impl IpcHandle {
         IpcHandle { nonce, ..self }
     }
 
+    /// The offset into the memory at which the handle opens, which is 0 unless the handle is lasting.
     #[inline]
     pub fn offset(&self) -> usize {
         self.nonce.saturating_sub(LASTING) as usize * PAGE
@@ -105,7 +106,7 @@ impl IpcHandle {
         bytemuck::cast(self)
     }
 
-    /// Compares all but the nonce. It takes the same time wherever they differ, to keep the token secret.
+    /// Whether the handles agree in all but the nonce. This takes constant time, to keep the token secret.
     #[inline]
     pub(in crate::ipc) fn names_same_memory(&self, other: &IpcHandle) -> bool {
         const NONCE: usize = std::mem::offset_of!(IpcHandle, nonce) / 8;

@@ -16,7 +16,7 @@ pub enum Operation {
     Fetch = 2,
     /// The reply brings the [`Description`], and vouches that the handle is current.
     Describe = 3,
-    /// A neighbour is short of memory. Its handle names only itself and the device.
+    /// A neighbour is short of memory. The request's handle names only that neighbour and the device.
     ReleaseCaches = 4,
     /// The request has CUDA's own handle in place of gpumem's, which the reply brings.
     Identify = 5,
@@ -68,13 +68,13 @@ pub struct Reply {
     payload: [u8; 144],
 }
 
-/// This answers [`Operation::Fetch`].
+/// The answer to [`Operation::Fetch`].
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Fetched {
     pub id: ExportId,
     pub size: u64,
-    /// This is a pool's name for the allocation or, where no descriptor comes, a fabric handle.
+    /// The pool's name for the allocation or, where no descriptor comes, a fabric handle.
     pub driver_handle: [u8; 64],
 }
 
@@ -120,6 +120,7 @@ impl Reply {
         }
     }
 
+    /// Gives the payload of a granted request, or the error for which the exporter refused it.
     pub fn answer<T: Pod>(&self) -> Result<T> {
         match self.outcome {
             GRANTED => Ok(bytemuck::pod_read_unaligned(
@@ -139,8 +140,8 @@ impl Reply {
     }
 }
 
-/// A notice tells an importer to look at its slots in the table. A full socket drops it, which is harmless
-/// because the importer then has one to read already.
+/// A notice tells an importer to look at its slots in the table. A full socket drops the notice, which is
+/// harmless because the importer then has one to read already.
 #[repr(transparent)]
 #[derive(Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
 pub struct Notice(u32);

@@ -1,4 +1,8 @@
 //! What the processes agree on: the handle, the shared table, the sockets and their messages.
+//!
+//! Everything here is plain data of a fixed size, and is checked before use, since another process wrote it.
+//! A change of any layout needs a new [`handle::PROTOCOL`]: processes of different versions refuse each
+//! other's handles. Only processes of one user may connect.
 
 pub mod description;
 pub mod directory;
@@ -9,6 +13,7 @@ pub mod table;
 
 use crate::base::error::{Error, Result};
 
+/// Gives a value of at most 256 bytes from the kernel's random source.
 pub fn random<T: bytemuck::Pod>() -> Result<T> {
     let mut value = T::zeroed();
     let bytes = bytemuck::bytes_of_mut(&mut value);

@@ -14,7 +14,7 @@ use crate::base::process::{self, PrivateFd};
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 const BACKLOG: i32 = 1024;
-/// Most replies come within this time, and waking from a sleep would add a twentieth to it.
+/// A receiver spins this long. Most replies come sooner, and waking from a sleep would add a twentieth.
 const SPIN: Duration = Duration::from_micros(1500);
 
 pub fn new() -> Result<PrivateFd> {
@@ -26,7 +26,7 @@ pub fn pair() -> Result<(PrivateFd, PrivateFd)> {
     Ok((PrivateFd::new(one), PrivateFd::new(other)))
 }
 
-/// The address is reachable within this network namespace, and goes with the process.
+/// Gives a process's abstract address, which is reachable within its network namespace and ends with it.
 pub fn address_of(process: u64) -> Result<SocketAddrUnix> {
     SocketAddrUnix::new_abstract_name(format!("gpumem-{process:016x}").as_bytes())
 }
@@ -51,7 +51,7 @@ pub fn pid_of_same_user(socket: &PrivateFd) -> Result<u32> {
     }
 }
 
-/// It connects only to a process of the same user.
+/// Connects to `address`, and fails with `ACCESS` if another user's process listens there.
 pub fn connect(address: &SocketAddrUnix, deadline: Instant) -> Result<PrivateFd> {
     connect_with(new()?, address, deadline)
 }
@@ -81,8 +81,8 @@ pub fn send<T: Pod>(socket: &PrivateFd, message: &T, fd: Option<&PrivateFd>) -> 
     sendmsg(socket.get()?, &data, &mut control, SendFlags::NOSIGNAL).map(drop)
 }
 
-/// It fails with `CONNRESET` if the other end has closed, `BADMSG` for a message of another size,
-/// and `MFILE` if there was no room for its descriptor.
+/// Takes one message without waiting. Fails with `AGAIN` if there is none, `CONNRESET` if the other end has
+/// closed, `BADMSG` for a message of another size, and `MFILE` if there was no room for its descriptor.
 pub fn receive<T: Pod>(socket: &PrivateFd) -> Result<(T, Option<PrivateFd>)> {
     let mut message = T::zeroed();
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
@@ -104,6 +104,7 @@ pub fn receive<T: Pod>(socket: &PrivateFd) -> Result<(T, Option<PrivateFd>)> {
     }
 }
 
+/// As [`receive`], but waits until `deadline`, and then fails with `TIMEDOUT`.
 pub fn receive_by<T: Pod>(socket: &PrivateFd, deadline: Instant) -> Result<(T, Option<PrivateFd>)> {
     let sleep_from = Instant::now() + SPIN;
     loop {

@@ -27,18 +27,18 @@ struct Layout {
     /// The service thread holds this robust mutex for life. The kernel marks it before the process's
     /// sockets close, so it tells a dead exporter from a lost connection.
     life: [AtomicU32; 16],
-    /// This is nonzero if the exporter can miss frees, so that only it can vouch for a handle.
+    /// This word is nonzero if the exporter can miss frees, so that only the exporter can vouch for a handle.
     misses_frees: AtomicU64,
     /// While this count stands still, an importer need not look at its slots.
     releases: AtomicU64,
-    /// This has masked handles, by a hash of the driver's handle for the same memory.
+    /// gpumem's handles, masked, by a hash of the driver's handle for the same memory.
     index: [[AtomicU64; 8]; INDEX_LENGTH],
     slots: [Slot; SLOTS],
 }
 
 #[repr(C, align(64))]
 struct Slot {
-    /// This is the nonce of the current handle, or 0.
+    /// The nonce of the current handle, or 0.
     nonce: AtomicU64,
     /// The high half is the generation, and the low half counts the mappings in use.
     users: AtomicU64,
@@ -75,7 +75,7 @@ impl SharedExportTable {
         Ok(())
     }
 
-    /// Only the pages of slots in use take memory.
+    /// Creates a table, and gives it with the descriptor for importers. Only pages in use take memory.
     pub fn create() -> Result<(SharedExportTable, PrivateFd)> {
         SharedExportTable::check_file_limit()?;
         let failed = Error::system("cannot create the export table");
@@ -87,6 +87,7 @@ impl SharedExportTable {
         Ok((SharedExportTable::open(file)?, fd))
     }
 
+    /// Maps an exporter's table, after checking that the file has a table's size and cannot shrink.
     pub fn open(fd: BorrowedFd) -> Result<SharedExportTable> {
         let failed = Error::system("cannot map the export table");
         let cannot_shrink =
@@ -118,7 +119,7 @@ impl SharedExportTable {
         &self.layout().slots[slot as usize % SLOTS]
     }
 
-    /// From this call on, the end of this thread shows as the exporter's death. Call it only once.
+    /// Makes the end of this thread show as the exporter's death. Call this only once.
     pub fn live_with_this_thread(&'static self) {
         let mutex = self.layout().life.as_ptr().cast_mut().cast();
         // SAFETY: the words are aligned room for a mutex, which only this call initialises.
@@ -172,10 +173,12 @@ impl SharedExportTable {
         Description::unmask(&words.each_ref().map(|word| word.load(SeqCst)), handle)
     }
 
+    /// Makes `handle` the current one of its slot.
     pub fn publish(&self, handle: &IpcHandle) {
         self.slot(handle.id.slot).nonce.store(handle.nonce, SeqCst);
     }
 
+    /// Whether `handle` is unreleased, and either lasting or unrevoked. The handle's token is not checked.
     #[inline]
     pub fn is_current(&self, handle: &IpcHandle) -> bool {
         (self.slot(handle.id.slot).nonce.load(SeqCst) == handle.nonce || handle.is_lasting())
@@ -190,7 +193,7 @@ impl SharedExportTable {
         }
     }
 
-    /// Gives `None` also where a later handle has taken the entry.
+    /// Gives the current handle that [`Self::index`] stored, unless a later one has taken its entry.
     pub fn look_up(&self, driver_handle: &[u8; 64]) -> Option<IpcHandle> {
         let mut words = [0u64; 8];
         for ((place, mask), word) in self.index_entry(driver_handle).zip(&mut words) {
@@ -243,7 +246,7 @@ impl SharedExportTable {
         self.count(id, |users| users.checked_sub(1));
     }
 
-    /// It does nothing once the id is released, because the slot may be counting for another.
+    /// Changes the count of users, unless `id` is released: the slot may then be counting for another export.
     #[inline]
     fn count(&self, id: ExportId, change: impl Fn(u32) -> Option<u32>) {
         let generation = u64::from(id.generation);
