@@ -1,7 +1,7 @@
 //! Makes the GPU wait for a context's earlier work, where `cuMemFree` would make the host wait.
 //!
-//! That orders only the context's own later work. So there is no barrier where anything else could
-//! write to a new buffer unseen, and whoever opens a buffer to others first waits for the last one.
+//! A barrier orders only the context's own later work. So none is used where anything else could write to a
+//! new buffer unseen, and whoever opens a buffer to others first waits for the last barrier.
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
@@ -17,7 +17,8 @@ use crate::patch::{self, Trust};
 
 static IS_IN_USE: AtomicBool = AtomicBool::new(false);
 
-/// All later work in `context` then follows the work from before any epoch below the result.
+/// Makes all later work in `context` follow the work from before any epoch below the result. Gives `None`
+/// where a barrier would not be safe, as beside another context or during a capture.
 pub fn insert(context: Context) -> Option<Epoch> {
     if !patch::trusts(Trust::ANSWERS) || program::may_bypass_streams() {
         return None;
@@ -31,12 +32,13 @@ pub fn insert(context: Context) -> Option<Epoch> {
         event.order_context(context).map(|()| epoch)
     };
     let is_alone = contexts::first(|known| known.context != context).is_none();
-    is_alone
-        .then(|| captures::while_none(record_and_wait))??
-        .ok()
+    if !is_alone {
+        return None;
+    }
+    captures::while_none(record_and_wait)?.ok()
 }
 
-/// Waits for the work before the last barrier, as stock has done in that free.
+/// Waits for the work before the last barrier, which stock would have waited for in that free.
 pub fn wait(_: &KeepAlive) -> Result<()> {
     let find = || objects::ALL.lock().values().find_map(|it| it.barrier);
     let last = IS_IN_USE.load(SeqCst).then(find).flatten();
@@ -46,13 +48,13 @@ pub fn wait(_: &KeepAlive) -> Result<()> {
     })
 }
 
-/// Call this before anything outside the context can reach its memory.
+/// As [`wait`]. Call this before anything outside the context can reach the context's memory.
 #[inline]
 pub fn wait_before_sharing() {
     if IS_IN_USE.load(SeqCst)
         && let Some(alive) = contexts::keep_alive_soon()
     {
-        // It fails only after a kernel's fault, which has ended that work.
+        // The wait fails only after a kernel's fault, which has ended that work.
         let _ = wait(&alive);
     }
 }

@@ -14,7 +14,7 @@ struct Capture {
     thread: libc::pthread_t,
     context: Option<Context>,
     mode: i32,
-    /// It counts the captures that have begun, this one included.
+    /// The number of captures that had begun with this one.
     number: u64,
 }
 
@@ -25,7 +25,7 @@ impl Capture {
     }
 }
 
-/// Captures from before the interception.
+/// What is known of the captures from before the interception.
 enum History {
     NotAsked,
     /// At most this many may still be open.
@@ -51,9 +51,9 @@ static STATE: Mutex<State> = Mutex::new(
         maybe_capturing: Vec::new(),
     },
 );
-/// Read across a call that a capture must not overlap; written to begin one.
+/// This lock is read across a call that no capture may overlap, and written before a capture begins.
 static GATE: CachePadded<RwLock<()>> = CachePadded(RwLock::new(Rank::CaptureBegin, ()));
-/// Written during [`count_missed`].
+/// This lock is written while [`count_missed`] runs gpumem's own captures.
 static PROBE: RwLock<()> = RwLock::new(Rank::CaptureProbe, ());
 static OPEN: AtomicUsize = AtomicUsize::new(0);
 static MAY_HAVE_MISSED_ONE: AtomicBool = AtomicBool::new(false);
@@ -74,6 +74,7 @@ fn update<T>(change: impl FnOnce(&mut State) -> T) -> T {
     outcome
 }
 
+/// Whether a capture that gpumem has seen is open or beginning.
 #[inline]
 pub fn any_open() -> bool {
     OPEN.load(SeqCst) > 0
@@ -85,7 +86,7 @@ pub fn may_have_missed_one() -> bool {
     MAY_HAVE_MISSED_ONE.load(SeqCst)
 }
 
-/// Runs `call` if no capture is open, and keeps any from beginning meanwhile. Never waits.
+/// Runs `call` if no capture can be open, and keeps any from beginning meanwhile. Else gives `None` at once.
 #[inline(always)]
 pub fn while_none<T>(call: impl FnOnce() -> T) -> Option<T> {
     let _gate = GATE.try_read()?;
@@ -131,8 +132,8 @@ fn end_with_thread() {
     }
 }
 
-/// Follows the program's synchronisation of a context. It cannot succeed during a capture, so its
-/// success ends those whose end went unseen.
+/// Runs the program's `call`, which synchronises a context. That cannot succeed during a capture, so a
+/// success ends the context's captures whose end went unseen.
 #[inline]
 pub fn synchronize<E>(
     context: impl FnOnce() -> Option<Context>,
@@ -151,7 +152,7 @@ pub fn synchronize<E>(
     Ok(())
 }
 
-/// `stream` had a capture, and has it no longer.
+/// Notes that the capture on `stream` has ended. An unknown one counts as one from before the interception.
 pub fn ended(stream: StreamRef) {
     update(
         |state| match state.open.iter().position(|capture| capture.is_on(stream)) {
@@ -180,6 +181,7 @@ pub fn is_known_on(stream: StreamRef) -> bool {
             .any(|capture| capture.is_on(stream))
 }
 
+/// Notes a context from before the interception, which has no fence until its captures are ruled out.
 pub fn mark_maybe_capturing(context: Context) {
     update(|state| state.maybe_capturing.push(context));
 }
@@ -215,6 +217,7 @@ pub fn count_missed(ours: StreamRef) -> Result<()> {
     })
 }
 
+/// Whether [`count_missed`] is needed, and has not yet succeeded.
 pub fn is_history_unasked() -> bool {
     may_have_missed_one() && matches!(STATE.lock().history, History::NotAsked)
 }

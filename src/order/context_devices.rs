@@ -6,10 +6,10 @@ use crate::base::error::Result;
 use crate::driver::{Context, Device};
 
 const INDEX_BITS: u32 = 7;
-/// A handle is an address, and fits beside a device of this many bits.
+/// A context's handle is an address, so it fits in one word beside a device of this many bits.
 const DEVICE_BITS: u32 = 8;
 
-/// Of two contexts that want one place, the earlier is left to the driver.
+/// A hash table of handles and devices. A collision evicts the earlier context, so the driver is asked.
 static PLACES: [AtomicUsize; 1 << INDEX_BITS] = [const { AtomicUsize::new(0) }; 1 << INDEX_BITS];
 
 #[inline(always)]
@@ -38,7 +38,7 @@ pub(super) fn forget(context: Context) {
     }
 }
 
-/// `current` is this thread's context. Only while the interception sees contexts end.
+/// Gives the device of `current`, this thread's context. Call this only while the interception is trusted.
 #[inline(always)]
 pub fn of(current: Context) -> Result<Device> {
     recall(current).map_or_else(Context::current_device, Ok)

@@ -18,14 +18,14 @@ pub struct Known {
     pub context: Context,
     pub device: Device,
     pub is_primary: bool,
-    /// gpumem holds a reference to it.
+    /// Whether gpumem holds a reference to the context.
     retained: bool,
-    /// One bit for each device to whose memory it has been given peer access.
+    /// One bit for each device to whose memory the context has been given peer access.
     peers: u128,
 }
 
 impl Known {
-    /// Whether its work can touch `cuMemAlloc` memory on `device`.
+    /// Whether the context's work can touch `cuMemAlloc` memory on `device`.
     pub fn reaches(&self, device: Device) -> bool {
         self.device == device || self.is_peer_of(device)
     }
@@ -57,7 +57,7 @@ pub fn discover() -> Result<()> {
     Ok(())
 }
 
-/// An older context that is not a primary one shows itself only by being current.
+/// Adds the current context if the interception has missed it. No call lists older non-primary contexts.
 #[inline(always)]
 pub fn notice_current() {
     if patch::has_missed_calls()
@@ -67,7 +67,7 @@ pub fn notice_current() {
     }
 }
 
-/// `context` is this thread's current one.
+/// Adds `context`, which must be this thread's current one, if it is not known yet.
 #[inline]
 pub fn notice(context: Context) {
     thread_local!(static LAST_NOTICED: Cell<usize> = const { Cell::new(0) });
@@ -85,7 +85,7 @@ pub fn notice(context: Context) {
     }
 }
 
-/// False if it was known already.
+/// Records `context`, and says whether it was new.
 pub fn add(context: Context, device: Device, is_primary: bool) -> bool {
     let mut all = KNOWN.lock();
     context_devices::remember(context, device);
@@ -130,7 +130,7 @@ pub fn any_peer_access() -> bool {
 }
 
 /// The context that owns what is allocated while `current` is this thread's, and its device. An unknown
-/// context is a green one: its memory is the primary one's, whose waits cover its work.
+/// context is taken to be green: its memory is the primary context's, whose waits cover its work.
 #[inline(always)]
 pub fn owner_for(current: Context) -> Result<(Context, Device)> {
     #[cold]
@@ -195,20 +195,19 @@ pub fn current_or_primary() -> Result<Context> {
     }
 }
 
-/// While it lives, no known context is destroyed.
+/// While this guard lives, no known context is destroyed.
 pub struct KeepAlive {
     _guard: ReadGuard<'static, ()>,
 }
 
-/// `None` while a context may be ending. Never waits.
+/// Keeps all contexts from ending, or gives `None` at once if one may be ending now.
 pub fn keep_alive() -> Option<KeepAlive> {
     DESTROYING
         .try_read()
         .map(|guard| KeepAlive { _guard: guard })
 }
 
-/// As [`keep_alive`], but it waits a moment. Destroying a context can wait for its kernels, so that
-/// must not be waited out.
+/// As [`keep_alive`], but tries for about 50 ms. A longer wait could be a wait for the context's kernels.
 pub fn keep_alive_soon() -> Option<KeepAlive> {
     let pause = |_| {
         std::thread::sleep(Duration::from_micros(100));
@@ -217,7 +216,7 @@ pub fn keep_alive_soon() -> Option<KeepAlive> {
     keep_alive().or_else(|| (0..500).find_map(pause))
 }
 
-/// Hold it across a call that may destroy a context, and until all that lived there is forgotten.
+/// Excludes every [`KeepAlive`]. Hold the guard until a destroyed context's objects have been forgotten.
 pub fn lock_for_destroy() -> WriteGuard<'static, ()> {
     DESTROYING.write()
 }

@@ -18,6 +18,7 @@ use crate::patch::{self, Trust};
 
 static CLOCK: CachePadded<AtomicU64> = CachePadded(AtomicU64::new(1));
 
+/// The present epoch. Work that is already queued has ended once [`advance`] gives a later one.
 #[inline]
 pub fn now() -> Epoch {
     Epoch(CLOCK.load(SeqCst))
@@ -28,16 +29,18 @@ pub fn prefetch() {
     crate::base::sync::prefetch(&CLOCK);
 }
 
+/// Advances the clock, and gives an epoch that is later than any read before.
 pub fn tick() -> Epoch {
     Epoch(CLOCK.fetch_add(1, SeqCst) + 1)
 }
 
-/// False where no fence can be had, so that memory must be released as stock does.
+/// Whether the fence can be used. If not, freed memory must be released as stock does.
 #[inline(always)]
 pub fn is_possible() -> bool {
     is_supported() && !captures::may_have_missed_one()
 }
 
+/// As [`is_possible`], apart from captures that began before the interception.
 #[inline(always)]
 pub fn is_supported() -> bool {
     static HAS_CONTEXT_EVENTS: OnceLock<bool> = OnceLock::new();
@@ -45,8 +48,8 @@ pub fn is_supported() -> bool {
     patch::trusts(Trust::FENCE) && matches!(get_or_try_init(&HAS_CONTEXT_EVENTS, ask), Ok(true))
 }
 
-/// Moves the fence towards `wanted` in the chosen contexts. Work there from before any epoch
-/// *below* the result has ended. It stands still while a capture is open.
+/// Moves the fence towards `wanted` in the chosen contexts, without waiting. Their work from before any epoch
+/// *below* the result has ended. No new event is recorded while a capture is open.
 pub fn advance(_: &KeepAlive, chosen: impl Fn(&Known) -> bool, wanted: Epoch) -> Result<Epoch> {
     if !patch::verify(Trust::FENCE) || !is_possible() {
         return Err(Error::Unsupported("earlier work cannot be ordered".into()));
@@ -70,8 +73,8 @@ pub fn has_passed(alive: &KeepAlive, context: Context, epoch: Epoch) -> Result<b
     Ok(epoch < advance(alive, |known| known.context == context, epoch)?)
 }
 
-/// Call this in place of a free's wait for the chosen contexts. It gives the free's epoch, or `None`
-/// if the free must wait after all.
+/// Records events in the chosen contexts in place of a free's wait for them. Gives the free's epoch, or
+/// `None` if the free must wait after all.
 pub fn skip_wait(chosen: impl Fn(&Known) -> bool) -> Option<Epoch> {
     let _alive = contexts::keep_alive()?;
     let (mut all, listed) = (objects::ALL.lock(), contexts::list(chosen));
@@ -82,8 +85,8 @@ pub fn skip_wait(chosen: impl Fn(&Known) -> bool) -> Option<Epoch> {
     Some(now())
 }
 
-/// Makes up for the skipped waits from before any epoch below the result. Unlike a wait for the
-/// fence it takes in no later work, which could be waiting for this thread.
+/// Makes the waits that were skipped before any epoch below the result. Unlike the fence, their events cover
+/// no later work, which could be waiting for this thread.
 pub fn wait_for_skipped(_: &KeepAlive, chosen: impl Fn(&Known) -> bool) -> Result<Epoch> {
     let (epoch, listed) = (tick(), contexts::list(chosen));
     let _relaxed = RelaxedCapture::enter()?;

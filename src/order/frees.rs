@@ -1,8 +1,8 @@
 //! Keeps a call that must not wait from running beside a free that does.
 //!
-//! While one thread is in `cuMemFree`, or in a call like it such as a module's load, the driver holds
-//! up other threads' allocations and events until the GPU is idle. Its own stream-ordered calls are
-//! not held up, so gpumem's may not be either.
+//! While one thread is in `cuMemFree`, or in a call like it such as a module's load, the driver holds up
+//! other threads' allocations and events until the GPU is idle. The driver's own stream-ordered calls are not
+//! held up, so gpumem's may not be either.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::{Duration, Instant};
@@ -13,7 +13,7 @@ use crate::base::sync::CachePadded;
 struct Gate {
     /// The frees that are in the driver or on their way there.
     wanting: AtomicUsize,
-    /// Those of them that have passed the gate.
+    /// The frees that have passed the gate.
     admitted: AtomicUsize,
     excluding: AtomicUsize,
     is_stalled: AtomicBool,
@@ -27,7 +27,7 @@ static GATE: CachePadded<Gate> = CachePadded(Gate {
 });
 const PAUSE: Duration = Duration::from_micros(20);
 
-/// While this lives, none of the program's waiting frees begins. Its holder must not wait for the GPU.
+/// While this guard lives, none of the program's waiting frees begins. Its holder must not wait for the GPU.
 pub struct Excluded(());
 
 impl Excluded {
@@ -45,15 +45,15 @@ impl Drop for Excluded {
     }
 }
 
-/// Gives `None` while such a free is under way.
+/// Keeps waiting frees from beginning, or gives `None` at once if one is under way.
 #[inline]
 pub fn exclude() -> Option<Excluded> {
     let excluded = (GATE.wanting.load(SeqCst) == 0).then(Excluded::new);
     excluded.filter(|_| GATE.admitted.load(SeqCst) == 0)
 }
 
-/// As [`exclude`], after the frees that have begun, and before any other. They may be waiting for work that
-/// waits for this thread, so once a wait has timed out, no call waits again until one of them has ended.
+/// As [`exclude`], but waits up to `timeout` for the frees that have begun. Those may wait for work that
+/// waits for this thread, so after a timeout no call waits again until a free has ended.
 pub fn exclude_within(timeout: Duration) -> Option<Excluded> {
     let (began, excluded) = (Instant::now(), Excluded::new());
     while GATE.admitted.load(SeqCst) > 0 {

@@ -13,11 +13,12 @@ use crate::patch::{self, Trust};
 
 static GATE: CachePadded<RwLock<()>> = CachePadded(RwLock::new(Rank::Launches, ()));
 
-/// While this lives, no work that can wait is queued.
+/// While this guard lives, the program queues no work that can wait.
 pub struct HeldBack {
     _gate: WriteGuard<'static, ()>,
 }
 
+/// Runs a call of the program's that queues such work, once no [`HeldBack`] lives.
 #[inline]
 pub fn admit<T>(launch: impl FnOnce() -> T) -> T {
     let _admitted = GATE.read();
@@ -29,14 +30,14 @@ pub fn can_hold_back() -> bool {
     fence::is_possible() && patch::trusts(Trust::WORK)
 }
 
-/// Gives `None` while a launch is under way, or if work could get past.
+/// Holds the program's work back, or gives `None` if a launch is under way or work could get past unseen.
 pub fn hold_back() -> Option<HeldBack> {
     let _gate = GATE.try_write()?;
     patch::verify(Trust::WORK).then_some(HeldBack { _gate })
 }
 
 impl HeldBack {
-    /// A copy in one context can wait for another context, so all of them must be idle.
+    /// Whether all contexts are idle. One is not enough, since its copy can wait for another context.
     pub fn is_idle(&self, alive: &KeepAlive) -> bool {
         let now = fence::now();
         fence::advance(alive, |_| true, now).is_ok_and(|passed| now < passed)
