@@ -4,7 +4,7 @@
 
 use super::stub::{InstructionSet, SHUTDOWN_MARK, Stub};
 
-/// `adrp` counts in these, whatever the system's page size.
+/// `adrp` counts in pages of this size, whatever the system's page size.
 const ADRP_UNIT: isize = 4096;
 
 pub struct Native;
@@ -29,7 +29,7 @@ impl Instruction {
         signed(self.bits(5, 19) << 2 | self.bits(29, 2), 21)
     }
 
-    /// Every general register that it may read or write, and perhaps others.
+    /// Gives every general register that the instruction may read or write, and perhaps others.
     fn registers(self) -> [usize; 4] {
         let (first, second) = (self.register(0), self.register(5));
         let is_wide_move = self.is(0x1f80_0000, 0x1280_0000);
@@ -60,12 +60,12 @@ fn instructions(code: &[u8]) -> impl Iterator<Item = Instruction> {
 #[derive(Clone, Copy)]
 enum Value {
     Unknown,
-    /// The `adrp` at `field` made it, and nothing has used it, so that `adrp` may be changed.
+    /// A page's address from the `adrp` at `field`. Nothing has used it yet, so that `adrp` may be changed.
     Page {
         field: usize,
         page: usize,
     },
-    /// It was loaded from `slot`, over the page's address.
+    /// A function's address, loaded from `slot` into the register that held the page's address.
     Function {
         field: usize,
         slot: usize,

@@ -23,6 +23,8 @@ fn pages_of(edits: &[Edit]) -> Option<Range<usize>> {
     Some(fields().min()? / page * page..(fields().max()? + 4).next_multiple_of(page))
 }
 
+/// Writes the edits into code that other threads may be running. A failure may leave some of them done.
+///
 /// # Safety
 /// The fields are recognised stubs', and each value names a slot that holds a fitting function.
 pub unsafe fn apply(edits: &mut [Edit]) -> Result<()> {

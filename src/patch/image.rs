@@ -8,7 +8,7 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 use super::stub::STRIDE;
 use crate::base::loaded;
 
-/// A field spans 2 GiB, or 4 on aarch64; the rest is left for the size of the driver itself.
+/// How far our slots may lie from the driver's. A field spans 2 GiB, or 4 on aarch64, less the driver's size.
 const REACH: usize = if cfg!(target_arch = "aarch64") {
     0xf000_0000
 } else {
@@ -18,9 +18,9 @@ const REACH: usize = if cfg!(target_arch = "aarch64") {
 #[derive(Debug, Default)]
 pub struct Image {
     pub code: Vec<Range<usize>>,
-    /// What is still writable after relocation.
+    /// The ranges that are still writable after relocation.
     pub data: Vec<Range<usize>>,
-    /// Empty for the program itself.
+    /// The object's path, which is empty for the program itself.
     pub path: String,
 }
 
@@ -44,7 +44,7 @@ impl Image {
         })
     }
 
-    /// For a message: who has the code at `address`.
+    /// Names, for a message, whoever has the code at `address`.
     pub fn owner_of(address: usize) -> String {
         match Image::containing(address) {
             Some(image) if image.path.is_empty() => "the program".into(),
@@ -62,8 +62,8 @@ impl Image {
         unsafe { std::slice::from_raw_parts(address as *const u8, most.min(segment.end - address)) }
     }
 
-    /// Maps memory, for good, that has a place for each of `slots` at one distance from it, and
-    /// gives that distance: a multiple of [`STRIDE`].
+    /// Maps memory, for good, that has a place for each of `slots` at one common distance, and gives that
+    /// distance: a multiple of [`STRIDE`].
     pub fn mirror(slots: Range<usize>) -> Option<isize> {
         let page = page_size();
         let pages = slots.start / page * page..slots.end.next_multiple_of(page);

@@ -17,9 +17,9 @@ use crate::driver::loader::Library;
 pub struct Target {
     pub name: &'static CStr,
     pub handler: usize,
-    /// A call that went past the handler would cost this trust.
+    /// The trust that is lost if a call could go past the handler.
     pub protects: Trust,
-    /// Is given the address of the driver's slot, which the hook calls through.
+    /// Installing stores here the address of the driver's slot, through which the hook calls on.
     pub driver_slot: &'static AtomicUsize,
 }
 
@@ -30,7 +30,7 @@ struct Site<'a> {
     stub: Stub,
     /// The field, as the driver had it.
     original: u32,
-    /// The first of its two traps.
+    /// The index of the first of the site's two traps.
     trap: usize,
 }
 
@@ -69,7 +69,7 @@ pub struct Plan<'a> {
     losses: Vec<Loss>,
 }
 
-/// Finds the stubs. Takes the loader's lock.
+/// Finds the targets' stubs, and changes nothing. The call takes the dynamic loader's lock.
 pub fn plan(driver: Library, targets: &[Target]) -> Result<Plan<'_>, String> {
     let image = driver.symbol(c"cuInit").and_then(Image::containing);
     let image = image.ok_or("the driver has no cuInit")?;
@@ -121,7 +121,7 @@ fn blame(entry: usize) -> String {
     seal::rival_at(entry).map_or_else(String::new, |rival| format!(": {rival} has patched it"))
 }
 
-/// What installing left to be said once the log is set up.
+/// The outcome of installing, which is kept until the log is set up.
 struct Report {
     hooked: usize,
     offered: usize,
@@ -130,7 +130,7 @@ struct Report {
 
 static REPORT: OnceLock<Report> = OnceLock::new();
 
-/// From now on every call is followed, so the registry and the caches may rely on that.
+/// Reports the losses of [`install`], and grants the other trust. Every call must be followed from now on.
 pub fn activate() {
     let Some(Report {
         hooked,
@@ -245,14 +245,14 @@ fn remove_unproved<'a>(
     unproved
 }
 
-/// If this fails the hooks stay, and pass each call on.
+/// Undoes the patches of `sites`. If that fails the hooks stay, and pass each call on.
 fn restore(sites: &[Site]) {
     let mut edits: Vec<_> = sites.iter().map(|site| site.edit(site.original)).collect();
     // SAFETY: these are the driver's own values.
     let _ = unsafe { code::apply(&mut edits) };
 }
 
-/// `cuMemFree_v3` for `cuMemFree_v2`: a call by that name would go past us.
+/// Gives `cuMemFree_v3` for `cuMemFree_v2`. A call by that newer name would go past the hook.
 fn next_version(name: &CStr) -> CString {
     let name = name.to_string_lossy();
     let (name, stream_suffix) = name

@@ -1,4 +1,11 @@
-//! Finds and patches the driver's entry points, and says what that may be trusted for.
+//! Finds and patches the driver's entry points, and says what the interception may be trusted for.
+//!
+//! Each entry point is a stub that branches through a slot (`stub.rs`). gpumem changes one field of the stub
+//! to name a slot of its own, so even a caller that already has the address is seen. `probe.rs` proves each
+//! patch with a call, `seal.rs` notices when another library changes one, and `trust.rs` holds the verdict.
+//!
+//! Only the known stubs of x86-64 and aarch64 are patched. An entry point that is unknown or displaced costs
+//! the trust that rests on it for the rest of the process, and gpumem then leaves that work to the driver.
 
 #[cfg(any(target_arch = "aarch64", test))]
 pub mod aarch64;

@@ -1,8 +1,8 @@
 //! Proves that a call of an entry point goes through a slot, without the call reaching the driver.
 //!
-//! A trap stands in the slot for the length of one call. It answers the probing thread itself, and
-//! sends every other on to what the slot held. It goes on doing so afterwards, in case a profiler
-//! took it for the driver's function.
+//! A trap stands in the slot for the length of one call. The trap answers the probing thread itself, and
+//! sends every other thread on to what the slot held. It goes on doing so afterwards, in case a profiler took
+//! it for the driver's function.
 
 use std::ffi::{CStr, c_void};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::*};
@@ -35,7 +35,7 @@ const TRAP_BYTES: usize = 15;
 #[cfg(target_arch = "aarch64")]
 const TRAP_BYTES: usize = 12;
 
-/// The code of every trap. Each keeps the arguments and the stack as they are. Its answer is one
+/// The code of every trap, which keeps the arguments and the stack as they are. A trap answers with a code
 /// that the stubs do not write to the driver's error log, and that makes UCX report no allocation.
 #[unsafe(naked)]
 extern "C" fn trap_code() {
@@ -86,7 +86,7 @@ pub struct Probe {
     pub name: &'static CStr,
     pub entry: usize,
     pub slot: &'static AtomicUsize,
-    /// Below [`TRAP_COUNT`]. A trap serves one slot for good, and one probe at a time.
+    /// The trap's index, below [`TRAP_COUNT`]. A trap serves one slot for good, and one probe at a time.
     pub trap: usize,
 }
 
@@ -152,7 +152,7 @@ impl Probe {
     }
 }
 
-/// Says for each probe whether it arrived. Only for straight stubs, where it cannot go astray.
+/// Says for each probe whether it arrived. Use this only for straight stubs, where none can go astray.
 pub fn run_here(probes: Vec<Probe>) -> Vec<bool> {
     probes.iter().map(Probe::arrives).collect()
 }
@@ -169,7 +169,7 @@ pub fn on_probing_thread(prepare: fn()) {
 pub fn run_apart(probes: Vec<Probe>) -> Vec<bool> {
     type Job = Vec<(Probe, AtomicBool)>;
 
-    // It has no thread-local variable, for which it could need the loader's lock.
+    // This function uses no thread-local variable, for which it could need the loader's lock.
     extern "C" fn work(job: *mut c_void) -> *mut c_void {
         // SAFETY: the thread was given this reference to own.
         let job = unsafe { Arc::from_raw(job.cast::<Job>()) };
@@ -195,6 +195,8 @@ pub fn run_apart(probes: Vec<Probe>) -> Vec<bool> {
         .collect()
 }
 
+/// Joins `thread`, or detaches it if it is stuck.
+///
 /// # Safety
 /// The thread is joinable.
 unsafe fn join_or_leave(thread: libc::pthread_t) {

@@ -1,7 +1,7 @@
-//! Knows whether calls still reach the hooks.
+//! Checks whether calls still reach the hooks.
 //!
-//! Another library may overwrite a stub's first bytes and still call on through the rest, as UCX
-//! does. So changed code only prompts a probe, and is the expected code from then on.
+//! Another library may overwrite a stub's first bytes and still call on through the rest, as UCX does. So
+//! changed code only prompts a probe, which *judges* it, and is the expected code from then on.
 
 use std::ffi::CStr;
 use std::sync::OnceLock;
@@ -30,7 +30,7 @@ impl Seal {
         }
     }
 
-    /// The seal must have been given its addresses.
+    /// Summarises the stub's code as it is now. The seal must have been given its addresses.
     #[inline(always)]
     fn actual(&self) -> u64 {
         summary(self.entry.load(Relaxed), self.field.load(Relaxed))
@@ -42,7 +42,7 @@ impl Seal {
     }
 }
 
-/// Any jump that is written over the entry changes this, as does any change of the field.
+/// Gives a word that changes with any jump written over the entry, and with any change of the field.
 #[inline(always)]
 pub fn summary(entry: usize, field: usize) -> u64 {
     let entry = entry as *const u64;
@@ -57,16 +57,16 @@ pub fn summary(entry: usize, field: usize) -> u64 {
     }
 }
 
-/// A patched entry point on which something rests.
+/// A patched entry point on which some trust rests.
 pub struct Hooked {
     seal: Seal,
-    /// Its slot is ours.
+    /// The probe of gpumem's own slot for this entry point.
     probe: Probe,
     protects: Trust,
 }
 
 impl Hooked {
-    /// `proved` is the code's [`summary`] from before the probe arrived.
+    /// Seals an entry point. `proved` is the code's [`summary`] from before the probe arrived.
     pub fn new(probe: Probe, field: usize, proved: u64, protects: Trust) -> Hooked {
         Hooked {
             seal: Seal::new(probe.entry, field, proved),
@@ -90,11 +90,11 @@ impl Hooked {
 }
 
 static HOOKED: OnceLock<Vec<Hooked>> = OnceLock::new();
-/// The entry points for [`Trust::WORK`] follow this many others. They are many, and few callers need them.
+/// The number of entry points before those for [`Trust::WORK`], which are many and which few callers check.
 static BEFORE_WORK: AtomicUsize = AtomicUsize::new(0);
 /// Every library that hooks memory patches this entry point.
 const CANARY_NAME: &CStr = c"cuMemFree_v2";
-/// A copy of its seal, which has its addresses whenever anything is trusted.
+/// A copy of that entry point's seal, which has its addresses whenever anything is trusted.
 static CANARY: Seal = Seal::new(0, 0, 0);
 
 fn hooked() -> &'static [Hooked] {
@@ -106,6 +106,7 @@ fn canary() -> Option<&'static Seal> {
     found.map(|it| &it.seal)
 }
 
+/// Stores the entry points that [`trusts`] and [`verify`] will check.
 pub fn keep(mut all: Vec<Hooked>) {
     all.sort_by_key(|it| it.protects == Trust::WORK);
     BEFORE_WORK.store(
@@ -125,8 +126,8 @@ pub fn activate() {
     }
 }
 
-/// Answers from the last judgement, in a few loads, unless the entry point that a rival is sure to
-/// patch has changed since. It then judges first, so a "no" is for good once start-up is over.
+/// Whether `wanted` holds, by the last judgement and in a few loads. Only `cuMemFree`, which a rival is sure
+/// to patch, is checked for a change and judged first. A "no" is for good once start-up is over.
 #[inline(always)]
 pub fn trusts(wanted: Trust) -> bool {
     let wanted = wanted.and(Trust::MEMORY);
@@ -188,7 +189,7 @@ pub fn rival_at(entry: usize) -> Option<String> {
 pub struct Watch(Vec<&'static Seal>);
 
 impl Watch {
-    /// Make it while the interception is active.
+    /// Watches the named entry points. Call this only while the interception is active.
     pub fn new(names: &[&CStr]) -> Watch {
         let named = hooked().iter().filter(|it| names.contains(&it.probe.name));
         Watch(named.map(|it| &it.seal).collect())

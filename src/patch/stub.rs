@@ -10,9 +10,9 @@ use std::ops::Range;
 pub const WINDOW: usize = 160;
 /// Our slot is a multiple of this away from the driver's, so the low bits of its address stay.
 pub const STRIDE: usize = 1 << 16;
-/// The constant that the shutdown check compares with.
+/// The constant with which a stub's check for shutdown compares.
 pub const SHUTDOWN_MARK: u32 = 0x321c_ba00;
-/// Another library's jump, and what is left of the last instruction under it, end within this.
+/// Another library's jump, and the rest of the last instruction under it, end within this many bytes.
 const LONGEST_OVERWRITE: usize = 24;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -12,8 +12,7 @@ use crate::base::trace::{self, Cause};
 pub struct Trust(u8);
 
 impl Trust {
-    /// Buffers and contexts come and go only in sight, so the registry is true. The others are
-    /// worth nothing without it.
+    /// Every buffer and context is seen to come and go, so the registry is true. All other trust needs this.
     pub const MEMORY: Trust = Trust(1);
     /// No device memory appears unseen, so host addresses may be remembered.
     pub const HOST_ADDRESSES: Trust = Trust(2);
@@ -30,11 +29,11 @@ impl Trust {
     pub const WORK: Trust = Trust(64);
 
     pub const NONE: Trust = Trust(0);
-    /// The fence needs these.
+    /// What the fence needs.
     pub const FENCE: Trust = Trust(Self::MEMORY.0 | Self::CAPTURES.0);
-    /// The caches need these.
+    /// What the caches need.
     pub const REUSE: Trust = Trust(Self::FENCE.0 | Self::ACCESS.0);
-    /// Answering CUDA's own IPC calls needs these.
+    /// What answering CUDA's own IPC calls needs.
     pub const SHARING: Trust = Trust(Self::MEMORY.0 | Self::ACCESS.0 | Self::ANSWERS.0);
     pub const ALL: Trust = Trust(
         Self::REUSE.0 | Self::HOST_ADDRESSES.0 | Self::HISTORY.0 | Self::ANSWERS.0 | Self::WORK.0,
@@ -45,11 +44,12 @@ impl Trust {
         self.0 & wanted.0 == wanted.0
     }
 
+    /// Gives the union of the two sets.
     pub const fn and(self, other: Trust) -> Trust {
         Trust(self.0 | other.0)
     }
 
-    /// What users lose with it.
+    /// Says, for the log, what the user loses with this trust.
     fn cost(self) -> &'static str {
         if self.has(Trust::MEMORY) {
             "checking each buffer with the driver instead, without caches"
@@ -92,12 +92,12 @@ pub(super) fn grant() {
     STATE.store(Trust::ALL.0 & !losses.lost, SeqCst);
 }
 
-/// Has `callback` run when any part of [`Trust::REUSE`] is lost. Its caller may hold any lock.
+/// Has `callback` run when any part of [`Trust::REUSE`] is lost. The callback may run under any lock.
 pub fn on_end_of_reuse(callback: fn()) {
     ON_END_OF_REUSE.get_or_init(|| callback);
 }
 
-/// The loss is for good: once a call may have been missed, what rests on it cannot be trusted again.
+/// Gives `what` up for good, and logs `why`. What rests on a call that may have been missed cannot recover.
 pub fn distrust(what: Trust, level: log::Level, why: &str) {
     let is_sharing = config::is_sharing();
     let is_total = what.has(Trust::MEMORY);
@@ -127,7 +127,7 @@ pub fn distrust(what: Trust, level: log::Level, why: &str) {
     }
 }
 
-/// Why any of [`Trust::REUSE`] was lost, or nothing.
+/// Why any of [`Trust::REUSE`] was lost, or an empty string.
 pub fn why_distrusted() -> String {
     LOSSES.lock().why.clone()
 }
@@ -138,6 +138,7 @@ pub fn has_missed_calls() -> bool {
     STATE.load(Relaxed) & (Trust::MEMORY.0 | Trust::HISTORY.0) == Trust::MEMORY.0
 }
 
+/// Notes for good that there may be contexts, captures or memory that gpumem has no record of.
 pub fn note_missed_calls() {
     let mut losses = LOSSES.lock();
     losses.lost |= Trust::HISTORY.0;
@@ -152,7 +153,7 @@ pub(super) struct Loss {
 }
 
 impl Loss {
-    /// Gives the reason of the first that costs the most.
+    /// Joins the losses, if there are any, into one with the reason of the first that costs the most.
     pub fn sum(losses: impl IntoIterator<Item = Loss>) -> Option<Loss> {
         let costly = losses.into_iter().filter(|loss| loss.what != Trust::NONE);
         costly.reduce(|sum, next| {
