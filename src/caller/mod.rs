@@ -1,7 +1,10 @@
 //! Finds out from the stack on whose behalf the driver was called.
 //!
-//! The answer is a row of the table in `gpumem-callers`. The walk reads only the frames that it needs,
-//! and each library is recognised once. An MPI that is linked into the program counts as the program.
+//! The answer is a row of the table in `gpumem-callers`. The walk reads only the frames that it needs, and
+//! each library is recognised once, by its file name and version (`recognise.rs`).
+//!
+//! An MPI that is linked into the program counts as the program. A stack that does not show who is asking, or
+//! a version that the table lacks, gives [`UNKNOWN`].
 
 mod recognise;
 
@@ -22,7 +25,7 @@ const MAX_FRAMES: usize = 64;
 /// UCX's detection reaches the driver through six functions in 1.22, where none is inlined.
 const DETECTION_FRAMES: usize = 8;
 
-/// What is known of the loaded libraries. It is learned anew when one is loaded or unloaded.
+/// What is known of the loaded libraries, which is learned anew when one is loaded or unloaded.
 #[derive(Default)]
 struct Known {
     unwinder: Unwinder,
@@ -30,7 +33,7 @@ struct Known {
     families: Vec<Family>,
     /// The row of each library that has called, by its first address.
     rows: Map<usize, &'static Caller>,
-    /// Whether each of these calls is in UCX's detection of memory types.
+    /// For each call's address, whether it lies in UCX's detection of memory types.
     is_detection: Map<usize, bool>,
 }
 
@@ -64,9 +67,9 @@ impl Known {
             });
     }
 
-    /// Gives the index of the calling library, or `None` if the stack does not show who is asking.
-    /// Other code that a known library has called may be a profiler's wrapper, which asks for that
-    /// library, or the program's callback, which does not.
+    /// Gives the index of the calling library, or `None` if the stack does not show who is asking. That is so
+    /// where a known library has called other code: a profiler's wrapper would ask for that library, and the
+    /// program's callback would not.
     fn calling_library(&mut self) -> Option<usize> {
         let mut found = None;
         self.walk(|frame, family| {
@@ -101,7 +104,7 @@ pub fn identify() -> &'static Caller {
     })
 }
 
-/// Gives the caller's family alone, which never needs the dynamic loader.
+/// Gives the caller's family alone. Unlike [`identify`], this never needs the dynamic loader.
 pub fn family() -> Option<Family> {
     with_known(|known| known.calling_library().map(|index| known.families[index]))
 }

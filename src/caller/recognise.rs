@@ -1,4 +1,4 @@
-//! Finds a library's row by its file name and the version that it exports. No library is searched.
+//! Finds a library's row by its file name and the version that it exports, never by searching its contents.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_uint};
 use std::mem::transmute;
@@ -19,6 +19,7 @@ pub fn at(code: usize) -> &'static Caller {
     path.map_or(&UNKNOWN, |path| library(&path))
 }
 
+/// Gives the row of the loaded library at `path`. The caller may hold no lock.
 pub fn library(path: &[u8]) -> &'static Caller {
     let family = Family::of_file(file_name(path));
     let version = match family {
@@ -54,8 +55,8 @@ fn symbol(path: &[u8], name: &CStr) -> Option<usize> {
     definition_seen_by(&CString::new(path).ok()?, name)
 }
 
-/// A transport's module does not link the library that has the version, so each loaded library of
-/// the family is asked. With two versions in the process, nobody can say which one is calling.
+/// Gives the version on which the family's loaded libraries agree, or `None` if they differ. All are asked,
+/// because a transport's module does not link the library that has the version.
 fn version_of_family(family: Family, ask: fn(&[u8]) -> Option<Version>) -> Option<Version> {
     let paths = paths_of(family);
     let mut versions = paths.iter().filter_map(|path| ask(path));
