@@ -6,8 +6,8 @@ use crate::driver::{Context, Device};
 use crate::order::contexts;
 use crate::patch::{self, Trust};
 
-/// Makes a context of `device` current: the thread's own if that is one, else the primary one.
-/// A thread that had no context keeps it afterwards, as Triton's callers expect.
+/// Makes a context of `device` current: the thread's own if that is one, else the primary one. A thread that
+/// had no context keeps the new one afterwards, as Triton's callers expect.
 pub fn enter(device: Device) -> Result<(Context, Entered)> {
     let current = Context::current()?;
     let context = match current {

@@ -23,22 +23,22 @@ use crate::registry::events::{Operation, Source, Timer};
 use crate::registry::{self, Claim, Claimed};
 use crate::triton::context;
 
-/// By real address. Never locked during a driver call.
+/// The live allocations, by real address. This lock is never held during a driver call.
 static LIVE: Mutex<BTreeMap<usize, Arc<Allocation>>> = Mutex::new(Rank::Leaf, BTreeMap::new());
 
-/// Its last holder unmaps it, so an export and a free may run at once.
+/// Real memory and its shadow. The last holder unmaps them, so an export and a free may run at once.
 #[derive(Debug)]
 struct Allocation {
     real: Segment,
-    /// `None` only while it is dropped.
+    /// The shadow, which is `None` only while the allocation is dropped.
     shadow: Option<Segment>,
     slot: Slot,
     device: Device,
     origin: Origin,
     handle_type: HandleType,
-    /// `None` if the shadow was zero by the end of the allocation.
+    /// The end of the shadow's zeroing, or `None` if that came before the allocation returned.
     zeroed: Option<Milestone>,
-    /// Another process may go on writing to its shadow.
+    /// Whether another process may go on writing to the shadow.
     is_shared: AtomicBool,
 }
 
@@ -47,7 +47,7 @@ impl Allocation {
         self.zeroed.as_ref().map_or(Ok(()), Milestone::wait)
     }
 
-    /// The shadow is a buffer of its own, so that reports do not take it for rounding waste.
+    /// Traces the shadow as a buffer of its own, so that reports do not take it for rounding waste.
     fn trace(&self, timer: Timer, operation: Operation, requested: usize) {
         let Slot { real, shadow, .. } = &self.slot;
         timer.record(operation, Source::Gsan, self.device, real, requested);
@@ -95,6 +95,7 @@ fn enter_stream(stream: StreamRef, device: Device) -> Result<(Context, Entered)>
     Ok((context, context.enter()?))
 }
 
+/// Maps `size` bytes and their shadow, and gives the real address. Later work on `stream` sees a zero shadow.
 pub fn allocate(size: usize, device: Device, stream: StreamRef, pool: Pool) -> Result<usize> {
     let timer = Timer::start_allocation();
     let (context, _entered) = enter_stream(stream, device)?;
@@ -135,7 +136,7 @@ fn wait_for(stream: StreamRef) -> Result<()> {
     stream.synchronize()
 }
 
-/// Waits for `stream` first. If that fails the allocation stays, since work may still be using it.
+/// Frees an allocation after waiting for `stream`. If the wait fails it stays, since work may still use it.
 pub fn free(address: usize, stream: StreamRef) -> Result<()> {
     let allocation = find(address)?;
     let base = allocation.slot.real.start;
@@ -189,7 +190,7 @@ fn find(address: usize) -> Result<Arc<Allocation>> {
         .ok_or_else(|| invalid!("{address:#x} is not in a live GSan allocation"))
 }
 
-/// The real range, the shadow range and the pool.
+/// Gives the real range, the shadow range and the pool of the allocation that holds `address`.
 pub fn regions(address: usize) -> Result<(Range<usize>, Range<usize>, Pool)> {
     let slot = &find(address)?.slot;
     Ok((slot.real.clone(), slot.shadow.clone(), slot.pool))
@@ -207,7 +208,7 @@ pub struct Shared<Handle> {
     pub pool: Pool,
 }
 
-/// Returns once the shadow is zero, because the importer cannot wait for our stream.
+/// Exports an allocation and its shadow. Waits until the shadow is zero, since the importer cannot wait.
 pub fn export(address: usize, wanted: HandleType) -> Result<Shared<Exported>> {
     let allocation = find(address)?;
     if allocation.origin == Origin::Imported {
@@ -227,6 +228,7 @@ pub fn export(address: usize, wanted: HandleType) -> Result<Shared<Exported>> {
     })
 }
 
+/// Maps a peer's allocation and its shadow on `device`, and gives the real address.
 pub fn import(shared: &Shared<Received>, device: Device) -> Result<usize> {
     setup::on_device(device, |site| {
         let size = shared.size;
@@ -255,7 +257,7 @@ pub fn import(shared: &Shared<Received>, device: Device) -> Result<usize> {
     })
 }
 
-/// Starts the sanitizer's clocks again. A live shadow would hold times from the future.
+/// Starts the sanitizer's clocks again. Fails while an allocation lives, whose shadow would have later times.
 pub fn reset() -> Result<()> {
     if has_live_allocations() {
         return Err(invalid!(

@@ -29,7 +29,7 @@ impl Buddy {
         self.root.largest_free(self.size)
     }
 
-    /// The offset of a block of `size` rounded up to a power of two, aligned to that.
+    /// Takes a block of `size` rounded up to a power of two, and gives its offset, which is aligned to that.
     pub fn take(&mut self, size: usize) -> Option<usize> {
         let block = size.checked_next_power_of_two()?;
         (block <= self.largest_free()).then(|| self.root.take(self.size, block))

@@ -25,7 +25,7 @@ pub type Exported = Handle<OwnedFd>;
 pub type Received<'a> = Handle<BorrowedFd<'a>>;
 
 impl HandleType {
-    /// `self` is the type that `physical` was created for.
+    /// Exports `physical`, which was created for handles of type `self`. Fails if `wanted` is another type.
     pub(super) fn export(self, physical: &Physical, wanted: HandleType) -> Result<Exported> {
         match self {
             _ if wanted != self => Err(invalid!(
@@ -47,7 +47,7 @@ impl Received<'_> {
     }
 }
 
-/// Fabric handles were asked for, so a refusal is an error and not a reason to fall back.
+/// Creates physical memory, making room if need be. A refusal of fabric handles has no fallback.
 pub(super) fn create(size: usize, properties: &CUmemAllocationProp) -> Result<Physical> {
     let is_fabric = properties.requestedHandleTypes == HandleType::Fabric as u32;
     let request = Request::of(size, Device(properties.location.id));

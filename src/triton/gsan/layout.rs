@@ -7,7 +7,7 @@ use crate::base::error::{Error, Result};
 pub const MAX_DEVICES: usize = 32;
 /// A sanitizer "thread" is one SM of one device.
 pub const MAX_THREADS: usize = 4096;
-/// From one rank's state to the next.
+/// The distance in bytes from one rank's state to the next.
 pub const STATE_STRIDE: usize = 1 << 30;
 pub const GLOBALS_SIZE: usize = MAX_DEVICES * STATE_STRIDE;
 pub const GLOBAL_STATE_SIZE: usize = 32;
@@ -37,9 +37,9 @@ pub struct PoolLayout {
 pub struct Layout {
     /// Triton's major and minor version.
     pub release: &'static str,
-    /// Also its alignment.
+    /// The size of the reservation, which is also its alignment.
     pub reserve_size: usize,
-    /// Indexed by [`Pool`].
+    /// The pools that this release has, indexed by [`Pool`].
     pub pools: &'static [PoolLayout],
 }
 
@@ -59,7 +59,7 @@ const WRITE_ONCE: PoolLayout = PoolLayout {
     bytes_per_cell: 1,
 };
 
-/// The first is the default.
+/// The known releases of Triton. The first is the default.
 pub static LAYOUTS: [Layout; 2] = [
     Layout {
         release: "3.8",
@@ -74,7 +74,7 @@ pub static LAYOUTS: [Layout; 2] = [
 ];
 
 impl Layout {
-    /// For a version such as `3.8`, `3.8.1` or `3.9.0+git1234`.
+    /// Gives the layout for a version such as `3.8`, `3.8.1` or `3.9.0+git1234`.
     pub fn of_triton(version: &str) -> Result<&'static Layout> {
         let describes = |layout: &&Layout| {
             let rest = version.strip_prefix(layout.release);

@@ -12,7 +12,7 @@ use crate::base::error::{Error, Result, invalid};
 use crate::driver::Device;
 
 const DEFAULT_CLOCK_BUFFER_SIZE: u16 = 1024;
-/// The first that mentions fabric handles decides.
+/// The first of these variables that mentions fabric handles decides the handle type.
 const PYTORCH_VARIABLES: [&str; 2] = ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"];
 
 /// The ranks of this process's devices among all that the sanitizer watches.
@@ -23,7 +23,7 @@ pub struct Topology {
 }
 
 impl Topology {
-    /// From pairs of a device's ordinal and its rank.
+    /// Checks and takes pairs of a device's ordinal and its rank. `devices` counts those of all processes.
     pub fn new(pairs: impl IntoIterator<Item = (i32, i32)>, devices: i32) -> Result<Topology> {
         let limit = MAX_DEVICES as i32;
         if !(1..=limit).contains(&devices) {
@@ -55,7 +55,7 @@ impl Topology {
         Ok(Topology { ranks, devices })
     }
 
-    /// Each of `count` visible devices has its ordinal for a rank.
+    /// Gives the topology in which each of `count` visible devices has its ordinal for a rank.
     pub fn of_visible(count: usize) -> Result<Topology> {
         match count as i32 {
             0 => Err(Error::NoDevice("no GPU is visible".into())),
@@ -86,7 +86,7 @@ impl Topology {
     }
 }
 
-/// `None` leaves a choice as it was.
+/// The program's choices. In an update, `None` leaves a choice as it was.
 #[derive(Debug, Clone)]
 pub struct Options {
     pub topology: Option<Topology>,

@@ -61,7 +61,7 @@ impl Segment {
         self.buffer.range()
     }
 
-    /// As dropping it does, but tells of a failure.
+    /// Unmaps the segment as dropping it would, but reports a failure.
     pub fn unmap(&mut self) -> Result<()> {
         let Some(mapping) = self.mapping.take() else {
             return Ok(());

@@ -28,7 +28,7 @@ static SETUP: Mutex<Setup> = Mutex::new(
         sites: BTreeMap::new(),
     },
 );
-/// The state of other processes' ranks. Locked after `SETUP`.
+/// The state of other processes' ranks. This lock is taken after `SETUP`.
 static PEERS: Mutex<BTreeMap<usize, Segment>> = Mutex::new(Rank::GsanPeers, BTreeMap::new());
 
 struct Setup {
@@ -52,7 +52,7 @@ pub struct Runtime {
 /// A device of this process with its state mapped.
 #[derive(Debug)]
 pub struct Site {
-    // Drops before the runtime, which holds the reservation.
+    // The state drops before the runtime, which holds the reservation.
     state: Segment,
     pub device: Device,
     pub properties: CUmemAllocationProp,
@@ -77,7 +77,7 @@ impl Setup {
         self.sites.values().next().map(|site| &site.runtime)
     }
 
-    /// Changes nothing here, and the site undoes itself when dropped.
+    /// Makes the device's site without changing the setup. Dropping the site undoes it.
     fn prepare(&self, device: Device) -> Result<Site> {
         let topology = self.topology()?;
         let rank = topology.rank_of(device)?;
@@ -146,6 +146,7 @@ pub fn on_device<T>(device: Device, work: impl FnOnce(&Site) -> Result<T>) -> Re
     Ok(value)
 }
 
+/// Chooses Triton's layout. Fails if addresses are already reserved for another one.
 pub fn select_layout(layout: &'static Layout) -> Result<()> {
     let mut setup = SETUP.lock();
     if setup.space.is_some() && setup.layout != layout {
@@ -173,6 +174,7 @@ pub fn configure(options: Options) -> Result<()> {
     Ok(())
 }
 
+/// Fixes the topology, and makes every later [`configure`] fail.
 pub fn freeze() -> Result<()> {
     let mut setup = SETUP.lock();
     setup.options.topology = Some(setup.topology()?);
@@ -180,7 +182,7 @@ pub fn freeze() -> Result<()> {
     Ok(())
 }
 
-/// Reserves the addresses if need be. That does not freeze the configuration.
+/// Gives the reserved addresses, and reserves them if need be. That does not freeze the configuration.
 pub fn space() -> Result<Arc<Space>> {
     let mut setup = SETUP.lock();
     let space = setup.space()?;
@@ -208,6 +210,7 @@ pub fn state_of(rank: i32) -> Result<(usize, StateShape)> {
     Ok((runtime.space.state_address(rank), runtime.shape))
 }
 
+/// Gives a handle of the device's state, and the state's size.
 pub fn export_state(device: Device, wanted: HandleType) -> Result<(Exported, usize)> {
     on_device(device, |site| {
         let handle = site
@@ -218,6 +221,7 @@ pub fn export_state(device: Device, wanted: HandleType) -> Result<(Exported, usi
     })
 }
 
+/// Maps the state of another process's `rank` on `device`. Each rank can be imported only once.
 pub fn import_state(handle: &Received, size: usize, rank: i32, device: Device) -> Result<()> {
     on_device(device, |site| {
         let (rank, range) = place_of_peer(site, rank, size)?;

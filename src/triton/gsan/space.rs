@@ -14,7 +14,7 @@ pub struct Space {
     pub layout: &'static Layout,
     reserve: Reservation,
     globals: Reservation,
-    /// Indexed by [`Pool`].
+    /// The tree of each pool, indexed by [`Pool`].
     trees: Vec<Mutex<Buddy>>,
 }
 

@@ -1,8 +1,8 @@
-//! One freed segment, left mapped for the next allocation at the same addresses. Mapping and
-//! unmapping its shadow would be half of the cost of a small GSan allocation.
+//! One freed shadow, left mapped for the next allocation at the same addresses. Mapping and unmapping the
+//! shadow would be half of the cost of a small GSan allocation.
 //!
-//! It follows the cache's policy. Its addresses are fixed, so only the same range fits, and it goes
-//! before any other shadow is made, so it never passes the program's peak.
+//! The spare follows the cache's policy. Its addresses are fixed, so only the same range fits. It is released
+//! before any other shadow is made, so it never takes the program beyond its peak.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -46,13 +46,13 @@ struct Spare {
     since: Instant,
 }
 
-/// Held while a spare is unmapped, so that whoever wants its addresses waits for that.
+/// This lock is held while a spare is unmapped, so that whoever wants its addresses waits for that.
 static SPARE: Mutex<Option<Spare>> = Mutex::new(Rank::SpareShadow, None);
-/// The background thread will look again by itself. Changes only while the spare is locked.
+/// Whether the background thread will look again unasked. The flag changes only while `SPARE` is locked.
 static IS_SCHEDULED: AtomicBool = AtomicBool::new(false);
 static DEMAND: Mutex<Demand> = Mutex::new(Rank::Leaf, Demand::new());
 
-/// Keeps a segment on which all work has ended, or hands it back. Call it before its addresses
+/// Keeps a segment on which all work has ended, or hands it back. Call this before the segment's addresses
 /// can be given to anybody else.
 pub fn keep(segment: Segment, device: Device) -> Result<(), Segment> {
     let size = segment.range().len();
@@ -67,7 +67,7 @@ pub fn keep(segment: Segment, device: Device) -> Result<(), Segment> {
     demand.note_free(size, now, idle);
     let is_wanted = settings().cache_keep == Keep::Always || demand.is_expected(size, now, idle);
     drop(demand);
-    // Without the interception it could not give way to other allocations.
+    // Without the interception, the spare could not give way to other allocations.
     let may_keep = size <= MAX_BYTES && settings().cache && patch::trusts(Trust::REUSE);
     if !is_wanted
         || !may_keep
@@ -94,7 +94,7 @@ pub fn keep(segment: Segment, device: Device) -> Result<(), Segment> {
     Ok(())
 }
 
-/// The spare if it is just this one. Afterwards nothing else is mapped in `range`.
+/// Gives the spare if it has exactly `range` on `device`, and otherwise releases it, so that `range` is free.
 pub fn take(range: &Range<usize>, device: Device) -> Option<Segment> {
     (DEMAND.lock()).note_miss(range.len(), coarse_time(), settings().cache_idle);
     let mut place = SPARE.lock();

@@ -8,7 +8,7 @@ const ELF_MAGIC: &[u8] = b"\x7fELF";
 const CUBIN_ENCODING: &[u8] = &[2, 1];
 const ELF_HEADER_SIZE: u64 = 64;
 const SHT_NOBITS: u64 = 8;
-/// From here up are NVIDIA's own section types, some of which have a size but no bytes.
+/// Section types from this one up are NVIDIA's own, some of which have a size but no bytes.
 const SHT_LOOS: u64 = 0x6000_0000;
 const FATBIN_MAGIC: &[u8] = &0xba55_ed50_u32.to_le_bytes();
 
@@ -51,7 +51,7 @@ fn is_text(image: &[u8]) -> bool {
     !text.is_empty() && text.iter().all(is_printable)
 }
 
-/// A little-endian number of `width` bytes.
+/// Reads the little-endian number of `width` bytes at `offset`.
 fn field(bytes: &[u8], offset: usize, width: usize) -> Option<u64> {
     let bytes = bytes.get(offset..offset + width)?.iter().rev();
     Some(bytes.fold(0, |value, &byte| value << 8 | u64::from(byte)))

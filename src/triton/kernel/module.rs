@@ -10,13 +10,13 @@ use crate::driver::kernel::*;
 use crate::driver::{Device, devices};
 use crate::triton::context;
 
-/// What a block may use without opting in.
+/// The bytes of shared memory that a block may use without opting in.
 const DEFAULT_SHARED_LIMIT: i32 = 48 << 10;
 const REGISTER_SIZE: i32 = 4;
 /// The block size that Triton assumes for occupancy: four warps.
 const OCCUPANCY_THREADS: u32 = 128;
 
-/// By module. The driver would take a stale handle for a pointer.
+/// The loaded modules, by handle. Each handle is checked here, since the driver would follow a stale one.
 static LOADED: Mutex<Map<usize, (KernelFunction, Lifetime)>> =
     Mutex::new(Rank::KernelModules, new_map());
 
@@ -29,7 +29,7 @@ pub struct Kernel {
     pub max_threads: i32,
 }
 
-/// `shared` is the dynamic shared memory that launches will ask for.
+/// Loads the kernel `name` from `image`. `shared` is the dynamic shared memory that launches will ask for.
 pub fn load(name: &CStr, image: &[u8], shared: i32, device: Device) -> Result<Kernel> {
     check_shared(shared)?;
     let (context, _entered) = context::enter(device)?;
@@ -72,6 +72,7 @@ fn opt_in(function: KernelFunction, shared: i32, device: Device) -> Result<()> {
     function.set_attribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, most)
 }
 
+/// Unloads a module from [`load`]. A module whose context has ended counts as unloaded.
 pub fn unload(module: usize) -> Result<()> {
     let record = LOADED.lock().remove(&module);
     let (function, lifetime) = record.ok_or_else(|| {
@@ -89,8 +90,8 @@ pub fn unload(module: usize) -> Result<()> {
     })
 }
 
-/// Leaves the function's attributes as they were. A function that gpumem did not load must
-/// belong to the current context.
+/// Gives how many clusters of that shape can run at once, and leaves the function's attributes as they were.
+/// A function that gpumem did not load must belong to the current context.
 pub fn max_active_clusters(
     function: KernelFunction,
     shared: i32,
@@ -105,7 +106,7 @@ pub fn max_active_clusters(
             "a cluster's dimensions must be positive, not {cluster:?}"
         ));
     }
-    // Held throughout, so that two queries do not restore each other's attributes.
+    // The lock is held throughout, so that two queries do not restore each other's attributes.
     let loaded = LOADED.lock();
     let mut records = loaded.values().filter(|record| record.0 == function);
     let home = records.find(|record| record.1.has_ended() == Ok(false));

@@ -33,7 +33,7 @@ pub fn vector(address: usize, length: u64, tile: u32, element_size: i32) -> Resu
     })
 }
 
-/// Row-major. Both shapes are rows, then columns.
+/// Describes a row-major matrix. `shape` and `tile` each give rows and then columns.
 pub fn matrix(
     address: usize,
     shape: [u64; 2],
