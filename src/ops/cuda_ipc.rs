@@ -17,7 +17,8 @@ use crate::lifecycle::pressure;
 use crate::order::{captures, contexts};
 use crate::registry::Entry;
 
-/// Gives a known MPI the driver's handle, by which an importer with gpumem can now find this process.
+/// Exports `cudaMalloc` memory for a known MPI, and gives the handle's bytes. They are the driver's, by which
+/// an importer with gpumem can find this process, or gpumem's where the driver has repeated a handle.
 pub fn export_malloc(buffer: &Entry, caller: &Caller) -> Result<[u8; 64]> {
     let handle = share::export_buffer(buffer)?;
     exporters::let_importers_ask();
@@ -29,7 +30,7 @@ pub fn export_malloc(buffer: &Entry, caller: &Caller) -> Result<[u8; 64]> {
     export::give_malloc(&handle, receivers)
 }
 
-/// Opens a handle of gpumem's. Only a known MPI is given a lasting one.
+/// Opens a handle of gpumem's, and gives its address. A lasting handle is taken to be a known MPI's.
 pub fn open(bytes: &[u8; 64], context: Context, device: Device) -> Result<usize> {
     let handle = IpcHandle::parse(bytes)?;
     if export::is_ours(&handle) {
@@ -45,7 +46,7 @@ pub fn open(bytes: &[u8; 64], context: Context, device: Device) -> Result<usize>
     loop {
         let began = Instant::now();
         match open_for_mpi(&handle, device) {
-            // A failure would end the job, where a copy through the host would have waited too.
+            // A failure would end the job, and stock's copy through the host would have waited too.
             Err(error @ Error::Peer(_)) if began.elapsed() >= settings().ipc_timeout => {
                 log::warn!("{error}; still waiting");
             }
@@ -123,7 +124,8 @@ pub enum Closed {
     Unmatched,
 }
 
-/// `is_mpi` is asked only where both an MPI and somebody else have opened the address.
+/// Ends one open of `address`, and says whether the driver must close it. `is_mpi` is asked only where both
+/// an MPI and somebody else have opened the address.
 pub fn close(address: usize, context: Context, is_mpi: impl FnOnce() -> bool) -> Closed {
     let leases = import::leases_at(address);
     let holders = || leases.iter().map(|(lease, _)| lease.holder);

@@ -8,10 +8,10 @@ use crate::ops::query;
 use crate::patch::{self, Trust};
 use crate::registry::{self, Entry, Kind, State};
 
-/// What NCCL asks of a window's offset in its backing.
+/// NCCL requires a window's offset in its allocation to be a multiple of this.
 const WINDOW_ALIGNMENT: usize = 4096;
 
-/// Three lines: what it is, whether it can be shared, and whether NCCL can register it as a window.
+/// Gives three lines: what `address` is, whether it can be shared, and whether it can be an NCCL window.
 pub fn explain(address: usize) -> Result<String> {
     let Some(entry) = query::buffer(address)? else {
         let is_cached = registry::find(address).is_some_and(|entry| entry.state == State::Cached);

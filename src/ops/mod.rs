@@ -1,4 +1,8 @@
-//! The operations that every front end calls.
+//! The operations that every front end calls: pointer queries, sharing, explanations and statistics.
+//!
+//! The C interfaces and the intercepted entry points both come here, so they give the same answers. Each
+//! operation joins the layers below, and chooses between the registry and the driver by the present trust.
+//! Nothing here starts gpumem, reads a C pointer, or turns an error into an interface's code.
 
 pub mod cuda_ipc;
 pub mod explain;

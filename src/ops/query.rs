@@ -24,7 +24,7 @@ pub fn driver_queries() -> u64 {
     DRIVER_QUERIES.load(Relaxed)
 }
 
-/// The answer that takes no lock, writes nothing and cannot panic, if there is one.
+/// Gives the live buffer at `address` if the registry has it ready, with no lock, write or panic.
 #[inline(always)]
 pub fn peek(address: usize) -> Option<Entry> {
     if !patch::trusts(Trust::MEMORY) || process::is_forked_child() {
@@ -33,6 +33,7 @@ pub fn peek(address: usize) -> Option<Entry> {
     registry::peek(address).filter(|entry| entry.state == State::Live)
 }
 
+/// Gives the kind of memory at `address` and its device, as `cudaPointerGetAttributes` does.
 pub fn locate(address: usize) -> Result<Location> {
     // A forked child keeps its parent's host memory, but can use none of CUDA's.
     if process::is_forked_child() {
@@ -58,8 +59,8 @@ pub fn locate(address: usize) -> Result<Location> {
     })
 }
 
-/// The buffer that holds `address`. Without the interception, this is where a missed free of an
-/// exported buffer is noticed.
+/// Gives the live buffer that holds `address`. Without the interception, this query is where a missed free of
+/// an exported buffer is noticed.
 #[inline]
 pub fn buffer(address: usize) -> Result<Option<Entry>> {
     process::refuse_in_forked_child()?;
@@ -94,6 +95,7 @@ fn not_live(address: usize) -> Error {
     invalid!("{address:#x} is not in any live CUDA allocation")
 }
 
+/// Gives the range of the buffer that holds `address`. A free hook gets that of the buffer being freed.
 #[inline]
 pub fn bounds(address: usize) -> Result<Range<usize>> {
     match free_hooks::announced(address) {
@@ -102,7 +104,7 @@ pub fn bounds(address: usize) -> Result<Range<usize>> {
     }
 }
 
-/// An id that no other buffer of this process has had, even one in the same recycled memory.
+/// Gives an id that no other buffer of this process has had, even one in the same recycled memory.
 pub fn buffer_id(address: usize) -> Result<u64> {
     required_buffer(address)?;
     match registry::buffer_at(address).filter(|buffer| buffer.own_id != 0) {
@@ -129,7 +131,7 @@ fn ask_driver(address: usize) -> Result<Answer> {
         None if !patch::trusts(Trust::HOST_ADDRESSES) || !is_readable(address) => {
             Answer::ForNow(None)
         }
-        // A registration may cover part of a page, so only if we saw them all is its page known.
+        // A registration may cover part of a page, so after missed calls only this one address is known.
         None if patch::has_missed_calls() => Answer::HostMemory(address..address + 1),
         None => Answer::HostMemory(address & !(HOST_PAGE - 1)..(address | (HOST_PAGE - 1)) + 1),
     })

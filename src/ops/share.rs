@@ -24,6 +24,7 @@ pub fn export(address: usize) -> Result<[u8; 64]> {
     export_buffer(&exportable(address)?).map(IpcHandle::to_bytes)
 }
 
+/// Gives the handle of a live buffer. The call may wait for the last barrier, which cannot order a peer.
 pub fn export_buffer(buffer: &Entry) -> Result<IpcHandle> {
     let timer = Timer::start();
     barrier::wait_before_sharing();
@@ -44,7 +45,7 @@ pub fn export_buffer(buffer: &Entry) -> Result<IpcHandle> {
     Ok(handle)
 }
 
-/// The raw fabric handle, with which a peer's use of the memory cannot be followed.
+/// Gives a buffer's raw fabric handle. A peer's use cannot be followed then, so the memory is not reused.
 pub fn export_fabric(address: usize) -> Result<[u8; 64]> {
     let buffer = exportable(address)?;
     let handle = ipc::export_fabric(&buffer)?;
@@ -52,7 +53,7 @@ pub fn export_fabric(address: usize) -> Result<[u8; 64]> {
     Ok(handle)
 }
 
-/// Maps from the cache alone, and needs no start. Where this gives nothing, [`map`] maps or says why not.
+/// Maps from the cache alone, even before gpumem starts. If this gives nothing, [`map`] maps or says why not.
 #[inline(always)]
 pub fn map_warm(handle: &[u8; 64], device: i32, terms: Terms) -> Option<Range<usize>> {
     if trace::is_on() || process::is_forked_child() {
@@ -80,7 +81,8 @@ pub fn map(handle: &IpcHandle, device: i32, terms: Terms) -> Result<Range<usize>
     Ok(mapped.range)
 }
 
-/// A holder's message may be on its way from one part of a run while the exporter unmaps another.
+/// As [`map`], but a lease until the free may get what is left of a stale run. The holder's message may be on
+/// its way from one part of the run while the exporter unmaps another.
 pub fn map_or_hold_rest(handle: &IpcHandle, device: i32, terms: Terms) -> Result<Range<usize>> {
     match map(handle, device, terms) {
         Err(Error::StaleHandle) if terms.until == Until::Free && !export::is_ours(handle) => {

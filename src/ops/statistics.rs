@@ -35,6 +35,7 @@ pub fn collect() -> Statistics {
     }
 }
 
+/// Gives back the cached memory and the idle mappings. What the GPU's work still holds may stay.
 pub fn trim() {
     pressure::release_caches();
     import::trim();
