@@ -20,7 +20,7 @@ use crate::registry::OwnerId;
 
 /// A device's cap is no larger than this unless the user has asked for `--cache`.
 const UNASKED_CAP: usize = 4 << 30;
-// Each of these limits is a process's part of the memory, divided by this.
+// Each limit is the device's memory, or this rank's part of the host's, divided by its constant here.
 const DEVICE_CAP_DIVISOR: usize = 4;
 const HOST_CAP_DIVISOR: usize = 16;
 const RESERVE_DIVISOR: usize = 32;
@@ -35,14 +35,14 @@ pub struct Budget {
     memory: Memory,
     cap: usize,
     reserve: usize,
-    /// Live blocks may be larger than was asked for by this much in all, which cannot be taken back.
+    /// The most that live blocks together may exceed their requests by, since waste cannot be taken back.
     pub waste_limit: usize,
-    /// The last measurement, less what has been allocated since. Frees are not added.
+    /// The free bytes as last measured, less what has been allocated since. Frees are not added.
     free: AtomicUsize,
     /// The number of [`Pause`]s.
     pauses: AtomicUsize,
     is_exact: AtomicBool,
-    /// This is a [`Time`].
+    /// The [`Time`] of the last measurement.
     measured_at: AtomicU64,
 }
 
@@ -63,7 +63,7 @@ impl Drop for Pause {
 
 static BUDGETS: OnceLock<Vec<Budget>> = OnceLock::new();
 
-/// Call this before a cache takes its first block.
+/// Creates the devices' budgets. Call this before a cache takes its first block.
 pub fn prepare() -> Result<()> {
     let most = match program::is_preloaded() && settings().malloc_cache {
         true => usize::MAX,
@@ -81,12 +81,13 @@ pub fn prepare() -> Result<()> {
     get_or_try_init(&BUDGETS, all).map(drop)
 }
 
+/// Gives the budget of `device`, or `None` before [`prepare`].
 #[inline(always)]
 pub fn of(device: Device) -> Option<&'static Budget> {
     BUDGETS.get()?.get(device.0 as usize)
 }
 
-/// The node's ranks have equal parts of its memory.
+/// Gives the budget for pinned memory, in which the node's ranks have equal parts of its memory.
 #[inline(always)]
 pub fn of_host() -> &'static Budget {
     static HOST: OnceLock<Budget> = OnceLock::new();
@@ -157,7 +158,7 @@ impl Budget {
         }
     }
 
-    /// Whether that much is free beyond the reserve. It may measure.
+    /// Whether `size` bytes are free beyond the reserve. Before a "no", the memory is measured again.
     pub fn can_spare(&self, size: usize) -> bool {
         let fits = || size <= self.limit(usize::MAX);
         fits() || {
@@ -166,7 +167,7 @@ impl Budget {
         }
     }
 
-    /// An `own_cap` binds one owner alone, and may exceed the common cap.
+    /// The most that one owner may hold. An `own_cap` binds that owner alone, and may exceed the common cap.
     #[inline(always)]
     pub fn cap(&self, own_cap: Option<usize>) -> usize {
         own_cap.unwrap_or(self.cap)
@@ -208,12 +209,12 @@ impl Budget {
         }
     }
 
-    /// Memory has gone back, so there may be more room than was thought.
+    /// Notes that memory has gone back, so that [`Self::make_room`] measures again before it refuses.
     pub fn note_release(&self) {
         self.is_exact.store(false, Relaxed);
     }
 
-    /// The caches shrink if this leaves the memory too full for them. No lock may be held.
+    /// Counts an allocation, and shrinks the caches if the memory is now too full. No lock may be held.
     #[inline(never)]
     pub fn note_allocation(&self, size: usize) {
         let left = self.free.load(Relaxed).saturating_sub(size);
@@ -243,7 +244,7 @@ impl Budget {
     }
 }
 
-/// `None` if the device has no context to ask in.
+/// Asks the driver for the device's free bytes. Gives `None` if that fails, or there is no context to ask in.
 pub fn free_memory(device: Device) -> Option<usize> {
     let _alive = contexts::keep_alive()?;
     let context = contexts::first(|known| known.device == device)?.context;

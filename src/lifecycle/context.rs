@@ -9,7 +9,7 @@ use crate::order::contexts;
 use crate::patch::{self, Trust};
 use crate::registry::{self, Buffer, Claim, Kind};
 
-/// `destroy` ends `context` if it succeeds, so the free hooks run before it.
+/// Runs the free hooks for the buffers of `context`, and then `destroy`, whose success ends the context.
 pub fn destroy_context<E>(
     context: Context,
     destroy: impl FnOnce() -> Result<(), E>,
@@ -24,8 +24,8 @@ pub fn destroy_context<E>(
     })
 }
 
-/// Runs `destroy` with our threads kept out of every context. It lists those that it did destroy,
-/// so here the free hooks run after the memory has gone.
+/// Runs `destroy` with gpumem's threads kept out of every context, and forgets what was in the contexts that
+/// it returns. Those are known only afterwards, so here the free hooks run after the memory has gone.
 pub fn may_destroy_contexts<E>(destroy: impl FnOnce() -> Result<Vec<Context>, E>) -> Result<(), E> {
     let destroying = contexts::lock_for_destroy();
     let ended = destroy()?;

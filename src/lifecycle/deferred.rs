@@ -1,7 +1,7 @@
 //! Puts off the driver's free of a `cudaMalloc` buffer while a peer maps it.
 //!
-//! The driver would give a small buffer's bytes to the next allocation, under the peer's mapping. It
-//! returns none of the memory before the peer lets go, so waiting for that costs nothing.
+//! The driver would give a small buffer's bytes to the next allocation, under the peer's mapping. The device
+//! gets none of the memory back before the peer lets go, so waiting for that costs nothing.
 
 use std::time::{Duration, Instant};
 
@@ -25,7 +25,7 @@ struct DeferredFree {
     context: Context,
     /// The program's own work from before this moment may still use the buffer.
     freed_at: Option<Epoch>,
-    /// Until then it is worth waiting for the peers.
+    /// The time until which an allocation waits for the peers' idle mappings to close.
     expected_by: Option<Instant>,
 }
 
@@ -70,7 +70,7 @@ pub fn keep(buffer: &Buffer, peers: PeerMappings, call: Call) -> KeepOutcome {
     let mut buffer = buffer.clone();
     let earlier = buffer.ownership.replace(OWNER.ownership(0));
     buffer.entry.state = State::Cached;
-    // Only the record makes a second free fail.
+    // Without this record, a second free of the buffer would succeed.
     if registry::insert(&buffer).is_err() {
         return KeepOutcome::Declined;
     }

@@ -11,7 +11,7 @@ use crate::base::process::PrivateFd;
 use crate::base::sync::{Mutex, Rank};
 use crate::registry::overlap;
 
-/// A halo exchange with 26 neighbours has 52 buffers.
+/// At most this many dma-bufs stay open. A halo exchange with 26 neighbours has 52 buffers.
 const MAX_KEPT: usize = 64;
 
 /// What was exported.
@@ -24,12 +24,12 @@ pub struct Key {
 
 struct Kept {
     key: Key,
-    /// From its buffer's base, since a recycled block may be freed as a smaller buffer.
+    /// The range from its buffer's base on, since a recycled block may be freed as a smaller buffer.
     extent: Range<usize>,
     fd: PrivateFd,
 }
 
-/// Oldest first.
+/// The open dma-bufs, oldest first.
 static KEPT: Mutex<VecDeque<Kept>> = Mutex::new(Rank::Leaf, VecDeque::new());
 static IS_IN_USE: AtomicBool = AtomicBool::new(false);
 
@@ -44,7 +44,7 @@ pub fn duplicate(key: &Key) -> Option<OwnedFd> {
     found.fd.get().ok()?.try_clone_to_owned().ok()
 }
 
-/// `base` is that of the buffer in which the range starts.
+/// Keeps a duplicate of `fd`. `base` is the start of the buffer in which the key's range starts.
 pub fn keep(key: Key, base: usize, fd: BorrowedFd) {
     let Ok(fd) = fd.try_clone_to_owned().map(PrivateFd::new) else {
         return;
@@ -57,11 +57,12 @@ pub fn keep(key: Key, base: usize, fd: BorrowedFd) {
     drop(oldest);
 }
 
+/// Closes the kept dma-bufs of the buffers in `range`.
 #[inline(always)]
 pub fn close(range: &Range<usize>) {
     #[inline(never)]
     fn close(range: &Range<usize>) {
-        // Under the lock, so that a free on another thread finds its memory let go.
+        // They close under the lock, so that no other thread's free goes on while one still holds its memory.
         KEPT.lock().retain(|it| !overlap(&it.extent, range));
     }
     if is_in_use() {

@@ -15,7 +15,7 @@ pub const MAX_HOOKS: usize = 1024;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Owner {
     Native,
-    /// Removed by `MPL_gpu_finalize`.
+    /// The hook is MPICH's, and `MPL_gpu_finalize` removes it.
     Mpl,
 }
 
@@ -29,7 +29,7 @@ struct Hook {
     removed: AtomicBool,
 }
 
-/// Oldest first. A change makes a new list, so a free goes on with the one it started with.
+/// The hooks, oldest first. A change makes a new list, so a free goes on with the list that it started with.
 struct Chain {
     hooks: Option<Arc<[Arc<Hook>]>>,
     last_id: u64,
@@ -59,6 +59,7 @@ impl Chain {
     }
 }
 
+/// Adds a hook, and gives its id. With `exported_only` the hook hears only of exported buffers.
 pub fn add(owner: Owner, exported_only: bool, callback: Callback) -> Result<u64> {
     let mut chain = CHAIN.lock();
     if chain.iter().count() >= MAX_HOOKS {
@@ -79,6 +80,7 @@ pub fn add(owner: Owner, exported_only: bool, callback: Callback) -> Result<u64>
     Ok(chain.last_id)
 }
 
+/// Removes a native hook. A call of it that has begun on another thread is not waited for.
 pub fn remove(id: u64) -> Result<()> {
     match remove_where(|hook| hook.id == id && hook.owner == Owner::Native) {
         0 => Err(invalid!("no free hook has the id {id}")),

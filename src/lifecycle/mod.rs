@@ -1,4 +1,11 @@
 //! How buffers end: the free sequence, free hooks, memory pressure and a context's end.
+//!
+//! Every way of ending a buffer claims its record and runs the one sequence in `free.rs`, so hooks, peers and
+//! caches hear of it in the same order. The allocators above plug in through the traits in `owner.rs`.
+//! `budget.rs` limits what they cache together, and `pressure.rs` takes it back when an allocation fails.
+//!
+//! Without the interception only frees through gpumem's own symbols are seen. The free of an exported buffer
+//! is then noticed late, at the next query of its address.
 
 pub mod budget;
 pub mod context;

@@ -32,44 +32,44 @@ pub enum KeepOutcome {
     Declined,
 }
 
-/// Hears of the end of each buffer that the registry records as its own. No lock is held meanwhile.
+/// An owner hears of the end of each buffer that the registry records as its own. No lock is held meanwhile.
 pub trait Owner: Sync {
     /// Offers memory of which peers have at most idle mappings. An owner that keeps it calls
     /// [`Claim::mark_cached`] before anybody can take it.
     fn keep(&self, freed: Freed) -> KeepOutcome;
 
-    /// As [`Owner::keep`], for memory that others may still use. It must be released, and not reused.
+    /// As [`Owner::keep`], for memory that others may still use. The owner must release it, and not reuse it.
     fn replace(&self, _: Freed) -> KeepOutcome {
         KeepOutcome::Declined
     }
 
-    /// The driver no longer has the live buffer in `slot`, so the owner drops its record.
+    /// Drops the owner's record of the live buffer in `slot`, which the driver no longer has.
     fn forget(&self, slot: u32);
 }
 
-/// Holds memory that the program has freed. No lock is held when one of these methods is called,
-/// but for [`Store::context_ended`].
+/// A store holds memory that the program has freed. No lock is held when one of these methods is called, but
+/// for [`Store::context_ended`].
 pub trait Store: Sync {
-    /// Gives back cached memory until at most `bytes` are held. It waits for none of the program's
-    /// GPU work, and so may leave more.
+    /// Gives back cached memory until at most `bytes` are held. The store waits for none of the program's GPU
+    /// work, and so may keep more.
     fn shrink(&self, memory: Memory, bytes: usize);
 
-    /// An allocation needs the room, so the store gives back all that it can without such a wait.
+    /// Gives back all that can go without such a wait, because an allocation needs the room.
     fn give_way(&self, device: Device) {
         self.shrink(Memory::Device(device), 0);
     }
 
-    /// An allocation of `_size` bytes has failed. If stock would have had the memory that unfinished
-    /// work keeps this store from giving back, it waits for that work. `_retry` has the stores give
-    /// way, repeats the allocation, and says whether that has ended the need.
+    /// Waits for unfinished work that keeps memory in this store, if stock would have had that memory for the
+    /// failed allocation of `_size` bytes. `_retry` has the stores give way, repeats the allocation, and says
+    /// whether that has ended the need.
     fn wait_for_work(&self, _: Device, _size: usize, _retry: &mut dyn FnMut() -> bool) {}
 
-    /// The bytes that the device is sure to gain when the store gives way. It takes constant time.
+    /// The bytes that the device is sure to gain when the store gives way. The answer takes constant time.
     fn cached_bytes(&self, _: Device) -> usize {
         0
     }
 
-    /// The context's streams, events and allocations have gone with it.
+    /// Forgets the streams, events and allocations that have gone with a context.
     fn context_ended(&self, _: Context) {}
 
     /// Does the store's part of a run of the `gpumem-cache` thread, and says when it needs the next.
@@ -86,7 +86,7 @@ struct Parts {
     owner: Option<&'static dyn Owner>,
 }
 
-/// An allocator has one of these. Its first buffer adds it to the others.
+/// Each allocator has one static registration, which takes one of the `MAX_OWNERS` ids at its first use.
 pub struct Registration {
     parts: Parts,
     id: OnceLock<OwnerId>,

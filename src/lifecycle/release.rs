@@ -8,7 +8,7 @@ use crate::driver::stream::RelaxedCapture;
 use crate::driver::{Context, api};
 use crate::order::contexts::{self, KeepAlive};
 
-/// No work may still use the memory at `base`, which belongs to `context`. No free hook runs.
+/// Frees the memory at `base`, which belongs to `context`. No work may still use it, and no free hook runs.
 pub fn free_without_waiting(alive: &KeepAlive, context: Context, base: usize) -> Result<()> {
     let _relaxed = RelaxedCapture::enter()?;
     let _entered = context.enter()?;

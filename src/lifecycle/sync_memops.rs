@@ -1,7 +1,7 @@
 //! The memory that has `SYNC_MEMOPS` set, where that attribute must end with the buffer.
 //!
-//! The driver keeps the attribute for a whole allocation, until it frees that. It would reach the other
-//! blocks of a chunk and the next owner of a cached block, and it does not exist for VMM memory.
+//! The driver keeps the attribute until it frees the allocation, so the next owner of a cached block would
+//! inherit it. For VMM memory the driver has no such attribute, and gpumem keeps it instead.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -21,7 +21,7 @@ pub enum Keeper {
 static SET: Mutex<RangeMap<usize, Keeper>> = Mutex::new(Rank::Leaf, RangeMap::new());
 static IS_IN_USE: AtomicBool = AtomicBool::new(false);
 
-/// `range` must not be empty.
+/// Records that `range`, which must not be empty, has the attribute.
 pub fn begin(range: Range<usize>, keeper: Keeper) {
     IS_IN_USE.store(true, SeqCst);
     SET.lock().insert(range, keeper);

@@ -1,4 +1,4 @@
-//! The one background thread of all the stores that have no hurry: it releases what has become idle.
+//! The background thread that releases idle memory, for every store that has no thread of its own.
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
@@ -16,7 +16,7 @@ fn run_once() -> Next {
     next.unwrap_or(Next::WhenRequested)
 }
 
-/// Has the thread empty the caches, so the caller may hold any lock.
+/// Asks the thread to empty the caches, and does not wait. The caller may hold any lock.
 pub fn release_all_soon() {
     if (owner::stores().next().is_some() || dma_bufs::is_in_use()) && WORKER.is_running() {
         MUST_RELEASE_ALL.store(true, SeqCst);
