@@ -26,7 +26,7 @@ pub enum Claimed {
     Unknown,
 }
 
-/// Claims the recorded buffer that starts at `base`. Its record gets `driver_id` if it has none.
+/// Claims the recorded buffer that starts at `base`. A record with no driver's id is given `driver_id`.
 #[inline(always)]
 pub fn claim_recorded(base: usize, driver_id: u64) -> Claimed {
     let mut writer = WRITER.lock();
@@ -64,7 +64,7 @@ pub fn claim_range(buffer: Buffer) -> Claim {
     Claim::of_new_record(&mut WRITER.lock(), buffer)
 }
 
-/// Claims each live buffer that is `wanted`. It looks at every record, so it is for rare events.
+/// Claims each live buffer that is `wanted`. This looks at every record, so it is for rare events.
 pub fn claim_where(wanted: impl Fn(&Buffer) -> bool) -> Vec<Claim> {
     let mut writer = WRITER.lock();
     let is_wanted = |(_, buffer): &(_, Buffer)| buffer.entry.state == State::Live && wanted(buffer);
@@ -109,7 +109,7 @@ impl Claim {
         }
     }
 
-    /// The buffer has gone.
+    /// Drops the record of a buffer that has gone.
     #[inline(always)]
     pub fn complete(&self) {
         let mut writer = WRITER.lock();
@@ -119,8 +119,8 @@ impl Claim {
         self.edit(&mut writer, RegistryWriter::hide);
     }
 
-    /// The free failed, so the registry is left as it was. A buffer that only the driver vouched
-    /// for stays unrecorded, since another thread's free may have taken it.
+    /// Puts the registry back as it was, after a free that failed. A buffer that only the driver vouched for
+    /// stays unrecorded, since another thread's free may have taken it.
     #[cold]
     pub fn cancel(&self) {
         match self.was_recorded {
@@ -129,7 +129,7 @@ impl Claim {
         }
     }
 
-    /// The buffer stays [`State::Freeing`], with no owner, until other memory takes its place.
+    /// Leaves the buffer [`State::Freeing`], with no owner, until other memory takes its place.
     pub fn leave_to_driver(&self) {
         self.edit(&mut WRITER.lock(), |writer, id| {
             writer.details(id).owner = None
@@ -165,7 +165,7 @@ impl Claim {
         );
     }
 
-    /// Once the driver has freed the buffer, another thread's may have taken the record's place.
+    /// Changes the record if it is still this claim's. After the driver's free, it may be a new buffer's.
     #[inline(always)]
     fn edit(
         &self,

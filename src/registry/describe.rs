@@ -18,7 +18,7 @@ pub struct Description {
     pub can_be_recorded: bool,
 }
 
-/// `None` where CUDA has no memory.
+/// Asks the driver which buffer holds `address`. Gives `None` where CUDA has no memory.
 pub fn describe(address: usize) -> Result<Option<Description>> {
     let Some(attributes) = pointer::attributes(address)? else {
         return Ok(None);
@@ -120,7 +120,7 @@ pub fn run_around(segment: Attributes, most: usize) -> Result<VecDeque<Attribute
     Ok(run)
 }
 
-/// The buffer of a VMM address is the whole run of contiguous segments around it.
+/// Describes the buffer of a VMM address, which is the whole run of contiguous segments around it.
 fn describe_run(attributes: Attributes) -> Result<Description> {
     let run = run_around(attributes.clone(), usize::MAX)?;
     let (start, end) = (run[0].mapping.start, run[run.len() - 1].mapping.end);

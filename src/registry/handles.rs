@@ -15,7 +15,7 @@ pub enum Origin {
 }
 
 struct Handles {
-    /// Each handle has the number of references that the program holds.
+    /// Each handle's origin, and the number of references to it that the program holds.
     origins: BTreeMap<u64, (Origin, u64)>,
     /// A handle and its buffer's base, once for each reference that the program holds.
     retained: Vec<(u64, usize)>,
@@ -30,7 +30,7 @@ static HANDLES: Mutex<Handles> = Mutex::new(
 );
 static ANY_RETAINED: AtomicBool = AtomicBool::new(false);
 
-/// The program has got one more reference to such a handle.
+/// Counts one more reference of the program's to `handle`, which has that `origin`.
 pub fn note_origin(handle: u64, origin: Origin) {
     HANDLES
         .lock()
@@ -48,7 +48,7 @@ pub fn origin_of(handle: u64) -> Option<Origin> {
         .map(|&(origin, _)| origin)
 }
 
-/// MPI libraries retain and release a handle only to classify a pointer, which exposes nothing.
+/// Notes a retained handle of an owner's buffer. That exposes nothing: MPIs do it to classify a pointer.
 pub fn note_retained(handle: u64, address: usize) {
     if let Some(buffer) = buffer_at(address).filter(|buffer| buffer.ownership.is_some()) {
         let mut handles = HANDLES.lock();
@@ -80,7 +80,7 @@ pub fn is_retained(base: usize) -> bool {
             .any(|&(_, other)| other == base)
 }
 
-/// The program is mapping, exporting or binding the handles for which `is_used` holds.
+/// Marks as exposed the buffers whose retained handles the program maps, exports or binds, by `is_used`.
 pub fn expose_retained(is_used: impl Fn(u64) -> bool) {
     let handles = HANDLES.lock();
     for &(_, base) in handles

@@ -8,16 +8,16 @@ use super::writer::{RegistryWriter, TREE, WRITER};
 use crate::base::error::Result;
 use crate::driver::pointer::Location;
 
-/// Beyond this many remembered host addresses, the registry starts over with them.
+/// Once this many host addresses are remembered, the registry forgets them all and starts again.
 const MAX_PAGEABLE: usize = 1 << 16;
 
 /// What the driver says of an address, and for how long that holds.
 pub enum Answer {
-    /// It holds for all of the buffer, until a call that we intercept.
+    /// The answer holds for all of the buffer, until a call that we intercept.
     Buffer(Buffer),
     /// CUDA knows nothing in this range, until a call that we intercept.
     HostMemory(Range<usize>),
-    /// It may change with no call.
+    /// The answer may change with no call, so it is not recorded.
     ForNow(Option<Entry>),
 }
 
@@ -36,7 +36,7 @@ pub fn find_or_learn(
     }
 }
 
-/// The answer is recorded only if no memory has come or gone since `version`.
+/// Gives the entry in `answer`, and records the answer only if no memory has come or gone since `version`.
 #[cold]
 fn learn(address: usize, answer: Answer, version: Option<u64>) -> Option<Entry> {
     let is_current = || version == Some(TREE.version());

@@ -1,7 +1,11 @@
-//! The one registry of the process's GPU memory: address to buffer. Reads take no lock.
+//! The one registry of the process's GPU memory: address to buffer.
 //!
-//! It is a cache of the driver's answers. Where it has no record, callers ask the driver, so a
-//! record with no owner may always be forgotten. An insertion evicts whatever was at those addresses.
+//! Readers walk a radix tree (`tree.rs`) without a lock, and one writer at a time changes it. A free first
+//! claims its record (`claim.rs`), so that of two threads only one ends a buffer.
+//!
+//! The registry is a cache of the driver's answers, and is true only while the interception sees every call.
+//! Where it has no record, callers ask the driver, so a record with no owner may always be forgotten. An
+//! insertion evicts whatever was at those addresses. There is room for about a million records.
 
 mod claim;
 mod describe;

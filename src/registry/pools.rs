@@ -56,7 +56,7 @@ impl RecordId {
     }
 }
 
-/// Flat, so that each step of a walk is one load. Only the pages in use take memory.
+/// The nodes and records, in flat arrays so that a step of a walk is one load. Only used pages take memory.
 pub struct Pools {
     nodes: [Node; CAPACITY],
     /// A record's tag, its length and the low bits of its start. Only small buffers can be many,
@@ -99,7 +99,7 @@ impl Pools {
         end.store(range.end as u64, Relaxed);
     }
 
-    /// One word changes, so readers need no warning.
+    /// Publishes the record's entry. Only one word changes, so the tree's version need not.
     #[inline(always)]
     pub fn show(&self, id: RecordId, entry: &Entry) {
         let (start, length) = (entry.range.start & SHORT_MASK, entry.range.len().min(LONG));
@@ -107,7 +107,7 @@ impl Pools {
         self.summaries[id.index()].store(place << u16::BITS | u64::from(entry.tag()), Release);
     }
 
-    /// For a record that is shown.
+    /// Changes the state of a record, which must be shown.
     #[inline(always)]
     pub fn set_state(&self, id: RecordId, state: State) {
         let summary = &self.summaries[id.index()];
@@ -115,7 +115,7 @@ impl Pools {
         summary.store(others | u64::from(state.bits()), Release);
     }
 
-    /// Readers find nothing in the record until it is shown again.
+    /// Makes readers find nothing in the record until it is shown again.
     #[inline(always)]
     pub fn hide(&self, id: RecordId) {
         self.summaries[id.index()].store(0, Release);

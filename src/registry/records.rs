@@ -10,18 +10,19 @@ use crate::base::error::Error;
 /// A write takes well under this many spins, unless its thread was descheduled.
 const READ_ATTEMPTS: usize = if cfg!(loom) { 1 } else { 200 };
 
-/// Makes one attempt to read, and gives `None` also if a writer was at work.
+/// As [`find`], but never takes the lock, and so gives `None` also if a writer was at work.
 #[inline(always)]
 pub fn peek(address: usize) -> Option<Entry> {
     TREE.read(address).ok().flatten()
 }
 
-/// It changes whenever memory comes or goes.
+/// Gives a number that changes whenever memory comes or goes.
 #[inline(always)]
 pub fn version() -> u64 {
     TREE.version()
 }
 
+/// Gives the entry that holds `address`, in any state. Takes the lock only if a writer stays at work.
 pub fn find(address: usize) -> Option<Entry> {
     for _ in 0..READ_ATTEMPTS {
         match TREE.read(address) {
@@ -33,7 +34,7 @@ pub fn find(address: usize) -> Option<Entry> {
         .map(|(_, entry)| entry)
 }
 
-/// The whole record, which takes the lock.
+/// Gives the whole record that holds `address`. Unlike [`find`], this always takes the lock.
 pub fn buffer_at(address: usize) -> Option<Buffer> {
     WRITER.lock().find(address).map(|(_, buffer)| buffer)
 }
@@ -61,7 +62,7 @@ pub fn insert(buffer: &Buffer) -> Result<(), Full> {
     Ok(())
 }
 
-/// The buffers in `range` can be reached in a way that gpumem cannot order, so none may be reused.
+/// Bars the buffers in `range` from reuse, because they can be reached in a way that gpumem cannot order.
 pub fn mark_exposed(mut range: Range<usize>) {
     let mut writer = WRITER.lock();
     while let Some(id) = TREE.first_in(&writer.tree, &range) {
@@ -70,13 +71,14 @@ pub fn mark_exposed(mut range: Range<usize>) {
     }
 }
 
+/// Drops every record that overlaps `range`. No owner or free hook is told.
 pub fn forget(range: Range<usize>) {
     let mut writer = WRITER.lock();
     writer.forget(&range);
     TREE.touch(&mut writer.tree);
 }
 
-/// A map or unmap in `range` also changes the bounds of the runs beside it.
+/// As [`forget`], and drops the runs beside `range` too, whose bounds a map or unmap there changes.
 pub fn forget_with_adjacent_runs(range: Range<usize>) {
     let mut writer = WRITER.lock();
     for address in [range.start.saturating_sub(1), range.end] {
@@ -92,14 +94,14 @@ pub fn forget_with_adjacent_runs(range: Range<usize>) {
     TREE.touch(&mut writer.tree);
 }
 
-/// Call this when device memory may appear at an address that nobody tells us.
+/// Forgets all host addresses. Call this when device memory may appear at an address that nobody tells us.
 pub fn forget_pageable() {
     let mut writer = WRITER.lock();
     writer.forget_pageable();
     TREE.touch(&mut writer.tree);
 }
 
-/// Call this when memory that is not the process's own may go at an address that nobody tells us.
+/// Forgets imported memory and modules' variables. Call this when some of them may go with no address given.
 pub fn forget_foreign() {
     forget_where(
         |Buffer {
@@ -110,7 +112,7 @@ pub fn forget_foreign() {
     );
 }
 
-/// It looks at every record, so it is for rare events.
+/// Drops each record that `is_gone`. This looks at every record, so it is for rare events.
 pub fn forget_where(is_gone: impl Fn(&Buffer) -> bool) {
     let mut writer = WRITER.lock();
     let ids: Vec<RecordId> = writer
@@ -122,7 +124,7 @@ pub fn forget_where(is_gone: impl Fn(&Buffer) -> bool) {
     TREE.touch(&mut writer.tree);
 }
 
-/// It looks at every record, so it is for rare events.
+/// Gives each record that is `wanted`.
 #[cfg(test)]
 pub fn select(wanted: impl Fn(&Buffer) -> bool) -> Vec<Buffer> {
     let writer = WRITER.lock();

@@ -15,7 +15,7 @@ use super::pools::{CAPACITY, FAN, FAN_SHIFT, Indices, Pools, REACH, RecordId, Sl
 use crate::base::sync::atomic::{AtomicU64, fence};
 
 const REGION_SHIFT: u32 = 32;
-/// The driver's page. Its smallest buffers, of 512 bytes, then fill one slot three levels down.
+/// A top slot spans the driver's page. The smallest buffers, of 512 bytes, fill one slot three levels down.
 const TOP_SHIFT: u32 = 21;
 const LEVELS: usize = TOP_SHIFT.div_ceil(FAN_SHIFT) as usize;
 /// The most nodes that one insertion adds: a full chain at each end.
@@ -38,7 +38,7 @@ fn new_region() -> Box<Region> {
 pub struct TreeWriter {
     nodes: Indices,
     records: Indices,
-    /// Until the slots change. An allocation and its free look up the same address several times.
+    /// The last lookup, kept until the slots change. An allocation and its free repeat the same address.
     last_walk: Cell<Option<(usize, RecordId)>>,
 }
 
@@ -69,7 +69,7 @@ pub struct Raced;
 struct Version(AtomicU64);
 
 pub struct Tree {
-    /// Odd while the writer is at work.
+    /// The version is odd while the writer is at work.
     version: Version,
     regions: [OnceBox<Region>; ADDRESS_LIMIT >> REGION_SHIFT],
     pools: OnceRef<'static, Pools>,
@@ -85,7 +85,7 @@ impl Tree {
         }
     }
 
-    /// Changes with every insertion and removal.
+    /// Gives a number that changes with every insertion and removal.
     #[inline]
     pub fn version(&self) -> u64 {
         self.version.0.load(Acquire)
@@ -109,7 +109,7 @@ impl Tree {
         Some((id, self.pools().entry_at(id, address)?))
     }
 
-    /// The record of just this range, hidden or not.
+    /// Gives the record whose range is exactly `range`, hidden or not.
     #[inline(always)]
     pub fn exactly(&self, writer: &TreeWriter, range: &Range<usize>) -> Option<RecordId> {
         let id = self.recall_or_walk(writer, range.start)?;
@@ -150,7 +150,7 @@ impl Tree {
         Some((pools, RecordId::in_slot(slot)))
     }
 
-    /// For use once something has been inserted.
+    /// Gives the pools, and panics if nothing has been inserted yet.
     #[inline(always)]
     fn pools(&self) -> &Pools {
         self.pools
@@ -163,7 +163,7 @@ impl Tree {
         self.pools().range(id)
     }
 
-    /// `None` while it is hidden.
+    /// Gives the record's entry, or `None` while the record is hidden.
     pub fn entry(&self, id: RecordId) -> Option<Entry> {
         self.pools().entry_at(id, self.range(id).start)
     }
@@ -180,13 +180,13 @@ impl Tree {
         self.pools().set_state(id, state);
     }
 
-    /// To readers and to [`Self::find`], the same as removing it; but it keeps its slots.
+    /// Removes the record for readers and for [`Self::find`], but lets it keep its slots.
     #[inline(always)]
     pub fn hide(&self, _: &mut TreeWriter, id: RecordId) {
         self.write(|| self.pools().hide(id));
     }
 
-    /// The range must overlap no record. `None` if the entry cannot be recorded.
+    /// Adds `entry`, whose range must overlap no record. Gives `None` if the entry cannot be recorded.
     pub fn insert(&self, writer: &mut TreeWriter, entry: &Entry) -> Option<RecordId> {
         let has_room = writer.records.in_use() + 1 < CAPACITY
             && writer.nodes.in_use() + NODES_PER_INSERT < CAPACITY;
@@ -244,7 +244,7 @@ impl Tree {
         ControlFlow::Continue(())
     }
 
-    /// Marks a change of the world that left the tree as it was.
+    /// Advances the version alone, when memory has come or gone and no record has changed.
     #[inline(always)]
     pub fn touch(&self, _: &mut TreeWriter) {
         self.write(|| {});
@@ -330,7 +330,7 @@ impl<'a> Edit<'a> {
         }
     }
 
-    /// Only the first and last of the range's slots can be shared; the rest just get `inner`.
+    /// Applies `end` to the range's first and last child, which alone can be shared. The rest get `inner`.
     #[inline(always)]
     fn for_children(&mut self, node: u32, span: Span, inner: u32, end: fn(&mut Self, &Slot, Span)) {
         let children = &self.pools.node(node).0;
@@ -352,7 +352,7 @@ fn fill(slots: &[Slot], value: u32) {
 #[derive(Clone, Copy)]
 struct Span {
     start: usize,
-    /// The log of their number.
+    /// The slot spans `1 << shift` addresses.
     shift: u32,
 }
 

@@ -41,8 +41,8 @@ pub fn note_unreserved(start: usize) {
     LAYOUT.lock().placed.remove(&start);
 }
 
-/// Whether a buffer may go on from one reservation into the next at `boundary`. Reservations touch by
-/// chance all the time, so that takes one which the program placed there.
+/// Whether a buffer may go on from one reservation into the next at `boundary`. Reservations often touch by
+/// chance, so one of the two must have been placed there by the program.
 pub fn is_joined_at(boundary: usize) -> bool {
     let layout = LAYOUT.lock();
     let before = layout.placed.range(..boundary).next_back();
@@ -55,7 +55,7 @@ pub fn reach_of(reservation: Range<usize>) -> Range<usize> {
     start - usize::from(is_joined_at(start))..end + usize::from(is_joined_at(end))
 }
 
-/// `range` must not be empty.
+/// Records that the program has mapped `range`, which must not be empty.
 pub fn note_mapped(range: Range<usize>, types: HandleTypes) {
     LAYOUT.lock().mapped.insert(range, types);
 }

@@ -12,7 +12,7 @@ use crate::driver::Context;
 /// The records of this many freed buffers keep their slots, hidden. The driver tends to give the
 /// same range again, and rebuilding its slots would be most of the cost of following a small buffer.
 const KEPT_HIDDEN: usize = 16;
-/// The driver counts its ids up from 1, so ours never meet them.
+/// gpumem's own buffer ids start here. The driver counts up from 1, so the two never meet.
 const FIRST_OWN_ID: u64 = 1 << 62;
 
 pub static TREE: Tree = Tree::new();
@@ -21,15 +21,15 @@ pub static WRITER: CachePadded<SpinMutex<RegistryWriter>> =
 
 pub struct RegistryWriter {
     pub tree: TreeWriter,
-    /// By record id.
+    /// Each record's details, by its id.
     details: Vec<Details>,
-    /// A ring. A record that it names may have been shown again, or removed.
+    /// A ring of the last hidden records. One that it names may have been shown again, or removed.
     hidden: [RecordId; KEPT_HIDDEN],
     next_hidden: usize,
     pub pageable: Vec<usize>,
     pub last_claim: u32,
     last_own_id: u64,
-    /// The driver's ids. A whole free can come between the driver's description and another thread's claim.
+    /// The driver's ids of the last freed buffers: a whole free can come between a description and a claim.
     pub just_freed: VecDeque<u64>,
 }
 
@@ -43,7 +43,7 @@ pub struct Details {
     pub owner: Option<OwnerId>,
     slot: u32,
     pub is_exposed: bool,
-    /// 0 unless the buffer's free is under way.
+    /// The number of the claim on the buffer, or 0 if no free has begun.
     pub claim: u32,
     presence: Presence,
 }
@@ -75,6 +75,7 @@ impl RegistryWriter {
         &mut self.details[id.0 as usize]
     }
 
+    /// Records `buffer` in place of whatever overlaps it. Gives `None` if it cannot be recorded.
     #[inline(always)]
     pub fn insert(&mut self, buffer: &Buffer) -> Option<RecordId> {
         let id = match TREE.exactly(&self.tree, &buffer.entry.range) {
@@ -176,7 +177,7 @@ impl RegistryWriter {
             .filter_map(|id| Some((id, self.complete(id, TREE.entry(id)?))))
     }
 
-    /// Leaves out the hidden records.
+    /// The number of records, without the hidden ones.
     pub fn len(&self) -> usize {
         let is_hidden = |&(place, id): &(usize, &RecordId)| {
             let details = self.details.get(id.0 as usize);
