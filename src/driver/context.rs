@@ -8,7 +8,7 @@ use super::sys::{CUDA_ERROR_CONTEXT_IS_DESTROYED, CUDA_ERROR_INVALID_CONTEXT};
 use super::{Context, Device};
 use crate::base::error::Result;
 
-// Never intercepted, so the warm paths need not pay for hiding them.
+// These are never intercepted, so the warm paths need not pay for hiding them.
 entry_points! { observed;
     fn cuCtxGetCurrent(context: &mut usize);
     fn cuCtxGetDevice(device: &mut Device);
@@ -54,7 +54,7 @@ impl Context {
         Ok(output(|active| cuDevicePrimaryCtxGetState(device, &mut 0, active))? != 0)
     }
 
-    /// The primary context if it exists; creates none and keeps no reference.
+    /// Gives the device's primary context if it exists. None is created, and no reference is kept.
     pub fn active_primary(device: Device) -> Result<Option<Context>> {
         if !Context::is_primary_active(device)? {
             return Ok(None);
@@ -64,7 +64,7 @@ impl Context {
         Ok(Some(context))
     }
 
-    /// False for a primary context after a reset, which leaves its handle current.
+    /// Whether the context exists. A primary one does not after a reset, though its handle stays current.
     pub fn is_alive(self) -> bool {
         cuCtxGetId(self, &mut 0).is_ok()
     }
@@ -73,7 +73,7 @@ impl Context {
         cuCtxSetCurrent(self)
     }
 
-    /// Current until the guard drops.
+    /// Makes the context current on this thread until the guard drops.
     pub fn enter(self) -> Result<Entered> {
         if Context::current()? == Some(self) {
             return Ok(Entered::new(false));
@@ -82,7 +82,7 @@ impl Context {
         Ok(Entered::new(true))
     }
 
-    /// Waits for the current context's work. Invalidates any capture in it.
+    /// Waits for the current context's work, which invalidates any capture in that context.
     pub fn synchronize_current() -> Result<()> {
         cuCtxSynchronize()
     }

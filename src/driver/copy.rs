@@ -13,8 +13,8 @@ entry_points! { unobserved;
     unsafe fn cuMemcpyAsync(to: usize, from: usize, count: usize, stream: StreamRef);
 }
 
-/// Makes `range` hold `head` and then zeros, before it returns. That happens on a stream of its
-/// own, behind none of the program's work and outside its captures. Needs a current context.
+/// Makes `range` hold `head` and then zeros, and waits for that. The work has a stream of its own, behind
+/// none of the program's work and outside its captures. A context must be current.
 pub fn initialize(range: Range<usize>, head: &[u8]) -> Result<()> {
     let _relaxed = RelaxedCapture::enter()?;
     let stream = Stream::new()?;

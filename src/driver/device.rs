@@ -23,7 +23,7 @@ impl Device {
         output(|value| cuDeviceGetAttribute(value, attribute, self))
     }
 
-    /// A MIG instance has its own.
+    /// The device's UUID. A MIG instance has one of its own.
     pub fn uuid(self) -> Result<CUuuid> {
         output(|uuid| cuDeviceGetUuid_v2(uuid, self))
     }
@@ -48,7 +48,7 @@ impl std::fmt::Display for Device {
     }
 }
 
-/// As `nvidia-smi -L` prints it.
+/// Formats a UUID as `nvidia-smi -L` prints it.
 pub fn format_uuid(uuid: &CUuuid) -> String {
     let mut text = String::from("GPU");
     for (index, byte) in uuid.iter().enumerate() {

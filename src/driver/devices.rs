@@ -17,7 +17,7 @@ pub struct Info {
 
 static DEVICES: OnceLock<Vec<Info>> = OnceLock::new();
 
-/// Needs an initialised driver.
+/// Gives the visible devices, which are listed once. The driver must be initialised.
 #[inline]
 pub fn all() -> Result<&'static [Info]> {
     let describe = |device: Device| {
@@ -36,7 +36,7 @@ pub fn all() -> Result<&'static [Info]> {
     get_or_try_init(&DEVICES, list).map(Vec::as_slice)
 }
 
-/// False until gpumem has started, and for good where there is no GPU.
+/// Whether [`all`] has succeeded: false until gpumem has started, and for good where there is no GPU.
 #[inline]
 pub fn are_listed() -> bool {
     DEVICES.get().is_some()
@@ -69,7 +69,7 @@ pub fn check(ordinal: i32) -> Result<Device> {
     get(Device(ordinal)).map(|_| Device(ordinal))
 }
 
-/// As `cudaGetDevice`: device 0 on a thread with no context.
+/// Gives the current device as `cudaGetDevice` does: device 0 on a thread with no context.
 pub fn current() -> Result<Device> {
     match Context::current()? {
         Some(_) => Context::current_device(),
@@ -107,7 +107,7 @@ fn find_global_ids() -> Result<Vec<i32>> {
     let cards: Vec<CUuuid> = each()?.map(Device::card_uuid).collect::<Result<_>>()?;
     let visible = std::env::var_os("CUDA_VISIBLE_DEVICES");
     let visible = visible.as_ref().map(|list| list.to_string_lossy());
-    // NVML even for a list of numbers: another rank may name the same card by its UUID.
+    // NVML is asked even for a list of numbers, since another rank may name the same card by its UUID.
     let ids = nvml::indices(&cards).filter(|ids| are_distinct(ids));
     let ids = ids.or_else(|| match &visible {
         Some(list) => listed_indices(list, cards.len()),
@@ -122,7 +122,7 @@ fn find_global_ids() -> Result<Vec<i32>> {
     }))
 }
 
-/// The first `count` entries, if each starts with a number: the driver ignores what follows.
+/// Gives the first `count` entries of `list`, if each starts with a distinct number as the driver requires.
 pub fn listed_indices(list: &str, count: usize) -> Option<Vec<i32>> {
     let index = |entry: &str| {
         let entry = entry.trim_start();

@@ -1,4 +1,4 @@
-//! The driver's handles, as they cross its ABI. The file of each one's name has its methods.
+//! The driver's handles, as they cross its ABI. Their methods are in `device.rs`, `context.rs` and so on.
 
 /// A device's ordinal in this process.
 #[repr(transparent)]

@@ -3,7 +3,7 @@
 
 use std::ffi::{CStr, c_void};
 
-// These take device memory, for which the caches give way, or end a module's variables.
+// These calls are observed: they take device memory, for which caches give way, or end a module's variables.
 use super::api::observed::{cuCtxSetLimit, cuModuleGetFunction, cuModuleLoadData, cuModuleUnload};
 use super::loader::{entry_points, log_failed_release, output};
 use crate::base::error::Result;
@@ -73,12 +73,12 @@ entry_points! { unobserved;
     );
 }
 
-/// Unloaded when dropped.
+/// A loaded module, which is unloaded when this value is dropped.
 #[derive(Debug)]
 pub struct Module(usize);
 
 impl Module {
-    /// Into the current context.
+    /// Loads `image` into the current context.
     ///
     /// # Safety
     /// The driver takes no length: `image` holds all that its headers name, or ends with a NUL.
@@ -93,7 +93,7 @@ impl Module {
             .map(KernelFunction)
     }
 
-    /// Leaves it loaded, until [`Module::unload`].
+    /// Gives the module's handle, and leaves the module loaded until [`Module::unload`].
     pub fn into_handle(self) -> usize {
         std::mem::ManuallyDrop::new(self).0
     }
@@ -148,7 +148,7 @@ impl KernelFunction {
     }
 }
 
-/// Of the current context.
+/// Gives a `CU_LIMIT_` value of the current context.
 pub fn limit(limit: i32) -> Result<usize> {
     output(|value| cuCtxGetLimit(value, limit))
 }
@@ -157,7 +157,7 @@ pub fn set_limit(limit: i32, value: usize) -> Result<()> {
     cuCtxSetLimit(limit, value)
 }
 
-/// A dense tensor of one or two dimensions, and the tile that one copy moves. Innermost first.
+/// A dense tensor of one or two dimensions, and the tile that one copy moves, innermost dimension first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Tiling {
     pub address: usize,
@@ -171,7 +171,7 @@ pub struct Tiling {
 }
 
 impl Tiling {
-    /// Needs a current context.
+    /// Has the driver encode the descriptor. A context must be current.
     pub fn encode(&self) -> Result<CUtensorMap> {
         let mut map = CUtensorMap([0; 128]);
         cuTensorMapEncodeTiled(

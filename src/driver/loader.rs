@@ -49,7 +49,7 @@ pub fn next_definition(name: &CStr) -> Option<usize> {
     lookup(libc::RTLD_NEXT as usize, name)
 }
 
-/// Looks in a loaded library and in what it depends on, without keeping it loaded.
+/// The definition of `name` in a loaded `library` or its dependencies. The library is not kept loaded.
 pub fn definition_seen_by(library: &CStr, name: &CStr) -> Option<usize> {
     let library = Library::if_loaded(library)?;
     let address = library.symbol(name);
@@ -58,7 +58,7 @@ pub fn definition_seen_by(library: &CStr, name: &CStr) -> Option<usize> {
     address
 }
 
-/// `dlsym`, leaving no error behind for the program's next `dlerror`.
+/// Calls `dlsym`, and leaves no error behind for the program's next `dlerror`.
 fn lookup(scope: usize, name: &CStr) -> Option<usize> {
     assert_no_lock_is_held("dlsym");
     // SAFETY: callers pass an open handle or an `RTLD_` constant, and the name is a C string.
@@ -80,9 +80,10 @@ fn take_loader_error() -> String {
     }
 }
 
+/// Gives the driver, and loads it at the first call. A failure to load lasts for the life of the process.
 pub fn library() -> Result<Library> {
     static DRIVER: OnceLock<Result<Library, String>> = OnceLock::new();
-    // Loaded outside the cell: a constructor that holds the loader's lock may be waiting for it.
+    // The load is outside the cell, for which a constructor that holds the loader's lock may be waiting.
     let loaded = match DRIVER.get() {
         Some(loaded) => loaded,
         None => {
@@ -106,7 +107,7 @@ pub struct Entry {
 }
 
 impl Entry {
-    /// `name` ends with a NUL.
+    /// Declares the entry point `name`, which must end with a NUL.
     pub const fn new(name: &'static str) -> Entry {
         Entry {
             name,
@@ -175,7 +176,7 @@ thread_local! {
     static UNOBSERVED: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Whether the interception passes over this thread's driver calls. Finding it costs a call.
+/// This thread's flag that hides its driver calls from the interception. Finding the flag costs a call.
 #[derive(Clone, Copy)]
 pub struct Unobserved(*const Cell<bool>);
 
@@ -197,6 +198,7 @@ impl Unobserved {
         self.flag().get()
     }
 
+    /// Runs `call` with the flag set.
     #[inline(always)]
     pub fn during<T>(self, call: impl FnOnce() -> T) -> T {
         let outer = self.flag().replace(true);
@@ -264,7 +266,7 @@ pub fn release_with_retry(release: impl FnMut() -> Result<()>) {
     log_failed_release(retry_once(release));
 }
 
-/// For a release in `Drop`, where nobody can take the error.
+/// Logs a failed release where nobody can take the error, as in `Drop`, unless the driver has shut down.
 pub fn log_failed_release(result: Result<()>) {
     match result {
         Err(error) if error.driver_code() != Some(super::sys::CUDA_ERROR_DEINITIALIZED) => {

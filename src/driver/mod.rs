@@ -1,4 +1,10 @@
-//! The only code that calls `libcuda`. Addresses on the device are plain `usize`s.
+//! gpumem's own calls to `libcuda`, as safe functions and as handles that undo themselves when dropped.
+//!
+//! The driver is loaded on first use and called by exact symbol name (`loader.rs`), so one binary serves CUDA
+//! 12 and 13, and loads where there is no CUDA. An entry point that the driver lacks is an error at its call.
+//! The interception passes over these calls, unless they are declared `observed`.
+//!
+//! Addresses on the device are plain `usize`s. Nothing here updates the registry: that is the caller's job.
 
 pub mod api;
 pub mod context;
@@ -24,8 +30,8 @@ pub use handles::{Context, Device, Pool, StreamRef};
 use crate::base::error::{DRIVER_CODE_NAMES, Result};
 use loader::{entry_points, output};
 
-/// The driver takes device memory in these. Small `cuMemAlloc` buffers share one, and it is the
-/// smallest granularity of VMM memory on any device.
+/// The size of the pages in which the driver takes device memory. Small `cuMemAlloc` buffers share one, and
+/// no device has a finer granularity of VMM memory.
 pub const PAGE: usize = 2 << 20;
 
 entry_points! { unobserved;
@@ -38,13 +44,13 @@ pub fn init() -> Result<()> {
     api::cuInit(0)
 }
 
-/// Whether anybody has called `cuInit`; does not call it.
+/// Whether anybody has called `cuInit`. Asking does not initialise the driver.
 pub fn is_initialized() -> bool {
     !Device::count()
         .is_err_and(|error| error.driver_code() == Some(sys::CUDA_ERROR_NOT_INITIALIZED))
 }
 
-/// 12040 for CUDA 12.4.
+/// The driver's CUDA version: 12040 for CUDA 12.4.
 pub fn version() -> Result<i32> {
     output(cuDriverGetVersion)
 }
@@ -65,7 +71,10 @@ pub fn load() -> Result<loader::Library> {
 
 fn name_of_code(code: i32) -> Option<String> {
     let name = output(|name| cuGetErrorName(code, name)).ok()?;
+    if name == 0 {
+        return None;
+    }
     // SAFETY: the driver gave the address of a static C string.
-    let name = (name != 0).then(|| unsafe { CStr::from_ptr(name as *const c_char) })?;
+    let name = unsafe { CStr::from_ptr(name as *const c_char) };
     Some(name.to_string_lossy().into_owned())
 }

@@ -1,4 +1,4 @@
-//! What the driver knows of an address. Needs no context, and creates none.
+//! What the driver knows of an address. These queries need no context, and create none.
 
 use std::ffi::c_void;
 use std::ops::Range;
@@ -50,8 +50,8 @@ impl Location {
         Location { memory, device }
     }
 
+    /// Counts host memory that the CPU cannot read as device memory, or an MPI would copy it with the CPU.
     /// The driver calls VMM memory on a NUMA node host memory even if only GPUs have access to it.
-    /// An MPI would copy that with the CPU.
     fn unless_unreadable(self, context: u64, address: usize) -> Location {
         match self.memory == MemoryType::Host && context == 0 && !is_readable(address) {
             true => Location::on(self.device),
@@ -67,18 +67,18 @@ pub struct Attributes {
     pub range: Range<usize>,
     /// For VMM memory, the one segment.
     pub mapping: Range<usize>,
-    /// Never reused in a process.
+    /// The driver's id of the buffer, which is never reused in a process.
     pub buffer_id: u64,
     pub context: Option<Context>,
     pub pool: Option<usize>,
     pub has_legacy_ipc: bool,
     pub handle_types: u32,
-    /// The driver calls it host memory, whatever its location says.
+    /// Whether the driver calls the memory host memory, whatever `location` says.
     pub is_on_host: bool,
 }
 
-/// Driver 580 crashes if an address is asked about while another thread unmaps it, and we ask about
-/// segments beside the caller's and about memory that our own threads release.
+/// This lock keeps queries apart from unmaps. Driver 580 crashes if an address is asked about while another
+/// thread unmaps it, and gpumem asks about neighbouring segments and about memory that its threads release.
 static ADDRESS_SPACE: RwLock<()> = RwLock::new(Rank::AddressSpace, ());
 
 /// Runs a driver call that looks an address up.
@@ -93,7 +93,7 @@ pub fn while_nothing_is_asked<T>(call: impl FnOnce() -> T) -> T {
     call()
 }
 
-/// Every value has at most 8 bytes, and both supported architectures are little-endian.
+/// Reads each attribute into a `u64`. No value is larger, and both supported architectures are little-endian.
 fn ask<const N: usize>(names: [i32; N], address: usize) -> Result<[u64; N]> {
     let mut values = [0u64; N];
     let first = values.as_mut_ptr();
@@ -116,7 +116,7 @@ pub fn locate(address: usize) -> Result<Location> {
     Ok(Location::from_attributes(memory, managed, device).unless_unreadable(context, address))
 }
 
-/// `None` where CUDA has no memory.
+/// Gives the driver's attributes of `address`, or `None` where CUDA has no memory.
 pub fn attributes(address: usize) -> Result<Option<Attributes>> {
     let names = [
         CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
@@ -162,7 +162,7 @@ pub fn attributes(address: usize) -> Result<Option<Attributes>> {
     }))
 }
 
-/// `None` where CUDA has no memory.
+/// Gives the driver's id of the buffer at `address`, or `None` where CUDA has no memory.
 pub fn buffer_id(address: usize) -> Result<Option<u64>> {
     let names = [
         CU_POINTER_ATTRIBUTE_MEMORY_TYPE,

@@ -7,7 +7,7 @@ use super::stream::RelaxedCapture;
 use super::vmm::location;
 use super::{Device, Pool, StreamRef, sys};
 use crate::base::error::Result;
-// The memory is the program's, so the registry and the free hooks must see it come and go.
+// These calls are observed: the memory is the program's, so the registry and the hooks must follow it.
 use super::api::observed::{cuMemAllocFromPoolAsync, cuMemFreeAsync};
 use super::loader::{entry_points, log_failed_release, output};
 
@@ -17,7 +17,7 @@ entry_points! { unobserved;
     fn cuMemPoolGetAccess(flags: &mut i32, pool: Pool, location: &sys::CUmemLocation);
 }
 
-// Never intercepted, so the warm path need not pay for hiding it.
+// This call is never intercepted, so the warm path need not pay for hiding it.
 entry_points! { observed;
     fn cuDeviceGetMemPool(pool: &mut Pool, device: Device);
 }
@@ -30,8 +30,8 @@ pub fn reserved_for_graphs(device: Device) -> Result<u64> {
 }
 
 impl Pool {
-    /// Only `device` can reach its memory, which cannot be exported. It never makes one stream
-    /// wait for another in order to reuse memory.
+    /// Creates a pool whose memory only `device` can reach, and which cannot be exported. The pool never
+    /// makes one stream wait for another in order to reuse memory.
     pub fn private(device: Device) -> Result<Pool> {
         let properties = sys::CUmemPoolProps {
             allocType: sys::CU_MEM_ALLOCATION_TYPE_PINNED,
@@ -64,7 +64,7 @@ impl Pool {
         output(|pool| cuDeviceGetMemPool(pool, device))
     }
 
-    /// Every value has at most 8 bytes, and both supported architectures are little-endian.
+    /// Reads an attribute into a `u64`. No value is larger, and both architectures are little-endian.
     pub fn attribute(self, attribute: i32) -> Result<u64> {
         let _relaxed = RelaxedCapture::enter()?;
         output(|value| cuMemPoolGetAttribute(self, attribute, value))

@@ -15,20 +15,20 @@ entry_points! { unobserved;
     fn cuMemPoolExportPointer(data: &mut CUmemPoolPtrExportData, address: usize);
 }
 
-/// It needs a current context.
+/// Gives CUDA's own IPC handle of the buffer at `address`. A context must be current.
 pub fn get_ipc_handle(address: usize) -> Result<[u8; 64]> {
     let mut handle = CUipcMemHandle { reserved: [0; 64] };
     cuIpcGetMemHandle(&mut handle, address)?;
     Ok(handle.reserved)
 }
 
-/// It maps the memory into the current context.
+/// Maps a peer's buffer into the current context, and gives its address.
 pub fn open_ipc_handle(reserved: [u8; 64]) -> Result<usize> {
     let flags = sys::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS;
     output(|address| cuIpcOpenMemHandle_v2(address, CUipcMemHandle { reserved }, flags))
 }
 
-/// Waits for the current context's work, and holds up other threads' driver calls meanwhile.
+/// Closes a mapping. The driver waits for the current context's work, and holds up other threads meanwhile.
 pub fn close_ipc_handle(address: usize) -> Result<()> {
     cuIpcCloseMemHandle(address)
 }
@@ -47,20 +47,20 @@ impl Pool {
         Ok(unsafe { OwnedFd::from_raw_fd(fd) })
     }
 
-    /// The driver refuses this until the pool itself has been exported.
+    /// Gives the pool's name for an allocation. The driver refuses until the pool itself has been exported.
     pub fn export_pointer(address: usize) -> Result<CUmemPoolPtrExportData> {
         let mut data = [0; 64];
         cuMemPoolExportPointer(&mut data, address)?;
         Ok(data)
     }
 
-    /// A second import gives the same pool, and is not counted.
+    /// Imports a peer's pool. A second import gives the same pool, and the driver does not count it.
     pub fn import(fd: BorrowedFd) -> Result<Pool> {
         let fd = fd.as_raw_fd() as usize;
         output(|pool| cuMemPoolImportFromShareableHandle(pool, fd, Pool::KIND, 0)).map(Pool)
     }
 
-    /// A second import gives the same address, and is not counted.
+    /// Maps an allocation of this pool. A second import gives the same address, and is not counted.
     pub fn import_pointer(self, mut data: CUmemPoolPtrExportData) -> Result<usize> {
         output(|address| cuMemPoolImportPointer(address, self, &mut data))
     }

@@ -6,7 +6,7 @@ use super::loader::{entry_points, output, release_with_retry};
 use super::{Context, StreamRef, sys};
 use crate::base::error::Result;
 
-// Never intercepted, so the warm paths need not pay for hiding them.
+// These are never intercepted, so the warm paths need not pay for hiding them.
 entry_points! { observed;
     fn cuStreamGetId(stream: StreamRef, id: &mut u64);
     fn cuStreamIsCapturing(stream: usize, status: &mut i32);
@@ -35,7 +35,7 @@ entry_points! { unobserved;
 /// The first driver with `cuCtxRecordEvent`.
 pub const CONTEXT_EVENTS_SINCE: i32 = 12050;
 
-/// What orders a stream's work, apart from events.
+/// A stream's id, and the flags by which its work is ordered with the legacy stream's.
 #[derive(Debug, Clone, Copy)]
 pub struct Lane {
     pub id: u64,
@@ -51,7 +51,7 @@ impl Lane {
 }
 
 impl StreamRef {
-    /// As [`Self::id`], for a handle that is not 0.
+    /// Gives the stream's [`Lane`]. The handle must not be 0, and asking invalidates the stream's capture.
     pub fn lane(self) -> Result<Lane> {
         let flags = || output(|flags| cuStreamGetFlags(self, flags));
         Ok(Lane {
@@ -61,7 +61,7 @@ impl StreamRef {
         })
     }
 
-    /// Whether it stands for a stream of whichever context is current.
+    /// Whether the handle stands for a default stream of whichever context is current.
     pub fn is_default(self) -> bool {
         [0, sys::CU_STREAM_LEGACY, sys::CU_STREAM_PER_THREAD].contains(&self.0)
     }
@@ -70,8 +70,8 @@ impl StreamRef {
         output(|context| cuStreamGetCtx(self, context)).map(Context)
     }
 
-    /// Unlike the handle it is never reused, and it tells the threads' default streams apart.
-    /// The question invalidates a capture on this stream.
+    /// Gives the stream's id, which is never reused and tells the threads' default streams apart. Asking for
+    /// it invalidates a capture on this stream.
     pub fn id(self) -> Result<u64> {
         output(|id| cuStreamGetId(self, id))
     }
@@ -88,12 +88,12 @@ impl StreamRef {
         cuStreamSynchronize(self)
     }
 
-    /// Needs [`RelaxedCapture`], and invalidates a capture on this stream.
+    /// Whether the stream's work has ended. Asking needs [`RelaxedCapture`], and invalidates its capture.
     pub fn is_idle(self) -> Result<bool> {
         is_ready(cuStreamQuery(self))
     }
 
-    /// True for an invalidated capture too, until it is ended.
+    /// Whether the stream has a capture. An invalidated capture counts until it is ended.
     pub fn is_capturing(self) -> Result<bool> {
         let status = output(|status| cuStreamIsCapturing(self.0, status))?;
         Ok(status != sys::CU_STREAM_CAPTURE_STATUS_NONE)
@@ -107,7 +107,7 @@ impl StreamRef {
         id
     }
 
-    /// Whether work on it would go into a capture, or end one.
+    /// Whether work on the stream would go into a capture, or invalidate one.
     pub fn touches_capture(self) -> Result<bool> {
         match self.is_capturing() {
             Err(error) if error.driver_code() == Some(sys::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) => {
@@ -123,7 +123,7 @@ impl StreamRef {
 pub struct Stream(StreamRef);
 
 impl Stream {
-    /// In the current context.
+    /// Creates a stream in the current context.
     pub fn new() -> Result<Stream> {
         let handle = output(|stream| cuStreamCreate(stream, sys::CU_STREAM_NON_BLOCKING))?;
         Ok(Stream(StreamRef(handle)))
@@ -149,7 +149,7 @@ impl Drop for Stream {
 pub struct Event(usize);
 
 impl Event {
-    /// In the current context.
+    /// Creates an event in the current context.
     pub fn new() -> Result<Event> {
         output(|event| cuEventCreate(event, sys::CU_EVENT_DISABLE_TIMING)).map(Event)
     }
@@ -158,13 +158,13 @@ impl Event {
         cuEventRecord(self.0, stream)
     }
 
-    /// Needs [`RelaxedCapture`], or it invalidates a global-mode capture.
+    /// Whether the event has completed. Without [`RelaxedCapture`], asking invalidates a global-mode capture.
     pub fn is_complete(&self) -> Result<bool> {
         is_ready(cuEventQuery(self.0))
     }
 }
 
-/// An event that goes with its context.
+/// An event that gpumem never destroys, and that lasts until its context ends.
 #[derive(Debug, Clone, Copy)]
 pub struct LastingEvent(usize);
 
@@ -179,17 +179,17 @@ impl LastingEvent {
         cuEventRecord(self.0, stream)
     }
 
-    /// The stream's later work waits for the event's last record.
+    /// Makes the later work on `stream` wait for the event's last record.
     pub fn make_wait(self, stream: StreamRef) -> Result<()> {
         cuStreamWaitEvent(stream, self.0, 0)
     }
 
-    /// The event completes with the work on all of the context's streams. This invalidates any capture there.
+    /// Records the event after the work on all of the context's streams, which invalidates any capture there.
     pub fn record_context(self, context: Context) -> Result<()> {
         cuCtxRecordEvent(context, self.0)
     }
 
-    /// Makes the context's later work wait for its earlier work. Invalidates any capture there.
+    /// Makes the context's later work wait for its earlier work, which invalidates any capture there.
     pub fn order_context(self, context: Context) -> Result<()> {
         self.record_context(context)?;
         cuCtxWaitEvent(context, self.0)
@@ -218,7 +218,7 @@ impl Drop for Event {
     }
 }
 
-/// While it lives, this thread's queries, waits and frees leave the program's captures valid.
+/// While this guard lives, this thread's queries, waits and frees leave the program's captures valid.
 #[must_use]
 pub struct RelaxedCapture {
     previous_mode: i32,
@@ -253,7 +253,7 @@ pub struct Milestone {
 }
 
 impl Milestone {
-    /// `None` if the stream has no work left. `context` is current, and is the stream's.
+    /// Marks the end of the stream's work, if it has any. `context` is the stream's, and must be current.
     pub fn unless_idle(stream: StreamRef, context: Context) -> Result<Option<Milestone>> {
         let _relaxed = RelaxedCapture::enter()?;
         if stream.is_idle()? {
@@ -268,6 +268,7 @@ impl Milestone {
         }))
     }
 
+    /// Waits for the work before the milestone, unless its context has ended.
     pub fn wait(&self) -> Result<()> {
         match &self.event {
             Some(event) if !self.lifetime.has_ended()? => {

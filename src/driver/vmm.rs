@@ -36,7 +36,7 @@ pub fn properties(device: Device, handle_types: u32, rdma: bool) -> CUmemAllocat
     properties
 }
 
-/// `option` is a `CU_MEM_ALLOC_GRANULARITY_` constant.
+/// Gives the granularity of such memory. `option` is a `CU_MEM_ALLOC_GRANULARITY_` constant.
 pub fn granularity(properties: &CUmemAllocationProp, option: i32) -> Result<usize> {
     output(|bytes| cuMemGetAllocationGranularity(bytes, properties, option))
 }
@@ -120,7 +120,7 @@ impl Drop for Physical {
     }
 }
 
-/// A range of device addresses. It must outlive the mappings in it.
+/// A reserved range of device addresses, which must outlive the mappings in it.
 #[derive(Debug)]
 pub struct Reservation(Range<usize>);
 
@@ -130,6 +130,7 @@ impl Reservation {
         Ok(Reservation(base..base + size))
     }
 
+    /// Reserves exactly `range`, or fails if the driver gives other addresses.
     pub fn exactly(range: Range<usize>) -> Result<Reservation> {
         let base = output(|base| cuMemAddressReserve(base, range.len(), 0, range.start, 0))?;
         let reservation = Some(Reservation(base..base + range.len())).filter(|it| it.0 == range);
@@ -149,7 +150,7 @@ impl Drop for Reservation {
     }
 }
 
-/// The whole of a [`Physical`] at an address. It keeps the memory alive by itself.
+/// The whole of a [`Physical`] at an address. A mapping keeps the memory alive without the handle.
 #[derive(Debug)]
 pub struct Mapping(Range<usize>);
 
@@ -163,7 +164,7 @@ impl Mapping {
         self.0.clone()
     }
 
-    /// As dropping it does, for a caller that must know whether the addresses can be used again.
+    /// Unmaps as a drop would, but tells the caller whether the addresses can be used again.
     pub fn unmap(self) -> Result<()> {
         let range = ManuallyDrop::new(self).range();
         while_nothing_is_asked(|| cuMemUnmap(range.start, range.len()))
@@ -216,12 +217,12 @@ impl WholeAllocation {
         self.mapping.range()
     }
 
-    /// Leaves it allocated, until [`Self::release`].
+    /// Gives the allocation's handle, and leaves the memory allocated until [`Self::release`].
     pub fn into_handle(self) -> u64 {
         ManuallyDrop::new(self).physical.0
     }
 
-    /// If the memory cannot be unmapped, it stays whole.
+    /// Frees what [`Self::into_handle`] left. If the unmap fails, the allocation stays whole.
     pub fn release(range: Range<usize>, handle: u64) -> Result<()> {
         retry_once(|| Mapping(range.clone()).unmap())?;
         drop((Physical(handle), Reservation(range)));
