@@ -9,7 +9,7 @@ pub struct Time(pub u64);
 impl Time {
     pub const MAX: Time = Time(u64::MAX);
 
-    /// Gives zero if `earlier` is not.
+    /// The time from `earlier` to `self`, or zero if `earlier` is in fact later.
     pub fn since(self, earlier: Time) -> Duration {
         Duration::from_nanos(self.0.saturating_sub(earlier.0))
     }
@@ -25,7 +25,7 @@ impl Time {
     }
 }
 
-/// It is a few milliseconds coarse, and several times cheaper than `Instant`.
+/// Reads a monotonic clock that is a few milliseconds coarse, and several times cheaper than `Instant`.
 ///
 /// rustix's clocks call `dlsym` at their first use, which must never happen under one of our locks.
 #[inline(always)]

@@ -33,7 +33,7 @@ pub enum Error {
     Internal(String),
 }
 
-/// The driver layer puts its way of naming a code here when it starts.
+/// The function that names a driver's error code. The driver layer sets it when the driver is loaded.
 pub static DRIVER_CODE_NAMES: OnceLock<fn(i32) -> Option<String>> = OnceLock::new();
 
 fn describe_code(code: i32) -> String {
@@ -56,7 +56,7 @@ impl Error {
             || self.driver_code() == Some(sys::CUDA_ERROR_OUT_OF_MEMORY)
     }
 
-    /// For `map_err` on a system call.
+    /// Gives a function for `map_err` that turns a system call's errno into an error about `what`.
     pub fn system(what: &'static str) -> impl Fn(rustix::io::Errno) -> Error {
         move |errno| Error::System { what, errno }
     }
@@ -68,7 +68,7 @@ macro_rules! invalid {
 }
 pub(crate) use invalid;
 
-/// Gives a passing fault a second try, for a step whose failure would lose something for good.
+/// Runs `attempt`, and once more if it fails. This is for a step whose failure would lose something for good.
 pub fn retry_once<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
     attempt().or_else(|_| attempt())
 }

@@ -7,7 +7,7 @@ use rustix::process::{Resource, getrlimit};
 
 /// The files of one version of control groups.
 struct Version {
-    /// This is the second field of the group's line in `/proc/self/cgroup`.
+    /// The second field of the group's line in `/proc/self/cgroup`.
     controller: &'static str,
     mount: &'static str,
     limit: &'static str,
@@ -39,7 +39,7 @@ pub struct HostMemory {
     pub available: usize,
 }
 
-/// Gives zeros where `/proc` cannot be read.
+/// Gives the host memory within the tightest of those limits, or zeros where `/proc` cannot be read.
 pub fn measure() -> HostMemory {
     let mut memory = measure_under(Path::new("/")).unwrap_or_default();
     memory.available = memory.available.min(addresses_left().unwrap_or(usize::MAX));
@@ -72,7 +72,7 @@ fn measure_under(root: &Path) -> Option<HostMemory> {
     Some(least)
 }
 
-/// Gives `None` for a group with no limit.
+/// Measures the control group in `folder`, or gives `None` if it has no limit.
 fn measure_group(folder: &Path, version: &Version) -> Option<HostMemory> {
     let read = |name| read_to_string(folder.join(name)).ok();
     let number = |name| read(name)?.trim().parse::<usize>().ok();
@@ -87,7 +87,10 @@ fn measure_group(folder: &Path, version: &Version) -> Option<HostMemory> {
 /// Gives the number on the line whose first word is `name`.
 fn field(text: &str, name: &str) -> Option<usize> {
     let mut lines = text.lines().map(str::split_whitespace);
-    lines.find_map(|mut words| (words.next()? == name).then(|| words.next()?.parse().ok())?)
+    lines.find_map(|mut words| match words.next()? == name {
+        true => words.next()?.parse().ok(),
+        false => None,
+    })
 }
 
 #[cfg(test)]

@@ -6,14 +6,14 @@ use std::sync::OnceLock;
 
 use super::process;
 
-/// The variables with the local rank and the number of local ranks: Open MPI's, Hydra's and PALS's.
-/// They come before Slurm's, which under one of them describe the launcher's own daemons.
+/// The variables with the local rank and the number of local ranks: Open MPI's, Hydra's and PALS's. They are
+/// read before Slurm's variables, which under one of these launchers describe the launcher's own daemons.
 const LOCAL_RANKS: [(&str, &str); 3] = [
     ("OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
     ("MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
     ("PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE"),
 ];
-/// Together these tell one job from the others on the node.
+/// Together these variables tell one job from the others on the node.
 const JOB_NAMES: [&str; 6] = [
     "PMIX_NAMESPACE",
     "OMPI_MCA_ess_base_jobid",
@@ -26,13 +26,13 @@ const JOB_NAMES: [&str; 6] = [
 /// This process's place among the job's ranks on this node.
 #[derive(Debug, Clone, Copy)]
 pub struct Placement {
-    /// All ranks of the job on this node have the same value.
+    /// A hash that is the same in all ranks of the job on this node.
     pub job: u64,
     pub rank: usize,
     pub ranks: usize,
 }
 
-/// Gives `None` without a launcher, or under one that gpumem does not know.
+/// Gives this rank's placement, or `None` without a launcher or under one that gpumem does not know.
 pub fn placement() -> Option<Placement> {
     static PLACEMENT: OnceLock<Option<Placement>> = OnceLock::new();
     *PLACEMENT.get_or_init(|| {
@@ -49,7 +49,7 @@ fn number(name: &str) -> Option<usize> {
     std::env::var(name).ok()?.trim().parse().ok()
 }
 
-/// Hydra names no job, but one proxy process holds the other end of each local rank's socket.
+/// Gives the pid of Hydra's proxy, which stands for the job: it has the other end of each rank's socket.
 fn hydra_proxy() -> Option<i32> {
     let fd = i32::try_from(number("PMI_FD")?).ok()?;
     // SAFETY: the descriptor is only asked for its peer, which fails if it is closed or no socket.

@@ -21,12 +21,12 @@ pub struct Library {
     pub bias: usize,
     /// `.eh_frame_hdr` and `.eh_frame`, which are readable only while the library is loaded.
     pub frame_tables: Option<[Range<usize>; 2]>,
-    /// Empty for the program.
+    /// The library's path, which is empty for the program.
     pub name: PathBuf,
     build_id: Vec<u8>,
 }
 
-/// The loader's count of loads and unloads when its user's list was made.
+/// Keeps one user's list of libraries current, by the loader's count of loads and unloads when it was made.
 pub struct Listing(AtomicU64);
 
 pub struct Loaded {
@@ -39,6 +39,7 @@ impl Listing {
         Listing(AtomicU64::new(0))
     }
 
+    /// Lists the loaded libraries, unless none has come or gone since the list that is in use.
     pub fn list_if_changed(&self) -> Option<Loaded> {
         let (known, mut libraries) = (self.0.load(Relaxed), Vec::new());
         let mut generation = known;

@@ -13,17 +13,17 @@ use super::process::OnDrop;
 static THREADS_WALKING: AtomicUsize = AtomicUsize::new(0);
 static THREADS_FORKING: AtomicUsize = AtomicUsize::new(0);
 
-/// The loader's description of one object. Nothing is unloaded while it is borrowed.
+/// The loader's description of one object. Nothing is unloaded while a record is borrowed.
 pub struct Record<'a>(&'a libc::dl_phdr_info);
 
 pub struct Segment {
     pub range: Range<usize>,
-    /// These are the `PF_` bits.
+    /// The segment's `PF_` bits.
     pub flags: u32,
 }
 
 impl Record<'_> {
-    /// It is empty for the program.
+    /// The object's path, which is empty for the program.
     pub fn path(&self) -> &[u8] {
         // SAFETY: the loader's name is a C string.
         unsafe { CStr::from_ptr(self.0.dlpi_name) }.to_bytes()
@@ -33,7 +33,7 @@ impl Record<'_> {
         self.0.dlpi_addr as usize
     }
 
-    /// The process has loaded this many objects so far.
+    /// The number of objects that the process has loaded so far.
     pub fn loads(&self) -> u64 {
         self.0.dlpi_adds
     }
@@ -42,7 +42,7 @@ impl Record<'_> {
         self.0.dlpi_subs
     }
 
-    /// `kind` is a `PT_` constant.
+    /// Gives the object's segments of `kind`, which is a `PT_` constant.
     pub fn segments(&self, kind: u32) -> impl Iterator<Item = Segment> {
         let (first, count) = (self.0.dlpi_phdr, self.0.dlpi_phnum.into());
         // SAFETY: the loader's record has that many headers.
@@ -57,7 +57,7 @@ impl Record<'_> {
         })
     }
 
-    /// It runs from the first loaded byte to the last.
+    /// The object's addresses, from its first loaded byte to its last.
     pub fn addresses(&self) -> Option<Range<usize>> {
         let ranges = self.segments(libc::PT_LOAD).map(|segment| segment.range);
         ranges.reduce(|all, one| all.start.min(one.start)..all.end.max(one.end))
@@ -123,7 +123,7 @@ extern "C" fn in_child() {
     THREADS_WALKING.store(0, SeqCst);
 }
 
-/// It gives up, because the other side may be waiting for a lock of the program's that we hold.
+/// Waits about half a second for `is_done`. The other side may need a program's lock that this thread holds.
 fn wait_briefly(is_done: impl Fn() -> bool) -> bool {
     for _ in 0..5000 {
         if is_done() {

@@ -22,12 +22,12 @@ static FORKED: AtomicBool = AtomicBool::new(false);
 static FORKS: AtomicU64 = AtomicU64::new(0);
 static EXITING: AtomicBool = AtomicBool::new(false);
 static THREADS_IN_DRIVER: CachePadded<AtomicUsize> = CachePadded(AtomicUsize::new(0));
-/// This has the identity of each descriptor that a forked child closes, and 0 for the others.
+/// By number, the identity of each descriptor that a forked child closes, and 0 for the others.
 static PRIVATE_FDS: [AtomicU64; 1 << 20] = [const { AtomicU64::new(0) }; 1 << 20];
 static HIGHEST_PRIVATE_FD: AtomicUsize = AtomicUsize::new(0);
 
-/// Call before the first use of CUDA. A child forked from then on cannot use CUDA, has none of our
-/// threads and may have inherited a held lock, so it must stay out of all our state.
+/// Starts to follow forks. Call this before the first use of CUDA. A child forked from then on cannot use
+/// CUDA, has none of our threads and may have inherited a held lock, so it must stay out of all our state.
 pub fn watch_forks() {
     static WATCHING: AtomicBool = AtomicBool::new(false);
     if !WATCHING.swap(true, AcqRel) {
@@ -85,7 +85,7 @@ pub struct PrivateFd {
     identity: u64,
 }
 
-/// Tells open files apart by device and inode. It gives 0 if the number is not open.
+/// Gives a value that tells open files apart by device and inode, or 0 if `number` is not open.
 fn identity_of(number: RawFd) -> u64 {
     // SAFETY: asking about a number harms no file, whoever has it.
     let fd = unsafe { BorrowedFd::borrow_raw(number) };
@@ -116,7 +116,7 @@ impl PrivateFd {
         PrivateFd { number, identity }
     }
 
-    /// It fails with `BADF` if the program has closed the descriptor.
+    /// Borrows the descriptor, or fails with `BADF` if the program has closed it.
     pub fn get(&self) -> rustix::io::Result<BorrowedFd<'_>> {
         match identity_of(self.number) == self.identity {
             true => Ok(self.to_poll()),
@@ -124,7 +124,7 @@ impl PrivateFd {
         }
     }
 
-    /// This skips the check, since polling somebody else's file does it no harm.
+    /// Borrows the descriptor unchecked. Use this only to poll, which does somebody else's file no harm.
     pub fn to_poll(&self) -> BorrowedFd<'_> {
         // SAFETY: gpumem closes the descriptor only when `self` is dropped.
         unsafe { BorrowedFd::borrow_raw(self.number) }
@@ -174,7 +174,7 @@ pub fn spawn<F: FnOnce() + Send + 'static>(name: &'static str, body: F) -> Resul
     }
 
     static EXIT_HANDLER: Once = Once::new();
-    // It is registered after the driver's own handlers, so it runs before them.
+    // This handler is registered after the driver's own, so it runs before them.
     EXIT_HANDLER.call_once(|| at_exit(wait_for_threads_to_leave_driver));
 
     let argument = Box::into_raw(Box::new((name, body)));
@@ -211,7 +211,7 @@ pub unsafe fn create_thread(
     }
 }
 
-/// This is what `ulimit -f` allows. Growing any file beyond it, even one in memory, ends the
+/// The largest file that `ulimit -f` allows. Growing any file beyond that, even one in memory, ends the
 /// process with `SIGXFSZ`.
 pub fn max_file_bytes() -> u64 {
     getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX)
@@ -234,7 +234,7 @@ pub fn retry_briefly<T>(try_lock: impl Fn() -> Option<T>) -> Option<T> {
     None
 }
 
-/// Runs a background thread's driver calls, unless the process is exiting and the driver with it.
+/// Runs a background thread's driver calls, or gives `None` at exit, when the driver may have shut down.
 pub fn unless_exiting<T>(work: impl FnOnce() -> T) -> Option<T> {
     THREADS_IN_DRIVER.fetch_add(1, SeqCst);
     let _leave = OnDrop(|| {
@@ -254,7 +254,7 @@ extern "C" fn wait_for_threads_to_leave_driver() {
     }
 }
 
-/// Runs its closure when it goes out of scope.
+/// A guard that runs its closure when it goes out of scope.
 pub struct OnDrop<F: FnMut()>(pub F);
 
 impl<F: FnMut()> Drop for OnDrop<F> {

@@ -19,7 +19,7 @@ pub fn note_preload() {
     IS_PRELOADED.store(true, Release);
 }
 
-/// MPICH 3.4.1 has no adapter library to be known by.
+/// Notes that the program has a relinked MPICH. Version 3.4.1 has no adapter library to be known by.
 pub fn note_relinked_mpich() {
     FOUND.fetch_or(MPI | RELINKED_MPICH, AcqRel);
 }
@@ -35,7 +35,7 @@ pub fn has_mpi() -> bool {
     has(MPI)
 }
 
-/// Whether it has loaded a library by which a peer or a card can reach device memory in no stream.
+/// Whether a library is loaded by which a peer or a network card can reach device memory outside any stream.
 #[inline]
 pub fn may_bypass_streams() -> bool {
     has(MPI | RDMA)

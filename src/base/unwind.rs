@@ -20,9 +20,9 @@ type Registers = framehop::UnwindRegsNative;
 
 #[derive(Clone, Copy)]
 pub struct Frame {
-    /// This is an index into [`Unwinder::libraries`].
+    /// The frame's library, as an index into [`Unwinder::libraries`].
     pub library: usize,
-    /// This address lies within the call instruction.
+    /// An address within the call instruction.
     pub call: usize,
     /// The return address, as the library's file has it.
     pub offset: u64,
@@ -30,13 +30,14 @@ pub struct Frame {
 
 #[derive(Default)]
 pub struct Unwinder {
-    /// In order of address.
+    /// The loaded libraries, in order of address.
     pub libraries: Vec<Library>,
     tables: framehop::UnwinderNative<&'static [u8], framehop::MayAllocateDuringUnwind>,
     caches: Vec<framehop::CacheNative<framehop::MayAllocateDuringUnwind>>,
 }
 
 impl Unwinder {
+    /// Replaces the libraries, which must be in order of address. They must be up to date before each walk.
     pub fn set_libraries(&mut self, libraries: Vec<Library>) {
         self.caches.resize_with(CACHES, Default::default);
         self.tables = Default::default();
@@ -168,7 +169,8 @@ fn thread_stack() -> Range<u64> {
     STACK.with(|&(start, end)| start.max(end.saturating_sub(MAX_STACK_BYTES))..end)
 }
 
-/// Nobody can tell us where a coroutine's stack ends, so the kernel is asked about each page.
+/// Whether a word outside the thread's stack can be read. A coroutine's stack has no known end, so this asks
+/// the kernel about each page.
 #[cold]
 fn is_readable_word(address: u64, last_page: &mut Option<u64>) -> bool {
     const SMALLEST_PAGE: u64 = 4096;

@@ -15,11 +15,11 @@ const POLL_AFTER_REQUEST: [(Duration, Duration); 2] = [
     (Duration::from_millis(20), Duration::from_micros(50)),
     (Duration::from_millis(200), Duration::from_millis(1)),
 ];
-/// The interval between looks at work that waits for the GPU grows from the first to the second.
+/// The interval between looks at work that waits for the GPU grows from `FASTEST_POLL` to `SLOWEST_POLL`.
 const FASTEST_POLL: Duration = Duration::from_millis(1);
 const SLOWEST_POLL: Duration = Duration::from_millis(50);
 
-/// When a run wants the next one.
+/// When a worker should run again.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Next {
     Now,
@@ -32,8 +32,8 @@ pub enum Next {
 }
 
 impl Next {
-    /// Gives the run for memory that is idle once `left` has passed. With zero left, its release
-    /// has failed and must be tried again.
+    /// Gives the next run for memory that becomes idle once `left` has passed. With zero left, a release has
+    /// failed and must be tried again.
     pub fn after(left: Option<Duration>) -> Next {
         match left {
             Some(Duration::ZERO) => Next::Poll,
@@ -47,7 +47,7 @@ impl Next {
 /// What a worker does between requests.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Idle {
-    /// It polls for a while, because its requests are frequent and need a run soon.
+    /// The worker polls for a while, because its requests are frequent and need a run soon.
     Polls,
     Parks,
 }
@@ -58,7 +58,7 @@ pub struct Worker {
     idle: Idle,
     has_thread: OnceLock<bool>,
     has_stopped: AtomicBool,
-    /// This is only a hint for a thread that is awake: before it parks, it runs once in any case.
+    /// A hint for a thread that is awake. Before the thread parks, it runs once in any case.
     requested: CachePadded<AtomicBool>,
     /// A futex, which is 1 while the thread will not look again soon unless it is woken.
     parked: AtomicU32,
@@ -77,7 +77,7 @@ impl Worker {
         }
     }
 
-    /// Whether the thread will serve a request. The first call starts it.
+    /// Whether the thread will serve a request. The first call starts the thread.
     #[inline]
     pub fn is_running(&'static self) -> bool {
         let has_thread = self.has_thread.get_or_init(|| {
@@ -89,7 +89,7 @@ impl Worker {
         *has_thread && !self.has_stopped.load(Relaxed)
     }
 
-    /// Call this after queueing work under a lock that the run takes too.
+    /// Has the thread run soon. Call this after queueing work under a lock that the run takes too.
     #[inline]
     pub fn request(&self) {
         // A plain store does not make the caller wait for the line to come from the other core.

@@ -1,4 +1,8 @@
-//! Locks, atomics and maps. In a model check, loom schedules the locks and atomics named here.
+//! Locks, atomics and maps.
+//!
+//! Every lock has a [`Rank`], and none is poisoned by a panic. [`SpinMutex`] is for the warm paths' short
+//! sections, and [`Mutex`] for the rest. In a model check, loom schedules the mutexes and atomics named here,
+//! but not [`RwLock`]. Only a debug build checks the ranks.
 
 #[cfg(all(test, loom))]
 pub mod model;
@@ -30,7 +34,7 @@ pub const fn new_map<K, V>() -> Map<K, V> {
     Map::with_hasher(rustc_hash::FxBuildHasher)
 }
 
-/// Keeps only a success, so that a passing fault does not last for the life of the process.
+/// Gives the cell's value, from `make` if need be. No failure is kept, and racing threads may each make one.
 #[inline(always)]
 pub fn get_or_try_init<T, E>(
     cell: &std::sync::OnceLock<T>,

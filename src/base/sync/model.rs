@@ -1,7 +1,7 @@
 //! Lets loom run code whose locks and atomics live in statics and in shared memory.
 //!
-//! Loom's own types can live in neither. These have the standard layout and pass each operation to a
-//! loom object chosen by their address. Their own memory stays zero, so every execution starts afresh.
+//! Loom's own types can live in neither. The types here have the standard layout, and pass each operation to
+//! a loom object chosen by their address. Their own memory stays zero, so every execution starts afresh.
 
 use std::cell::{Cell, RefCell};
 use std::ops::{Deref, DerefMut};
@@ -11,12 +11,12 @@ use rustc_hash::FxHashMap as Map;
 
 use super::rank::Rank;
 
-/// Unless `LOOM_MAX_PREEMPTIONS` says otherwise.
+/// The bound on preemptions, unless `LOOM_MAX_PREEMPTIONS` gives another.
 const PREEMPTIONS: usize = 2;
 const WORDS: usize = 48;
 const LOCKS: usize = 2;
 
-/// All made before the first thread starts, because loom takes creation for a write.
+/// Loom's objects, all made before the first thread starts, because loom takes creation for a write.
 struct Objects<T> {
     all: Vec<Box<T>>,
     used: usize,
@@ -69,7 +69,7 @@ pub fn check(model: impl Fn() + Send + Sync + 'static) {
     }
 }
 
-/// Runs the two at once.
+/// Runs `first` and `second` on two threads, and gives both results.
 pub fn race<A, B>(first: impl FnOnce() -> A, second: impl FnOnce() -> B) -> (A, B) {
     let (mut a, mut b) = (None, None);
     let mut here: Box<dyn FnOnce() + '_> = Box::new(|| a = Some(first()));
@@ -166,7 +166,7 @@ pub mod atomic {
     }
     words!(bool: |w| w != 0, u32: |w| w as u32, u64: |w| w, usize: |w| w as usize);
 
-    /// It must start as zero.
+    /// An atomic whose operations loom schedules. Its initial value must be zero.
     #[repr(transparent)]
     #[derive(Default)]
     pub struct Atomic<T>(T);
@@ -217,7 +217,7 @@ pub mod atomic {
     }
 
     impl<T> Drop for Atomic<T> {
-        /// The next atomic at this address is another one.
+        /// Forgets loom's object, since the next atomic at this address is another one.
         fn drop(&mut self) {
             let address = std::ptr::from_ref(self).addr();
             ALL_WORDS.with_borrow_mut(|words| words.by_address.remove(&address));

@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 const LINE: usize = 64;
 
-/// The value has its cache lines to itself, so a thread that writes it slows no reader of a
-/// neighbour. Cores fetch lines in pairs.
+/// A value with its cache lines to itself, so that a thread that writes it slows no reader of a neighbour.
+/// The alignment is two lines, because cores fetch lines in pairs.
 #[repr(align(128))]
 pub struct CachePadded<T>(pub T);
 
@@ -49,8 +49,8 @@ pub fn prefetch<T>(value: &CachePadded<T>) {
     (0..size_of::<T>().div_ceil(LINE)).for_each(|index| line(start + index * LINE));
 }
 
-/// Where a chain of pointers led the last time. Lines that another core has written then come
-/// together, and not one after another.
+/// The addresses to which a chain of pointers led the last time. Prefetching them brings the lines that
+/// another core has written together, and not one after another.
 pub struct PrefetchHints<const STEPS: usize>(CachePadded<[AtomicUsize; STEPS]>);
 
 impl<const STEPS: usize> Default for PrefetchHints<STEPS> {

@@ -1,7 +1,7 @@
 //! The order of gpumem's locks. A debug build aborts when a thread breaks it.
 
-/// A thread may wait for a lock only while every lock that it holds is listed before that one.
-/// `docs/architecture.md` says what each guards.
+/// A lock's place in the order. A thread may wait for a lock only while every lock that it holds is listed
+/// before that one.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Rank {
     Startup,
@@ -34,7 +34,7 @@ pub enum Rank {
     AddressSpace,
     Registry,
     Caller,
-    /// No other lock of the ranks above is taken under it.
+    /// A small table's lock, under which only the ranks listed after this one may be taken.
     Leaf,
     Probe,
     Trust,
@@ -43,7 +43,7 @@ pub enum Rank {
 
 #[cfg(debug_assertions)]
 thread_local! {
-    /// One bit for each rank.
+    /// The ranks that this thread holds, one bit for each.
     static HELD: std::cell::Cell<u64> = const { std::cell::Cell::new(0) };
 }
 
@@ -54,7 +54,7 @@ pub struct Held {
 }
 
 impl Rank {
-    /// Call this before waiting for a lock.
+    /// Checks the order, and marks the rank as held. Call this before waiting for a lock.
     #[inline(always)]
     #[track_caller]
     pub fn wait(self) -> Held {
@@ -65,7 +65,7 @@ impl Rank {
         self.hold()
     }
 
-    /// A lock that was only tried cannot deadlock, so it may be taken in any order.
+    /// Marks the rank as held with no check, since a lock that was only tried cannot deadlock.
     #[inline(always)]
     pub fn hold(self) -> Held {
         Held {
@@ -87,8 +87,8 @@ impl Drop for Held {
     }
 }
 
-/// Call this before code that may come back into gpumem, or wait for a thread that does: a free
-/// hook, or the dynamic loader, whose lock a library's constructor holds while it calls CUDA.
+/// Aborts a debug build if this thread holds a lock. Call this before a free hook, which may come back into
+/// gpumem, and before the dynamic loader, whose lock a library's constructor holds while it calls CUDA.
 #[inline(always)]
 #[track_caller]
 pub fn assert_no_lock_is_held(_callee: &str) {
@@ -98,7 +98,7 @@ pub fn assert_no_lock_is_held(_callee: &str) {
     }
 }
 
-/// A panic would be caught at the C boundary, and a test could then pass.
+/// Reports a breach and aborts. A panic would be caught at the C boundary, and a test could then pass.
 #[cfg(debug_assertions)]
 #[track_caller]
 fn fail(what: std::fmt::Arguments) -> ! {

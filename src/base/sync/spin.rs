@@ -11,7 +11,7 @@ use std::time::Duration;
 use super::rank::{Held, Rank};
 
 const SPINS: u32 = 64;
-/// After the spins, since the holder may need this very core.
+/// A waiter sleeps this long after its spins, since the holder may need this very core.
 const PAUSE: Duration = Duration::from_micros(20);
 
 pub struct SpinMutex<T> {
