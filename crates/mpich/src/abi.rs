@@ -16,8 +16,8 @@ pub type FreeHook = unsafe extern "C" fn(*mut c_void);
 pub type HostFn = unsafe extern "C" fn(*mut c_void);
 pub type Stream = *mut c_void;
 
-/// All of `MPL_pointer_attr_t` under CUDA 12. CUDA 13 appends 64 reserved bytes that nothing
-/// reads, so leaving them alone serves both.
+/// All of `MPL_pointer_attr_t` under CUDA 12. CUDA 13 appends 64 reserved bytes that nothing reads, so this
+/// layout serves both.
 #[repr(C)]
 pub struct PointerAttr {
     pub kind: c_int,
@@ -25,8 +25,8 @@ pub struct PointerAttr {
     pub device_attr: PointerInfo,
 }
 
-/// All of `MPL_gpu_ipc_mem_handle_t` up to 4.3.0. 4.3.1 appends a buffer id that only the back end
-/// reads, so leaving it alone serves every 4.3 release.
+/// All of `MPL_gpu_ipc_mem_handle_t` up to 4.3.0. 4.3.1 appends a buffer id that only the back end reads, so
+/// this layout serves every 4.3 release.
 #[repr(C)]
 pub struct IpcHandle([u8; 64]);
 
@@ -37,7 +37,7 @@ pub struct InfoFlags {
     pub roundrobin_cmdq: bool,
     pub enable_ipc: bool,
     pub ipc_handle_type: c_int,
-    /// MPICH sets this unless the user chose its generic cache or none. While it stays set, MPICH
+    /// MPICH sets this flag unless the user chose its generic cache or none. While the flag stays set, MPICH
     /// bypasses its own caches, which is what the adapters want.
     pub specialized_cache: bool,
 }

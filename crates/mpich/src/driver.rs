@@ -1,4 +1,4 @@
-//! The driver's calls for streams and pools, which gpumem's C API lacks. Loaded on first use.
+//! The driver's calls for streams and pools, which gpumem's C API lacks. The driver is loaded on first use.
 
 use std::ffi::{c_int, c_uint, c_void};
 use std::ptr::null_mut;
@@ -56,7 +56,7 @@ impl Driver {
         DRIVER.get_or_init(Self::load).as_ref()
     }
 
-    /// The driver, with a context current. As with CUDA's runtime, a thread that has none gets
+    /// Gives the driver, with a context current. As with CUDA's runtime, a thread that has no context gets
     /// the first device's, and one whose device was reset gets that device's again.
     pub fn ready() -> Result<&'static Self> {
         if devices::global_ids()?.is_empty() {

@@ -59,7 +59,7 @@ pub fn mpl_call(body: impl FnOnce() -> Result) -> c_int {
     }
 }
 
-/// No critical section here can panic halfway through an update, so poison is ignored.
+/// Locks `mutex` and ignores poison, since no critical section here can panic halfway through an update.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

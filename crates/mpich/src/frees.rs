@@ -55,9 +55,9 @@ impl Ledger {
 }
 
 static LEDGER: Mutex<Ledger> = Mutex::new(Ledger::EMPTY);
-/// Held while hooks run: no other thread may reach its look-up before the stale entry has gone.
+/// This lock is held while hooks run, so no other thread reaches its look-up before the stale entry goes.
 static DELIVERY: Mutex<()> = Mutex::new(());
-/// Spares ordinary pointer queries the thread-local access.
+/// This flag spares ordinary pointer queries the access to `DELIVERING`.
 static ANY_THREAD_DELIVERING: AtomicBool = AtomicBool::new(false);
 
 thread_local! {

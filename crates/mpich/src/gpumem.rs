@@ -10,7 +10,7 @@ pub const HOOK_EXPORTED_ONLY: c_uint = 1;
 pub const MAP_HELD: c_uint = 1;
 pub const MAP_FOREVER: c_uint = 2;
 
-/// Also the first 24 bytes of `cudaPointerAttributes`.
+/// The answer to a pointer query, which is also the first 24 bytes of `cudaPointerAttributes`.
 #[repr(C)]
 #[derive(Default)]
 pub struct PointerInfo {

@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 
 pub struct Series {
     pub name: &'static str,
-    /// `MPL_ERR_GPU_INTERNAL`.
+    /// The series' value of `MPL_ERR_GPU_INTERNAL`.
     pub gpu_error: c_int,
     /// MPICH aborts on a global device id at or above this.
     pub device_id_limit: c_int,
@@ -36,7 +36,7 @@ pub const MPICH_5_0: Series = Series {
 
 static CURRENT: OnceLock<Series> = OnceLock::new();
 
-/// Called once, when the library loads.
+/// Fixes the series that this adapter serves. Call this once, when the library loads.
 pub fn select(series: Series) -> &'static Series {
     CURRENT.get_or_init(|| series)
 }

@@ -15,8 +15,8 @@ use crate::series::{self, Series};
 /// The dynamic loader's own status for a library that it cannot load.
 const LOAD_FAILED: c_int = 127;
 
-/// Runs when the library loads. A later adapter has every symbol that an earlier MPICH imports,
-/// with other signatures, so the linker alone cannot refuse it.
+/// Selects `series` at load, and ends the process if libmpi is of another. The linker alone cannot refuse
+/// that: a later adapter has every symbol that an earlier MPICH imports, with other signatures.
 fn load(series: Series) {
     let series = series::select(series);
     let fits = guard(false, || match libmpi::release() {
@@ -43,7 +43,7 @@ macro_rules! loaders {
 
 loaders!(load_4_0 => MPICH_4_0, load_4_1 => MPICH_4_1, load_4_2 => MPICH_4_2, load_4_3 => MPICH_4_3, load_5_0 => MPICH_5_0);
 
-/// 4.0.3 passes `debug_summary` and 4.0.2 nothing, so neither is read.
+/// Starts MPICH 4.0. Release 4.0.3 passes `debug_summary` and 4.0.2 nothing, so no argument is read.
 #[unsafe(no_mangle)]
 extern "C" fn init_4_0() -> c_int {
     init_4_1(0)

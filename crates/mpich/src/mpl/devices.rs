@@ -37,7 +37,7 @@ pub unsafe extern "C" fn MPL_gpu_get_dev_count(
     })
 }
 
-/// Gives -1 for a device that this process cannot see, which is no error.
+/// Gives the local id of a global one, or -1 for a device that this process cannot see, which is no error.
 #[unsafe(no_mangle)]
 extern "C" fn MPL_gpu_global_to_local_dev_id(global: c_int) -> c_int {
     guard(MPL_GPU_DEVICE_INVALID, || {
@@ -70,13 +70,13 @@ extern "C" fn MPL_gpu_query_is_same_dev(first: c_int, second: c_int) -> c_int {
     c_int::from(first == second)
 }
 
-/// Sizes the tables of sub-devices, of which CUDA has none.
+/// Does nothing: MPL sizes its tables of sub-devices here, and CUDA has none.
 #[unsafe(no_mangle)]
 extern "C" fn MPL_gpu_init_device_mappings(_max_id: c_int, _max_subdevice_id: c_int) -> c_int {
     MPL_SUCCESS
 }
 
-/// The list stays valid for the life of the process, and is not the caller's to free.
+/// Gives the visible devices' names. The list lasts as long as the process, and is not the caller's to free.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn MPL_gpu_get_dev_list(
     count: *mut c_int,

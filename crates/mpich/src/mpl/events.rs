@@ -17,8 +17,8 @@ use crate::gpumem::{PointerInfo, gpumem_pointer_query};
 
 type Event = *const AtomicI32;
 
-/// The driver's "at least" is cyclic, `(i32)(value - bound) >= 0`. With this bound it holds for
-/// zero and every negative count.
+/// The bound for a wait until a count is zero or negative. The driver's "at least" is cyclic: `(i32)(value -
+/// bound) >= 0`.
 const AT_MOST_ZERO: u32 = 0x8000_0001;
 const POLL_INTERVAL: Duration = Duration::from_micros(20);
 

@@ -13,8 +13,8 @@ use crate::gpumem::{
     gpumem_ipc_unmap, gpumem_pointer_query,
 };
 
-/// Set where MPICH maps for each message and leaves all unmapping to the back end. Counting those
-/// maps would leave gpumem waiting for unmaps that never come.
+/// Whether MPICH maps for each message and leaves all unmapping to the back end. Counting such maps would
+/// leave gpumem waiting for unmaps that never come.
 pub static NEVER_UNMAPS: AtomicBool = AtomicBool::new(false);
 
 #[unsafe(no_mangle)]
@@ -46,15 +46,15 @@ pub unsafe extern "C" fn MPL_gpu_ipc_handle_create(
     })
 }
 
-/// A handle owns nothing and ends when its buffer is freed. Ending it sooner would break other
-/// messages in flight, which carry the same one.
+/// Does nothing: a handle owns nothing, and ends when its buffer is freed. Ending it sooner would break other
+/// messages in flight, which carry the same handle.
 #[unsafe(no_mangle)]
 extern "C" fn MPL_gpu_ipc_handle_destroy(_ptr: *const c_void, _attr: *mut PointerAttr) -> c_int {
     MPL_SUCCESS
 }
 
-/// The mapping is held until the exporter frees the buffer. MPICH unmaps late or never, and its
-/// RMA windows go on using an address that its cache has unmapped.
+/// Maps a peer's buffer, and holds the mapping until the exporter frees it. MPICH unmaps late or never, and
+/// its RMA windows go on using an address that its cache has unmapped.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn MPL_gpu_ipc_handle_map(
     handle: *const IpcHandle,

@@ -1,4 +1,4 @@
-//! Start, end and the free hook.
+//! MPL's initialisation and finalisation, and the registration of its free hook.
 
 use std::ffi::{CStr, c_int};
 use std::io::{Write, stdout};

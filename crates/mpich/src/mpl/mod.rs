@@ -1,7 +1,7 @@
-//! MPL's functions, with their newest signatures.
+//! MPL's functions, with their newest signatures. `versions.rs` adapts the older ones to these.
 //!
-//! Each pointer argument must be NULL or valid for what MPL's header says of it. A NULL that MPL
-//! does not allow gives `MPL_ERR_GPU_INTERNAL`, or the function's own "no", and one log line.
+//! Each pointer argument must be NULL or valid for what MPL's header says of it. A NULL that MPL does not
+//! allow gives `MPL_ERR_GPU_INTERNAL`, or the function's own "no", and one log line.
 
 pub mod devices;
 mod events;

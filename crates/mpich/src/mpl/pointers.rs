@@ -16,11 +16,11 @@ use crate::gpumem::{
 use crate::{driver, frees};
 
 thread_local! {
-    /// The device attributes that `MPL_gpu_attr_is_dev` saw since this thread last got any.
+    /// The attributes that `MPL_gpu_attr_is_dev` last said yes to, since this thread's last device query.
     static ASKED_IS_DEV: Cell<*const PointerAttr> = const { Cell::new(null()) };
 }
 
-/// MPICH calls this about nine times for each message, host messages too.
+/// Says what kind of memory `ptr` names. MPICH asks about nine times for each message, host messages too.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn MPL_gpu_query_pointer_attr(
     ptr: *const c_void,
@@ -135,11 +135,11 @@ unsafe extern "C" fn MPL_gpu_attr_is_dev(attr: *const PointerAttr) -> c_int {
     })
 }
 
-/// MPICH asks this in two senses, and only the order of its calls tells them apart.
+/// Whether `attr` describes device memory, in one of two senses that only the order of calls tells apart.
 ///
-/// After `MPL_gpu_attr_is_dev` it is choosing a transport, and "no" makes it stage the copy: the
-/// right answer for memory that cannot be exported. Asked alone, "no" makes it hand the pointer to
-/// the CPU, as in a user's reduction, so all device memory must be "yes".
+/// After `MPL_gpu_attr_is_dev`, MPICH is choosing a transport, and "no" makes it stage the copy: the right
+/// answer for memory that cannot be exported. Otherwise "no" makes MPICH hand the pointer to the CPU, as in a
+/// user's reduction, so all device memory must be "yes".
 #[unsafe(no_mangle)]
 unsafe extern "C" fn MPL_gpu_attr_is_strict_dev(attr: *const PointerAttr) -> c_int {
     guard(0, || {

@@ -10,7 +10,8 @@ use crate::abi::{HostFn, PointerAttr, Stream};
 use crate::driver::{Driver, succeeded};
 use crate::error::{Result, guard, mpl_call, null_argument, required};
 
-/// Returns CUDA's error code, as MPL's own back end does. MPICH ignores it, so it is logged too.
+/// Queues a host function, and returns CUDA's code as MPL's own back end does. MPICH ignores that code, so a
+/// failure is logged too.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn MPL_gpu_launch_hostfn(
     stream: Stream,
