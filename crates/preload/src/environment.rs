@@ -9,12 +9,12 @@ const HANDLE_CACHE: &CStr = c"MPIR_CVAR_CH4_IPC_GPU_HANDLE_CACHE";
 
 unsafe extern "C" {
     fn gpumem_preload_mpich_cache(reader: *const c_void) -> *const c_char;
-    /// It reaches the C library's own look-up with no `dlsym`, which an allocator that reads its
-    /// settings could not survive.
+    /// This function reaches the C library's own look-up with no `dlsym`, which an allocator that is reading
+    /// its settings could not survive.
     fn secure_getenv(name: *const c_char) -> *const c_char;
 }
 
-/// Passes its return address on, which tells who is reading.
+/// As the C library's `getenv`, but answers MPICH about its handle cache. The return address shows who asks.
 ///
 /// # Safety
 /// As `getenv`.

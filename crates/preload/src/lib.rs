@@ -1,8 +1,10 @@
 //! `libgpumem-preload.so`: tells the core when the driver arrives. All state is in the core.
 //!
-//! A program with a static runtime never calls gpumem, and loading the driver ourselves would slow
-//! every shell and launcher. So the three ways in are watched instead: linked by the program
-//! (the constructor), opened by a runtime (`dlopen`), and linked by a plug-in (`cuInit`).
+//! A program with a static runtime never calls gpumem, and loading the driver ourselves would slow every
+//! shell and launcher. So the three ways in are watched instead: linked by the program (the constructor),
+//! opened by a runtime (`dlopen`), and linked by a plug-in (`cuInit`).
+//!
+//! The library needs glibc's loader, and does not watch `dlmopen` or a driver's path with `$ORIGIN` in it.
 
 mod environment;
 mod search;
@@ -38,8 +40,8 @@ fn real_dlopen() -> Dlopen {
     unsafe { std::mem::transmute::<*mut c_void, Dlopen>(REAL.load(Relaxed)) }
 }
 
-/// Jumps to the real `dlopen` rather than calling it: that one reads its return address, to search
-/// the caller's run path.
+/// Intercepts a load of the driver, and then jumps to the real `dlopen`. A call would not do, since the real
+/// one reads its return address to search the caller's run path.
 ///
 /// # Safety
 /// As `dlopen`.
@@ -60,7 +62,7 @@ pub unsafe extern "C" fn dlopen(name: *const c_char, flags: c_int) -> *mut c_voi
     );
 }
 
-/// If the driver is being asked for, loads it first and has it intercepted.
+/// Loads the driver and has it intercepted, if `name` asks for it. Gives the real `dlopen` in any case.
 unsafe extern "C" fn before_dlopen(name: *const c_char, flags: c_int, caller: usize) -> Dlopen {
     if !name.is_null() && flags & libc::RTLD_NOLOAD == 0 {
         // SAFETY: the caller gave `dlopen` a C string.
@@ -94,20 +96,21 @@ fn load_for(caller: usize, name: &CStr, flags: c_int) -> bool {
         || open(name, flags)
 }
 
-/// AddressSanitizer ends a program in which another library comes before its own, lest that one
-/// replace `malloc`. gpumem does not.
+/// Turns off AddressSanitizer's check that no library comes before its own. The check guards against a
+/// replaced `malloc`, and gpumem replaces none.
 #[unsafe(no_mangle)]
 pub extern "C" fn __asan_default_options() -> *const c_char {
     c"verify_asan_link_order=0".as_ptr()
 }
 
-/// ThreadSanitizer cannot see gpumem's locks, and would take its calls of the C library for races.
+/// Hides gpumem's C library calls from ThreadSanitizer, which cannot see its locks and would report races.
 #[unsafe(no_mangle)]
 pub extern "C" fn __tsan_default_suppressions() -> *const c_char {
     c"called_from_lib:libgpumem.so\n".as_ptr()
 }
 
-/// Only linked calls reach this function: `exports.txt` hides it from `dlsym`.
+/// Has the driver intercepted, and calls its `cuInit`. `exports.txt` hides this function from `dlsym`, so
+/// only linked calls reach it.
 #[unsafe(no_mangle)]
 pub extern "C" fn cuInit(flags: c_uint) -> c_int {
     // SAFETY: the names are C strings, and the symbol is a `cuInit`.
