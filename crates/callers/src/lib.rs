@@ -9,7 +9,7 @@ use std::ffi::CStr;
 use std::fmt;
 use std::ops::RangeInclusive;
 
-/// The major and the minor number.
+/// A library's major and minor version numbers.
 pub type Version = (u32, u32);
 
 /// What a library's file name says that it is.
@@ -70,9 +70,9 @@ pub enum Handles {
     /// The caller keeps a handle while the memory around it changes. Only a block of gpumem's
     /// `ncclMemAlloc` can neither change nor be extended by an adjacent reservation.
     Blocks,
-    /// The caller asks for each message, and copies through the host if it is refused.
+    /// The caller asks anew for each message, and copies through the host if it is refused.
     SmallSteadyRuns,
-    /// The caller asks for each message, and has no other way.
+    /// The caller asks anew for each message, and fails if it is refused.
     AllRuns,
     /// The driver has two bases for VMM memory, the segment's and the reservation's, and the caller
     /// may count from either. They agree only in a reservation's first segment.
@@ -83,14 +83,15 @@ pub enum Handles {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Opens {
     UntilClosed,
-    /// It keeps the mapping, and uses it for each message whose handle has the same bytes.
+    /// The caller keeps the mapping, and uses it for each message whose handle has the same bytes.
     WhileBytesMatch,
-    /// It opens again for each message, once its handle cache is set to this word.
+    /// The caller opens again for each message, once its handle cache is set to `cache_off`.
     ForOneMessage {
         cache_off: &'static CStr,
     },
 }
 
+/// One row of the table: some versions of one family, and how gpumem treats their calls.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Caller {
     pub family: Family,
@@ -141,14 +142,14 @@ pub static UNKNOWN: Caller = row(
 );
 
 impl Caller {
-    /// `version` is `None` if the library does not tell it.
+    /// Gives the row of a library, or [`UNKNOWN`]. `version` is `None` if the library does not tell it.
     pub fn find(family: Family, version: Option<Version>) -> &'static Caller {
         let version = version.unwrap_or_default();
         let fits = |row: &&Caller| row.family == family && row.versions.contains(&version);
         TABLE.iter().find(fits).unwrap_or(&UNKNOWN)
     }
 
-    /// Reads what `MPI_Get_library_version` gives.
+    /// Gives the row of the MPI whose `MPI_Get_library_version` gave `text`.
     pub fn of_mpi(text: &str) -> &'static Caller {
         let starts = [
             (Family::OpenMpi, "Open MPI v"),
