@@ -1,6 +1,6 @@
 //! Pointer arguments of C entry points.
 //!
-//! Safe code cannot make one: they arrive from a C caller, who promises that each is NULL or valid.
+//! Safe code cannot make these types: they arrive from a C caller, who promises that each is NULL or valid.
 
 use crate::status::{INVALID_VALUE, Status};
 use std::ffi::{CStr, c_char};
@@ -111,7 +111,7 @@ impl<T> In<T> {
 pub struct Text(*const c_char);
 
 impl Text {
-    /// `None` for NULL.
+    /// Gives the text, or `None` for NULL.
     pub fn get(&self) -> Option<std::borrow::Cow<'_, str>> {
         // SAFETY: the C caller passed a terminated string.
         (!self.0.is_null()).then(|| unsafe { CStr::from_ptr(self.0) }.to_string_lossy())

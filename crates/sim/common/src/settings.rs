@@ -2,7 +2,7 @@
 
 use crate::status::{INVALID_VALUE, Status};
 
-/// A set of devices is a `u64`, one bit for each.
+/// The most devices that can be simulated, since a set of devices is a `u64` with one bit for each.
 pub const MAX_DEVICES: usize = 64;
 /// The unit of device memory.
 pub const PAGE: usize = 2 << 20;
@@ -67,7 +67,7 @@ pub fn driver_version() -> Status<i32> {
     read("DRIVER", CUDA_VERSION, "12000 to 13050", version)
 }
 
-/// The shape of the entry points' code, by the names in `docs/interception.md`.
+/// The shape of the entry points' code: A before CUDA 12.9, B before 13.2, and C from then on.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Stubs {
     A,
@@ -97,8 +97,8 @@ pub fn stubs() -> Status<Stubs> {
     }))
 }
 
-/// Puts this process and its descendants in a node of their own, unless they have one.
-/// Only for load time.
+/// Puts this process and its descendants in a node of their own, unless they have one. Call this only at load
+/// time, since it sets an environment variable.
 pub extern "C" fn name_default_node() {
     if std::env::var_os(NODE_VARIABLE).is_none() {
         let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();

@@ -7,13 +7,13 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 /// One exported symbol.
 pub struct Entry {
     pub name: &'static str,
-    /// The CUDA version that introduced it.
+    /// The CUDA version that introduced the symbol.
     pub since: i32,
     pub stub: *const (),
     pub implementation: *const (),
-    /// What the stub calls.
+    /// The slot through which the stub calls.
     pub slot: &'static AtomicPtr<()>,
-    /// Counts the call, then calls `behind_profiler`.
+    /// A profiler's wrapper, which counts the call and then calls `behind_profiler`.
     pub profiler: *const (),
     pub behind_profiler: AtomicPtr<()>,
     pub calls: AtomicU64,
@@ -27,7 +27,7 @@ impl Entry {
         self.name.ends_with("_ptsz") || self.name.ends_with("_ptds")
     }
 
-    /// The name that `cuGetProcAddress` knows it by.
+    /// The name by which `cuGetProcAddress` knows the entry point.
     pub fn base_name(&self) -> &'static str {
         self.name.split('_').next().unwrap_or(self.name)
     }
@@ -60,7 +60,7 @@ pub trait Access: Sized {
     fn enter(entry: &Entry) -> Status<Self>;
 }
 
-/// For calls that work before `cuInit`.
+/// The access of the calls that work before `cuInit`.
 pub struct AnyTime;
 
 impl Access for AnyTime {
@@ -74,7 +74,7 @@ pub struct Failure {
     pub code: Code,
 }
 
-/// 0 while no failure is armed.
+/// The number of calls until the armed failure, or 0 while none is armed.
 pub static CALLS_UNTIL_FAILURE: AtomicU64 = AtomicU64::new(0);
 pub static PROFILED_CALLS: AtomicU64 = AtomicU64::new(0);
 /// The real stubs compare a word like this with a marker that means "shut down".

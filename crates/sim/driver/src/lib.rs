@@ -1,7 +1,10 @@
-//! The simulated GPU's driver, `libcuda.so.1`. See `docs/simulator.md`.
+//! The simulated GPU's driver, `libcuda.so.1`, on which gpumem is tested where there is no GPU.
 //!
-//! `api` has the entry points, which `entry` turns into exported stubs. They act on `model`, the
-//! process's state, whose device memory comes from `node`, which processes share.
+//! `api` has the entry points, which `entry` turns into exported stubs. They act on `model`, the process's
+//! state, whose device memory comes from `node`, which processes share. `control` lets a test count calls,
+//! make them fail and hold streams up.
+//!
+//! Memory, stream order, captures and error codes are modelled. Speed is not, and kernels do nothing.
 
 #[macro_use]
 mod entry;

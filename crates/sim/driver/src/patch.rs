@@ -7,7 +7,7 @@ use rustix::mm::{MprotectFlags, mprotect};
 use std::ffi::c_void;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 
-/// No stub is longer. The other shapes follow it at this distance, and then the wrapper.
+/// The most bytes in a stub. The other shapes follow each stub at this distance, and then its wrapper.
 pub const STUB_BYTES: usize = 96;
 const WRAPPER: usize = STUB_BYTES * if cfg!(target_arch = "x86_64") { 3 } else { 1 };
 
@@ -28,7 +28,8 @@ pub fn wrap(entry: &Entry) -> Status {
     })
 }
 
-/// Only for load time, when no thread can be in the stub. aarch64 has one real shape.
+/// Gives the stub another driver's shape, of which aarch64 has only one real one. Call this only at load
+/// time, when no thread can be in the stub.
 pub fn reshape(entry: &Entry, shape: Stubs) -> Status {
     let template = match shape {
         Stubs::Unknown => None,

@@ -173,7 +173,7 @@ impl Call {
     }
 }
 
-/// As with the real runtime, exit handlers and destructors that run later find it shut down.
+/// Shuts the runtime down, so that later exit handlers and destructors find it as they would the real one.
 extern "C" fn note_unloading() {
     UNLOADING.store(true, SeqCst);
 }

@@ -1,7 +1,8 @@
-//! The simulated GPU's runtime, `libcudart.so.13`. See `docs/simulator.md`.
+//! The simulated GPU's runtime, `libcudart.so.13`.
 //!
-//! It knows the driver only through `dlopen` and `cuGetProcAddress`, and holds no state but its own,
-//! so it can be linked statically or loaded twice. Pointers that it only hands on are `usize` here.
+//! The runtime knows the driver only through `dlopen` and `cuGetProcAddress`, and holds no state but its own,
+//! so it can be linked statically or loaded twice. Pointers that it only hands on are `usize` here. A library
+//! with nvcc's kernels in it loads, but a launch of one fails.
 
 #[macro_use]
 mod call;

@@ -7,7 +7,7 @@ use crate::model::thread_id;
 
 const AUTO_FREE_ON_LAUNCH: u64 = 1;
 
-/// `graph` is 0 for a new one.
+/// Begins a capture on `stream` into `graph`, or into a new graph if that is 0.
 fn begin_into(gpu: &mut Gpu, stream: Handle, graph: Handle, mode: u32) -> Status {
     ensure(mode <= MODE_RELAXED, INVALID_VALUE)?;
     let (origin, stream) = gpu.stream(stream)?;

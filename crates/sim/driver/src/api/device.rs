@@ -12,7 +12,7 @@ fn pci_bus_id(physical: usize) -> String {
     format!("0000:{:02X}:00.0", pci_bus(physical))
 }
 
-/// By `CUdevice_attribute`. Those that are not listed read as 0.
+/// Gives the value of a `CUdevice_attribute`. Those that are not listed read as 0.
 fn attribute_value(gpu: &Gpu, attribute: u32, physical: usize) -> Status<i32> {
     let settings = &gpu.driver.settings;
     let fabric = settings.fabric != Fabric::Unsupported && gpu.knows_fabric();

@@ -19,7 +19,7 @@ fn module_of(gpu: &mut Gpu, function: Handle) -> Status<&mut Module> {
     module.ok_or(INVALID_HANDLE)
 }
 
-/// By `CUfunction_attribute`. Every function has the same figures at first.
+/// Gives the value of a `CUfunction_attribute`. Every function has the same figures at first.
 fn attribute_value(gpu: &mut Gpu, function: Handle, attribute: u32) -> Status<i32> {
     let module = module_of(gpu, function)?;
     let initial = match attribute {

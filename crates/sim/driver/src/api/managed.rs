@@ -1,4 +1,4 @@
-//! Advice on managed memory. It holds for a whole allocation here, and changes nothing but the answers.
+//! Advice on managed memory. Here advice holds for a whole allocation, and changes nothing but the answers.
 
 use super::pointer::NO_DEVICE_ORDINAL;
 use super::prelude::*;

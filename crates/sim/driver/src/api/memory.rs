@@ -3,7 +3,7 @@
 use super::prelude::*;
 use crate::model::memory::ALIGNMENT;
 
-/// What `cuMemFree` accepts, and `cuMemFreeAsync` but for managed memory.
+/// The kinds that `cuMemFree` accepts. `cuMemFreeAsync` accepts the same, but for managed memory.
 pub const FREEABLE: &[Kind] = &[
     Kind::Plain,
     Kind::Managed,
@@ -12,7 +12,7 @@ pub const FREEABLE: &[Kind] = &[
     Kind::PoolImport,
 ];
 
-/// The checks of every blocking allocation. The region belongs to the current context, or its primary.
+/// Makes a blocking allocation's checks, and gives a region of the current context, or of its primary one.
 pub fn new_region(gpu: &mut Gpu, kind: Kind, size: usize) -> Status<Region> {
     gpu.wait_for_frees(0)?;
     let (context, device) = gpu.current()?;
@@ -75,7 +75,7 @@ entry_points!(
         }
     }
 
-    // It takes a 32-bit address, and no context here is old enough to have one.
+    // The first version takes a 32-bit address, and no context here is old enough to have one.
     #[export(cuMemFree = 2000)]
     fn free_v1(_: &mut Gpu, _address: u32) -> Status {
         Err(INVALID_CONTEXT)

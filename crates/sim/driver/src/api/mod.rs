@@ -1,4 +1,8 @@
-//! The driver's entry points, by subject. `CUdeviceptr` and every handle are `usize` here.
+//! The driver's entry points, by subject.
+//!
+//! Each function checks its arguments and acts on the locked model. `#[export]` lists its symbols, each with
+//! the CUDA version that introduced it. Only the entry points that gpumem and its tests need exist.
+//! `CUdeviceptr` and every handle are `usize` here.
 
 mod array;
 mod capture;

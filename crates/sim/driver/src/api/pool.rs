@@ -63,7 +63,7 @@ fn current_pool(gpu: &mut Gpu, device: usize) -> Handle {
         .unwrap_or_else(|| default_pool(gpu, device))
 }
 
-/// In a capture the address is fixed now, and the memory comes with each launch.
+/// Captures an allocation. Its address is fixed now, and its memory comes with each launch.
 fn allocate_in_graph(gpu: &mut Gpu, stream: Handle, size: usize, device: usize) -> Status<usize> {
     let address = gpu.memory.space.take(size, PAGE, 0)?;
     let captured = gpu.submit(
@@ -239,7 +239,7 @@ entry_points!(
         out.set_with(|| Ok(gpu.memory.pools.add(pool)))
     }
 
-    // Memory that is still allocated or imported from it stays until it is freed.
+    // Memory that is still allocated or imported from the pool stays until it is freed.
     #[export(cuMemPoolDestroy = 11020)]
     fn destroy(gpu: &mut Gpu, handle: Handle) -> Status {
         let device = pool(gpu, handle)?.device;

@@ -265,7 +265,7 @@ entry_points!(
         Ok(())
     }
 
-    // It does not wait for work that uses the memory.
+    // An unmap does not wait for work that uses the memory.
     #[export(cuMemUnmap = 10020)]
     fn unmap(gpu: &mut Gpu, start: usize, size: usize) -> Status {
         whole_mappings(gpu, start, size)?

@@ -15,7 +15,7 @@ pub struct Capture {
     pub mode: u32,
     pub graph: Handle,
     pub valid: bool,
-    /// In the order of the calls, which is one of the orders that their dependencies allow.
+    /// The captured work in the order of the calls, which is one of the orders that its dependencies allow.
     pub ops: Vec<Op>,
 }
 
@@ -28,9 +28,9 @@ impl Capture {
 
 #[derive(Default)]
 pub struct Captures {
-    /// By id.
+    /// The open captures, by id.
     pub open: HashMap<u64, Capture>,
-    /// Captures and graphs count up together.
+    /// The last id given out. Captures and graphs take their ids from this one counter.
     pub last_id: u64,
 }
 
@@ -51,7 +51,7 @@ pub struct Executable {
 }
 
 impl Gpu {
-    /// For the calls that CUDA terms potentially unsafe: the modes decide whether one may go on.
+    /// Fails a call that CUDA terms potentially unsafe, and invalidates the captures whose modes forbid it.
     pub fn forbid_in_strict_capture(&mut self) -> Status {
         if self.captures.open.is_empty() {
             return Ok(());

@@ -9,12 +9,12 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 pub struct Context {
     pub device: usize,
-    /// A green context is a part of this one.
+    /// For a green context, the primary context that it is a part of.
     pub primary: Option<Handle>,
-    /// Unlike the handle, this changes when a primary context is made again.
+    /// The context's id. Unlike the handle, it changes when a primary context is made again.
     pub id: u64,
     pub flags: u32,
-    /// By `CUlimit`: the stack, the printf FIFO and the device heap.
+    /// The sizes of the stack, the printf FIFO and the device heap, by `CUlimit`.
     pub limits: [usize; 3],
     /// The contexts whose memory this one's kernels may use.
     pub peers: Vec<Handle>,
@@ -24,7 +24,7 @@ pub struct Context {
     pub default_streams: std::collections::HashMap<usize, Handle>,
     /// The streams that synchronise with the legacy one.
     pub blocking_streams: Vec<Handle>,
-    /// The last work of such streams that have been destroyed.
+    /// The last work of the blocking streams that have been destroyed.
     pub orphans: Vec<TaskId>,
     /// What all new work comes after, by `cuCtxWaitEvent`.
     pub awaited: Vec<TaskId>,
@@ -56,7 +56,7 @@ impl Context {
 }
 
 impl Gpu {
-    /// `handle`, or the thread's current context for NULL, whether or not it is still alive.
+    /// Gives `handle`, or the thread's current context for NULL, whether or not that is still alive.
     pub fn named_or_current(&mut self, handle: Handle) -> Status<Handle> {
         match handle {
             0 => self
@@ -69,7 +69,7 @@ impl Gpu {
         }
     }
 
-    /// A live context; NULL means the current one.
+    /// Gives the context with its handle, or fails if it is not alive. NULL means the current one.
     pub fn context(&mut self, handle: Handle) -> Status<(Handle, &mut Context)> {
         let found = self.named_or_current(handle)?;
         let was_one = handle == 0 || self.primary_device(handle).is_some();
@@ -168,7 +168,7 @@ impl Gpu {
         Ok(())
     }
 
-    /// VMM and pool memory belong to no context, and survive.
+    /// Waits for the context's work, and ends what it owns. VMM and pool memory have no context, and survive.
     pub fn destroy_context(&mut self, handle: Handle) {
         self.wait_for_context(handle);
         self.contexts.0.remove(&handle);

@@ -6,7 +6,7 @@ use gpumem_sim_common::status::*;
 
 pub struct Device {
     pub physical: usize,
-    /// The same through every release and reset.
+    /// The primary context's handle, which stays the same through every release and reset.
     pub primary: Handle,
     pub primary_retains: usize,
     pub primary_flags: u32,
@@ -31,7 +31,7 @@ pub fn visible(settings: &Settings) -> Status<Vec<Device>> {
     Ok(physical.into_iter().map(device).collect())
 }
 
-/// An invalid entry ends the list. A repeated one spoils all of it.
+/// Reads `CUDA_VISIBLE_DEVICES`. An invalid entry ends the list, and a repeated one is an error.
 fn parse_list(settings: &Settings, list: &str) -> Status<Vec<usize>> {
     let mut devices = Vec::new();
     for device in list
@@ -87,7 +87,7 @@ impl Gpu {
             .ok_or(INVALID_DEVICE)
     }
 
-    /// True for a device and itself.
+    /// Whether `device` can be given access to the memory of `peer`. A device always reaches itself.
     pub fn can_reach(&self, device: usize, peer: usize) -> bool {
         let both = 1 << self.devices[device].physical | 1 << self.devices[peer].physical;
         let settings = &self.driver.settings;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 pub struct Endpoint {
     pub device: usize,
     pub size: usize,
-    /// By offset.
+    /// The bound memory, by its offset in the endpoint.
     pub bindings: BTreeMap<usize, Binding>,
 }
 

@@ -24,7 +24,7 @@ pub enum Kind {
     Global,
     Pinned,
     Registered,
-    /// By `cuMemMap`.
+    /// A mapping that `cuMemMap` made.
     Mapped,
     /// Another process's plain memory.
     Opened,
@@ -64,20 +64,20 @@ pub struct Region {
     pub kind: Kind,
     pub size: usize,
     pub device: usize,
-    /// The context, pool or VMM allocation that it belongs to; 0 for graph memory.
+    /// The context, pool or VMM allocation that the region belongs to, or 0 for graph memory.
     pub owner: Handle,
     pub buffer_id: u64,
-    /// `None` where the CPU can use the addresses. A region starts in its block's first page, at
-    /// the offset that its address has in a page.
+    /// The device memory, or `None` where the CPU can use the addresses. A region starts in its block's first
+    /// page, at the offset that its address has in a page.
     pub block: Option<Arc<Block>>,
     pub rights: Rights,
     pub host_flags: u32,
     pub sync_memops: bool,
     /// The device of each kind of advice that is set, in the order of `CUmem_range_attribute`.
     pub advice: [Option<i32>; 3],
-    /// The stream on which a free of it is queued.
+    /// The stream on which a free of the region is queued.
     pub freed_on: Option<Handle>,
-    /// A later allocation of its pool has its memory already.
+    /// Whether a later allocation of the same pool has the region's memory already.
     pub is_passed_on: bool,
 }
 
@@ -104,13 +104,13 @@ impl Region {
     }
 }
 
-/// What `cuMemCreate` makes. It lasts while the program holds its handle or has it mapped.
+/// What `cuMemCreate` makes. An allocation lasts while the program holds its handle or has it mapped.
 pub struct Allocation {
     pub block: Arc<Block>,
     pub device: usize,
     pub handle_types: u32,
     pub rdma: bool,
-    /// Asked for in host memory. The bytes still come from a device.
+    /// Whether the program asked for host memory. The bytes still come from a device.
     pub on_host: bool,
     pub references: usize,
     pub mappings: usize,
@@ -119,21 +119,21 @@ pub struct Allocation {
 pub struct Pool {
     pub device: usize,
     pub handle_types: u32,
-    /// The same in every process that has the pool.
+    /// A number that is the same in every process that has the pool.
     pub identity: u64,
     pub imported: bool,
     pub exported: bool,
     pub rights: Rights,
     pub max_size: usize,
-    /// It falls at the call that frees, and `held` when the stream gets there.
+    /// The bytes in use. `used` falls at the call that frees, and `held` when the stream gets there.
     pub used: usize,
     pub held: usize,
     pub most_used: usize,
     pub most_reserved: usize,
-    /// They can be read back. Only the last, which allows new dependencies, changes anything.
+    /// The three reuse policies. Only the last, which allows new dependencies, has any effect.
     pub reuse_policies: [u32; 3],
     pub release_threshold: u64,
-    /// Freed memory that the release threshold lets it keep.
+    /// The freed memory that the release threshold lets the pool keep.
     pub unused: Vec<Arc<Block>>,
     /// The address and the queued free of each large allocation whose memory can be passed on.
     pub freeing: Vec<(usize, super::work::TaskId)>,
@@ -162,11 +162,11 @@ pub struct Memory {
     pub reservations: BTreeMap<usize, usize>,
     pub allocations: Table<Allocation>,
     pub pools: Table<Pool>,
-    /// By the context that opened it, or the pool that imported it.
+    /// The imports, by ticket and by the context that opened them or the pool that imported them.
     pub opened: HashMap<(Handle, Ticket), Opened>,
     pub opened_at: HashMap<usize, (Handle, Ticket)>,
     pub space: Space,
-    /// Plain memory whose stream-ordered free is over. It goes when the host waits for that stream.
+    /// Plain memory whose stream-ordered free is over, and which goes when the host waits for that stream.
     pub spent: Vec<usize>,
     shared_pages: HashMap<usize, Arc<Block>>,
     /// What is free in the shared pages of each owner.
@@ -269,7 +269,7 @@ impl Memory {
         }
     }
 
-    /// Follows a wait for one stream, or for all. A query that finds a stream idle is no wait.
+    /// Removes the spent memory after a wait for one stream, or for all. A stream's query is no wait.
     pub fn remove_spent(&mut self, waited_for: Option<Handle>) {
         for address in std::mem::take(&mut self.spent) {
             match self.regions.get(&address).and_then(|it| it.freed_on) {
@@ -291,7 +291,7 @@ impl Memory {
         self.small.remove(&context);
     }
 
-    /// Small managed allocations share pages too, which the CPU can use.
+    /// Gives a managed region addresses that the CPU can use. Small ones share pages, as device memory does.
     pub fn allocate_managed(&mut self, region: Region) -> Status<usize> {
         let is_small = region.size <= LARGEST_SMALL;
         let size = region.size.min(PAGE).next_multiple_of(ALIGNMENT);
@@ -340,7 +340,7 @@ impl Memory {
 }
 
 impl Gpu {
-    /// On a full device, this takes the unused memory of the process's pools.
+    /// Takes device memory. On a full device, the process's pools first give their unused memory back.
     pub fn new_block(&mut self, device: usize, size: usize) -> Status<Arc<Block>> {
         let (node, physical) = (self.driver.node, self.devices[device].physical);
         let block = Block::new(node, physical, size).or_else(|_| {

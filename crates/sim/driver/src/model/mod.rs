@@ -1,4 +1,8 @@
 //! The driver's state in one process, behind one lock.
+//!
+//! Each entry point holds a [`Gpu`], which is that lock, and lets it go only while it waits. Streams put
+//! their work into one graph of tasks (`work.rs`), so work ends in an order that CUDA allows. Device
+//! addresses fault on the CPU (`space.rs`), and their bytes lie in the node's shared memory.
 
 pub mod capture;
 pub mod context;
@@ -60,7 +64,7 @@ pub struct Thread {
     pub capture_mode: u32,
 }
 
-/// Not a thread-local with a destructor, since programs call the driver from their own destructors.
+/// Gives this thread's id. Its state is kept by id, since programs call the driver from thread destructors.
 pub fn thread_id() -> usize {
     thread_local!(static ID: Cell<usize> = const { Cell::new(0) });
     if ID.get() == 0 {
@@ -70,9 +74,9 @@ pub fn thread_id() -> usize {
 }
 
 pub struct Module {
-    /// `None` for a library, which belongs to no context.
+    /// The module's context, or `None` for a library, which belongs to no context.
     pub context: Option<Handle>,
-    /// Addresses, by context and name.
+    /// The globals' addresses, by context and name.
     pub globals: HashMap<(Handle, &'static str), usize>,
     pub functions: HashMap<String, Handle>,
     /// The values that were set, by function and `CUfunction_attribute`.
@@ -105,7 +109,7 @@ impl State {
 pub struct Driver {
     pub settings: Settings,
     pub node: &'static Node,
-    /// Tells this process's handles from those of others.
+    /// A random number that tells this process's handles from those of others.
     pub process: u64,
     state: Mutex<State>,
     progress: Condvar,
@@ -163,7 +167,7 @@ pub fn driver_version() -> Status<i32> {
 /// The locked state, for the length of one call.
 pub struct Gpu {
     pub driver: &'static Driver,
-    /// Empty only inside [`Gpu::wait_until`].
+    /// The lock's guard, which is `None` only inside [`Gpu::wait_until`].
     state: Option<MutexGuard<'static, State>>,
     /// Whether stream 0 means the per-thread stream in this call.
     pub per_thread_stream: bool,
@@ -180,7 +184,7 @@ impl Gpu {
         })
     }
 
-    /// Other threads may change anything while this waits.
+    /// Lets the lock go until `done` holds. Other threads may change anything meanwhile.
     pub fn wait_until(&mut self, done: impl Fn(&State) -> bool) {
         let wait = |state| self.driver.progress.wait_while(state, |state| !done(state));
         self.state = self

@@ -1,5 +1,5 @@
-//! Device addresses. They are inaccessible host mappings, so they fault on the CPU and nothing
-//! else can land on them.
+//! Device addresses, which are inaccessible host mappings. So they fault on the CPU, and nothing else can
+//! land on them.
 
 use super::free_list::FreeList;
 use gpumem_sim_common::settings::PAGE;
@@ -93,7 +93,7 @@ pub fn map(hint: usize, size: usize, protection: ProtFlags) -> Status<usize> {
         .map_err(|_| OUT_OF_MEMORY)
 }
 
-/// Only for what [`map`] gave.
+/// Unmaps a range, which must have come from [`map`].
 pub fn unmap(start: usize, size: usize) {
     // SAFETY: the range came from `map`, and holds no Rust object. Only an empty one fails.
     let _ = unsafe { munmap(start as *mut _, size) };

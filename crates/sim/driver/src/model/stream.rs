@@ -21,7 +21,7 @@ pub struct Stream {
     pub role: Role,
     pub flags: u32,
     pub tail: TaskId,
-    /// The id of the capture that it last took part in, which may have ended.
+    /// The id of the capture that the stream last took part in, which may have ended.
     pub capture: u64,
 }
 
@@ -29,9 +29,9 @@ pub struct Event {
     pub context: Handle,
     pub flags: u32,
     pub tasks: Vec<TaskId>,
-    /// The stream that it was last recorded on, or `None` for all of them.
+    /// The stream that the event was last recorded on, or `None` for a whole context.
     pub stream: Option<Handle>,
-    /// The id of the capture that it was last recorded in, or 0.
+    /// The id of the capture that the event was last recorded in, or 0.
     pub capture: u64,
 }
 
@@ -51,7 +51,7 @@ impl Gpu {
         Ok(handle)
     }
 
-    /// Its work goes on, and the legacy stream still waits for that.
+    /// Destroys a stream. Its work goes on, and the legacy stream still waits for a blocking one's.
     pub fn destroy_stream(&mut self, handle: Handle) -> Status {
         let State {
             streams,

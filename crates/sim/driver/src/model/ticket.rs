@@ -34,7 +34,7 @@ pub struct Ticket {
     pub physical_device: u32,
     pub handle_types: u32,
     pub rdma: u32,
-    /// Covers the rest and the purpose, so that a damaged or misplaced handle is refused.
+    /// A hash of the other fields and the purpose, so that a damaged or misplaced handle is refused.
     pub seal: u64,
 }
 
@@ -84,7 +84,7 @@ impl Ticket {
         })
     }
 
-    /// `handle` is a descriptor's number, or the address of a fabric handle.
+    /// Reads and checks a ticket. `handle` is a descriptor's number, or the address of a fabric handle.
     pub fn import(handle: usize, handle_type: u32, purpose: Purpose) -> Status<Self> {
         let mut bytes = [0; 64];
         match handle_type {
@@ -103,7 +103,7 @@ impl Ticket {
 }
 
 impl Gpu {
-    /// Whether memory with these handle types can be made here.
+    /// Fails as the driver does unless memory with these handle types can be made here.
     pub fn check_handle_types(&self, types: u32) -> Status {
         ensure(
             types & !(HANDLE_DESCRIPTOR | HANDLE_FABRIC) == 0,

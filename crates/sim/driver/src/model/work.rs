@@ -9,7 +9,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-/// 0 is a task that has always been done.
+/// Names a task. Task 0 counts as done from the start.
 pub type TaskId = u64;
 
 const POLL: Duration = Duration::from_micros(200);
@@ -28,7 +28,7 @@ fn run_host(function: &dyn Fn()) {
 pub enum Op {
     Nothing,
     Sleep(Duration),
-    /// Lasts until [`Gpu::release`].
+    /// The task lasts until [`Gpu::release`].
     Hold,
     Host(Arc<dyn Fn() + Send + Sync>),
     WaitValue {
@@ -162,7 +162,7 @@ impl Gpu {
         self.driver.progress.notify_all();
     }
 
-    /// Returns whether the task is over already.
+    /// Starts a task that nothing blocks, and says whether it is over already.
     fn start(&mut self, id: TaskId) -> bool {
         let Task {
             context, ref op, ..
@@ -218,7 +218,7 @@ impl Gpu {
                 })
             }
             Op::Free(address) => {
-                // Its context may have gone meanwhile, and the address to somebody else.
+                // The region's context may have gone meanwhile, and its address to another allocation.
                 match self
                     .memory
                     .regions
@@ -243,7 +243,7 @@ impl Gpu {
     }
 }
 
-/// Returns false, since the task is not over.
+/// Runs `body` on a new thread and then finishes the task. Returns false, since the task is not over yet.
 fn in_background(id: TaskId, body: impl FnOnce() + Send + 'static) -> bool {
     std::thread::spawn(move || {
         body();

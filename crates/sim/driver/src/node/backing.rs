@@ -35,7 +35,7 @@ pub fn discard(address: usize, size: usize) {
     }
 }
 
-/// Writing to pages that nobody has touched would make each of them take host memory.
+/// Zeroes a device page, unless nobody has touched it: writing would then make it take host memory.
 ///
 /// # Safety
 /// `page` is an open device page.

@@ -28,7 +28,7 @@ pub struct Block {
 }
 
 impl Block {
-    /// `size`, which is not 0, is rounded up to whole pages. They read as zero.
+    /// Takes `size` bytes, which must not be 0, rounded up to whole pages. The pages read as zero.
     pub fn new(node: &'static Node, physical_device: usize, size: usize) -> Status<Self> {
         Self::hold(node, |ledger| {
             ledger.claim(node.member, physical_device, size.div_ceil(PAGE))

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 const MAX_MEMBERS: usize = 256;
 const INITIALISING: u64 = 1;
-/// Change it with the layout.
+/// The state of a node that is set up. Change this value whenever the layout changes.
 const READY: u64 = u64::from_le_bytes(*b"gpusim03");
 
 #[repr(C)]
@@ -35,7 +35,7 @@ struct Book {
 #[repr(C)]
 struct Page {
     holders: [u64; MAX_MEMBERS / 64],
-    /// Of the block that the page is in; 0 once that can no longer be imported.
+    /// The serial number of the page's block, or 0 once that block can no longer be imported.
     serial: u64,
     /// The block's next page; the last one names itself.
     next: usize,
@@ -48,7 +48,7 @@ impl Page {
         self.holders.iter().map(|word| word.count_ones()).sum()
     }
 
-    /// Returns whether the member held the page before.
+    /// Sets whether `member` holds the page, and says whether it did before.
     fn set_holder(&mut self, member: usize, holds: bool) -> bool {
         let (word, bit) = (&mut self.holders[member / 64], 1 << (member % 64));
         let held = *word & bit != 0;
@@ -66,7 +66,7 @@ pub fn segment_size(pages: usize) -> usize {
 }
 
 impl Header {
-    /// `None` unless the segment is a node that is ready.
+    /// Gives the node's identity, or `None` unless the segment is a node that is ready.
     pub fn identity(segment: &Segment) -> Option<u64> {
         let header = segment.address as *const Self;
         // SAFETY: the segment is large enough, and `identity` does not change once it is ready.
@@ -76,7 +76,7 @@ impl Header {
         }
     }
 
-    /// The segment must be a node that is ready.
+    /// Gives the lock in `segment`, which must be a node that is ready.
     pub fn lock_of(segment: &Segment) -> &Lock {
         // SAFETY: a ready node has this layout, and the lock is an atomic.
         unsafe { &(*(segment.address as *const Self)).lock }
@@ -119,7 +119,7 @@ pub struct Ledger<'a> {
 }
 
 impl<'a> Ledger<'a> {
-    /// The segment must be a node that is ready.
+    /// Locks the ledger, and repairs it after a holder's death. `segment` must be a node that is ready.
     pub fn lock(segment: &'a Segment, token: Token) -> Self {
         let lock = Header::lock_of(segment);
         let last_holder = lock.lock(token);
@@ -137,7 +137,7 @@ impl<'a> Ledger<'a> {
             };
             if last_holder == LastHolder::Died {
                 ledger.recount();
-                // It may have held only the first pages of a block.
+                // The dead process may have held only the first pages of a block.
                 ledger.sweep();
             }
             ledger

@@ -42,7 +42,7 @@ impl Token {
     }
 }
 
-/// Holds the token of the process that has locked it. Zeroed memory is an unlocked one.
+/// A word with the token of the process that has locked it. Zeroed memory is an unlocked lock.
 #[repr(transparent)]
 pub struct Lock(AtomicU32);
 

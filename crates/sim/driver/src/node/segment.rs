@@ -69,7 +69,10 @@ pub fn with_size(size: usize) -> Vec<i32> {
     let matching = |line: &str| {
         let mut fields = line.split_whitespace();
         let (id, bytes) = (fields.nth(1)?, fields.nth(1)?);
-        (bytes.parse() == Ok(size)).then(|| id.parse().ok())?
+        if bytes.parse() != Ok(size) {
+            return None;
+        }
+        id.parse().ok()
     };
     table.lines().filter_map(matching).collect()
 }
