@@ -24,6 +24,8 @@ const LISTED_NEIGHBOURS: usize = 64;
 
 static STARTED: OnceLock<(Option<Nvml>, Instant)> = OnceLock::new();
 static POOLS: Mutex<Vec<(Pool, Device)>> = Mutex::new(Rank::Leaf, Vec::new());
+/// This has a bit for each device that has had a reading.
+static DEVICES_READ: AtomicU64 = AtomicU64::new(0);
 static HAS_GRAPH_MEMORY: AtomicBool = AtomicBool::new(false);
 
 /// Loads NVML if a trace is requested. The caller holds no lock.
@@ -60,18 +62,21 @@ fn used_here() -> Option<(Device, u64)> {
     Some((device, total.saturating_sub(free) as u64))
 }
 
-/// Gives this process's bytes on the device, and the other processes there.
-fn processes(device: Device) -> Option<(u64, Vec<ProcessInfo>)> {
+/// Gives this process's bytes on the device, and the other processes there. It does not call CUDA.
+/// `has_context` says that the process is certain to be among them.
+fn processes(device: Device, has_context: bool) -> Option<(u64, Vec<ProcessInfo>)> {
+    static PID_IN_NVML: OnceLock<u32> = OnceLock::new();
     let mut all = STARTED
         .get()?
         .0
         .as_ref()?
         .processes(&devices::get(device).ok()?.uuid)?;
     // NVML may give the ids of another PID namespace, but a device's only process is this one.
-    let is_alone = all.len() == 1 && Context::current_device() == Ok(device);
-    let own = all
-        .iter()
-        .position(|it| it.pid == std::process::id() || is_alone);
+    if let ([only], true) = (&all[..], has_context) {
+        let _ = PID_IN_NVML.set(only.pid);
+    }
+    let pid = PID_IN_NVML.get().copied().unwrap_or_else(std::process::id);
+    let own = all.iter().position(|it| it.pid == pid);
     Some((own.map_or(UNKNOWN, |index| all.remove(index).bytes), all))
 }
 
@@ -87,29 +92,43 @@ fn unused_in_pools(device: Device) -> u64 {
     here.filter_map(|&(pool, _)| unused(pool)).sum()
 }
 
-fn read(device: Device, used: u64) -> Reading {
-    let _relaxed = RelaxedCapture::enter();
+/// Where CUDA has not said what is `used` on the device, the sum of NVML's processes stands for it.
+fn read_nvml(device: Device, used: Option<u64>, has_context: bool) -> Reading {
+    let (process, others) = processes(device, has_context).unwrap_or((UNKNOWN, Vec::new()));
+    let listed = others
+        .iter()
+        .map(|it| it.bytes)
+        .fold(process, u64::saturating_add);
     Reading {
         device: device.0,
         capacity: devices::get(device).map_or(0, |info| info.total_memory as u64),
-        used,
-        process: processes(device).map_or(UNKNOWN, |(own, _)| own),
+        used: used.unwrap_or(listed),
+        process,
+        ..Reading::default()
+    }
+}
+
+fn read(device: Device, used: Option<u64>, has_context: bool) -> Reading {
+    let _relaxed = RelaxedCapture::enter();
+    DEVICES_READ.fetch_or(1 << (device.0 % 64), Relaxed);
+    Reading {
         unused_in_pools: unused_in_pools(device),
         reserved_for_graphs: match HAS_GRAPH_MEMORY.load(Relaxed) {
             true => pool::reserved_for_graphs(device).unwrap_or(0),
             false => 0,
         },
-        ..Reading::default()
+        ..read_nvml(device, used, has_context)
     }
 }
 
-/// Takes a reading of the current context's device, if a trace is being written.
-extern "C" fn take() {
-    if trace::is_on()
-        && !process::is_forked_child()
-        && let Some((device, used)) = used_here()
-    {
-        trace::record_reading(read(device, used), false);
+/// A call to CUDA could hang the exit, so a process whose pools would have to be asked has no last reading.
+extern "C" fn read_at_exit() {
+    let has_no_pools = || POOLS.try_lock().is_some_and(|pools| pools.is_empty());
+    if trace::can_record_at_exit() && has_no_pools() && !HAS_GRAPH_MEMORY.load(Relaxed) {
+        let devices = (0..64).filter(|device| DEVICES_READ.load(Relaxed) >> device & 1 == 1);
+        devices.for_each(|device| {
+            trace::record_reading(read_nvml(Device(device), None, false), false)
+        });
     }
 }
 
@@ -127,8 +146,8 @@ fn count_traced_call() {
     static SPENT_NANOSECONDS: AtomicU64 = AtomicU64::new(0);
     let calls = CALLS.fetch_add(1, Relaxed) + 1;
     if calls == 1 {
-        // The runtime has registered its own exit handler by now, so this one runs while CUDA still works.
-        process::at_exit(take);
+        // The runtime has registered its exit handler by now, so this one runs while its context lasts.
+        process::at_exit(read_at_exit);
     }
     let is_due = trace::is_milestone(calls);
     let Some((_, started)) = STARTED.get().filter(|_| is_due) else {
@@ -139,7 +158,9 @@ fn count_traced_call() {
         Duration::from_nanos(SPENT_NANOSECONDS.load(Relaxed)),
     );
     if spent <= ALLOWANCE + (began - *started) / PARTS_OF_THE_RUN {
-        take();
+        if let Some((device, used)) = used_here() {
+            trace::record_reading(read(device, Some(used), true), false);
+        }
         SPENT_NANOSECONDS.fetch_add(began.elapsed().as_nanos() as u64, Relaxed);
     }
 }
@@ -163,7 +184,7 @@ fn record_change_since((device, before): (Device, u64)) {
         trace::record_reading(
             Reading {
                 taken,
-                ..read(device, used)
+                ..read(device, Some(used), true)
             },
             true,
         );
@@ -186,7 +207,7 @@ pub fn note_new_context(device: Device) {
         trace::record_reading(
             Reading {
                 taken: UNKNOWN,
-                ..read(device, UNKNOWN)
+                ..read(device, None, true)
             },
             true,
         );
@@ -198,7 +219,7 @@ pub fn note_ended_context(device: Device) {
         trace::record_reading(
             Reading {
                 ended_context: true,
-                ..read(device, UNKNOWN)
+                ..read(device, None, false)
             },
             false,
         );
@@ -217,9 +238,10 @@ fn identity(pid: u32) -> Option<(String, String)> {
 
 /// Lists the other processes that have memory on the device, the largest first.
 pub fn neighbours(device: Device) -> Option<Vec<Neighbour>> {
-    let (own, mut others) = processes(device)?;
+    let has_context = Context::current_device() == Ok(device);
+    let (own, mut others) = processes(device, has_context)?;
     // A list that does not tell which process is this one would name it among the others.
-    if own == UNKNOWN && Context::current_device() == Ok(device) {
+    if own == UNKNOWN && has_context {
         return None;
     }
     others.retain(|it| it.bytes != 0 && it.bytes != UNKNOWN);

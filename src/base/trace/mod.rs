@@ -234,6 +234,13 @@ fn with_recorder(work: impl FnOnce(&mut Recorder)) {
     }
 }
 
+/// Whether an exit handler may write to the trace, which it may not if `exit` has interrupted a record.
+pub fn can_record_at_exit() -> bool {
+    is_on()
+        && !process::is_forked_child()
+        && process::retry_briefly(|| RECORDER.try_lock()).is_some()
+}
+
 /// The file stays open, because later exit handlers and destructors still free memory.
 extern "C" fn mark_exit() {
     if process::is_forked_child() {

@@ -58,6 +58,7 @@ fn serve_pitched(call: &Call<cuMemAllocPitch_v2>) -> i32 {
 }
 
 pub fn allocate_managed(call: &Call<cuMemAllocManaged>) -> i32 {
+    readings::count_call();
     let (place, size, flags) = call.arguments;
     let from_cache =
         || managed::allocate(size, flags, |size| call.create(place, (place, size, flags)));

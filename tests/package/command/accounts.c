@@ -180,7 +180,10 @@ int main(int argc, char **argv)
         for (int cell = 0; cell < 10; cell++) {
             OK(cudaMalloc(&block, MIB + 4096));
         }
-        OK(cudaMallocManaged(&block, 16 * MIB, cudaMemAttachGlobal));
+        /* A reading follows after a few more calls. */
+        for (int cell = 0; cell < 8; cell++) {
+            OK(cudaMallocManaged(&block, 2 * MIB, cudaMemAttachGlobal));
+        }
     } else if (IS("spiky")) {
         for (int step = 0; step < 44; step++) {
             OK(cudaMalloc(&block, 2 * MIB)); /* leaks beside spikes */
