@@ -1,4 +1,4 @@
-# This file only calls the tools; docs/building.md describes each target.
+# This file only calls the tools; docs/internals/building.md describes each target.
 
 PREFIX ?= /usr/local
 LIBDIR ?= lib
@@ -97,21 +97,26 @@ bundle: build
 
 CHECKS += lint
 CHECKS += check-headers
-CHECKS += check-aarch64
 CHECKS += test-rust
-CHECKS += test-models
 CHECKS += test-c
-CHECKS += test-debug
-CHECKS += test-aarch64
-CHECKS += test-drivers
-CHECKS += test-installed
 CHECKS += test-package
-CHECKS += test-openmpi
-CHECKS += test-python
 
-.PHONY: test $(CHECKS)
+# The stages that `make test-all` adds, in order
+
+MORE_CHECKS += check-aarch64
+MORE_CHECKS += test-models
+MORE_CHECKS += test-debug
+MORE_CHECKS += test-aarch64
+MORE_CHECKS += test-drivers
+MORE_CHECKS += test-installed
+MORE_CHECKS += test-openmpi
+MORE_CHECKS += test-python
+
+.PHONY: test test-all $(CHECKS) $(MORE_CHECKS)
 
 test: $(CHECKS)
+
+test-all: test $(MORE_CHECKS)
 
 lint: tools
 	@$(SETUP) python
@@ -187,7 +192,7 @@ test-openmpi: build
 	PKG_CONFIG_PATH=$(OPENMPI_DIR)/prefix/lib/pkgconfig \
 		tests/mpi/test-openmpi.sh $(OPENMPI_DIR) $(or $(OPENMPI_STAGES),open-mpi beside-ucx leak staged pool random)
 
-# Longer tests, which `make test` leaves out
+# Longer tests, which `make test-all` leaves out
 
 .PHONY: test-models-long test-fuzz-long test-valgrind test-asan test-mpich
 .PHONY: test-wheel-aarch64 test-conda
@@ -231,7 +236,7 @@ test-asan: build
 	$(call run-suite,$(BUILD)) -j $$(nproc) \
 		--wrapper "env LD_PRELOAD=$$($(CC) -print-file-name=libasan.so)" $(or $(CASES),triton.)
 
-# The first run builds MPICH. docs/mpich.md describes the stages.
+# The first run builds MPICH. docs/internals/testing.md describes the stages.
 MPICH_DIR ?= $(abspath build/mpich)
 MPICH_STAGES ?= cases preloaded pool random datatypes stock example own-tests
 

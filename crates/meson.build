@@ -1,5 +1,5 @@
 # One recipe for every library: Cargo builds a static archive, prelink.py reduces it to one object
-# whose only globals are the listed exports, and meson links that. docs/building.md has the keys.
+# whose only globals are the listed exports, and meson links that. docs/internals/building.md has the keys.
 
 rust_libraries = [
   {'name': 'gpumem', 'package': 'gpumem', 'exports': core_exports, 'version': '1.0.0'},

@@ -1,7 +1,7 @@
 //! The GPU memory layer for MPI and NCCL programs. The product is the C ABI in [`capi`].
 //!
-//! The folders are the layers: each uses only those listed before it. `docs/architecture.md` has
-//! the glossary and the paths through the files.
+//! The folders are the layers: each uses only those listed before it. `docs/internals/architecture.md`
+//! has the glossary and the paths through the files.
 
 mod base;
 
