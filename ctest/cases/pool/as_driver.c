@@ -87,6 +87,7 @@ SCENE(created_pools_are, "pools")
 SCENE(resets_are, "resets")
 SCENE(other_contexts_are, "contexts")
 SCENE(calls_beside_a_waiting_free_are, "beside_a_free", .env = {"GPUMEM_POOL_TIMEOUT=0.2s"})
+SCENE(trims_beside_held_queues_are, "beside_held_queues")
 SCENE(peer_access_is, "peers", .devices = 2)
 
 static void compare_random(const char *kind, uint64_t stream)

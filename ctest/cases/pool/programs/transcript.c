@@ -299,6 +299,26 @@ static void loops(void)
     let_go();
 }
 
+/* A GPU has at most 32 hardware queues, so any other stream shares one with a held stream. */
+static void beside_held_queues(void)
+{
+    CUstream held[64];
+    for (size_t i = 0; i < sizeof held / sizeof *held; i++) {
+        held[i] = new_stream(CU_STREAM_NON_BLOCKING);
+    }
+    set_threshold(default_pool, UINT64_MAX);
+    for (int round = 0; round < 3; round++) {
+        REQUIRE(cuMemFreeAsync(allocate(8 * MIB, stream), stream));
+        REQUIRE(cuStreamSynchronize(stream));
+    }
+    for (size_t i = 0; i < sizeof held / sizeof *held; i++) {
+        hold(held[i]);
+    }
+    SHOW(cuMemPoolTrimTo(default_pool, 0));
+    let_go();
+    SHOW(cuCtxSynchronize());
+}
+
 static void *free_plain_memory(void *block)
 {
     REQUIRE(cuCtxSetCurrent(context));
@@ -500,7 +520,7 @@ int main(int argc, char **argv)
         void (*run)(void);
     } scenes[] = {SCENE(errors), SCENE(counters), SCENE(thresholds), SCENE(streams), SCENE(captures),
                   SCENE(pools), SCENE(resets), SCENE(contexts), SCENE(peers), SCENE(pipeline), SCENE(loops), SCENE(beside_a_free),
-                  SCENE(other_streams_memory), SCENE(survivors), SCENE(held_work),
+                  SCENE(beside_held_queues), SCENE(other_streams_memory), SCENE(survivors), SCENE(held_work),
                   SCENE(running_work), SCENE(endless_work), SCENE(changing_sizes_under_held_work)};
     setvbuf(stdout, NULL, _IOLBF, 0);
     /* A scene that hangs on a GPU then ends before its case does, which shows whose pool it ran on. */
