@@ -3,14 +3,15 @@
 import graphlib
 import re
 
+import pytest
 from support import ROOT
 
 SRC = ROOT / "src"
 LAYERS = re.findall(r"^(?:pub )?mod (\w+);", (SRC / "lib.rs").read_text(), re.MULTILINE)
 
 
-def module_of(path):
-    parts = path.relative_to(SRC).with_suffix("").parts
+def module_of(path, root):
+    parts = path.relative_to(root).with_suffix("").parts
     return parts[:-1] if parts[-1] == "mod" else parts
 
 
@@ -19,11 +20,13 @@ def product_code(path):
     return re.split(r"#\[cfg\(test\)\]\nmod tests \{", code)[0]
 
 
-CODE = {
-    module_of(path): product_code(path)
-    for path in SRC.glob("*/**/*.rs")
-    if not {"fuzz", "tests", "model"} & set(module_of(path))
-}
+def code_under(root):
+    modules = {module_of(path, root): path for path in root.glob("**/*.rs")}
+    left_out = {"lib", "main", "fuzz", "tests", "model"}
+    return {name: product_code(path) for name, path in modules.items() if not left_out & set(name)}
+
+
+CODE = code_under(SRC)
 
 
 def expand(tree):
@@ -43,27 +46,29 @@ def absolute(module, path):
     return module + path
 
 
-def uses(module, pattern):
-    trees = re.findall(pattern + r"use ([^;]+);", CODE[module])
+def uses(code, module, pattern):
+    trees = re.findall(pattern + r"use ([^;]+);", code[module])
     return [absolute(module, path) for tree in trees for path in expand(tree)]
 
 
-def defining_module(path):
+def defining_module(code, path):
     """Follows re-exports, so that a name counts for the file that defines it."""
-    module = next(path[:end] for end in range(len(path), 0, -1) if path[:end] in CODE)
+    module = next(path[:end] for end in range(len(path), 0, -1) if path[:end] in code)
     name = path[len(module) :][:1]
-    for exported in uses(module, "pub "):
-        if name and exported[-1:] == name and exported[: len(module) + 1] in CODE:
-            return defining_module(exported)
+    for exported in uses(code, module, "pub "):
+        if name and exported[-1:] == name and exported[: len(module) + 1] in code:
+            return defining_module(code, exported)
     return module
 
 
-def imports(module):
-    inline = re.findall(r"\b(?:crate|super)(?:::\w+)+", re.sub(r"use [^;]+;", "", CODE[module]))
-    paths = uses(module, r"(?<!pub )\b") + [absolute(module, expand(path)[0]) for path in inline]
+def imports(code, module):
+    inline = re.findall(r"\b(?:crate|super)(?:::\w+)+", re.sub(r"use [^;]+;", "", code[module]))
+    paths = uses(code, module, r"(?<!pub )\b") + [
+        absolute(module, expand(path)[0]) for path in inline
+    ]
     # driver::sys is another name for a crate.
-    ours = [path for path in paths if path[:1] in CODE and path[:2] != ("driver", "sys")]
-    return {defining_module(path) for path in ours} - {module}
+    ours = [path for path in paths if path[:1] in code and path[:2] != ("driver", "sys")]
+    return {defining_module(code, path) for path in ours} - {module}
 
 
 def test_only_the_c_api_is_public():
@@ -71,13 +76,16 @@ def test_only_the_c_api_is_public():
 
 
 def test_a_layer_uses_only_those_before_it():
-    edges = [(module, used) for module in CODE for used in imports(module)]
+    edges = [(module, used) for module in CODE for used in imports(CODE, module)]
     assert (("lifecycle", "free"), ("registry", "claim")) in edges
     assert [(a, b) for a, b in edges if LAYERS.index(b[0]) > LAYERS.index(a[0])] == []
 
 
-def test_no_files_or_folders_form_a_circle():
-    files = {module: imports(module) for module in CODE}
+@pytest.mark.parametrize("crate", [".", "crates/cli", "crates/mpich", "crates/verdict"])
+def test_no_files_or_folders_form_a_circle(crate):
+    code = code_under(ROOT / crate / "src")
+    files = {module: imports(code, module) for module in code}
+    assert any(files.values())
     graphlib.TopologicalSorter(files).prepare()
     folders = {}
     for module, used in files.items():

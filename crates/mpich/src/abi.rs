@@ -2,7 +2,15 @@
 
 use std::ffi::{c_int, c_void};
 
-use crate::gpumem::PointerInfo;
+/// The answer to a pointer query, which is also the first 24 bytes of `cudaPointerAttributes`.
+#[repr(C)]
+#[derive(Default)]
+pub struct PointerInfo {
+    pub kind: c_int,
+    pub device: c_int,
+    pub device_pointer: usize,
+    pub host_pointer: usize,
+}
 
 pub const MPL_SUCCESS: c_int = 0;
 pub const MPL_GPU_TYPE_CUDA: c_int = 1;

@@ -3,22 +3,13 @@
 use std::ffi::{CString, c_char, c_int, c_uint, c_void};
 
 use crate::abi::IpcHandle;
+pub use crate::abi::PointerInfo;
 
 pub type Status = c_int;
 pub const SUCCESS: Status = 0;
 pub const HOOK_EXPORTED_ONLY: c_uint = 1;
 pub const MAP_HELD: c_uint = 1;
 pub const MAP_FOREVER: c_uint = 2;
-
-/// The answer to a pointer query, which is also the first 24 bytes of `cudaPointerAttributes`.
-#[repr(C)]
-#[derive(Default)]
-pub struct PointerInfo {
-    pub kind: c_int,
-    pub device: c_int,
-    pub device_pointer: usize,
-    pub host_pointer: usize,
-}
 
 type FreeHook = extern "C" fn(base: *mut c_void, size: usize, user: *mut c_void);
 

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use serde::Serialize;
 
-use super::findings::{Check, Verdict};
+use super::check::{Check, Verdict};
 use super::native::{Code, Driver};
 use crate::sys::{self, CUmemAllocationProp, CUmemLocation};
 use crate::text;

@@ -3,7 +3,7 @@
 use std::env;
 use std::path::Path;
 
-use super::findings::Check;
+use super::check::Check;
 use super::native::{Code, Driver};
 use crate::sys;
 

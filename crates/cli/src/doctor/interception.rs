@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use anyhow::{Result, ensure};
 
+use super::check::Check;
 use super::driver::LOOK_AT_THE_GPU;
-use super::findings::Check;
 use super::native::{Core, Driver};
 use super::settings;
 use super::sharing::BUFFER_BYTES;

@@ -2,7 +2,7 @@
 
 use rustix::process::{Resource, getrlimit};
 
-use super::findings::Check;
+use super::check::Check;
 use crate::text;
 
 const NAME: &str = "limits";

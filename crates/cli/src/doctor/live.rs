@@ -2,9 +2,9 @@
 
 use anyhow::ensure;
 
+use super::check::{Check, Verdict};
 use super::devices::Device;
 use super::driver::LOOK_AT_THE_GPU;
-use super::findings::{Check, Verdict};
 use super::native::{Core, Driver};
 use super::sharing::{Allocator, BUFFER_BYTES, Peer};
 

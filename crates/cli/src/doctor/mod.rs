@@ -1,6 +1,7 @@
 //! `gpumem doctor`. The checks run on a thread of their own, so that a driver that hangs is
 //! reported instead of waited for.
 
+mod check;
 mod devices;
 mod driver;
 mod findings;
@@ -23,12 +24,10 @@ use anyhow::Result;
 
 use crate::layout::{CORE, Layout, PRELOAD};
 use crate::run::{become_program, search_path};
-use findings::{Check, Finding, Findings, Verdict};
+use check::{Check, REINSTALL, Verdict};
+use findings::{Finding, Findings};
 use native::{Core, Driver};
-
-const TRACE: &str = "GPUMEM_TRACE";
-const REINSTALL: &str =
-    "Install gpumem again, so that the command and its libraries come from one build.";
+use settings::TRACE;
 
 #[derive(clap::Args)]
 pub struct Options {

@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 
 use gpumem_callers::{Caller, Family, Opens, version_in};
 
-use super::findings::{Check, Verdict};
+use super::check::{Check, Verdict};
 
 pub const NAME: &str = "MPI";
 pub const FIND_THE_SLOW_TOOL: &str = "See which of mpichversion, ompi_info, ucx_info, fi_info and nvidia-cuda-mps-control is slow, or raise --timeout.";

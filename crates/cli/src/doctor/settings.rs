@@ -10,12 +10,13 @@ use std::process::{Command, ExitCode};
 use anyhow::{Result, ensure};
 use rustix::fs::{Access, access};
 
-use super::findings::Check;
+use super::check::{Check, REINSTALL};
 use super::native::Core;
 use crate::layout::Layout;
 use crate::run::MALLOC_CACHE;
 
 const NAME: &str = "settings";
+pub const TRACE: &str = "GPUMEM_TRACE";
 pub const LOG: &str = "GPUMEM_LOG";
 /// The Python package, the simulator and the build read these, and the library does not.
 const READ_ELSEWHERE: [&str; 5] = ["LIBDIR", "TRITON", "SIM_", "TEST_", "BUILD_"];
@@ -76,10 +77,7 @@ pub fn checks(hidden: &[(&str, &OsStr)]) -> (BTreeMap<String, String>, Vec<Check
     let (settings, mut warnings) = match ask(&[hidden, as_run.as_slice()].concat()) {
         Ok(answer) => answer,
         Err(error) => {
-            return (
-                BTreeMap::new(),
-                vec![Check::failed(NAME, error, super::REINSTALL)],
-            );
+            return (BTreeMap::new(), vec![Check::failed(NAME, error, REINSTALL)]);
         }
     };
     if settings

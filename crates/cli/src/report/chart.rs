@@ -4,12 +4,13 @@ use std::collections::HashMap;
 use std::io::{self, Write};
 
 use super::alike::Alike;
+use super::failure::Failure;
 use super::findings::Findings;
 use super::holders::{Memory, Place};
 use super::levels::DeviceFigures;
 use super::markup::{escape, link_to_line};
 use super::site::Site;
-use super::summary::{Failure, Summary};
+use super::summary::Summary;
 use super::timeline::Level;
 use crate::text::{bytes, counted, duration};
 

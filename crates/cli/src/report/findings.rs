@@ -4,9 +4,10 @@ use gpumem_verdict::Verdict;
 use serde::Serialize;
 
 use super::alike::{self, Alike, by_text, names};
+use super::failure::Failure;
 use super::groups::{self, Group, Library, Line};
 use super::holders::Memory;
-use super::summary::{Failure, Growth, Summary};
+use super::summary::{Growth, Summary};
 use crate::text::{bytes, count};
 
 /// The lines beyond these are still counted in their libraries.

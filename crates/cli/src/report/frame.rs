@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::libraries::Role;
+use super::libraries::{Role, file_name};
 use crate::format::PythonFrame;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
@@ -16,10 +16,6 @@ pub struct Frame {
     pub offset: Option<u64>,
     #[serde(skip)]
     pub role: Role,
-}
-
-pub fn file_name(path: &str) -> &str {
-    path.rsplit('/').next().unwrap_or(path)
 }
 
 impl From<PythonFrame> for Frame {

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use super::alike::{names, some_of};
+use super::failure::{Failure, OtherProcess};
 use super::findings::{Failures, Findings};
 use super::groups::{self, Group};
 use super::holders::Memory;
-use super::summary::{Failure, OtherProcess};
 use crate::format::OutOfMemory;
 use crate::text::{Table, bytes, count, counted, duration};
 

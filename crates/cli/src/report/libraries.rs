@@ -1,6 +1,5 @@
 //! What part each binary plays in an allocation, judged by its name.
 
-use super::frame::file_name;
 use crate::format::Binary;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -43,6 +42,10 @@ const KNOWN: &[(&str, &[&str])] = &[
     ("TensorFlow", &["libtensorflow", "_pywrap_tensorflow"]),
     ("CuPy", &["/cupy/", "/cupy_backends/"]),
 ];
+
+pub fn file_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
+}
 
 pub fn role(binary: &Binary) -> Role {
     let name = file_name(&binary.path);

@@ -5,6 +5,7 @@
 mod alike;
 pub mod analysis;
 mod chart;
+mod failure;
 pub mod findings;
 mod frame;
 mod groups;

@@ -8,9 +8,9 @@ use std::io::{self, Write};
 use rustc_hash::FxHashMap;
 use serde_json::{Value, json};
 
+use super::failure::Failure;
 use super::holders::{Memory, Place};
-use super::reader::Timed;
-use super::summary::{Failure, label};
+use super::reader::{Timed, label};
 use super::timeline::Level;
 use crate::format::{Operation, Process};
 

@@ -142,3 +142,11 @@ fn fill(input: &mut impl Read, buffer: &mut [u8]) -> io::Result<usize> {
     }
     Ok(length)
 }
+
+/// Names a process by its rank, or else by its pid.
+pub fn label(process: &Process) -> String {
+    match process.rank {
+        Some(rank) => format!("rank {rank}"),
+        None => format!("pid {}", process.pid),
+    }
+}

@@ -1,16 +1,16 @@
 //! What is known about one trace once it has been read.
 
 use std::io::{self, Read};
-use std::rc::Rc;
 
 use serde::Serialize;
 
 use super::analysis::{Analysis, Figures, MAX_BLOCKS, MAX_DEVICES};
+use super::failure::Failure;
 use super::perfetto::Track;
-use super::reader::{Ending, Reader, Timed};
+use super::reader::{Ending, Reader, Timed, label};
 use super::site::Site;
-use super::stacks::{CallStack, Naming};
-use crate::format::{Cause, Gap, Neighbour, OutOfMemory, Process, Record, UNKNOWN};
+use super::stacks::Naming;
+use crate::format::{Cause, Gap, Record};
 use crate::text;
 
 /// A trace's first failures are kept, and its last.
@@ -75,98 +75,6 @@ impl Missed {
 }
 
 #[derive(Debug, Serialize)]
-pub struct OtherProcess {
-    pub pid: u32,
-    pub name: String,
-    pub bytes: u64,
-    pub is_same_job: bool,
-}
-
-#[derive(Debug, Serialize)]
-pub struct Failure {
-    pub time_ns: u64,
-    pub device: i32,
-    /// 0 for a call that names no size, such as a launch.
-    pub requested_bytes: u64,
-    pub capacity_bytes: u64,
-    pub free_bytes: Option<u64>,
-    pub in_use_bytes: u64,
-    pub cached_bytes: u64,
-    pub held_by_peers_bytes: u64,
-    pub allocated_later: bool,
-    /// This is `None` if the driver did not list the device's processes.
-    pub other_processes: Option<Vec<OtherProcess>>,
-    #[serde(flatten)]
-    pub site: Rc<Site>,
-    pub stack: CallStack,
-}
-
-impl Failure {
-    fn new(
-        time_ns: u64,
-        failure: &OutOfMemory,
-        neighbours: Option<Vec<Neighbour>>,
-        analysis: &mut Analysis,
-    ) -> Failure {
-        let describe = |Neighbour {
-                            pid,
-                            bytes,
-                            is_same_job,
-                            name,
-                        }| OtherProcess {
-            pid,
-            name,
-            bytes,
-            is_same_job,
-        };
-        let has_device = failure.device != OutOfMemory::NO_DEVICE;
-        let in_use_bytes = if has_device {
-            analysis.in_use_on(failure.device)
-        } else {
-            0
-        };
-        let stacks = &analysis.stacks;
-        Failure {
-            time_ns,
-            device: failure.device,
-            requested_bytes: failure.requested,
-            capacity_bytes: failure.capacity,
-            free_bytes: Some(failure.free).filter(|&free| free != UNKNOWN),
-            in_use_bytes,
-            cached_bytes: failure.cached,
-            held_by_peers_bytes: failure.held_by_peers,
-            allocated_later: false,
-            other_processes: neighbours.map(|all| all.into_iter().map(describe).collect()),
-            site: stacks.sites[stacks.site_of(failure.stack) as usize].clone(),
-            stack: stacks.call_stack(failure.stack),
-        }
-    }
-
-    /// Gives what was in use on the device, and was neither this process's buffers nor its peers' mappings.
-    pub fn held_elsewhere(&self) -> Option<u64> {
-        let own = self.in_use_bytes.saturating_add(self.held_by_peers_bytes);
-        Some(
-            self.capacity_bytes
-                .saturating_sub(self.free_bytes?)
-                .saturating_sub(own),
-        )
-    }
-
-    /// Whether other jobs held over half of the device. Without a list, any other process counts as one.
-    pub fn was_crowded_out(&self) -> bool {
-        let others = match &self.other_processes {
-            Some(all) => all
-                .iter()
-                .filter(|it| !it.is_same_job)
-                .map(|it| it.bytes)
-                .fold(0, u64::saturating_add),
-            None => self.held_elsewhere().unwrap_or(0),
-        };
-        others > self.capacity_bytes / 2
-    }
-}
-
-#[derive(Debug, Serialize)]
 pub struct Summary {
     /// Empty unless the trace lacks calls.
     pub incomplete: Vec<Missed>,
@@ -193,13 +101,6 @@ pub struct Summary {
     pub label: String,
     #[serde(skip)]
     records_gaps: bool,
-}
-
-pub fn label(process: &Process) -> String {
-    match process.rank {
-        Some(rank) => format!("rank {rank}"),
-        None => format!("pid {}", process.pid),
-    }
 }
 
 fn has_blocks_without_stacks(figures: &Figures) -> bool {

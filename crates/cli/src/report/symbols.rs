@@ -9,7 +9,8 @@ use std::rc::Rc;
 use addr2line::{Loader, gimli};
 use object::{Object, ReadCache};
 
-use super::frame::{Frame, file_name};
+use super::frame::Frame;
+use super::libraries::file_name;
 use super::libraries::{self, Role};
 use crate::format::Binary;
 
