@@ -18,6 +18,7 @@ use rustix::net::*;
 
 /// The bytes of a handle that name the exporter's socket. They only ever name a socket of ours.
 pub const EXPORTER_ID: Range<usize> = 8..16;
+const NONCE: Range<usize> = 24..32;
 /// Where a request has its handle.
 pub const HANDLE_IN_REQUEST: usize = 16;
 
@@ -41,6 +42,20 @@ impl Exported {
             handle: ipc::export::export(&entry).unwrap().to_bytes(),
             buffer: entry.range,
         }
+    }
+
+    /// Whether `bytes` are the handle, or its lasting form, which any holder of the handle can make.
+    pub fn is_named_by(&self, bytes: &[u8]) -> bool {
+        let with_own_nonce = |mut bytes: [u8; 64]| {
+            if ipc::IpcHandle::unchecked(&bytes).is_lasting() {
+                bytes[NONCE].copy_from_slice(&self.handle[NONCE]);
+            }
+            bytes
+        };
+        bytes
+            .try_into()
+            .map(with_own_nonce)
+            .is_ok_and(|bytes| bytes == self.handle)
     }
 
     /// Gives the service's reply and its descriptor; no bytes if it hung up.

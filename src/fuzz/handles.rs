@@ -31,7 +31,7 @@ fn a_changed_handle_maps_nothing() {
         bytes.resize(64, 0);
         bytes[EXPORTER_ID].copy_from_slice(&exported.handle[EXPORTER_ID]);
         let outcome = visit(bytes[..].try_into().unwrap());
-        if bytes == exported.handle {
+        if exported.is_named_by(&bytes) {
             prop_assert_eq!(outcome, Ok(exported.buffer.clone()));
         } else {
             let refusals = [GPUMEM_ERR_INVALID_ARGUMENT, GPUMEM_ERR_STALE_HANDLE].map(Err);

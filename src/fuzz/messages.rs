@@ -54,7 +54,7 @@ fn the_service_grants_nothing_without_the_whole_handle() {
         let granted = reply.first() == Some(&GRANTED);
         if sent == original {
             prop_assert!(granted && fd.is_some() == (operation != DESCRIBE));
-        } else if sent.get(HANDLE_IN_REQUEST..) != Some(&exported.handle) {
+        } else if !exported.is_named_by(sent.get(HANDLE_IN_REQUEST..).unwrap_or_default()) {
             prop_assert!(!granted && fd.is_none());
         }
         Ok(())

@@ -5,7 +5,7 @@ use std::time::Instant;
 use super::share;
 use crate::alloc::cache::LARGEST_SMALL;
 use crate::base::config::settings;
-use crate::base::error::{Error, Result};
+use crate::base::error::{Error, Result, invalid};
 use crate::caller::{Caller, Opens};
 use crate::driver::sys::CUDA_ERROR_INVALID_CONTEXT;
 use crate::driver::{Context, Device, devices, pointer};
@@ -81,6 +81,12 @@ fn open_for_mpi(handle: &IpcHandle, device: Device) -> Result<usize> {
             share::map_or_hold_rest(handle, device.0, terms)?
         }
     };
+    if handle.offset() >= range.len() {
+        import::unmap(range.start, Holder::Mpi(handle.exporter()))?;
+        return Err(invalid!(
+            "the IPC handle is malformed: it opens beyond its memory"
+        ));
+    }
     Ok(range.start + handle.offset())
 }
 
