@@ -163,7 +163,9 @@ pub fn targets() -> Vec<Target> {
         WORK pool::launch_graph: [cuGraphLaunch, cuGraphLaunch_ptsz]
         WORK pool::wait_for_event: [cuStreamWaitEvent, cuStreamWaitEvent_ptsz]
 
-        MEMORY pool::create_context: [cuCtxCreate, cuCtxCreate_v2, cuCtxCreate_v3, cuCtxCreate_v4]
+        MEMORY pool::create_context: [cuCtxCreate, cuCtxCreate_v2]
+        MEMORY pool::create_context_with_affinity: [cuCtxCreate_v3]
+        MEMORY pool::create_context_with_parameters: [cuCtxCreate_v4]
         MEMORY pool::retain_primary: [cuDevicePrimaryCtxRetain]
         CAPTURES context::make_current: [cuCtxSetCurrent, cuCtxPushCurrent, cuCtxPushCurrent_v2]
         ACCESS pool::enable_peer_access | pool::enable_peer_access: [cuCtxEnablePeerAccess]

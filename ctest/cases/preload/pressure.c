@@ -205,6 +205,47 @@ CASE(another_process_gives_way_when_it_is_asked, .exclusive = true,
     peer_kill(peer);
 }
 
+static void step_leave_too_little_for_a_context(void *unused)
+{
+    (void)unused;
+    use_device(0);
+    cuda_alloc(free_device_bytes() - 600 * MIB + CACHED);
+}
+
+/* Each context takes 600 MiB, and there is room for one only with what the first peer caches. */
+static void crowd_device_0(struct peer peers[2])
+{
+    for (int i = 0; i < 2; i++) {
+        peers[i] = peer_start(NULL);
+    }
+    ON_PEER(peers[0], step_fill_both_caches, &(int){0});
+    ON_PEER(peers[1], step_leave_too_little_for_a_context, &(int){0});
+    CHECK_EQ(peer_stats(peers[0]).malloc_cached_bytes, CACHED);
+}
+
+#define WITH_LARGE_CONTEXTS(id) \
+    CASE(id, .needs = SIMULATOR, .devices = 2, .env = {"GPUMEM_CACHE_IDLE=1h", "GPUMEM_SIM_CONTEXT=600M"})
+
+WITH_LARGE_CONTEXTS(another_process_gives_way_to_a_first_context)
+{
+    struct peer peers[2];
+    crowd_device_0(peers);
+    CHECK_OK(cudaFree(NULL));
+    peer_kill(peers[0]);
+    peer_kill(peers[1]);
+}
+
+WITH_LARGE_CONTEXTS(another_process_gives_way_to_a_context_on_another_device)
+{
+    struct peer peers[2];
+    CUcontext context;
+    crowd_device_0(peers);
+    use_device(1);
+    CHECK_OK(cuCtxCreate(&context, NULL, 0, 0));
+    peer_kill(peers[0]);
+    peer_kill(peers[1]);
+}
+
 CASE(a_stopped_process_is_not_waited_for, .exclusive = true)
 {
     struct peer peer;

@@ -212,8 +212,16 @@ fn with_new_context(code: i32) -> i32 {
     code
 }
 
-pub fn create_context(call: &Call<impl Arguments>) -> i32 {
-    with_new_context(context::create(call))
+pub fn create_context(call: &Call<cuCtxCreate_v2>) -> i32 {
+    with_new_context(context::create(call, call.arguments.2))
+}
+
+pub fn create_context_with_affinity(call: &Call<cuCtxCreate_v3>) -> i32 {
+    with_new_context(context::create(call, call.arguments.4))
+}
+
+pub fn create_context_with_parameters(call: &Call<cuCtxCreate_v4>) -> i32 {
+    with_new_context(context::create(call, call.arguments.3))
 }
 
 pub fn retain_primary(call: &Call<cuDevicePrimaryCtxRetain>) -> i32 {

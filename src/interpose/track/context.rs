@@ -13,8 +13,8 @@ use crate::order::{barrier, contexts, launches};
 use crate::patch::{self, Trust};
 
 /// The new context is also made current, whichever version of the call creates it.
-pub fn create(call: &Call<impl Arguments>) -> i32 {
-    let code = making_room(Request::default(), || call.forward_waiting());
+pub fn create(call: &Call<impl Arguments>, device: Device) -> i32 {
+    let code = making_room(Request::of(0, device), || call.forward_waiting());
     if code == CUDA_SUCCESS {
         match (Context::current(), Context::current_device()) {
             (Ok(Some(context)), Ok(device)) => add(context, device, false),
@@ -41,7 +41,9 @@ fn lose_track_of(what: &str) {
 
 pub fn retain_primary(call: &Call<cuDevicePrimaryCtxRetain>) -> i32 {
     let (place, device) = call.arguments;
-    call.creating(place, |context| add(context, device, true))
+    call.allocating(Request::of(0, device), place, |context| {
+        add(context, device, true)
+    })
 }
 
 pub fn make_current(call: &Call<cuCtxSetCurrent>) -> i32 {
@@ -109,10 +111,14 @@ pub fn destroy(call: &Call<cuCtxDestroy_v2>) -> i32 {
 /// A green context retains the primary one unseen. The primary's fence covers its work.
 pub fn create_green(call: &Call<cuGreenCtxCreate>) -> i32 {
     let (place, _, device, _) = call.arguments;
-    call.creating(place, |_| match Context::active_primary(device) {
-        Ok(Some(primary)) => add(primary, device, true),
-        _ => lose_track_of("a green context"),
-    })
+    call.allocating(
+        Request::of(0, device),
+        place,
+        |_| match Context::active_primary(device) {
+            Ok(Some(primary)) => add(primary, device, true),
+            _ => lose_track_of("a green context"),
+        },
+    )
 }
 
 /// A green context may take the last reference to a primary context with it.
