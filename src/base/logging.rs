@@ -43,10 +43,25 @@ pub fn write_line(level: Level, text: std::fmt::Arguments) {
 }
 
 /// Writes to standard error with one call and no lock, so that ranks' lines do not mix and a forked
-/// child cannot hang.
+/// child cannot hang. A closed pipe or `ulimit -f` loses the text, and does not end the process.
 pub fn write_text(text: &str) {
-    // SAFETY: the buffer is valid for its length.
-    unsafe { libc::write(libc::STDERR_FILENO, text.as_ptr().cast(), text.len()) };
+    // SAFETY: all-zero is a valid signal set and a valid time, and the buffer is valid for its length.
+    unsafe {
+        let (mut fatal, mut before) = std::mem::zeroed();
+        libc::sigemptyset(&mut fatal);
+        libc::sigaddset(&mut fatal, libc::SIGPIPE);
+        libc::sigaddset(&mut fatal, libc::SIGXFSZ);
+        libc::pthread_sigmask(libc::SIG_BLOCK, &fatal, &mut before);
+        if libc::write(libc::STDERR_FILENO, text.as_ptr().cast(), text.len()) < 0
+            && matches!(
+                std::io::Error::last_os_error().raw_os_error(),
+                Some(libc::EPIPE | libc::EFBIG)
+            )
+        {
+            libc::sigtimedwait(&fatal, std::ptr::null_mut(), &std::mem::zeroed());
+        }
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
+    }
 }
 
 pub fn one_line(text: &str) -> String {

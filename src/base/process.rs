@@ -86,7 +86,7 @@ pub struct PrivateFd {
 }
 
 /// Gives a value that tells open files apart by device and inode, or 0 if `number` is not open.
-fn identity_of(number: RawFd) -> u64 {
+pub fn identity_of(number: RawFd) -> u64 {
     // SAFETY: asking about a number harms no file, whoever has it.
     let fd = unsafe { BorrowedFd::borrow_raw(number) };
     // `fstat` asks for the times too, which makes the next write slow, and NFS flush the file.

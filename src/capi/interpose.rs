@@ -5,6 +5,7 @@ use std::ffi::{c_int, c_void};
 
 use super::guard::{guard, silently};
 use crate::base::error::{Error, Result};
+use crate::base::trace;
 use crate::driver::api::observed;
 use crate::driver::{Context, sys};
 use crate::interpose::{self, forward, startup};
@@ -17,6 +18,7 @@ use crate::patch::{self, Trust};
 #[unsafe(link_section = ".init_array")]
 static CONSTRUCTOR: extern "C" fn() = {
     extern "C" fn construct() {
+        trace::note_standard_error();
         let _ = std::panic::catch_unwind(startup::patch_if_loaded);
     }
     construct

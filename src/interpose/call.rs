@@ -91,8 +91,14 @@ impl<A: Arguments> Call<A> {
     /// As [`Self::forward_waiting`], for a call that takes device memory too.
     pub fn forward_making_room(&self) -> i32 {
         making_room(Request::default(), || {
-            readings::measure(|| self.forward_waiting())
+            self.measured(|| self.forward_waiting())
         })
+    }
+
+    /// Runs `forward`, and has a trace record what the driver takes or returns for itself meanwhile.
+    #[inline]
+    pub fn measured(&self, forward: impl FnOnce() -> i32) -> i32 {
+        readings::measure(std::ptr::from_ref(self.driver_slot).addr(), forward)
     }
 
     /// Forwards a call that creates something, and passes what it wrote to `place` on to `then`.

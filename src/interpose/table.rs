@@ -10,20 +10,24 @@ use super::dispatch::dispatch;
 use super::track::{array, capture, checkpoint, context, foreign, graph, vmm};
 use crate::driver::api;
 use crate::driver::loader::Unobserved;
+use crate::lifecycle::readings;
 use crate::patch::{Target, Trust};
 
 /// Each row has the trust that a missed call would cost, the handler, and its entry points.
 /// A second handler, after `|`, takes the calls once the registry is no longer trusted, so that
-/// what gpumem has handed out keeps working. Without one, they go to the driver.
+/// what gpumem has handed out keeps working. Without one, they go to the driver. A row of allocations
+/// says which argument has the size, since a trace may take a reading after them.
 macro_rules! table {
-    ($($protects:ident $handler:path $(| $untrusted:path)?: $names:tt)*) => {
-        [$(table!(@row $protects $handler, table!(@first $($untrusted,)? Call::forward,), $names)),*]
+    ($($protects:ident $handler:path $(| $untrusted:path)? $(, size at $size:tt)?: $names:tt)*) => {
+        [$(table!(@row $protects table!(@handler $handler $(, $size)?), table!(@first $($untrusted,)? Call::forward,), $names)),*]
             .into_iter()
             .flatten()
             .collect()
     };
+    (@handler $handler:path) => { $handler };
+    (@handler $handler:path, $size:tt) => { |call| readings::after(call.arguments.$size, || $handler(call)) };
     (@first $first:path, $($rest:path,)?) => { $first };
-    (@row $protects:ident $handler:path, $untrusted:expr, [$($name:ident),* $(,)?]) => {
+    (@row $protects:ident $handler:expr, $untrusted:expr, [$($name:ident),* $(,)?]) => {
         vec![$({
             const NAME: &CStr = c_name(concat!(stringify!($name), "\0"));
             static DRIVER_SLOT: AtomicUsize = AtomicUsize::new(0);
@@ -62,17 +66,17 @@ pub fn targets() -> Vec<Target> {
     table! {
         MEMORY answer::open::initialize: [cuInit]
 
-        MEMORY answer::memory::allocate: [cuMemAlloc_v2]
-        MEMORY answer::memory::allocate_pitched: [cuMemAllocPitch_v2]
-        MEMORY answer::memory::allocate_managed: [cuMemAllocManaged]
+        MEMORY answer::memory::allocate, size at 1: [cuMemAlloc_v2]
+        MEMORY answer::memory::allocate_pitched, size at 2: [cuMemAllocPitch_v2]
+        MEMORY answer::memory::allocate_managed, size at 1: [cuMemAllocManaged]
         ACCESS answer::memory::advise: [cuMemAdvise, cuMemAdvise_v2]
         ACCESS answer::memory::attach | answer::memory::attach: [cuStreamAttachMemAsync, cuStreamAttachMemAsync_ptsz]
-        MEMORY pool::allocate: [cuMemAllocAsync, cuMemAllocAsync_ptsz]
-        MEMORY pool::allocate_from: [cuMemAllocFromPoolAsync, cuMemAllocFromPoolAsync_ptsz]
+        MEMORY pool::allocate, size at 1: [cuMemAllocAsync, cuMemAllocAsync_ptsz]
+        MEMORY pool::allocate_from, size at 1: [cuMemAllocFromPoolAsync, cuMemAllocFromPoolAsync_ptsz]
         MEMORY pool::free | pool::free_untrusted: [cuMemFree_v2]
         MEMORY pool::free_in_order | pool::free_in_order_untrusted: [cuMemFreeAsync, cuMemFreeAsync_ptsz]
-        MEMORY host::allocate: [cuMemAllocHost_v2]
-        MEMORY host::allocate_with_flags: [cuMemHostAlloc]
+        MEMORY host::allocate, size at 1: [cuMemAllocHost_v2]
+        MEMORY host::allocate_with_flags, size at 1: [cuMemHostAlloc]
         MEMORY host::register: [cuMemHostRegister, cuMemHostRegister_v2]
         MEMORY host::free | host::free: [cuMemFreeHost]
         MEMORY host::unregister: [cuMemHostUnregister]
@@ -130,7 +134,7 @@ pub fn targets() -> Vec<Target> {
 
         ANSWERS vmm::reserve: [cuMemAddressReserve]
         ANSWERS vmm::unreserve: [cuMemAddressFree]
-        MEMORY answer::vmm::create: [cuMemCreate]
+        MEMORY answer::vmm::create, size at 1: [cuMemCreate]
         ANSWERS answer::vmm::get_properties: [cuMemGetAllocationPropertiesFromHandle]
         MEMORY vmm::import: [cuMemImportFromShareableHandle]
         MEMORY vmm::retain: [cuMemRetainAllocationHandle]

@@ -59,6 +59,7 @@ pub fn may_destroy_contexts<E>(destroy: impl FnOnce() -> Result<Vec<Context>, E>
         let why = format!("a context's end could not be followed: {error}");
         patch::distrust(Trust::ALL, log::Level::Warn, &why);
     }
+    readings::end_arrays_of(&ended);
     for device in devices {
         pressure::release_caches_on(device);
         readings::note_ended_context(device);

@@ -91,7 +91,7 @@ pub fn make_room<T>(request: Request, mut allocate: impl FnMut() -> Result<T>) -
 /// Call this when `allocate` has just failed for want of memory.
 #[cold]
 pub fn retry_with_room<T>(request: Request, allocate: impl FnMut() -> Result<T>) -> Result<T> {
-    if !trace::is_on() {
+    if !trace::wants_events() {
         return try_remedies(request, allocate);
     }
     let device = request.device.or_else(|| Context::current_device().ok());

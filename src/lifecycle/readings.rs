@@ -4,21 +4,23 @@
 //! that names their size, so the calls that may load one are measured. NVML is slow, and is asked only
 //! if the device's free memory has changed, and otherwise at intervals that grow with the run.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use crate::base::sync::{Mutex, Rank};
 use crate::base::trace::{self, Neighbour, Reading, UNKNOWN};
-use crate::base::{launcher, process};
+use crate::base::{logging, process};
 use crate::driver::nvml::{Nvml, ProcessInfo};
 use crate::driver::stream::RelaxedCapture;
 use crate::driver::{Context, Device, Pool, api, devices, pool, sys};
+use crate::registry::events::{Operation, Source, Timer};
 
 /// Regular readings may take this long, and one part in this many of the run besides.
 const ALLOWANCE: Duration = Duration::from_millis(50);
 const PARTS_OF_THE_RUN: u32 = 100;
+const MAX_CALLS_WITHOUT_CHANGE: u64 = 1024;
 const MAX_KERNELS: usize = 1 << 16;
 const LISTED_NEIGHBOURS: usize = 64;
 
@@ -26,6 +28,12 @@ static STARTED: OnceLock<(Option<Nvml>, Instant)> = OnceLock::new();
 static POOLS: Mutex<Vec<(Pool, Device)>> = Mutex::new(Rank::Leaf, Vec::new());
 /// This has a bit for each device that has had a reading.
 static DEVICES_READ: AtomicU64 = AtomicU64::new(0);
+static CALLS_SINCE_CHANGE: Mutex<BTreeMap<usize, u64>> = Mutex::new(Rank::Leaf, BTreeMap::new());
+/// What the process held after the last measured call that changed the device's free memory.
+static LAST_MEASURED: AtomicU64 = AtomicU64::new(0);
+static THREADS_IN_NVML: AtomicUsize = AtomicUsize::new(0);
+/// The context of each array, by its handle.
+static ARRAYS: Mutex<BTreeMap<usize, Context>> = Mutex::new(Rank::Leaf, BTreeMap::new());
 static HAS_GRAPH_MEMORY: AtomicBool = AtomicBool::new(false);
 
 /// Loads NVML if a trace is requested. The caller holds no lock.
@@ -66,6 +74,10 @@ fn used_here() -> Option<(Device, u64)> {
 /// `has_context` says that the process is certain to be among them.
 fn processes(device: Device, has_context: bool) -> Option<(u64, Vec<ProcessInfo>)> {
     static PID_IN_NVML: OnceLock<u32> = OnceLock::new();
+    THREADS_IN_NVML.fetch_add(1, Relaxed);
+    let _leave = process::OnDrop(|| {
+        THREADS_IN_NVML.fetch_sub(1, Relaxed);
+    });
     let mut all = STARTED
         .get()?
         .0
@@ -114,80 +126,110 @@ fn read(device: Device, used: Option<u64>, has_context: bool) -> Reading {
     Reading {
         unused_in_pools: unused_in_pools(device),
         reserved_for_graphs: match HAS_GRAPH_MEMORY.load(Relaxed) {
-            true => pool::reserved_for_graphs(device).unwrap_or(0),
+            true => pool::reserved_for_graphs(device).unwrap_or(UNKNOWN),
             false => 0,
         },
         ..read_nvml(device, used, has_context)
     }
 }
 
+fn devices_read() -> impl Iterator<Item = Device> {
+    let all = DEVICES_READ.load(Relaxed);
+    (0..64).filter(move |bit| all >> bit & 1 == 1).map(Device)
+}
+
 /// A call to CUDA could hang the exit, so a process whose pools would have to be asked has no last reading.
 extern "C" fn read_at_exit() {
     let has_no_pools = || POOLS.try_lock().is_some_and(|pools| pools.is_empty());
-    if trace::can_record_at_exit() && has_no_pools() && !HAS_GRAPH_MEMORY.load(Relaxed) {
-        let devices = (0..64).filter(|device| DEVICES_READ.load(Relaxed) >> device & 1 == 1);
-        devices.for_each(|device| {
-            trace::record_reading(read_nvml(Device(device), None, false), false)
-        });
+    // The exit may come from a signal handler that has interrupted NVML.
+    let is_nvml_free = THREADS_IN_NVML.load(Relaxed) == 0;
+    if is_nvml_free
+        && trace::can_record_at_exit()
+        && has_no_pools()
+        && !HAS_GRAPH_MEMORY.load(Relaxed)
+    {
+        for device in devices_read() {
+            trace::record_reading(read_nvml(device, None, false), false);
+        }
     }
 }
 
-/// Counts an allocation or a launch that is about to begin, and takes a reading if one is due.
+/// Runs an allocation of `size` bytes or a launch, and then takes a reading if one is due.
 #[inline(always)]
-pub fn count_call() {
+pub fn after<T>(size: usize, call: impl FnOnce() -> T) -> T {
+    let outcome = call();
     if trace::is_on() {
-        count_traced_call();
+        count_call(size);
     }
+    outcome
 }
 
 #[cold]
-fn count_traced_call() {
+fn count_call(size: usize) {
     static CALLS: AtomicU64 = AtomicU64::new(0);
+    static LARGEST: AtomicUsize = AtomicUsize::new(0);
     static SPENT_NANOSECONDS: AtomicU64 = AtomicU64::new(0);
     let calls = CALLS.fetch_add(1, Relaxed) + 1;
     if calls == 1 {
         // The runtime has registered its exit handler by now, so this one runs while its context lasts.
         process::at_exit(read_at_exit);
     }
-    let is_due = trace::is_milestone(calls);
-    let Some((_, started)) = STARTED.get().filter(|_| is_due) else {
+    // An allocation that is much larger than any before it is likely to make the peak.
+    let is_largest = size - size / 8 > LARGEST.load(Relaxed);
+    if is_largest {
+        LARGEST.store(size, Relaxed);
+    }
+    let Some((_, started)) = STARTED
+        .get()
+        .filter(|_| is_largest || trace::is_milestone(calls))
+    else {
         return;
     };
     let (began, spent) = (
         Instant::now(),
         Duration::from_nanos(SPENT_NANOSECONDS.load(Relaxed)),
     );
-    if spent <= ALLOWANCE + (began - *started) / PARTS_OF_THE_RUN {
-        if let Some((device, used)) = used_here() {
-            trace::record_reading(read(device, Some(used), true), false);
+    if spent <= ALLOWANCE + (began - *started) / PARTS_OF_THE_RUN
+        && let Some((current, used)) = used_here()
+    {
+        trace::record_reading(read(current, Some(used), true), false);
+        for device in devices_read().filter(|&device| device != current) {
+            trace::record_reading(read(device, None, false), false);
         }
         SPENT_NANOSECONDS.fetch_add(began.elapsed().as_nanos() as u64, Relaxed);
     }
 }
 
-/// Runs a call in which the driver may take or return memory of its own, as for a module.
+/// Runs a call in which the driver may take or return memory of its own, as for a module. Calls with the
+/// same `entry_point` are measured only now and then once many in a row have changed nothing.
 #[inline]
-pub fn measure<T>(call: impl FnOnce() -> T) -> T {
-    let before = trace::is_on().then(used_here).flatten();
+pub fn measure<T>(entry_point: usize, call: impl FnOnce() -> T) -> T {
+    let before = (trace::is_on() && is_worth_measuring(entry_point)).then(used_here);
     let outcome = call();
-    if let Some(before) = before {
-        record_change_since(before);
+    if let Some(Some(before)) = before {
+        record_change_since(entry_point, before);
     }
     outcome
 }
 
 #[cold]
-fn record_change_since((device, before): (Device, u64)) {
+fn is_worth_measuring(entry_point: usize) -> bool {
+    let mut all = CALLS_SINCE_CHANGE.lock();
+    let calls = all.entry(entry_point).or_default();
+    *calls += 1;
+    *calls <= MAX_CALLS_WITHOUT_CHANGE || trace::is_milestone(*calls)
+}
+
+#[cold]
+fn record_change_since(entry_point: usize, (device, before): (Device, u64)) {
     if let Some((_, used)) = used_here().filter(|&now| now.0 == device && now.1 != before) {
-        let taken = used.saturating_sub(before);
+        let (taken, reading) = (used.saturating_sub(before), read(device, Some(used), true));
+        // A change that is another process's must not keep the measuring going.
+        if LAST_MEASURED.swap(reading.process, Relaxed) != reading.process {
+            CALLS_SINCE_CHANGE.lock().remove(&entry_point);
+        }
         trace::note_caller();
-        trace::record_reading(
-            Reading {
-                taken,
-                ..read(device, Some(used), true)
-            },
-            true,
-        );
+        trace::record_reading(Reading { taken, ..reading }, true);
     }
 }
 
@@ -214,6 +256,33 @@ pub fn note_new_context(device: Device) {
     }
 }
 
+/// Notes an array of the current context, or with `None` its end.
+pub fn note_array(array: usize, context: Option<Context>) {
+    if trace::is_on() {
+        match context {
+            Some(context) => ARRAYS.lock().insert(array, context),
+            None => ARRAYS.lock().remove(&array),
+        };
+    }
+}
+
+/// Records the frees of the arrays that have ended with their contexts.
+pub fn end_arrays_of(contexts: &[Context]) {
+    let mut arrays = ARRAYS.lock();
+    arrays.retain(|&array, context| {
+        if contexts.contains(context) {
+            Timer::UNTIMED.record(
+                Operation::Free,
+                Source::Array,
+                Device(-1),
+                &(array..array),
+                0,
+            );
+        }
+        !contexts.contains(context)
+    });
+}
+
 pub fn note_ended_context(device: Device) {
     if trace::is_on() {
         trace::record_reading(
@@ -227,13 +296,23 @@ pub fn note_ended_context(device: Device) {
 }
 
 /// Gives a process's name and its parent.
-fn identity(pid: u32) -> Option<(String, String)> {
+fn name_and_parent(pid: u32) -> Option<(String, u32)> {
     let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-    let field = |name| status.lines().find_map(|line| line.strip_prefix(name));
-    Some((
-        field("Name:")?.trim().to_owned(),
-        field("PPid:")?.to_owned(),
-    ))
+    let field = |name| {
+        status
+            .lines()
+            .find_map(|line| Some(line.strip_prefix(name)?.trim()))
+    };
+    Some((field("Name:")?.to_owned(), field("PPid:")?.parse().ok()?))
+}
+
+/// A job's ranks run the same program, and are the launcher's children, or those of a script for each.
+fn is_same_job(pid: u32) -> Option<bool> {
+    let ((name, parent), (own_name, own_parent)) =
+        (name_and_parent(pid)?, name_and_parent(std::process::id())?);
+    let grandparent = |parent| Some(name_and_parent(parent)?.1).filter(|&it| it > 1);
+    let are_cousins = || grandparent(parent).is_some_and(|it| Some(it) == grandparent(own_parent));
+    Some(logging::rank().is_some() && name == own_name && (parent == own_parent || are_cousins()))
 }
 
 /// Lists the other processes that have memory on the device, the largest first.
@@ -246,15 +325,11 @@ pub fn neighbours(device: Device) -> Option<Vec<Neighbour>> {
     }
     others.retain(|it| it.bytes != 0 && it.bytes != UNKNOWN);
     others.sort_by_key(|it| std::cmp::Reverse(it.bytes));
-    let rank = launcher::placement().and(identity(std::process::id()));
-    let describe = |it: &ProcessInfo| {
-        let other = identity(it.pid);
-        Neighbour {
-            pid: it.pid,
-            bytes: it.bytes,
-            is_same_job: rank.is_some() && other == rank,
-            name: other.unwrap_or_default().0,
-        }
+    let describe = |it: &ProcessInfo| Neighbour {
+        pid: it.pid,
+        bytes: it.bytes,
+        is_same_job: is_same_job(it.pid) == Some(true),
+        name: name_and_parent(it.pid).unwrap_or_default().0,
     };
     Some(
         others

@@ -118,6 +118,33 @@ def test_a_failure_names_the_process_that_has_the_memory(shop, program):
     assert f"accounts.c:{line('crowded out')} in crowd_out" in text and " in main" in text
 
 
+def test_a_context_that_does_not_fit_names_the_process_that_has_the_memory(shop, program):
+    env = {"GPUMEM_SIM_MEMORY": "256M", "GPUMEM_SIM_CONTEXT": "40M"}
+    shop.trace(program, "crowded", env=env)
+    assert ") had 240 MiB" in " ".join(shop.report().stdout.split())
+
+
+def test_a_failure_to_pin_is_not_the_devices(shop, program):
+    shop.trace(program, "too-much")
+    assert "of pinned host memory failed" in shop.report().stdout
+
+
+@pytest.mark.parametrize(
+    ("scenario", "growth", "mark"),
+    [
+        ("steps", "found", "leaks in a step"),
+        ("contexts", "found", "array"),
+        ("handles", "unknown", None),
+        ("unlaunched", "none", None),
+    ],
+)
+def test_growth_is_neither_missed_nor_made_up(shop, program, scenario, growth, mark):
+    shop.trace(program, scenario, env=CONTEXT)
+    findings = shop.findings()
+    growing = [it["at"]["line"] for it in findings["lines"] if it["growing_bytes"]]
+    assert (findings["growth"], growing) == (growth, [line(mark)] if mark else [])
+
+
 def test_a_wrappers_callers_are_shown(shop, program):
     def lines(*options):
         findings = shop.findings(*options)

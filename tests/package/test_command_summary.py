@@ -64,6 +64,23 @@ def test_missed_calls_give_no_verdict(launcher, program):
     assert "cannot tell whether it would help" in output
 
 
+def test_running_out_of_memory_is_said(launcher, program):
+    assert "Memory ran out for 1 of" in run(*launcher, "--summary", program, "too-much")
+
+
+def test_the_summary_stays_out_of_a_file_that_has_the_number_of_stderr(launcher, program, tmp_path):
+    assert run(*launcher, "--summary", program, "closes", tmp_path / "result") == ""
+    assert (tmp_path / "result").read_text() == ""
+
+
+def test_a_closed_pipe_does_not_change_the_exit_status(launcher, program):
+    reader, writer = os.pipe()
+    os.close(reader)
+    status = subprocess.call([*launcher, "--summary", program, "wrappers"], stderr=writer)
+    os.close(writer)
+    assert status == 0
+
+
 def test_a_program_without_cuda_has_no_summary(launcher):
     assert run(*launcher, "--summary", "sh", "-c", "true") == ""
 
@@ -88,7 +105,7 @@ def test_the_last_rank_prints_one_block_for_all(launcher, program, tmp_path, kil
         rank.stdin.close()
     output = "".join(rank.stdout.read() for rank in ranks)
     assert [rank.wait() for rank in ranks[killed:]] == [0] * (4 - killed)
-    assert output.count("summary of") == 1 and f"{4 - killed} processes on" in output
+    assert output.count("summary of") == 1 and f"{4 - killed} of the 5 ranks on" in output
     [line] = read_lines(tmp_path / "jobs")
     assert line["allocators"]["cudaMalloc"]["calls"] == 2 * (4 - killed)
     assert set(Path("/dev/shm").glob(NODE_FILES)) <= before
@@ -99,7 +116,7 @@ def test_the_file_of_a_killed_job_is_removed_by_a_later_one(launcher, program):
     left.touch()
     os.utime(left, (time.time() - 3600,) * 2)
     env = {"OMPI_COMM_WORLD_LOCAL_RANK": 0, "OMPI_COMM_WORLD_LOCAL_SIZE": 2, "PMIX_NAMESPACE": left}
-    assert "1 process on" in run(*launcher, "--summary", program, "wrappers", env=env)
+    assert "1 of the 2 ranks on" in run(*launcher, "--summary", program, "wrappers", env=env)
     assert not left.exists()
 
 

@@ -101,6 +101,21 @@ fn a_job_whose_frees_only_wait_gains_nothing() {
 }
 
 #[test]
+fn a_wait_for_work_that_is_no_launch_is_not_taken_for_a_cost() {
+    let mut program = Program::new(false);
+    for _ in 0..100 {
+        program.call(AllocateMiss, 1 << 32, 4 * MIB, ALLOCATION);
+        program.call(Free, 1 << 32, 4 * MIB, 100 * KERNEL);
+    }
+    assert!(
+        program
+            .verdict()
+            .1
+            .starts_with("gpumem will not help this job.")
+    );
+}
+
+#[test]
 fn sizes_that_only_grow_would_never_hit_and_cost_a_quarter_at_most() {
     let mut program = Program::new(false);
     (1..=100).for_each(|step| program.step(&[(300 + step) * MIB, step * MIB], 0));

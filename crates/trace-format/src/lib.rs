@@ -220,7 +220,7 @@ stored! {
         stack: u32,
         /// How far the device's free memory fell during that call; [`UNKNOWN`] for a new context.
         taken: u64,
-        /// That call ended a context, and so its arrays.
+        /// That call ended a context.
         ended_context: bool,
         capacity: u64,
         /// What all processes and the driver itself hold, or [`UNKNOWN`].
@@ -229,14 +229,16 @@ stored! {
         process: u64,
         /// What the driver's stream-ordered pools have reserved and not handed out.
         unused_in_pools: u64,
-        /// What the driver has reserved for graphs' allocations, in use or not.
+        /// What the driver has reserved for graphs' allocations, in use or not, or [`UNKNOWN`].
         reserved_for_graphs: u64,
     }
 }
 
 impl OutOfMemory {
-    /// Stands for the device of a call that has no context, such as the one that makes the first.
+    /// Stands for the device of a call that has no context.
     pub const NO_DEVICE: i32 = -1;
+    /// Stands for the device of a request for pinned host memory.
+    pub const HOST: i32 = -2;
 }
 
 /// Why a trace lacks some of the process's calls.

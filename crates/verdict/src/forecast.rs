@@ -25,6 +25,7 @@ pub struct Forecast {
     /// The most that the program has allocated at once after freeing as much.
     largest_reused: u64,
     pub hits: u64,
+    pub hit_bytes: u64,
     pub saved_ns: u64,
 }
 
@@ -35,6 +36,7 @@ impl Forecast {
         if let Some((&found, _)) = closest {
             let pair = nanoseconds.saturating_add(self.remove(found));
             self.hits += 1;
+            self.hit_bytes = self.hit_bytes.saturating_add(size);
             self.saved_ns = self
                 .saved_ns
                 .saturating_add(pair.saturating_sub(PAIR_NANOSECONDS));

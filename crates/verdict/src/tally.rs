@@ -9,7 +9,7 @@ use crate::forecast::Forecast;
 use crate::savings::Savings;
 use crate::verdict::{Calls, Staged, Verdict};
 
-/// One kind of memory that `--cache` keeps.
+/// One kind of memory that `--cache` keeps, on one device.
 #[derive(Default)]
 struct Footprint {
     allocations: u64,
@@ -47,10 +47,6 @@ impl Footprint {
         let spare = self.cached.saturating_add(self.forecast.kept_bytes);
         self.peak_with_cache = self.peak_with_cache.max(self.live.saturating_add(spare));
     }
-
-    fn cost_of_cache(&self) -> u64 {
-        self.peak_with_cache - self.peak
-    }
 }
 
 #[derive(Default)]
@@ -60,9 +56,8 @@ pub struct Tally {
     savings: Savings,
     calls: BTreeMap<Source, Calls>,
     staged: BTreeMap<Source, Staged>,
-    device: Footprint,
-    managed: Footprint,
-    pinned: Footprint,
+    /// Each device has its own caches. Pinned memory counts as that of device 0.
+    footprints: BTreeMap<(Source, i32), Footprint>,
 }
 
 impl Tally {
@@ -96,13 +91,31 @@ impl Tally {
         self.savings.add(&event);
         // The earlier releases' traces show the cache only by its hits.
         self.is_caching |= source == Source::Malloc && event.operation == Operation::AllocateHit;
-        let footprint = match source {
-            Source::Malloc => &mut self.device,
-            Source::Managed => &mut self.managed,
-            Source::Pinned => &mut self.pinned,
+        let device = match source {
+            Source::Malloc | Source::Managed => event.device,
+            Source::Pinned => 0,
             _ => return,
         };
-        footprint.add(&event, self.is_caching);
+        self.footprints
+            .entry((source, device))
+            .or_default()
+            .add(&event, self.is_caching);
+    }
+
+    fn of(&self, source: Source) -> impl Iterator<Item = &Footprint> {
+        let all = self
+            .footprints
+            .range((source, i32::MIN)..=(source, i32::MAX));
+        all.map(|(_, footprint)| footprint)
+    }
+
+    fn sum(&self, source: Source, figure: fn(&Footprint) -> u64) -> u64 {
+        self.of(source).map(figure).fold(0, u64::saturating_add)
+    }
+
+    fn cost_of_cache(&self, source: Source) -> u64 {
+        let costs = self.of(source).map(|it| it.peak_with_cache - it.peak);
+        costs.max().unwrap_or(0)
     }
 
     /// Gives a low estimate of what all of gpumem's caches saved, or `None` if no miss was timed.
@@ -113,31 +126,29 @@ impl Tally {
     /// A recycled buffer stays open in its peers, so each hit also saves its share of the opens.
     fn forecast_for_sharing(&self) -> u64 {
         let time = self.calls.get(&Source::Ipc).map_or(0, |it| it.time_ns);
-        let saved = u128::from(time) * u128::from(self.device.forecast.hits);
-        (saved / u128::from(self.device.allocations.max(1))) as u64
+        let saved = u128::from(time) * u128::from(self.sum(Source::Malloc, |it| it.forecast.hits));
+        (saved / u128::from(self.sum(Source::Malloc, |it| it.allocations).max(1))) as u64
     }
 
     /// `run_ns` is the time since CUDA started in the process.
     pub fn verdict(&self, run_ns: u64) -> Verdict {
-        let forecasts = [&self.device, &self.managed, &self.pinned].map(|it| it.forecast.saved_ns);
-        let would_save_ns = forecasts
-            .into_iter()
-            .fold(self.forecast_for_sharing(), u64::saturating_add);
+        let forecasts = self.footprints.values().map(|it| it.forecast.saved_ns);
+        let would_save_ns = forecasts.fold(self.forecast_for_sharing(), u64::saturating_add);
         Verdict {
             processes: 1,
             run_ns,
             incomplete: false,
+            out_of_memory: 0,
             cache: self.is_caching,
             allocators: by_name(&self.calls),
             staged: by_name(&self.staged),
             would_save_ns: if self.is_caching { 0 } else { would_save_ns },
             saved_ns: self.saved_nanoseconds(),
-            reusable_managed_blocks: self.managed.forecast.hits,
+            reusable_managed_bytes: self.sum(Source::Managed, |it| it.forecast.hit_bytes),
             extra_device_bytes: self
-                .device
-                .cost_of_cache()
-                .saturating_add(self.managed.cost_of_cache()),
-            extra_pinned_bytes: self.pinned.cost_of_cache(),
+                .cost_of_cache(Source::Malloc)
+                .saturating_add(self.cost_of_cache(Source::Managed)),
+            extra_pinned_bytes: self.cost_of_cache(Source::Pinned),
         }
     }
 }

@@ -10,6 +10,8 @@ use crate::figures::{bytes, duration, percent};
 
 /// A saving of less than one part in this many of the run is lost in its noise.
 const NOISE: u64 = 50;
+/// An H100 takes about 80 ms for the page faults of 1 GiB of new managed memory.
+const FAULTED_BYTES_IN_A_NANOSECOND: u64 = 13;
 const LISTED_ALLOCATORS: usize = 4;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -46,6 +48,8 @@ pub struct Verdict {
     pub run_ns: u64,
     /// gpumem missed some of the calls, so the figures are too low.
     pub incomplete: bool,
+    /// The requests that failed for want of memory.
+    pub out_of_memory: u64,
     /// Some process ran under `--cache`.
     pub cache: bool,
     pub allocators: BTreeMap<String, Calls>,
@@ -55,8 +59,8 @@ pub struct Verdict {
     pub would_save_ns: u64,
     /// A low estimate of what gpumem's caches saved, or `None` if there is nothing to compare with.
     pub saved_ns: Option<i64>,
-    /// The managed allocations that `--cache` would serve.
-    pub reusable_managed_blocks: u64,
+    /// The sum of the managed allocations that `--cache` would serve.
+    pub reusable_managed_bytes: u64,
     /// What `--cache` adds, or would add, to the peak.
     pub extra_device_bytes: u64,
     pub extra_pinned_bytes: u64,
@@ -74,6 +78,7 @@ impl Verdict {
             processes: self.processes.saturating_add(other.processes),
             run_ns: self.run_ns.saturating_add(other.run_ns),
             incomplete: self.incomplete || other.incomplete,
+            out_of_memory: self.out_of_memory.saturating_add(other.out_of_memory),
             cache: self.cache || other.cache,
             would_save_ns: self.would_save_ns.saturating_add(other.would_save_ns),
             saved_ns: self
@@ -81,9 +86,9 @@ impl Verdict {
                 .into_iter()
                 .chain(other.saved_ns)
                 .reduce(i64::saturating_add),
-            reusable_managed_blocks: self
-                .reusable_managed_blocks
-                .saturating_add(other.reusable_managed_blocks),
+            reusable_managed_bytes: self
+                .reusable_managed_bytes
+                .saturating_add(other.reusable_managed_bytes),
             extra_device_bytes: self.extra_device_bytes.max(other.extra_device_bytes),
             extra_pinned_bytes: self.extra_pinned_bytes.max(other.extra_pinned_bytes),
             ..self
@@ -172,7 +177,7 @@ impl Verdict {
             self.cost_of_cache()
         );
         let saved = self.saved_ns.unwrap_or(0).max(0) as u64;
-        if self.reusable_managed_blocks > 0 {
+        if self.matters(self.reusable_managed_bytes / FAULTED_BYTES_IN_A_NANOSECOND) {
             (
                 format!("{saving}, and the page faults of new managed memory too."),
                 ADD_CACHE,

@@ -25,6 +25,7 @@ pub use gpumem_trace_format::{
 use crate::base::sync::{CachePadded, Mutex, Rank};
 use crate::base::{config, process};
 use recorder::Recorder;
+pub use summary::note_standard_error;
 
 const SETTING: &str = "GPUMEM_TRACE";
 
@@ -163,7 +164,11 @@ pub fn end_frees(duration: Option<Duration>) {
 
 #[cold]
 pub fn record_out_of_memory(mut failure: OutOfMemory, neighbours: Option<Vec<Neighbour>>) {
+    summary::note_failure();
     failure.stack = CALLER.get();
+    if SOURCE.get() == Some(Source::Pinned) {
+        failure.device = OutOfMemory::HOST;
+    }
     with_recorder(|recorder| recorder.out_of_memory(failure, neighbours, LAUNCHES.load(Relaxed)));
 }
 

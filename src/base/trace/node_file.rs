@@ -80,7 +80,12 @@ impl NodeFile {
         let prefix = format!("gpumem-summary-{}-", rustix::process::geteuid().as_raw());
         let path = Path::new(FOLDER).join(format!("{prefix}{:x}", place.job));
         remove_abandoned(&prefix);
-        open_own(&path, true)?;
+        // Lines in a file that nobody holds are those of an earlier job that had the same name.
+        let first = open_own(&path, true)?;
+        if lock_alone(&first) {
+            let _ = first.set_len(0);
+        }
+        drop(first);
         // Another process may lock and remove the file between its creation and this lock.
         let file = process::retry_briefly(|| {
             let file = open_own(&path, true)?;

@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use gpumem_trace_format::{Event, Process};
@@ -16,7 +16,7 @@ use super::node_file::NodeFile;
 use super::writer::this_process;
 use crate::base::config::{self, settings};
 use crate::base::sync::{Mutex, Rank};
-use crate::base::{logging, process};
+use crate::base::{launcher, logging, process};
 
 struct Summary {
     started: Instant,
@@ -40,6 +40,8 @@ struct Line<'a> {
 }
 
 static SUMMARY: OnceLock<Summary> = OnceLock::new();
+static STANDARD_ERROR: AtomicU64 = AtomicU64::new(0);
+static FAILURES: AtomicU64 = AtomicU64::new(0);
 static HAS_GAP: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
@@ -60,6 +62,16 @@ pub fn start() -> bool {
         });
     }
     SUMMARY.get().is_some()
+}
+
+/// Call this as the library loads. A program that closes standard error gets its number again for a file
+/// of its own, and the summary must not end up there.
+pub fn note_standard_error() {
+    STANDARD_ERROR.store(process::identity_of(libc::STDERR_FILENO), Relaxed);
+}
+
+pub fn note_failure() {
+    FAILURES.fetch_add(1, Relaxed);
 }
 
 pub fn note_gap() {
@@ -105,7 +117,9 @@ extern "C" fn report() {
         return;
     };
     let process = this_process(summary.started);
-    if settings().summary {
+    if settings().summary
+        && STANDARD_ERROR.load(Relaxed) == process::identity_of(libc::STDERR_FILENO)
+    {
         print(&process, &verdict);
     }
     if let Some(path) = &settings().summary_file
@@ -122,6 +136,7 @@ extern "C" fn report() {
 fn verdict_to_report(summary: &Summary) -> Option<Verdict> {
     let run_ns = summary.started.elapsed().as_nanos() as u64;
     let mut own = process::retry_briefly(|| summary.tally.try_lock())?.verdict(run_ns);
+    own.out_of_memory = FAILURES.load(Relaxed);
     own.incomplete = HAS_GAP.load(Relaxed);
     let Some(file) = &summary.node_file else {
         return Some(own);
@@ -133,14 +148,33 @@ fn verdict_to_report(summary: &Summary) -> Option<Verdict> {
     verdicts.reduce(Verdict::merge)
 }
 
+fn sentences(verdict: &Verdict) -> Vec<String> {
+    if verdict.out_of_memory == 0 {
+        return verdict.sentences(Vec::new());
+    }
+    let mut all = verdict.sentences(vec!["run with --trace to see who held the memory"]);
+    all.insert(
+        0,
+        format!(
+            "Memory ran out for {} of this job's requests.",
+            verdict.out_of_memory
+        ),
+    );
+    all
+}
+
 /// The block is one write, so that other output does not split it.
 fn print(process: &Process, verdict: &Verdict) {
-    let plural = if verdict.processes == 1 { "" } else { "es" };
-    let title = format!(
-        "{}, {} process{plural} on {}",
-        process.program, verdict.processes, process.host
-    );
-    let sentences = verdict.sentences(Vec::new()).join("\ngpumem:   ");
+    let processes = match (
+        verdict.processes,
+        launcher::placement().map(|it| it.ranks as u64),
+    ) {
+        (counted, Some(ranks)) if counted < ranks => format!("{counted} of the {ranks} ranks"),
+        (1, _) => "1 process".into(),
+        (counted, _) => format!("{counted} processes"),
+    };
+    let title = format!("{}, {processes} on {}", process.program, process.host);
+    let sentences = sentences(verdict).join("\ngpumem:   ");
     logging::write_text(&format!(
         "gpumem: summary of {}\ngpumem:   {sentences}\n",
         logging::one_line(&title)
@@ -159,7 +193,7 @@ fn append(path: &Path, process: &Process, verdict: &Verdict) -> io::Result<()> {
         job,
         program: &process.program,
         gpumem_version: &process.version,
-        sentences: verdict.sentences(Vec::new()),
+        sentences: sentences(verdict),
         verdict,
     };
     let line = serde_json::to_string(&line)? + "\n";

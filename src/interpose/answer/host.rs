@@ -9,7 +9,6 @@ use crate::driver::api::*;
 use crate::driver::sys::*;
 use crate::interpose::call::{Arguments, Call};
 use crate::interpose::track;
-use crate::lifecycle::readings;
 use crate::order::frees;
 use crate::patch::{self, Trust};
 use crate::registry::State;
@@ -20,7 +19,6 @@ fn from_cache<A: Arguments>(
     (place, size, flags): cuMemHostAlloc,
     with_size: impl FnOnce(usize) -> A,
 ) -> Option<i32> {
-    readings::count_call();
     if !malloc::is_on(Kinds::PINNED) {
         return None;
     }

@@ -9,7 +9,7 @@ use crate::driver::loader::output;
 use crate::driver::sys::CUDA_SUCCESS;
 use crate::interpose::call::Call;
 use crate::interpose::track;
-use crate::lifecycle::{pressure, readings};
+use crate::lifecycle::pressure;
 use crate::registry;
 
 #[inline(always)]
@@ -21,7 +21,6 @@ pub fn allocate(call: &Call<cuMemAlloc_v2>) -> i32 {
             device::allocate(size, |size| call.create(place, (place, size)))
         })
     }
-    readings::count_call();
     let served = malloc::is_on(Kinds::DEVICE).then(|| from_cache(call));
     served
         .flatten()
@@ -29,7 +28,6 @@ pub fn allocate(call: &Call<cuMemAlloc_v2>) -> i32 {
 }
 
 pub fn allocate_pitched(call: &Call<cuMemAllocPitch_v2>) -> i32 {
-    readings::count_call();
     trace::with_source(Source::Pitched, || serve_pitched(call))
 }
 
@@ -58,7 +56,6 @@ fn serve_pitched(call: &Call<cuMemAllocPitch_v2>) -> i32 {
 }
 
 pub fn allocate_managed(call: &Call<cuMemAllocManaged>) -> i32 {
-    readings::count_call();
     let (place, size, flags) = call.arguments;
     let from_cache =
         || managed::allocate(size, flags, |size| call.create(place, (place, size, flags)));

@@ -37,7 +37,6 @@ pub fn duty() -> Option<Duty> {
 
 #[inline(always)]
 fn serve(place: Out<usize>, size: usize, from: Option<Pool>, stream: StreamRef) -> Option<i32> {
-    readings::count_call();
     let duty = duty().filter(|_| !place.is_null())?;
     Some(match pool::allocate(size, from, stream, duty)? {
         Served::At(address) => {

@@ -6,6 +6,7 @@ use crate::driver::sys::*;
 use crate::driver::{Context, Device};
 use crate::interpose::call::{Arguments, Call, code_of, making_room, result_of};
 use crate::lifecycle::pressure::Request;
+use crate::lifecycle::readings;
 use crate::registry::events::{self, Operation, Source, Timer};
 
 /// Gives the bytes of the elements, without the driver's padding. A rare format counts one for a channel.
@@ -16,6 +17,8 @@ fn size_of_array(shape: &CUDA_ARRAY3D_DESCRIPTOR, levels: u32) -> usize {
     let channel = match shape.Format {
         CU_AD_FORMAT_UNSIGNED_INT32 | CU_AD_FORMAT_SIGNED_INT32 | CU_AD_FORMAT_FLOAT => 4,
         CU_AD_FORMAT_UNSIGNED_INT16 | CU_AD_FORMAT_SIGNED_INT16 | CU_AD_FORMAT_HALF => 2,
+        CU_AD_FORMAT_UNORM_INT16X1..=CU_AD_FORMAT_UNORM_INT16X4 => 2,
+        CU_AD_FORMAT_SNORM_INT16X1..=CU_AD_FORMAT_SNORM_INT16X4 => 2,
         _ => 1,
     };
     let has_layers = shape.Flags & (CUDA_ARRAY3D_LAYERED | CUDA_ARRAY3D_CUBEMAP) != 0;
@@ -48,6 +51,7 @@ fn create_with(
         && let (Some(array), Ok(device)) = (unsafe { place.read() }, Context::current_device())
     {
         let size = size();
+        readings::note_array(array, Context::current().ok().flatten());
         timer.record(
             Operation::AllocateMiss,
             Source::Array,
@@ -92,6 +96,7 @@ pub fn create_mipmapped(call: &Call<cuMipmappedArrayCreate>) -> i32 {
 pub fn destroy(call: &Call<cuArrayDestroy>) -> i32 {
     let (array,) = call.arguments;
     if trace::wants_events() {
+        readings::note_array(array, None);
         let device = Context::current_device().unwrap_or(Device(0));
         events::begin_free(Operation::Free, Source::Array, device, &(array..array));
     }

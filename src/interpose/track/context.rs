@@ -58,12 +58,11 @@ pub fn make_current(call: &Call<cuCtxSetCurrent>) -> i32 {
 pub fn launch_of(call: &Call<impl Arguments>, handle: usize) -> i32 {
     contexts::notice_current();
     trace::count_launch();
-    readings::count_call();
     let launch = || making_room(Request::default(), || launches::admit(|| call.forward()));
-    match readings::is_first_launch(handle) {
-        true => readings::measure(launch),
+    readings::after(0, || match readings::is_first_launch(handle) {
+        true => readings::measure(handle, launch),
         false => launch(),
-    }
+    })
 }
 
 /// Handles the oldest forms of launch, whose kernels are loaded already.

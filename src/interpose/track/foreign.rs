@@ -5,7 +5,6 @@ use crate::driver::api::*;
 use crate::driver::pointer::{self, Location};
 use crate::driver::sys::CUDA_ERROR_INVALID_VALUE;
 use crate::interpose::call::{Arguments, Call};
-use crate::lifecycle::readings;
 use crate::order::barrier;
 use crate::registry::events::{Operation, Source, Timer};
 use crate::registry::{self, Buffer, Entry, Kind, State, imported};
@@ -74,7 +73,7 @@ pub fn may_appear(call: &Call<impl Arguments>) -> i32 {
 /// A module's variables, a graphics buffer or an imported pool's allocations may go.
 pub fn may_go(call: &Call<impl Arguments>) -> i32 {
     registry::forget_foreign();
-    let code = readings::measure(|| call.forward_waiting());
+    let code = call.measured(|| call.forward_waiting());
     registry::forget_foreign();
     imported::keep_only(|start| pointer::locate(start) != Ok(Location::UNREGISTERED));
     code

@@ -144,14 +144,21 @@ fn trace_in_stream_order(
     })
 }
 
+/// The source tells a trace that a failure is the host's, and not the device's.
+fn allocate_pinned(call: &Call<impl Arguments>, place: Out<usize>, size: usize) -> i32 {
+    trace::with_source(Source::Pinned, || {
+        allocate_as(call, place, size, Kind::Pinned)
+    })
+}
+
 pub fn allocate_host(call: &Call<cuMemAllocHost_v2>) -> i32 {
     let (place, size) = call.arguments;
-    allocate_as(call, place, size, Kind::Pinned)
+    allocate_pinned(call, place, size)
 }
 
 pub fn allocate_host_with_flags(call: &Call<cuMemHostAlloc>) -> i32 {
     let (place, size, _) = call.arguments;
-    allocate_as(call, place, size, Kind::Pinned)
+    allocate_pinned(call, place, size)
 }
 
 pub fn register_host(call: &Call<cuMemHostRegister_v2>) -> i32 {

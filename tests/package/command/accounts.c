@@ -137,6 +137,24 @@ static void use_wrappers(void)
     make_vector(4 * MIB); /* makes a vector */
 }
 
+/* Many lines call this step too, but the sizes are its own. */
+APART static void solve(void)
+{
+    use_scratch(8 * MIB);
+    OK(cudaMalloc(&block, 2 * MIB)); /* leaks in a step */
+    calls++;
+}
+
+static void solve_often(void)
+{
+    for (int step = 0; step < 10; step++) {
+        solve();
+        solve();
+        solve();
+        solve();
+    }
+}
+
 /* A child holds most of the device, and the parent runs out as it sets up. */
 static void crowd_out(void)
 {
@@ -193,6 +211,32 @@ int main(int argc, char **argv)
         }
     } else if (IS("wrappers")) {
         use_wrappers();
+    } else if (IS("steps")) {
+        solve_often();
+    } else if (IS("handles")) {
+        for (int step = 0; step < 40; step++) {
+            take("handle", stream, 0);
+        }
+    } else if (IS("contexts")) {
+        for (int step = 0; step < 40; step++) {
+            CUcontext context;
+            take("array", stream, 0);
+            OK(cuCtxCreate(&context, NULL, 0, 0));
+            take("array", stream, 0);
+            OK(cuCtxDestroy(context));
+        }
+    } else if (IS("unlaunched")) {
+        for (int step = 0; step < 40; step++) {
+            cudaGraph_t graph;
+            OK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+            OK(cudaMallocAsync(&block, 4 * MIB, stream));
+            OK(cudaStreamEndCapture(stream, &graph) || cudaGraphDestroy(graph));
+            use_scratch(MIB);
+        }
+    } else if (IS("too-much")) {
+        OK(cudaMallocHost(&block, (size_t)1 << 50) != cudaErrorMemoryAllocation);
+    } else if (IS("closes")) {
+        OK(close(2) || fopen(argv[2], "w") == NULL);
     } else if (IS("waits")) {
         use_scratch(MIB);
         puts("ready");

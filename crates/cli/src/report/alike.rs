@@ -10,7 +10,7 @@ const LISTED: usize = 3;
 /// A report of up to this many processes shows each by itself.
 const MOST_UNMERGED: usize = 8;
 
-/// Processes that ended in the same way, with peaks within a tenth of each other.
+/// Processes that ended in the same way, with peaks and growth within a tenth of each other.
 pub struct Alike<'a> {
     /// The one with the highest peak stands for all.
     pub trace: &'a Summary,
@@ -77,6 +77,7 @@ fn are_alike(one: &Summary, other: &Summary) -> bool {
     outcome(one) == outcome(other)
         && one.program == other.program
         && !differ(one.peak(), other.peak())
+        && !differ(one.grown(), other.grown())
         && !differ(pinned(one), pinned(other))
 }
 

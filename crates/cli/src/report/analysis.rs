@@ -93,8 +93,8 @@ pub struct Analysis {
     sources: BTreeMap<Source, SourceFigures>,
     /// The buffers and the bytes that an MPI staged.
     staged: BTreeMap<(SiteIndex, Source), (u64, u64)>,
-    /// The addresses of the arrays, which end with their context.
-    arrays: BTreeSet<usize>,
+    /// The sites that have put an allocation into a graph.
+    graph_sites: BTreeSet<SiteIndex>,
     tally: Tally,
     holders: Holders,
     pub stacks: Stacks,
@@ -161,8 +161,8 @@ impl Analysis {
             self.holders
                 .add(block.account, block.requested(), peaks, now);
         }
-        if block.source == Source::Array {
-            self.arrays.insert(address);
+        if block.source == Source::Graph {
+            self.graph_sites.insert(block.site);
         }
         self.blocks.insert(address, block);
     }
@@ -176,9 +176,6 @@ impl Analysis {
             let (peaks, end) = (figures.peaks, self.progress.end());
             self.holders
                 .subtract(block.account, block.requested(), peaks, end);
-        }
-        if block.source == Source::Array {
-            self.arrays.remove(&address);
         }
         Some(block)
     }
@@ -197,13 +194,6 @@ impl Analysis {
         let place = Place::on(reading.device);
         if !self.has_room_at(place) {
             return;
-        }
-        if reading.ended_context {
-            let is_here = |address: &&usize| self.blocks[address].place == place;
-            for address in Vec::from_iter(self.arrays.iter().filter(is_here).copied()) {
-                self.remove(time, address);
-            }
-            self.at(place).sample(time);
         }
         let (known, now) = (self.at(place).known(), self.progress.at(time));
         let ledger = self.ledgers.entry(reading.device).or_default();
@@ -231,6 +221,11 @@ impl Analysis {
             true => self.at(Place::on(device)).unfreed_bytes,
             false => 0,
         }
+    }
+
+    /// Gives what was in use on the device at the process's first reading, beyond its own buffers.
+    pub fn in_use_at_first(&self, device: i32) -> Option<u64> {
+        self.ledgers.get(&device)?.others_at_first
     }
 
     fn has_room_at(&self, place: Place) -> bool {
@@ -313,6 +308,7 @@ impl Analysis {
                 .and_modify(|figures| figures.note_life(block, end, true));
         }
         self.progress.finish(end);
+        let lacks_graphs = self.ledgers.values().any(|ledger| ledger.lacks_graphs);
         for (device, ledger) in self.ledgers {
             self.places.entry(Place::on(device)).and_modify(|figures| {
                 figures.growing_unexplained_bytes = ledger.growing(&self.progress);
@@ -333,8 +329,15 @@ impl Analysis {
                 buffers,
                 bytes,
             });
+        let mut holdings = self.holders.finish(peaks, &self.progress, &self.stacks);
+        // Graphs that are never launched take no memory, however many the program captures.
+        for &site in self.graph_sites.iter().filter(|_| lacks_graphs) {
+            let site = &self.stacks.sites[site as usize];
+            let of_site = holdings.iter_mut().filter(|it| it.site == *site);
+            of_site.for_each(|holding| holding.grown = 0);
+        }
         Figures {
-            holdings: self.holders.finish(peaks, &self.progress, &self.stacks),
+            holdings,
             staged: staged.collect(),
             sites: self.stacks.sites,
             launches: self.progress.launches,

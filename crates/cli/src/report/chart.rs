@@ -115,10 +115,13 @@ pub fn write_all(out: &mut impl Write, findings: &Findings, lines: &Lines) -> io
     let traces = findings.traces;
     let charts = findings.alike.iter().flat_map(Chart::all_of);
     let charts = Vec::from_iter(charts.filter(|chart| chart.height() > 0));
-    let Some(highest) = charts.iter().map(Chart::height).max() else {
+    if charts.is_empty() {
         return Ok(());
+    }
+    let axis_of = |memory| {
+        let alike = charts.iter().filter(|chart| chart.place.memory == memory);
+        Axis::of_bytes(alike.map(Chart::height).max().unwrap_or(0))
     };
-    let memory = Axis::of_bytes(highest);
     let time = Axis::of_time(
         traces
             .iter()
@@ -129,11 +132,11 @@ pub fn write_all(out: &mut impl Write, findings: &Findings, lines: &Lines) -> io
     writeln!(
         out,
         r#"<h2>Memory over time</h2>
-<p class="muted"><span class="key in-use"></span>In use <span class="key held"></span>Cached &emsp; All charts share their scales. Click a rise to see the line whose memory stays.</p>
+<p class="muted"><span class="key in-use"></span>In use <span class="key held"></span>Cached &emsp; The charts of one sort of memory share their scales. Click a rise to see the line whose memory stays.</p>
 <div class="charts">"#
     )?;
     for chart in charts.iter().take(MAX_CHARTS) {
-        write_chart(out, chart, &time, &memory, lines)?;
+        write_chart(out, chart, &time, &axis_of(chart.place.memory), lines)?;
     }
     writeln!(out, "</div>")?;
     if let more @ 1.. = charts.len().saturating_sub(MAX_CHARTS) as u64 {
@@ -246,12 +249,17 @@ fn write_failures(
         bytes(capacity)
     )?;
     for failure in failures {
+        let side = if time.share(failure.time_ns) < 0.5 {
+            " early"
+        } else {
+            ""
+        };
         let target = lines
             .get(&(Memory::Buffers, &*failure.site))
             .map_or("failures".into(), |index| format!("line-{index}"));
         write!(
             out,
-            r##"<a class="failure" href="#{target}" style="left:{:.1}%" title="Out of memory at {}"><span>out of memory</span></a>"##,
+            r##"<a class="failure{side}" href="#{target}" style="left:{:.1}%" title="Out of memory at {}"><span>out of memory</span></a>"##,
             100.0 * time.share(failure.time_ns),
             escape(&failure.site.place()),
         )?;

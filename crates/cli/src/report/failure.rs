@@ -31,6 +31,8 @@ pub struct Failure {
     pub allocated_later: bool,
     /// This is `None` if the driver did not list the device's processes.
     pub other_processes: Option<Vec<OtherProcess>>,
+    #[serde(skip)]
+    in_use_at_first: Option<u64>,
     #[serde(flatten)]
     pub site: Rc<Site>,
     pub stack: CallStack,
@@ -54,7 +56,7 @@ impl Failure {
             bytes,
             is_same_job,
         };
-        let has_device = failure.device != OutOfMemory::NO_DEVICE;
+        let has_device = failure.device >= 0;
         let in_use_bytes = if has_device {
             analysis.in_use_on(failure.device)
         } else {
@@ -71,6 +73,7 @@ impl Failure {
             cached_bytes: failure.cached,
             held_by_peers_bytes: failure.held_by_peers,
             allocated_later: false,
+            in_use_at_first: analysis.in_use_at_first(failure.device),
             other_processes: neighbours.map(|all| all.into_iter().map(describe).collect()),
             site: stacks.sites[stacks.site_of(failure.stack) as usize].clone(),
             stack: stacks.call_stack(failure.stack),
@@ -87,7 +90,8 @@ impl Failure {
         )
     }
 
-    /// Whether other jobs held over half of the device. Without a list, any other process counts as one.
+    /// Whether other jobs held over half of the device. Without a list, all counts as theirs that was
+    /// there when this process began and still is.
     pub fn was_crowded_out(&self) -> bool {
         let others = match &self.other_processes {
             Some(all) => all
@@ -95,8 +99,11 @@ impl Failure {
                 .filter(|it| !it.is_same_job)
                 .map(|it| it.bytes)
                 .fold(0, u64::saturating_add),
-            None => self.held_elsewhere().unwrap_or(0),
+            None => self
+                .held_elsewhere()
+                .unwrap_or(0)
+                .min(self.in_use_at_first.unwrap_or(u64::MAX)),
         };
-        others > self.capacity_bytes / 2
+        self.device >= 0 && others > self.capacity_bytes / 2
     }
 }

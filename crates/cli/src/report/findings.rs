@@ -93,13 +93,15 @@ impl<'a> Findings<'a> {
                 "The job ran out of memory on a device that other processes had filled.".into(),
             );
             advice.push("run it on a device that is free");
-        } else if last.next().is_some() && advice.is_empty() {
+        } else if last.next().is_some() {
             faults.push("The job ran out of memory.".into());
-            advice.push("reduce what the largest lines below hold");
+            if advice.is_empty() {
+                advice.push("reduce what the largest lines below hold");
+            }
         }
         let mut devices = self.traces.iter().flat_map(|trace| &trace.figures.devices);
         if devices.any(|device| device.growing_unexplained_bytes.is_some()) {
-            faults.push("Device memory grows that no recorded call explains.".into());
+            faults.push("Device memory rose that no recorded call explains.".into());
             advice.push("read the note on that memory");
         }
         [faults, self.verdict.figures.sentences(advice)].concat()
@@ -118,9 +120,14 @@ impl<'a> Findings<'a> {
         memories.flat_map(|memory| self.lines_of(memory).iter().map(move |line| (memory, line)))
     }
 
+    /// Gives the lines that grew the most first, whatever their sort of memory.
     pub fn growing(&self) -> impl Iterator<Item = (Memory, &Line<'a>)> {
-        self.all_lines()
-            .filter(|(_, line)| line.total.growing_bytes > 0)
+        let mut all = Vec::from_iter(
+            self.all_lines()
+                .filter(|(_, line)| line.total.growing_bytes > 0),
+        );
+        all.sort_by_key(|(_, line)| std::cmp::Reverse(line.total.growing_bytes));
+        all.into_iter()
     }
 
     pub fn has_stacks(&self) -> bool {

@@ -152,6 +152,24 @@ pub fn describe_failure(Failures { traces, failure }: &Failures) -> [String; 2] 
         0 => "a call".into(),
         size => format!("a request for {}", bytes(size)),
     };
+    if failure.device == OutOfMemory::HOST {
+        let (time, place) = (duration(failure.time_ns), failure.site.place());
+        let pinned = trace
+            .figures
+            .pinned
+            .as_ref()
+            .map_or(0, |it| it.peak_in_use_bytes);
+        return [
+            format!(
+                "{}, at {time}: {request} of pinned host memory failed at {place}.{also}",
+                trace.label
+            ),
+            format!(
+                "This process had pinned {} at most. Check the node's memory and the job's limit.",
+                bytes(pinned)
+            ),
+        ];
+    }
     if failure.device == OutOfMemory::NO_DEVICE {
         return [
             format!("{}, at {}: {request} failed at {}.{also}", trace.label, duration(failure.time_ns), failure.site.place()),

@@ -28,6 +28,12 @@ pub fn write_table(
     if table.rows.is_empty() {
         return Ok(());
     }
+    // A phone has room for a line's sizes only without its function and its library.
+    let lines = if table.header.get(1) == Some(&"Function") {
+        r#" class="lines""#
+    } else {
+        ""
+    };
     let class = |column| {
         if !table.figures.contains(&column) {
             ""
@@ -37,7 +43,7 @@ pub fn write_table(
     };
     write!(
         out,
-        r#"<h2>{}</h2><div class="scroll"><table><thead><tr>"#,
+        r#"<h2>{}</h2><div class="scroll"><table{lines}><thead><tr>"#,
         table.title
     )?;
     for (column, name) in table.header.iter().enumerate() {

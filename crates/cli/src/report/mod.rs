@@ -1,6 +1,6 @@
 //! `gpumem report`: two passes over each trace, in memory that does not grow with its length.
 //!
-//! The first pass reads only the stacks, to learn which functions are wrappers. The second replays the events.
+//! The first pass reads only the stacks and their first sizes, to learn which functions are wrappers. The second replays the events.
 
 mod alike;
 pub mod analysis;
@@ -40,6 +40,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
+use crate::format::{MAX_STACKS, Record};
 use crate::text;
 use findings::Findings;
 use inputs::Input;
@@ -226,19 +227,25 @@ fn find_wrappers(
         let name = || input.path.display().to_string();
         let (mut reader, mut stacks) =
             (open(input, progress).with_context(name)?, Stacks::default());
+        let mut first_sizes = rustc_hash::FxHashMap::default();
         while let Some(record) = reader.read().with_context(name)? {
-            stacks.define(record, naming);
+            match record {
+                Record::Event { event, .. } if (1..=MAX_STACKS).contains(&event.stack) => {
+                    first_sizes.entry(event.stack).or_insert(event.requested);
+                }
+                definition => stacks.define(definition, naming),
+            }
         }
-        for callers in stacks.all() {
+        for (id, callers) in stacks.all() {
             unmatched.retain(|pattern| {
                 !callers
                     .iter()
                     .any(|frame| wrappers::matches(pattern, frame))
             });
-            if !options.keep_wrappers {
+            if let Some(&size) = first_sizes.get(&id).filter(|_| !options.keep_wrappers) {
                 let chain =
                     Site::innermost(&callers, &naming.wrappers).chain(&callers, &naming.wrappers);
-                naming.wrappers.learn(&chain);
+                naming.wrappers.learn(&chain, size);
             }
         }
     }

@@ -119,9 +119,11 @@ impl Stacks {
         callers(stack.frames.iter().flat_map(|id| &*self.frames[id]))
     }
 
-    /// Gives the callers of each stack that is defined.
-    pub fn all(&self) -> impl Iterator<Item = Vec<Rc<Frame>>> {
-        self.stacks.values().map(|(stack, _)| self.callers(stack))
+    /// Gives the id and the callers of each stack that is defined.
+    pub fn all(&self) -> impl Iterator<Item = (u32, Vec<Rc<Frame>>)> {
+        self.stacks
+            .iter()
+            .map(|(&id, (stack, _))| (id, self.callers(stack)))
     }
 
     pub fn site_of(&self, stack: u32) -> SiteIndex {

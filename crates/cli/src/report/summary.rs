@@ -188,6 +188,7 @@ impl Summary {
             track.finish(reader.time);
         }
         let mut figures = analysis.finish(reader.time);
+        figures.verdict.out_of_memory = failure_count;
         figures.verdict.incomplete = !incomplete.is_empty();
         let unfreed = figures
             .devices
@@ -234,6 +235,11 @@ impl Summary {
     pub fn peak(&self) -> u64 {
         let peaks = self.figures.devices.iter().map(|it| it.peak_in_use_bytes);
         peaks.max().unwrap_or(0)
+    }
+
+    pub fn grown(&self) -> u64 {
+        let each = self.figures.holdings.iter().map(|holding| holding.grown);
+        each.fold(0, u64::saturating_add)
     }
 
     /// Gives what a reader must know before trusting the figures, each as a sentence without its subject.
@@ -284,11 +290,19 @@ impl Summary {
         let mut devices = self.figures.devices.iter();
         let unexplained = devices.find(|it| it.growing_unexplained_bytes.is_some()).map(|device| {
             match device.totals.as_ref().and_then(|it| it.process_bytes) {
-                Some(_) => "has device memory that keeps growing and that no recorded call explains; look for events, executable graphs or cuMemCreate handles that are never released",
+                Some(_) => "has device memory that no recorded call explains, and that was still rising near its end; look for events, executable graphs or cuMemCreate handles that are never released, and for captured frees that never run",
                 None => "ends as its device's memory grows with no recorded call to explain it; NVML did not say which process holds that memory",
             }
         });
-        let others = stackless.into_iter().chain(unexplained).map(String::from);
+        let mut totals = self.figures.devices.iter().flat_map(|it| &it.totals);
+        let overcounted = totals.any(|it| it.process_bytes.is_some_and(|all| it.buffers_bytes / 2 > all)).then_some(
+            "shows far more in buffers than the driver counts for the process, as when one cuMemCreate handle is mapped several times",
+        );
+        let others = stackless
+            .into_iter()
+            .chain(unexplained)
+            .chain(overcounted)
+            .map(String::from);
         ending
             .into_iter()
             .chain(skipped)

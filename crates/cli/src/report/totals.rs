@@ -11,6 +11,7 @@ use crate::format::{Reading, UNKNOWN};
 
 /// A rise of this much after the last allocation or launch cannot be told from a leak.
 const LATE_RISE: u64 = 32 << 20;
+const STEADY_HIGHS: u32 = 6;
 /// Larger sizes count as this, so that no sum can overflow.
 const MAX_BYTES: u64 = 1 << 43;
 const MAX_CHARGES: usize = 1 << 16;
@@ -46,6 +47,10 @@ pub struct Known {
 pub struct Ledger {
     /// The reading at which the process, or failing that the device, held the most.
     pub highest: Option<Totals>,
+    /// What the device held at the first reading that gave that, beyond all that the trace explains.
+    pub others_at_first: Option<u64>,
+    /// At the last reading, the driver had less than half of what graphs had allocated.
+    pub lacks_graphs: bool,
     /// The driver's own memory that calls have taken, oldest first, each with its caller's account.
     charges: Vec<(AccountIndex, u64)>,
     charged: u64,
@@ -58,6 +63,8 @@ pub struct Ledger {
     unexplained: u64,
     most_unexplained: u64,
     has_just_risen: bool,
+    /// This has a bit for each of the last eight readings at which the unexplained memory was at a new high.
+    recent_highs: u8,
 }
 
 /// What a reading changes in the accounts of the driver's own memory.
@@ -75,9 +82,10 @@ fn known(bytes: u64) -> Option<u64> {
 impl Ledger {
     /// If the change has bytes that were taken, the caller passes them on to [`Self::charge`].
     pub fn read(&mut self, time: u64, now: Moment, reading: &Reading, traced: &Known) -> Change {
-        let in_graphs = reading.reserved_for_graphs.min(MAX_BYTES);
-        let unused =
-            reading.unused_in_pools.min(MAX_BYTES) + in_graphs.saturating_sub(traced.in_graphs);
+        let in_graphs = known(reading.reserved_for_graphs).unwrap_or(traced.in_graphs);
+        let spare_in_graphs = in_graphs.saturating_sub(traced.in_graphs);
+        self.lacks_graphs = in_graphs < traced.in_graphs / 2;
+        let unused = reading.unused_in_pools.min(MAX_BYTES) + spare_in_graphs;
         // A graph that has not been launched yet has no memory.
         let buffers = traced.buffers - traced.in_graphs.saturating_sub(in_graphs);
         let explained = [buffers, traced.cached, traced.page_waste, unused]
@@ -93,6 +101,9 @@ impl Ledger {
             };
         }
         let device = known(reading.used);
+        self.others_at_first = self
+            .others_at_first
+            .or(device.map(|it| it.saturating_sub(explained)));
         let Some(held) = (if self.has_process_figure {
             process
         } else {
@@ -109,7 +120,8 @@ impl Ledger {
         };
         let charged = (self.charged + change.taken).min(own);
         self.last_own = own;
-        self.note_unexplained(own - charged, now);
+        // A free that is captured and never launched leaves memory that the trace takes for freed.
+        self.note_unexplained(own - charged + spare_in_graphs, now);
         let totals = Totals {
             time_ns: time,
             capacity_bytes: reading.capacity,
@@ -160,6 +172,7 @@ impl Ledger {
         self.has_just_risen = self.has_process_figure
             && self.highest.is_some()
             && bytes >= self.most_unexplained + LATE_RISE;
+        self.recent_highs = self.recent_highs << 1 | u8::from(bytes > self.most_unexplained);
         self.unexplained = bytes;
         self.most_unexplained = self.most_unexplained.max(bytes);
         self.highs.note(bytes, now);
@@ -168,6 +181,9 @@ impl Ledger {
     /// Gives the unexplained memory at the last reading, if it was still growing then.
     pub fn growing(&self, progress: &Progress) -> Option<u64> {
         let trend = self.highs.trend(self.unexplained, progress);
-        (trend.grown > 0 || trend.is_undecided || self.has_just_risen).then_some(self.unexplained)
+        // A program may do nothing else that the trace counts as progress.
+        let keeps_rising = self.recent_highs.count_ones() >= STEADY_HIGHS;
+        (trend.grown > 0 || trend.is_undecided || keeps_rising || self.has_just_risen)
+            .then_some(self.unexplained)
     }
 }

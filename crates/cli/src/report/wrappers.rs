@@ -1,37 +1,63 @@
 //! Finds the functions that allocate for many callers, so that the report can name those callers.
 //!
-//! A function is a wrapper if several different lines call it on the way to an allocation. So are the
-//! functions between it and CUDA, and its own wrappers, if their names say that they allocate.
+//! One step of a program may have many callers too, and a leak in it should stand at its own line. So a
+//! wrapper must also look like one: its name says that it allocates, or it does little else and its
+//! callers choose the size.
 
 use std::collections::{HashMap, HashSet};
+use std::hash::Hash;
 use std::rc::Rc;
 
 use super::frame::Frame;
 
-/// A function that fewer lines call is more likely one step of the program, whose own line is wanted.
 const MANY_CALLERS: usize = 4;
+/// A function with more allocating lines than this does work of its own.
+const FEW_LINES: usize = 2;
 const MAX_LAYERS: usize = 8;
 
-/// A function's name, with its binary or its Python file.
+/// A function's name without its template arguments, and its binary or its Python file.
 type Function = (String, String);
+
+/// Each set stops growing once it has decided its question.
+#[derive(Default)]
+struct Uses {
+    callers: HashSet<String>,
+    /// The sizes that were asked for through each of the function's lines.
+    sizes: HashMap<String, HashSet<usize>>,
+}
 
 #[derive(Default)]
 pub struct Wrappers {
     /// The functions that the user has named with `--skip`.
     named: Vec<glob::Pattern>,
-    /// Up to [`MANY_CALLERS`] of each function's calling lines.
-    callers: HashMap<Function, HashSet<Rc<Frame>>>,
+    uses: HashMap<Function, Uses>,
+}
+
+/// Gives "Buffer::fill" for "Buffer<float>::fill<2>(int)".
+fn plain_name(name: &str) -> String {
+    let mut depth = 0;
+    let is_outside = |&character: &char| {
+        depth += i32::from(character == '<');
+        let is_outside = depth == 0;
+        depth -= i32::from(character == '>' && depth > 0);
+        is_outside
+    };
+    let plain = String::from_iter(name.chars().filter(is_outside));
+    match plain.rsplit_once('(') {
+        Some((before, _)) if !before.is_empty() && plain.ends_with(')') => before.into(),
+        _ => plain,
+    }
 }
 
 fn function_of(frame: &Frame) -> Option<Function> {
     Some((
-        frame.function.clone()?,
+        plain_name(frame.function.as_ref()?),
         frame.binary.clone().or(frame.file.clone())?,
     ))
 }
 
 fn is_named_as_allocator(frame: &Frame) -> bool {
-    let name = frame.function.as_deref().unwrap_or_default();
+    let name = plain_name(frame.function.as_deref().unwrap_or_default());
     name.to_ascii_lowercase().contains("alloc")
 }
 
@@ -40,16 +66,24 @@ pub fn matches(pattern: &glob::Pattern, frame: &Frame) -> bool {
     let Some(name) = frame.function.as_deref() else {
         return false;
     };
-    let plain = name.split(['<', '(']).next().unwrap_or(name);
-    let last = plain.rsplit("::").next().unwrap_or(plain);
-    [name, plain, last].iter().any(|name| pattern.matches(name))
+    let plain = plain_name(name);
+    let last = plain.rsplit("::").next().unwrap_or(&plain);
+    [name, &plain, last]
+        .iter()
+        .any(|name| pattern.matches(name))
+}
+
+fn insert_up_to<T: Eq + Hash>(most: usize, set: &mut HashSet<T>, item: T) {
+    if set.len() < most {
+        set.insert(item);
+    }
 }
 
 impl Wrappers {
     pub fn new(named: Vec<glob::Pattern>) -> Wrappers {
         Wrappers {
             named,
-            callers: HashMap::new(),
+            uses: HashMap::new(),
         }
     }
 
@@ -57,38 +91,56 @@ impl Wrappers {
         self.named.iter().any(|pattern| matches(pattern, frame))
     }
 
-    /// `chain` has the frames that one allocation could stand at, from the innermost outwards.
-    pub fn learn(&mut self, chain: &[&Rc<Frame>]) {
+    /// `chain` has the frames that an allocation of `size` bytes could stand at, from the innermost outwards.
+    pub fn learn(&mut self, chain: &[&Rc<Frame>], size: usize) {
         for pair in chain.windows(2).take(MAX_LAYERS) {
-            if let Some(function) = function_of(pair[0])
-                && function_of(pair[1]).as_ref() != Some(&function)
-            {
-                let callers = self.callers.entry(function).or_default();
-                if callers.len() < MANY_CALLERS {
-                    callers.insert(pair[1].clone());
-                }
+            let Some(function) = function_of(pair[0]) else {
+                continue;
+            };
+            let is_recursion = function_of(pair[1]).as_ref() == Some(&function);
+            let uses = self.uses.entry(function).or_default();
+            if !is_recursion {
+                insert_up_to(MANY_CALLERS, &mut uses.callers, pair[1].place());
+            }
+            if uses.sizes.len() <= FEW_LINES {
+                insert_up_to(2, uses.sizes.entry(pair[0].place()).or_default(), size);
             }
         }
     }
 
-    fn has_many_callers(&self, frame: &Frame) -> bool {
-        let callers = function_of(frame).and_then(|function| self.callers.get(&function));
-        callers.is_some_and(|callers| callers.len() == MANY_CALLERS)
+    /// Gives `None` unless the frame's function looks like a wrapper, and then whether it has many callers.
+    fn has_many_callers(&self, frame: &Frame) -> Option<bool> {
+        let uses = self.uses.get(&function_of(frame)?)?;
+        let passes_size_on =
+            uses.sizes.len() <= FEW_LINES && uses.sizes.values().any(|sizes| sizes.len() > 1);
+        (passes_size_on || is_named_as_allocator(frame))
+            .then_some(uses.callers.len() == MANY_CALLERS)
     }
 
     /// Gives the first frame of `chain` that is beyond its wrappers, if the chain has any.
     pub fn look_through<'a>(&self, chain: &[&'a Rc<Frame>]) -> Option<&'a Rc<Frame>> {
-        let is_inner_layer =
-            |frame: &Frame| is_named_as_allocator(frame) && !self.has_many_callers(frame);
-        let first = chain.iter().position(|frame| !is_inner_layer(frame))?;
-        if !self.has_many_callers(chain[first]) {
-            return None;
-        }
-        let is_outer_layer =
-            |frame: &Frame| is_named_as_allocator(frame) && self.has_many_callers(frame);
+        let first = chain
+            .iter()
+            .position(|frame| self.has_many_callers(frame) != Some(false))?;
+        self.has_many_callers(chain[first])?;
+        let is_outer_layer = |frame: &Frame| {
+            is_named_as_allocator(frame) && self.has_many_callers(frame) == Some(true)
+        };
         chain[first + 1..]
             .iter()
             .find(|frame| !is_outer_layer(frame))
             .copied()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_templates_instances_have_one_name() {
+        let names = [
+            "Buffer<std::pair<int, int>>::fill<2>(int)",
+            "Buffer<float>::fill",
+        ];
+        assert_eq!(names.map(super::plain_name), ["Buffer::fill"; 2]);
     }
 }
