@@ -127,6 +127,10 @@ impl Verdict {
         percent(nanoseconds.min(self.run_ns), self.run_ns.max(1))
     }
 
+    fn share_without_caches(&self, saved: u64) -> String {
+        percent(saved, self.run_ns.saturating_add(saved).max(1))
+    }
+
     fn for_each_process(&self, nanoseconds: u64) -> String {
         duration(nanoseconds / self.processes.max(1))
     }
@@ -156,9 +160,13 @@ impl Verdict {
             );
             return (text, Some("run once without --cache to measure its saving"));
         };
-        let (time, share) = (self.for_each_process(saved), self.share(saved));
-        let text =
-            format!("gpumem's caches saved at least {time}, which is {share} of the run, {cost}.");
+        let (time, share) = (
+            self.for_each_process(saved),
+            self.share_without_caches(saved),
+        );
+        let text = format!(
+            "gpumem's caches saved at least {time}, which is {share} of a run without them, {cost}."
+        );
         match self.matters(saved) {
             true => (text, Some("keep --cache")),
             false => (
@@ -190,10 +198,13 @@ impl Verdict {
         } else if self.matters(self.would_save_ns) {
             (format!("{saving}."), ADD_CACHE)
         } else if self.matters(saved) {
-            let (time, share) = (self.for_each_process(saved), self.share(saved));
+            let (time, share) = (
+                self.for_each_process(saved),
+                self.share_without_caches(saved),
+            );
             (
                 format!(
-                    "gpumem's caches saved at least {time}, which is {share} of the run; --cache would add little."
+                    "gpumem's caches saved at least {time}, which is {share} of a run without them; --cache would add little."
                 ),
                 None,
             )
