@@ -290,6 +290,6 @@ intercepted! {
     handled cuArrayCreate_v2: (array: Out<usize>, description: *const CUDA_ARRAY_DESCRIPTOR);
     handled cuArray3DCreate_v2: (array: Out<usize>, description: *const CUDA_ARRAY3D_DESCRIPTOR);
     handled cuArrayDestroy | cuMipmappedArrayDestroy: (array: usize);
-    handled cuEventDestroy_v2: (event: usize);
+    handled cuEventDestroy | cuEventDestroy_v2: (event: usize);
     handled cuMipmappedArrayCreate: (array: Out<usize>, description: *const CUDA_ARRAY3D_DESCRIPTOR, levels: u32);
 }

@@ -163,7 +163,7 @@ pub fn targets() -> Vec<Target> {
         NONE pool::synchronize | pool::synchronize: [cuStreamSynchronize, cuStreamSynchronize_ptsz, cuEventSynchronize]
         NONE pool::record_event: [cuEventRecord, cuEventRecord_ptsz]
         NONE pool::record_event_with_flags: [cuEventRecordWithFlags, cuEventRecordWithFlags_ptsz]
-        NONE pool::destroy_event: [cuEventDestroy_v2]
+        NONE pool::destroy_event: [cuEventDestroy, cuEventDestroy_v2]
         WORK pool::launch_graph: [cuGraphLaunch, cuGraphLaunch_ptsz]
         WORK pool::wait_for_event: [cuStreamWaitEvent, cuStreamWaitEvent_ptsz]
 
