@@ -344,6 +344,45 @@ CASE(no_small_buffers_old_mapping_makes_the_receiver_of_a_pool_block_wait,
     peer_finish(peer);
 }
 
+static void step_open_the_gate(void *unused)
+{
+    (void)unused;
+    receive_beside_a_kernel(&(struct message){0});
+}
+
+/* The MPI would first close its mapping of the older buffer, and that waits for the receiver's kernel. */
+static void check_no_handle_in_a_freed_buffers_place(const char *const *peers_settings, bool comes_later)
+{
+    CUdeviceptr base;
+    struct peer peer = peer_start(peers_settings);
+    use_device(0);
+    struct message message = message_new(OPEN_MPI, cuda_alloc(128 * MIB), KIB, 1);
+    ON_PEER(peer, receive_beside_a_kernel, &message);
+    CHECK_OK(cudaFree(message.ptr));
+    CHECK_OK(cuMemAddressReserve(&base, PAGE, 0, (CUdeviceptr)message.ptr, 0));
+    CHECK_EQ(base, (CUdeviceptr)message.ptr);
+    vmm_map((char *)base, PAGE, SHAREABLE);
+    check_refused(OPEN_MPI, (char *)base);
+    ON_PEER(peer, step_open_the_gate, &message);
+    if (comes_later) {
+        WAIT_UNTIL(describe(OPEN_MPI, (char *)base).code == CUDA_SUCCESS);
+    }
+    peer_finish(peer);
+}
+
+/* A GPU's driver need not follow the address hint. */
+#define IN_A_FREED_BUFFERS_PLACE(id) CASE(id, .needs = SIMULATOR, .env = {"GPUMEM_MALLOC_CACHE=off"})
+
+IN_A_FREED_BUFFERS_PLACE(vmm_memory_gets_no_handle_until_the_receiver_has_closed_what_was_there)
+{
+    check_no_handle_in_a_freed_buffers_place(NULL, true);
+}
+
+IN_A_FREED_BUFFERS_PLACE(vmm_memory_gets_no_handle_where_the_driver_has_opened_a_buffer)
+{
+    check_no_handle_in_a_freed_buffers_place(LIST("GPUMEM_SHARE=off"), false);
+}
+
 CASE(a_peer_that_does_not_share_uses_the_drivers_handle)
 {
     struct peer peer = peer_start(LIST("GPUMEM_SHARE=off"));

@@ -151,13 +151,19 @@ fn buffer_for(handles: Handles, address: usize, segment: &Attributes) -> Option<
         return None;
     }
     let buffer = query::buffer(address).ok()??;
+    // Given a handle at the addresses of freed `cudaMalloc` memory, these MPIs first close their mapping of
+    // that. The close waits for the receiver's kernels, where stock's copy through the host does not.
+    let closes_older_mapping = || export::replaces_mapped_buffer(&buffer.range);
     let is_right = match handles {
         // A message may go on into a reservation that touches the run by chance. And Open MPI would
         // drop an older handle's mapping, even while a message is using it.
         Handles::SmallSteadyRuns => {
             (is_block || !vmm::has_memory_in(&(buffer.range.end..buffer.range.end + 1)))
                 && !export::overlaps_another_given(&buffer.range)
+                && !export::replaces_untracked_buffer(&buffer.range)
+                && !closes_older_mapping()
         }
+        Handles::Blocks => !closes_older_mapping(),
         // An offset from the reservation's start could lead beyond a gap, where the handle maps nothing.
         Handles::FirstSegments => {
             buffer.range.start == segment.range.start

@@ -186,13 +186,12 @@ impl Exports {
     }
 
     fn end(&mut self, slot: u32) -> PeerMappings {
-        let peers = self
-            .by_slot
-            .remove(&slot)
-            .map_or(PeerMappings::None, |export| {
-                (self.slots).release(export.handle.id, export.device, export.range)
-            });
-        self.given.end(slot, peers != PeerMappings::None);
+        let Some(export) = self.by_slot.remove(&slot) else {
+            return PeerMappings::None;
+        };
+        let peers = (self.slots).release(export.handle.id, export.device, export.range.clone());
+        self.given
+            .end(slot, export.range, peers != PeerMappings::None);
         peers
     }
 

@@ -4,7 +4,10 @@ use std::collections::{HashSet, VecDeque};
 use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
 
+use rangemap::{RangeMap, RangeSet};
+
 use crate::base::sync::Map;
+use crate::driver::PAGE;
 use crate::ipc::protocol::description::{Description, Transport};
 use crate::ipc::protocol::handle::IpcHandle;
 use crate::registry::overlap;
@@ -38,6 +41,11 @@ pub struct Given {
     /// The hashes of the driver's handles whose mappings were taken from a peer: newer, and older.
     ended: [HashSet<u64>; 2],
     hasher: RandomState,
+    /// The freed `cudaMalloc` buffers that an importer had mapped through gpumem, each with its base.
+    freed_while_mapped: RangeMap<usize, usize>,
+    /// The freed `cudaMalloc` buffers that no importer had, and that an MPI may so have opened through the
+    /// driver. A buffer that shares a page is left out, since it cannot cover a VMM segment.
+    freed_untracked: RangeSet<usize>,
 }
 
 impl Given {
@@ -76,8 +84,13 @@ impl Given {
     }
 
     /// Forgets the handles of a released export. A run stays as a remnant.
-    pub fn end(&mut self, slot: u32, was_mapped: bool) {
+    pub fn end(&mut self, slot: u32, range: Range<usize>, was_mapped: bool) {
         if let Some(bytes) = self.malloc.remove(&slot) {
+            if was_mapped {
+                self.freed_while_mapped.insert(range.clone(), range.start);
+            } else if range.len() >= PAGE {
+                self.freed_untracked.insert(range);
+            }
             self.by_driver_handle.remove(&bytes);
             if was_mapped && !IpcHandle::is_gpumems(&bytes) {
                 self.note_ended(bytes);
@@ -87,6 +100,26 @@ impl Given {
         if self.remnants.len() > MAX_REMNANTS {
             self.remnants.pop_front();
         }
+    }
+
+    /// Whether an importer still maps a freed `cudaMalloc` buffer that lay in `range`.
+    pub fn replaces_mapped_buffer(
+        &mut self,
+        range: &Range<usize>,
+        mut is_mapped: impl FnMut(usize) -> bool,
+    ) -> bool {
+        let is_any_mapped = self
+            .freed_while_mapped
+            .overlapping(range)
+            .any(|(_, &base)| is_mapped(base));
+        if !is_any_mapped {
+            self.freed_while_mapped.remove(range.clone());
+        }
+        is_any_mapped
+    }
+
+    pub fn replaces_untracked_buffer(&self, range: &Range<usize>) -> bool {
+        self.freed_untracked.overlaps(range)
     }
 
     fn note_ended(&mut self, driver_handle: [u8; 64]) {

@@ -117,6 +117,20 @@ pub fn overlaps_another_given(run: &Range<usize>) -> bool {
     state::change_if_any(|exports| exports.given.overlaps_another(run))
 }
 
+/// Whether a peer's MPI still has a mapping of freed `cudaMalloc` memory at these addresses.
+pub fn replaces_mapped_buffer(range: &Range<usize>) -> bool {
+    let ask = |Exports { given, slots, .. }: &mut Exports| {
+        given.replaces_mapped_buffer(range, |base| slots.still_mapped().any(|it| it == base))
+    };
+    state::change(ask) == Some(true)
+}
+
+/// Whether a peer's MPI may have opened freed `cudaMalloc` memory at these addresses without gpumem's
+/// knowing, and so may have it mapped for good.
+pub fn replaces_untracked_buffer(range: &Range<usize>) -> bool {
+    state::change(|exports| exports.given.replaces_untracked_buffer(range)) == Some(true)
+}
+
 /// Tells importers that they can no longer rely on the shared table alone.
 pub fn note_missing_frees() {
     if let Some(state) = state::get() {

@@ -1,7 +1,10 @@
 //! Asks the node's processes which of them made a handle of the driver's.
 
+use std::collections::VecDeque;
 use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
+
+use rustix::io::Errno;
 
 use super::series;
 use crate::base::error::{Error, Result};
@@ -14,7 +17,9 @@ use crate::ipc::protocol::socket;
 use crate::ipc::service::{self, Then};
 
 /// After this long without an answer, the driver opens the handle as it does on stock.
-const PATIENCE: Duration = Duration::from_millis(100);
+const PATIENCE: Duration = Duration::from_secs(1);
+/// Each process is listened to for this long at a time, so that a stopped one does not delay the others.
+const TURN: Duration = Duration::from_millis(1);
 /// No device has this UUID, so it can name the series of sockets for the whole node.
 const NODE: CUuuid = [0; 16];
 
@@ -42,12 +47,18 @@ fn identify(request: &Request, socket: &Arc<PrivateFd>) -> Result<Then> {
 /// Gives gpumem's handle for the memory that another process's `cuIpcGetMemHandle` named.
 pub fn find_exporter(driver_handle: &[u8; 64]) -> Option<IpcHandle> {
     let request = Request::new(Operation::Identify, &IpcHandle::unchecked(driver_handle), 0);
-    let sockets = series::send_to_all(&request, &NODE, None, 0);
+    let mut silent = VecDeque::from(series::send_to_all(&request, &NODE, None, 0));
     let deadline = Instant::now() + PATIENCE;
-    let answer = |socket: &PrivateFd| {
-        let (reply, _) = socket::receive_by::<Reply>(socket, deadline).ok()?;
-        IpcHandle::parse(&reply.answer().ok()?).ok()
-    };
-    let found = sockets.iter().find_map(answer);
-    found.filter(|handle| !export::is_ours(handle))
+    while let Some(socket) = silent.pop_front() {
+        match socket::receive_by::<Reply>(&socket, Instant::now() + TURN) {
+            Ok((reply, _)) => {
+                if let Ok(handle) = reply.answer().and_then(|bytes| IpcHandle::parse(&bytes)) {
+                    return Some(handle).filter(|handle| !export::is_ours(handle));
+                }
+            }
+            Err(Errno::TIMEDOUT) if Instant::now() < deadline => silent.push_back(socket),
+            Err(_) => {}
+        }
+    }
+    None
 }
