@@ -80,7 +80,7 @@ CASE(sync_memops_of_vmm_memory_is_set_beside_other_work_and_ends_with_it, .keeps
     CHECK_EQ(set(buffer_new(VMM, SIZE).ptr, 1), CUDA_ERROR_NOT_SUPPORTED);
 }
 
-CASE(sync_memops_of_a_pools_block_leaves_its_neighbour_alone, .env = {"GPUMEM_POOL=on"})
+CASE(sync_memops_of_a_pools_block_leaves_its_neighbour_alone, .keeps_all = true, .env = {"GPUMEM_POOL=on"})
 {
     char *block, *neighbour, *next;
     use_device(0);
@@ -92,7 +92,8 @@ CASE(sync_memops_of_a_pools_block_leaves_its_neighbour_alone, .env = {"GPUMEM_PO
     check_calls_do_not_wait(neighbour);
     CHECK_OK(cudaFreeAsync(block, NULL));
     CHECK_OK(cudaMallocAsync((void **)&next, 64 * KIB, NULL));
-    CHECK(next == block && !is_set(next));
+    CHECK(!is_set(next));
+    CHECK(next == block);
 }
 
 CASE(a_recycled_block_has_no_sync_memops_from_its_last_owner, .keeps_all = true)
