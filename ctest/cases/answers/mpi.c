@@ -318,6 +318,8 @@ CASE(a_released_pool_block_makes_no_receiver_wait_for_its_kernel, .env = {"GPUME
         CHECK_OK(cudaFreeAsync(block, NULL));
         CHECK_OK(cudaDeviceSynchronize());
         CHECK_OK(cudaMemPoolTrimTo(pool, 0));
+        /* This waits for a release that the background thread has begun, beside which the driver may serve. */
+        CHECK_OK(gpumem_trim());
     }
     ON_PEER(peer, receive_beside_a_kernel, &(struct message){0});
     peer_finish(peer);
