@@ -1,11 +1,12 @@
 //! Controls for tests. Those that return `int` return a `CUresult`, unless they say otherwise.
 
 use crate::api::{entries, entry_named};
-use crate::entry::{self, CALLS_UNTIL_FAILURE, Failure, PROFILED_CALLS};
+use crate::entry::{self, CALLS_UNTIL_FAILURE, Failure};
 use crate::model::Gpu;
-use crate::model::memory::Kind;
+use crate::model::region::Kind;
 use crate::model::stream::Role;
 use crate::model::work::Op;
+use crate::stub::{PROFILED_CALLS, WRAPPED_CALLS};
 use crate::{node, patch};
 use gpumem_sim_common::settings::{self, Settings};
 use gpumem_sim_common::status::*;
@@ -274,7 +275,7 @@ pub unsafe extern "C" fn gpumem_sim_wrap(name: *const c_char) -> c_int {
 /// The calls that the wrappers of `gpumem_sim_wrap` have seen.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpumem_sim_wrapped_calls() -> u64 {
-    patch::WRAPPED_CALLS.load(SeqCst)
+    WRAPPED_CALLS.load(SeqCst)
 }
 
 // Beside exported functions, so that a linker which takes only what is used takes this too.

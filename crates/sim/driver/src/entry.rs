@@ -1,4 +1,4 @@
-//! Exported entry points: their stubs and slots, call counts and injected failures.
+//! The record of each exported entry point, and what every call passes: its count and any injected failure.
 
 use gpumem_sim_common::status::*;
 use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering::Relaxed};
@@ -76,9 +76,6 @@ pub struct Failure {
 
 /// The number of calls until the armed failure, or 0 while none is armed.
 pub static CALLS_UNTIL_FAILURE: AtomicU64 = AtomicU64::new(0);
-pub static PROFILED_CALLS: AtomicU64 = AtomicU64::new(0);
-/// The real stubs compare a word like this with a marker that means "shut down".
-pub static SHUTDOWN_WORD: AtomicU64 = AtomicU64::new(0);
 
 pub fn failure() -> MutexGuard<'static, Failure> {
     static FAILURE: Mutex<Failure> = Mutex::new(Failure {
@@ -86,106 +83,4 @@ pub fn failure() -> MutexGuard<'static, Failure> {
         code: 0,
     });
     FAILURE.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// How many 8-byte words System V passes on the stack, given the sizes of the arguments.
-#[cfg(target_arch = "x86_64")]
-pub const fn stack_words(mut sizes: &[usize]) -> usize {
-    let (mut integers, mut words) = (0usize, 0);
-    while let [size, rest @ ..] = sizes {
-        if *size > 16 {
-            words += size.div_ceil(8);
-        } else {
-            integers += 1;
-        }
-        sizes = rest;
-    }
-    words + integers.saturating_sub(6)
-}
-
-/// The size of the second argument, if the Arm ABI passes it by reference.
-#[cfg(target_arch = "aarch64")]
-pub const fn copied_bytes(sizes: &[usize]) -> usize {
-    match sizes {
-        [_, size, ..] if *size > 16 => *size,
-        _ => 0,
-    }
-}
-
-/// Defines functions, exports each under every `name = version that introduced it`, and lists them
-/// in the module's `ENTRIES`.
-macro_rules! entry_points {
-    ($(
-        $(#[export($($name:ident = $since:literal),+ $(,)?)])+
-        fn $function:ident $parameters:tt -> Status $body:block
-    )*) => {
-        $(
-            #[allow(clippy::too_many_arguments)]
-            fn $function $parameters -> Status $body
-            $($(export!($name, $since, $function $parameters);)+)+
-        )*
-        pub static ENTRIES: &[&$crate::entry::Entry] = &[$($($(&$name::ENTRY,)+)+)*];
-    };
-}
-
-macro_rules! export {
-    ($name:ident, $since:literal, $function:ident($_:tt: &mut $access:ty $(, $arg:ident: $type:ty)* $(,)?)) => {
-        #[allow(non_snake_case, clippy::too_many_arguments)]
-        mod $name {
-            use super::*;
-            use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering::SeqCst};
-            use $crate::entry::Entry;
-
-            static SLOT: AtomicPtr<()> = AtomicPtr::new(implementation as *mut ());
-            pub static ENTRY: Entry = Entry {
-                name: stringify!($name),
-                since: $since,
-                stub: $name as *const (),
-                implementation: implementation as *const (),
-                slot: &SLOT,
-                profiler: profiler as *const (),
-                behind_profiler: AtomicPtr::new(implementation as *mut ()),
-                calls: AtomicU64::new(0),
-            };
-
-            extern "C" fn implementation($($arg: $type),*) -> Code {
-                ENTRY.call::<$access>(|access| super::$function(access $(, $arg)*))
-            }
-
-            fn function_in(slot: &AtomicPtr<()>) -> extern "C" fn($($type),*) -> Code {
-                // SAFETY: a slot only ever holds a function with its entry's signature.
-                unsafe { std::mem::transmute::<*mut (), extern "C" fn($($type),*) -> Code>(slot.load(SeqCst)) }
-            }
-
-            extern "C" fn profiler($($arg: $type),*) -> Code {
-                $crate::entry::PROFILED_CALLS.fetch_add(1, SeqCst);
-                function_in(&ENTRY.behind_profiler)($($arg),*)
-            }
-
-            #[unsafe(no_mangle)]
-            #[unsafe(naked)]
-            extern "C" fn $name($($arg: $type),*) -> Code {
-                #[cfg(target_arch = "x86_64")]
-                std::arch::naked_asm!(
-                    include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/src/stub_x86_64.s")),
-                    shutdown = sym $crate::entry::SHUTDOWN_WORD,
-                    slot = sym SLOT,
-                    size = const $crate::patch::STUB_BYTES,
-                    wrapped = sym $crate::patch::WRAPPED_CALLS,
-                    starts_with_frame = sym $crate::patch::STARTS_WITH_FRAME,
-                    arguments = const <[&str]>::len(&[$(stringify!($arg)),*]),
-                    words = const $crate::entry::stack_words(&[$(size_of::<$type>()),*]),
-                );
-                #[cfg(target_arch = "aarch64")]
-                std::arch::naked_asm!(
-                    include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/src/stub_aarch64.s")),
-                    shutdown = sym $crate::entry::SHUTDOWN_WORD,
-                    slot = sym SLOT,
-                    size = const $crate::patch::STUB_BYTES,
-                    wrapped = sym $crate::patch::WRAPPED_CALLS,
-                    copied = const $crate::entry::copied_bytes(&[$(size_of::<$type>()),*]),
-                );
-            }
-        }
-    };
 }

@@ -1,18 +1,14 @@
 //! Rewrites the library's code and symbols, to look like another driver or like a hooking library.
 
 use crate::entry::Entry;
+use crate::stub::{STARTS_WITH_FRAME, STUB_BYTES};
 use gpumem_sim_common::settings::Stubs;
 use gpumem_sim_common::status::*;
 use rustix::mm::{MprotectFlags, mprotect};
 use std::ffi::c_void;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 
-/// The most bytes in a stub. The other shapes follow each stub at this distance, and then its wrapper.
-pub const STUB_BYTES: usize = 96;
 const WRAPPER: usize = STUB_BYTES * if cfg!(target_arch = "x86_64") { 3 } else { 1 };
-
-pub static WRAPPED_CALLS: AtomicU64 = AtomicU64::new(0);
-pub static STARTS_WITH_FRAME: AtomicBool = AtomicBool::new(true);
 
 /// Makes the stub jump straight to the driver's function. Other threads may be running it.
 pub fn displace(entry: &Entry) -> Status {
@@ -85,6 +81,7 @@ pub fn hide(entry: &Entry) -> Status {
 
 #[cfg(target_arch = "x86_64")]
 fn write_jump(code: *mut u8, target: usize) {
+    use std::sync::atomic::AtomicU64;
     let distance = target.wrapping_sub(code as usize + 5) as u32;
     // SAFETY: stubs are aligned to 16 bytes, and `edit` made this one writable.
     let head = unsafe { AtomicU64::from_ptr(code.cast()) };

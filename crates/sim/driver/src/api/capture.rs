@@ -3,7 +3,7 @@
 use super::prelude::*;
 use crate::model::capture::{Capture, Executable, MODE_GLOBAL, MODE_RELAXED};
 use crate::model::stream::Role;
-use crate::model::thread_id;
+use crate::model::thread::thread_id;
 
 const AUTO_FREE_ON_LAUNCH: u64 = 1;
 

@@ -1,8 +1,8 @@
 //! Copies and memsets. As in CUDA, the memory decides whether a call waits as much as its name does.
 
 use super::prelude::*;
-use crate::model::transfer::Engine;
 use crate::model::work::TaskId;
+use crate::ops::Engine;
 
 /// `CUDA_MEMCPY2D`.
 #[repr(C)]

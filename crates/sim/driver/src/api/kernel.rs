@@ -1,7 +1,7 @@
 //! Function attributes and occupancy.
 
 use super::prelude::*;
-use crate::model::Module;
+use crate::model::module::Module;
 
 const MAX_DYNAMIC_SHARED: u32 = 8;
 const NON_PORTABLE_CLUSTERS: u32 = 14;

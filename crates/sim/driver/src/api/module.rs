@@ -1,7 +1,8 @@
 //! Modules and libraries. No image is read: each has the same globals, and kernels that do nothing.
 
 use super::prelude::*;
-use crate::model::{Module, new_handle};
+use crate::model::module::Module;
+use crate::model::new_handle;
 
 const GLOBALS: [(&str, usize); 3] = [("counter", 4), ("table", 4096), ("big", 4 << 20)];
 /// The one function that no image has.

@@ -2,7 +2,7 @@
 
 use super::host::host_page;
 use super::prelude::*;
-use crate::model::transfer::Engine;
+use crate::ops::Engine;
 
 const MEMORY_HOST: u32 = 1;
 const MEMORY_DEVICE: u32 = 2;

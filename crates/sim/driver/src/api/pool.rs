@@ -4,9 +4,10 @@ use super::memory::FREEABLE;
 use super::prelude::*;
 use super::vmm::{Access, Location, TYPE_PINNED, granted};
 use crate::model::memory::LARGEST_SMALL;
-use crate::model::memory::Pool;
+use crate::model::pool::Pool;
 use crate::model::ticket::{Purpose, Ticket};
 use crate::node::Block;
+use crate::random::random;
 use std::sync::Arc;
 
 // `CUmemPool_attribute`.
@@ -31,7 +32,7 @@ fn new_pool(device: usize) -> Pool {
     Pool {
         device,
         handle_types: 0,
-        identity: crate::node::random(),
+        identity: random(),
         imported: false,
         exported: false,
         rights: Rights::only(device),

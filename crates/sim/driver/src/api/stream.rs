@@ -2,8 +2,8 @@
 
 use super::prelude::*;
 use crate::model::stream::{NON_BLOCKING, Role};
-use crate::model::transfer::Engine;
 use crate::model::work::TaskId;
+use crate::ops::Engine;
 use std::sync::Arc;
 
 type HostFunction = extern "C" fn(data: usize);

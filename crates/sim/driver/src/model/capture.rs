@@ -1,7 +1,7 @@
-//! Stream captures, and the calls that invalidate them.
+//! Stream captures, and the executable graphs that replay them.
 
+use super::handle::Handle;
 use super::work::Op;
-use super::{Gpu, Handle, thread_id};
 use gpumem_sim_common::status::*;
 use std::collections::HashMap;
 
@@ -48,25 +48,4 @@ impl Captures {
 pub struct Executable {
     pub ops: Vec<Op>,
     pub frees_on_launch: bool,
-}
-
-impl Gpu {
-    /// Fails a call that CUDA terms potentially unsafe, and invalidates the captures whose modes forbid it.
-    pub fn forbid_in_strict_capture(&mut self) -> Status {
-        if self.captures.open.is_empty() {
-            return Ok(());
-        }
-        let (thread, mode) = (thread_id(), self.thread().capture_mode);
-        self.captures
-            .forbid(|capture| match capture.thread == thread {
-                true => mode != MODE_RELAXED && capture.mode != MODE_RELAXED,
-                false => mode == MODE_GLOBAL && capture.mode == MODE_GLOBAL,
-            })
-    }
-
-    /// The open capture that a stream takes part in.
-    pub fn capture_of(&mut self, stream: Handle) -> Status<Option<&mut Capture>> {
-        let id = self.stream(stream)?.1.capture;
-        Ok(self.captures.open.get_mut(&id))
-    }
 }

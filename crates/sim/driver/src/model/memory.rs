@@ -1,9 +1,11 @@
 //! Every range of addresses that the driver knows, and what stands behind it.
 
 use super::free_list::FreeList;
+use super::handle::{Handle, Table};
+use super::pool::Pool;
+use super::region::{Kind, Region};
 use super::space::{self, Space, containing};
 use super::ticket::Ticket;
-use super::{Gpu, Handle, Table};
 use crate::node::Block;
 use gpumem_sim_common::settings::PAGE;
 use gpumem_sim_common::status::*;
@@ -15,95 +17,6 @@ pub const ALIGNMENT: usize = 512;
 /// Allocations up to this size share pages.
 pub const LARGEST_SMALL: usize = PAGE / 2;
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Kind {
-    Plain,
-    Managed,
-    Pooled,
-    Graph,
-    Global,
-    Pinned,
-    Registered,
-    /// A mapping that `cuMemMap` made.
-    Mapped,
-    /// Another process's plain memory.
-    Opened,
-    /// Another process's pooled memory.
-    PoolImport,
-}
-
-/// Which devices, by ordinal, may read and write.
-#[derive(Clone, Copy, Default)]
-pub struct Rights {
-    read: u64,
-    write: u64,
-}
-
-impl Rights {
-    pub const READ: u32 = 1;
-    pub const READ_WRITE: u32 = 3;
-
-    pub fn only(device: usize) -> Self {
-        Self {
-            read: 1 << device,
-            write: 1 << device,
-        }
-    }
-
-    pub fn get(self, device: usize) -> u32 {
-        ((self.read >> device & 1) | (self.write >> device & 1) << 1) as u32
-    }
-
-    pub fn set(&mut self, device: usize, flags: u32) {
-        self.read = self.read & !(1 << device) | u64::from(flags & 1) << device;
-        self.write = self.write & !(1 << device) | u64::from(flags >> 1 & 1) << device;
-    }
-}
-
-pub struct Region {
-    pub kind: Kind,
-    pub size: usize,
-    pub device: usize,
-    /// The context, pool or VMM allocation that the region belongs to, or 0 for graph memory.
-    pub owner: Handle,
-    pub buffer_id: u64,
-    /// The device memory, or `None` where the CPU can use the addresses. A region starts in its block's first
-    /// page, at the offset that its address has in a page.
-    pub block: Option<Arc<Block>>,
-    pub rights: Rights,
-    pub host_flags: u32,
-    pub sync_memops: bool,
-    /// The device of each kind of advice that is set, in the order of `CUmem_range_attribute`.
-    pub advice: [Option<i32>; 3],
-    /// The stream on which a free of the region is queued.
-    pub freed_on: Option<Handle>,
-    /// Whether a later allocation of the same pool has the region's memory already.
-    pub is_passed_on: bool,
-}
-
-impl Region {
-    pub fn new(kind: Kind, size: usize, device: usize, owner: Handle) -> Self {
-        Self {
-            kind,
-            size,
-            device,
-            owner,
-            buffer_id: 0,
-            block: None,
-            rights: Rights::only(device),
-            host_flags: 0,
-            sync_memops: kind == Kind::Managed,
-            advice: [None; 3],
-            freed_on: None,
-            is_passed_on: false,
-        }
-    }
-
-    pub fn is_host(&self) -> bool {
-        matches!(self.kind, Kind::Pinned | Kind::Registered)
-    }
-}
-
 /// What `cuMemCreate` makes. An allocation lasts while the program holds its handle or has it mapped.
 pub struct Allocation {
     pub block: Arc<Block>,
@@ -114,40 +27,6 @@ pub struct Allocation {
     pub on_host: bool,
     pub references: usize,
     pub mappings: usize,
-}
-
-pub struct Pool {
-    pub device: usize,
-    pub handle_types: u32,
-    /// A number that is the same in every process that has the pool.
-    pub identity: u64,
-    pub imported: bool,
-    pub exported: bool,
-    pub rights: Rights,
-    pub max_size: usize,
-    /// The bytes in use. `used` falls at the call that frees, and `held` when the stream gets there.
-    pub used: usize,
-    pub held: usize,
-    pub most_used: usize,
-    pub most_reserved: usize,
-    /// The three reuse policies. Only the last, which allows new dependencies, has any effect.
-    pub reuse_policies: [u32; 3],
-    pub release_threshold: u64,
-    /// The freed memory that the release threshold lets the pool keep.
-    pub unused: Vec<Arc<Block>>,
-    /// The address and the queued free of each large allocation whose memory can be passed on.
-    pub freeing: Vec<(usize, super::work::TaskId)>,
-}
-
-impl Pool {
-    pub fn reserved(&self) -> usize {
-        let unused = self.unused.iter().map(|block| block.size());
-        self.held.next_multiple_of(PAGE) + unused.sum::<usize>()
-    }
-
-    pub fn trim_to(&mut self, keep: usize) {
-        while self.reserved() > keep && self.unused.pop().is_some() {}
-    }
 }
 
 /// An import of another process's buffer.
@@ -326,6 +205,29 @@ impl Memory {
         }
     }
 
+    /// Takes `size` bytes from the owner's shared pages, if one of them has room.
+    pub fn take_from_shared_pages(&mut self, owner: Handle, size: usize) -> Option<usize> {
+        self.small.entry(owner).or_default().take(size, 1)
+    }
+
+    /// Makes `block` a shared page of the owner's, with its first `size` bytes taken. Returns its address.
+    pub fn add_shared_page(
+        &mut self,
+        owner: Handle,
+        block: Arc<Block>,
+        size: usize,
+    ) -> Status<usize> {
+        let page = self.space.take(PAGE, PAGE, 0)?;
+        self.shared_pages.insert(page, block);
+        let free = self.small.entry(owner).or_default();
+        free.give(page + size, PAGE - size, |_| false);
+        Ok(page)
+    }
+
+    pub fn shared_page_at(&self, address: usize) -> Option<Arc<Block>> {
+        self.shared_pages.get(&(address / PAGE * PAGE)).cloned()
+    }
+
     fn free_small(&mut self, address: usize, region: &Region) {
         let free = self.small.entry(region.owner).or_default();
         free.give(address, region.size.next_multiple_of(ALIGNMENT), |border| {
@@ -336,61 +238,5 @@ impl Memory {
             self.shared_pages.remove(&page);
             self.space.give(page, PAGE);
         }
-    }
-}
-
-impl Gpu {
-    /// Takes device memory. On a full device, the process's pools first give their unused memory back.
-    pub fn new_block(&mut self, device: usize, size: usize) -> Status<Arc<Block>> {
-        let (node, physical) = (self.driver.node, self.devices[device].physical);
-        let block = Block::new(node, physical, size).or_else(|_| {
-            let pools = self.memory.pools.0.values_mut();
-            pools
-                .filter(|pool| pool.device == device)
-                .for_each(|pool| pool.trim_to(0));
-            Block::new(node, physical, size)
-        });
-        block.map(Arc::new)
-    }
-
-    /// Gives a plain, pooled or global region, which is not empty, memory and an address.
-    pub fn allocate(&mut self, mut region: Region) -> Status<usize> {
-        let address = if region.size <= LARGEST_SMALL {
-            let address = self.take_small(&region)?;
-            region.block = self
-                .memory
-                .shared_pages
-                .get(&(address / PAGE * PAGE))
-                .cloned();
-            address
-        } else {
-            if region.block.is_none() {
-                region.block = Some(self.new_block(region.device, region.size)?);
-            }
-            self.memory.space.take(region.size, PAGE, 0)?
-        };
-        Ok(self.memory.insert(address, region))
-    }
-
-    fn take_small(&mut self, region: &Region) -> Status<usize> {
-        let size = region.size.next_multiple_of(ALIGNMENT);
-        if let Some(address) = self
-            .memory
-            .small
-            .entry(region.owner)
-            .or_default()
-            .take(size, 1)
-        {
-            return Ok(address);
-        }
-        let block = self.new_block(region.device, PAGE)?;
-        let page = self.memory.space.take(PAGE, PAGE, 0)?;
-        self.memory.shared_pages.insert(page, block);
-        self.memory
-            .small
-            .entry(region.owner)
-            .or_default()
-            .give(page + size, PAGE - size, |_| false);
-        Ok(page)
     }
 }

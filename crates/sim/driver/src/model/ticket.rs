@@ -1,15 +1,12 @@
 //! The 64 bytes behind every kind of shareable handle, and the descriptors that carry them.
 
-use super::Gpu;
-use super::Handle;
-use super::memory::{Kind, Opened, Region, Rights};
-use crate::node::{Block, BlockName};
+use super::region::Region;
+use crate::node::BlockName;
 use gpumem_sim_common::args::Out;
-use gpumem_sim_common::settings::{Fabric, PAGE};
+use gpumem_sim_common::settings::PAGE;
 use gpumem_sim_common::status::*;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::fd::{BorrowedFd, IntoRawFd};
-use std::sync::Arc;
 
 pub const HANDLE_DESCRIPTOR: u32 = 1;
 pub const HANDLE_FABRIC: u32 = 8;
@@ -99,67 +96,5 @@ impl Ticket {
         }
         // SAFETY: any bytes are valid integers.
         unsafe { std::mem::transmute::<[u8; 64], Self>(bytes) }.checked(purpose)
-    }
-}
-
-impl Gpu {
-    /// Fails as the driver does unless memory with these handle types can be made here.
-    pub fn check_handle_types(&self, types: u32) -> Status {
-        ensure(
-            types & !(HANDLE_DESCRIPTOR | HANDLE_FABRIC) == 0,
-            INVALID_VALUE,
-        )?;
-        match self.driver.settings.fabric {
-            _ if types & HANDLE_FABRIC == 0 => Ok(()),
-            _ if !self.knows_fabric() => Err(INVALID_VALUE),
-            Fabric::Working => Ok(()),
-            Fabric::NotPermitted => Err(NOT_PERMITTED),
-            Fabric::Unsupported | Fabric::NotSupported => Err(NOT_SUPPORTED),
-        }
-    }
-
-    pub fn knows_fabric(&self) -> bool {
-        self.driver.settings.driver >= 12030
-    }
-
-    /// The block that a ticket names, and the ordinal of its device.
-    pub fn import_block(&self, ticket: &Ticket) -> Status<(Arc<Block>, usize)> {
-        let block = Block::import(ticket.block)?;
-        let device = self.ordinal_of_physical(block.physical_device)?;
-        Ok((Arc::new(block), device))
-    }
-
-    /// Maps the buffer that a ticket names, for use from the device `user`. Bytes that the owner has
-    /// mapped already, even as an earlier buffer, keep their address.
-    pub fn import_region(
-        &mut self,
-        ticket: &Ticket,
-        kind: Kind,
-        owner: Handle,
-        user: usize,
-    ) -> Status<usize> {
-        let key = (
-            owner,
-            Ticket {
-                buffer_id: 0,
-                seal: 0,
-                ..*ticket
-            },
-        );
-        if let Some(opened) = self.memory.opened.get_mut(&key) {
-            opened.count += 1;
-            return Ok(opened.address);
-        }
-        let (block, device) = self.import_block(ticket)?;
-        ensure(self.can_reach(user, device), PEER_ACCESS_UNSUPPORTED)?;
-        let offset = ticket.offset as usize;
-        let start = self.memory.space.take(offset + ticket.size, PAGE, 0)?;
-        let mut region = Region::new(kind, ticket.size, device, owner);
-        region.block = Some(block);
-        region.rights.set(user, Rights::READ_WRITE);
-        let address = self.memory.insert(start + offset, region);
-        self.memory.opened.insert(key, Opened { address, count: 1 });
-        self.memory.opened_at.insert(address, key);
-        Ok(address)
     }
 }

@@ -1,8 +1,8 @@
 //! One physical allocation: pages of one device, in no particular order.
 
-use super::Node;
 use super::backing::{discard, expose};
 use super::ledger::Ledger;
+use super::member::Node;
 use gpumem_sim_common::settings::PAGE;
 use gpumem_sim_common::status::*;
 use std::collections::HashMap;

@@ -4,6 +4,7 @@
 use super::backing::{discard, expose};
 use super::lock::{LastHolder, Lock, Token};
 use super::segment::Segment;
+use crate::random::random;
 use gpumem_sim_common::settings::{MAX_DEVICES, PAGE};
 use gpumem_sim_common::status::*;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
@@ -96,7 +97,7 @@ impl Header {
                 (*header).book.devices = devices;
                 (*header).book.pages_per_device = pages;
                 // Segment ids come round again; a handle must not fit a later node.
-                (*header).book.last_serial = super::random() >> 1;
+                (*header).book.last_serial = random() >> 1;
                 (*header).state.store(READY, SeqCst);
             }
         }

@@ -1,7 +1,7 @@
 //! Reads and writes memory as a device would.
 
-use super::memory::{Kind, Region, Rights};
-use super::{Gpu, Handle};
+use crate::model::region::{Kind, Region, Rights};
+use crate::model::{Gpu, Handle};
 use gpumem_sim_common::settings::PAGE;
 use gpumem_sim_common::status::*;
 
