@@ -22,7 +22,10 @@ def product_code(path):
 
 def code_under(root):
     modules = {module_of(path, root): path for path in root.glob("**/*.rs")}
-    left_out = {"lib", "main", "fuzz", "tests", "model"}
+    left_out = {"lib", "main", "fuzz", "tests"}
+    if root == SRC:
+        # Only the core has loom models. The simulator's model/ is product code.
+        left_out.add("model")
     return {name: product_code(path) for name, path in modules.items() if not left_out & set(name)}
 
 
@@ -81,7 +84,18 @@ def test_a_layer_uses_only_those_before_it():
     assert [(a, b) for a, b in edges if LAYERS.index(b[0]) > LAYERS.index(a[0])] == []
 
 
-@pytest.mark.parametrize("crate", [".", "crates/cli", "crates/mpich", "crates/verdict"])
+@pytest.mark.parametrize(
+    "crate",
+    [
+        ".",
+        "crates/cli",
+        "crates/mpich",
+        "crates/sim/common",
+        "crates/sim/driver",
+        "crates/sim/runtime",
+        "crates/verdict",
+    ],
+)
 def test_no_files_or_folders_form_a_circle(crate):
     code = code_under(ROOT / crate / "src")
     files = {module: imports(code, module) for module in code}
@@ -91,3 +105,18 @@ def test_no_files_or_folders_form_a_circle(crate):
     for module, used in files.items():
         folders.setdefault(module[:2], set()).update({other[:2] for other in used} - {module[:2]})
     graphlib.TopologicalSorter(folders).prepare()
+
+
+def test_the_simulators_operations_call_each_other_in_no_circle():
+    """Several files add methods to `Gpu`, and a call of a method needs no import."""
+    code = code_under(ROOT / "crates/sim/driver/src")
+    parts = {module: text for module, text in code.items() if "\nimpl Gpu {" in text}
+    defined_in = {
+        name: module for module, text in parts.items() for name in re.findall(r"pub fn (\w+)", text)
+    }
+    calls = {}
+    for module, text in parts.items():
+        names = re.findall(r"\b(?:self|gpu)\s*\.(\w+)\(", text)
+        calls[module] = {defined_in[name] for name in names if name in defined_in} - {module}
+    assert ("model", "gpu") in calls["ops", "schedule"]
+    graphlib.TopologicalSorter(calls).prepare()
