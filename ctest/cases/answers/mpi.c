@@ -385,6 +385,92 @@ IN_A_FREED_BUFFERS_PLACE(vmm_memory_gets_no_handle_where_the_driver_has_opened_a
     check_no_handle_in_a_freed_buffers_place(LIST("GPUMEM_SHARE=off"), false);
 }
 
+/* Frees the message's stream-ordered block, if it has one, and describes a new one to its caller. */
+static void replace_pool_block(void *state)
+{
+    struct message *it = state;
+    cudaMemPool_t pool;
+    char *block;
+    /* The pool serves differently once the MPI is loaded. */
+    CHECK(symbol_of(it->caller, "open_handle"));
+    use_device(0);
+    CHECK_OK(cudaDeviceGetDefaultMemPool(&pool, 0));
+    if (it->ptr) {
+        CHECK_OK(cudaFreeAsync(it->ptr, NULL));
+        CHECK_OK(cudaDeviceSynchronize());
+        CHECK_OK(cudaMemPoolTrimTo(pool, 0));
+        CHECK_OK(gpumem_trim());
+    }
+    size_t size = it->size;
+    CHECK_OK(cudaMallocAsync((void **)&block, size, NULL));
+    *it = describe(it->caller, block);
+    it->size = size;
+}
+
+static bool new_pool_block_has_a_handle(struct message *message)
+{
+    replace_pool_block(message);
+    return message->code == CUDA_SUCCESS;
+}
+
+static void check_pool_block_in_a_freed_buffers_place(enum caller caller)
+{
+    struct peer peer = peer_start(NULL);
+    use_device(0);
+    struct message old = message_new(caller, cuda_alloc(128 * MIB), KIB, 1);
+    ON_PEER(peer, receive_beside_a_kernel, &old);
+    CHECK_OK(cudaFree(old.ptr));
+    struct message next = {.caller = caller, .size = 128 * MIB};
+    if (new_pool_block_has_a_handle(&next)) {
+        ON_PEER(peer, receive_beside_a_kernel, &next);
+    }
+    ON_PEER(peer, step_open_the_gate, &next);
+    WAIT_UNTIL(new_pool_block_has_a_handle(&next));
+    peer_finish(peer);
+}
+
+#define WITH_THE_POOL_ALONE(id) CASE(id, .env = {"GPUMEM_POOL=on", "GPUMEM_MALLOC_CACHE=off"})
+
+WITH_THE_POOL_ALONE(no_freed_buffers_mapping_makes_open_mpi_wait_for_a_pool_block)
+{
+    check_pool_block_in_a_freed_buffers_place(OPEN_MPI);
+}
+
+WITH_THE_POOL_ALONE(no_freed_buffers_mapping_makes_ucx_wait_for_a_pool_block)
+{
+    check_pool_block_in_a_freed_buffers_place(UCX);
+}
+
+/* A receiver that gets no answer from the sender lets the driver open the handle. */
+static void check_pool_block_after_a_late_answer(size_t size)
+{
+    struct peer sender = peer_start(NULL);
+    struct message message = {.caller = OPEN_MPI, .size = size};
+    use_device(0);
+    ON_PEER(sender, replace_pool_block, &message);
+    CHECK_OK(message.code);
+    peer_stop(sender);
+    receive_beside_a_kernel(&message);
+    peer_resume(sender);
+    CHECK_EQ(stats().map_misses, 0);
+    ON_PEER(sender, replace_pool_block, &message);
+    if (message.code == CUDA_SUCCESS) {
+        receive_beside_a_kernel(&message);
+    }
+    step_open_the_gate(NULL);
+    peer_finish(sender);
+}
+
+WITH_THE_POOL_ALONE(a_senders_late_answer_makes_no_receiver_wait_for_the_next_pool_block)
+{
+    check_pool_block_after_a_late_answer(128 * MIB);
+}
+
+WITH_THE_POOL_ALONE(a_senders_late_answer_makes_no_receiver_wait_for_the_next_small_pool_block)
+{
+    check_pool_block_after_a_late_answer(KIB);
+}
+
 CASE(a_peer_that_does_not_share_uses_the_drivers_handle)
 {
     struct peer peer = peer_start(LIST("GPUMEM_SHARE=off"));

@@ -16,6 +16,7 @@ use crate::base::program;
 use crate::driver::loader::output;
 use crate::driver::stream::{Lane, RelaxedCapture};
 use crate::driver::{Context, Pool, StreamRef, api, devices, sys};
+use crate::ipc::export;
 use crate::lifecycle::budget::{self, Budget};
 use crate::lifecycle::{pressure, release, upkeep};
 use crate::order::{captures, contexts, frees};
@@ -241,6 +242,8 @@ impl Job {
         let (_relaxed, _entered) = (RelaxedCapture::enter()?, self.context.enter()?);
         // Peer access comes first, since a peer's kernel may use the block at once.
         peers::link()?;
+        // A failure costs credit too, or each request could pay for one.
+        sizes::note_new_block(self.asked);
         let mut failure: Option<Error> = None;
         let create = |size| {
             let base = self
@@ -252,23 +255,27 @@ impl Job {
         let Some(taken) = self.request.create(&CACHE, Keep::Reused, create) else {
             return failure.map_or(Ok(None), Err);
         };
-        sizes::note_new_block(self.asked);
         self.note_owner(&mut state(), taken);
         Ok(Some(taken))
     }
 
-    /// Allocates `size` bytes. Below [`Duty::Required`], it passes over pages that a receiver may still map.
+    /// Allocates `size` bytes. Below [`Duty::Required`], it avoids addresses that a receiver may still map.
     fn allocate_unmapped(&self, size: usize) -> Result<usize> {
         let mut passed_over = Vec::new();
         let outcome = loop {
-            match output(|base| api::cuMemAlloc_v2(base, size)) {
-                Ok(base)
-                    if self.duty < Duty::Required && stale::may_be_mapped(base..base + size) =>
-                {
-                    passed_over.push(base)
-                }
+            let block = match output(|base| api::cuMemAlloc_v2(base, size)) {
+                Ok(base) if self.duty < Duty::Required => base..base + size,
                 outcome => break outcome,
+            };
+            // A freed buffer can be far larger than this block, and so too costly to pass over.
+            if export::replaces_mapped_buffer(&block) {
+                passed_over.push(block.start);
+                break Err(Error::Unsupported("a peer maps these addresses".into()));
             }
+            if !stale::may_be_mapped(&block) {
+                break Ok(block.start);
+            }
+            passed_over.push(block.start);
         };
         for base in passed_over {
             let free = |alive| release::free_without_waiting(&alive, self.context, base);

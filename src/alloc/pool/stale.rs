@@ -3,7 +3,8 @@
 //! Open MPI and UCX map a buffer that shares a page through the driver, and keep that mapping until
 //! another buffer comes at its address. Their close then waits for the receiver's kernels, which may
 //! wait for that very message. Stock copies stream-ordered memory through the host, with no such wait.
-//! So beside these MPIs a block has pages of its own, and none that such a buffer has had.
+//! So beside these MPIs a block has pages of its own, and none that such a buffer has had. The exports
+//! remember the larger buffers that a receiver still maps, and a new block avoids those too.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -25,7 +26,7 @@ pub fn note_handle(buffer: &Range<usize>) {
     }
 }
 
-pub(super) fn may_be_mapped(range: Range<usize>) -> bool {
+pub(super) fn may_be_mapped(range: &Range<usize>) -> bool {
     let pages = range.start / PAGE..range.end.div_ceil(PAGE);
     PAGES.lock().range(pages).next().is_some()
 }

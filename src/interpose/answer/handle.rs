@@ -56,7 +56,7 @@ fn explain_refusal(address: usize, code: i32) -> i32 {
     static WARNING: Once = Once::new();
     staging::note_refusal(address);
     let is_pooled = || matches!(pointer::attributes(address), Ok(Some(it)) if it.pool.is_some());
-    if is_pooled() && caller::family() == Some(Family::Mpich) {
+    if is_pooled() && caller::identify().family == Family::Mpich {
         WARNING.call_once(|| log::warn!("MPICH cannot send {address:#x}: {}", export::POOL_ADVICE));
     }
     code
@@ -98,8 +98,11 @@ fn of_malloc(buffer: &Entry, address: usize) -> Result<Option<[u8; 64]>, i32> {
     if is_pooled {
         // UCX tries a first open, and copies through the host if that fails. The others abort.
         // An unknown library could keep the handle beyond the block's free.
-        let can_open =
-            || caller.handles != Handles::None && can_receive(caller, buffer.location.device);
+        let can_open = || {
+            caller.handles != Handles::None
+                && can_receive(caller, buffer.location.device)
+                && !may_close_drivers_mapping(caller.handles, buffer)
+        };
         if caller.family != Family::Ucx && !can_open() {
             return Err(CUDA_ERROR_INVALID_VALUE);
         }
@@ -109,6 +112,12 @@ fn of_malloc(buffer: &Entry, address: usize) -> Result<Option<[u8; 64]>, i32> {
         true => Ok(given.or_else(|| unless_failed(cuda_ipc::export_malloc(buffer, caller)))),
         false => Ok(None),
     }
+}
+
+/// Whether a handle of `buffer` could make its receiver close an older mapping that the driver has opened,
+/// which waits for the receiver's kernels. Only a caller that takes a refusal for one message is spared.
+fn may_close_drivers_mapping(handles: Handles, buffer: &Entry) -> bool {
+    handles == Handles::SmallSteadyRuns && export::replaces_untracked_buffer(&buffer.range)
 }
 
 /// Gives the segment at `address`, if it is this process's own VMM memory on a device.
@@ -160,7 +169,7 @@ fn buffer_for(handles: Handles, address: usize, segment: &Attributes) -> Option<
         Handles::SmallSteadyRuns => {
             (is_block || !vmm::has_memory_in(&(buffer.range.end..buffer.range.end + 1)))
                 && !export::overlaps_another_given(&buffer.range)
-                && !export::replaces_untracked_buffer(&buffer.range)
+                && !may_close_drivers_mapping(handles, &buffer)
                 && !closes_older_mapping()
         }
         Handles::Blocks => !closes_older_mapping(),

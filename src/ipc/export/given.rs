@@ -88,7 +88,7 @@ impl Given {
         if let Some(bytes) = self.malloc.remove(&slot) {
             if was_mapped {
                 self.freed_while_mapped.insert(range.clone(), range.start);
-            } else if range.len() >= PAGE {
+            } else if range.len() > PAGE / 2 {
                 self.freed_untracked.insert(range);
             }
             self.by_driver_handle.remove(&bytes);
