@@ -109,6 +109,11 @@ pub fn family() -> Option<Family> {
     with_known(|known| known.calling_library().map(|index| known.families[index]))
 }
 
+/// Whether the call comes from an MPI or one of its transports, of any version.
+pub fn is_mpi_or_libfabric() -> bool {
+    family().is_some_and(|family| family.is_mpi() || family == Family::Libfabric)
+}
+
 /// Whether UCX is only finding out what kind of memory an address has.
 pub fn is_ucx_detection() -> bool {
     let mut calls = Vec::new();

@@ -83,6 +83,12 @@ impl<A: Arguments> Call<A> {
         result_of(self.forward())
     }
 
+    /// Forwards the call, and runs `then` if it succeeds.
+    #[inline(always)]
+    pub fn forward_then(&self, then: impl FnOnce()) -> i32 {
+        code_of(self.try_forward().map(|()| then()))
+    }
+
     /// Forwards a call in which the driver may wait for the GPU, and hold up other threads meanwhile.
     pub fn forward_waiting(&self) -> i32 {
         frees::admit(|| self.forward())

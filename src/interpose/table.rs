@@ -1,13 +1,13 @@
-//! Which handler each intercepted entry point has, and what rests on seeing it.
+//! The intercepted entry points, each with its handler and with the trust that depends on seeing its calls.
 
 use std::cell::Cell;
 use std::ffi::CStr;
 use std::sync::atomic::AtomicUsize;
 
-use super::answer::{self, host, pool, sync_memops};
+use super::answer::{self, host, mempool, stream_ordered, sync_memops};
 use super::call::{Arguments, Call, Receiver};
 use super::dispatch::dispatch;
-use super::track::{array, capture, checkpoint, context, foreign, graph, vmm};
+use super::track::{array, capture, checkpoint, context, foreign, graph, launch, vmm, waits};
 use crate::driver::api;
 use crate::driver::loader::Unobserved;
 use crate::lifecycle::readings;
@@ -62,6 +62,7 @@ const fn c_name(name: &str) -> &CStr {
     }
 }
 
+/// Gives every entry point that gpumem would patch. A driver need not have all of them.
 pub fn targets() -> Vec<Target> {
     table! {
         MEMORY answer::open::initialize: [cuInit]
@@ -71,10 +72,10 @@ pub fn targets() -> Vec<Target> {
         MEMORY answer::memory::allocate_managed, size at 1: [cuMemAllocManaged]
         ACCESS answer::memory::advise: [cuMemAdvise, cuMemAdvise_v2]
         ACCESS answer::memory::attach | answer::memory::attach: [cuStreamAttachMemAsync, cuStreamAttachMemAsync_ptsz]
-        MEMORY pool::allocate, size at 1: [cuMemAllocAsync, cuMemAllocAsync_ptsz]
-        MEMORY pool::allocate_from, size at 1: [cuMemAllocFromPoolAsync, cuMemAllocFromPoolAsync_ptsz]
-        MEMORY pool::free | pool::free_untrusted: [cuMemFree_v2]
-        MEMORY pool::free_in_order | pool::free_in_order_untrusted: [cuMemFreeAsync, cuMemFreeAsync_ptsz]
+        MEMORY stream_ordered::allocate, size at 1: [cuMemAllocAsync, cuMemAllocAsync_ptsz]
+        MEMORY stream_ordered::allocate_from, size at 1: [cuMemAllocFromPoolAsync, cuMemAllocFromPoolAsync_ptsz]
+        MEMORY answer::free::device | answer::free::device_untrusted: [cuMemFree_v2]
+        MEMORY answer::free::in_stream_order | answer::free::in_stream_order_untrusted: [cuMemFreeAsync, cuMemFreeAsync_ptsz]
         MEMORY host::allocate, size at 1: [cuMemAllocHost_v2]
         MEMORY host::allocate_with_flags, size at 1: [cuMemHostAlloc]
         MEMORY host::register: [cuMemHostRegister, cuMemHostRegister_v2]
@@ -82,19 +83,19 @@ pub fn targets() -> Vec<Target> {
         MEMORY host::unregister: [cuMemHostUnregister]
         ACCESS answer::memory::get_info: [cuMemGetInfo_v2]
 
-        ACCESS pool::create: [cuMemPoolCreate]
-        MEMORY pool::destroy: [cuMemPoolDestroy]
-        ACCESS pool::trim | pool::trim: [cuMemPoolTrimTo]
-        ACCESS pool::set_attribute | pool::set_attribute: [cuMemPoolSetAttribute]
-        ACCESS pool::get_attribute | pool::get_attribute: [cuMemPoolGetAttribute]
-        ACCESS pool::set_access | pool::set_access: [cuMemPoolSetAccess]
+        ACCESS mempool::create: [cuMemPoolCreate]
+        MEMORY mempool::destroy: [cuMemPoolDestroy]
+        ACCESS mempool::trim | mempool::trim: [cuMemPoolTrimTo]
+        ACCESS mempool::set_attribute | mempool::set_attribute: [cuMemPoolSetAttribute]
+        ACCESS mempool::get_attribute | mempool::get_attribute: [cuMemPoolGetAttribute]
+        ACCESS mempool::set_access | mempool::set_access: [cuMemPoolSetAccess]
 
         ACCESS answer::handle::get: [cuIpcGetMemHandle]
         MEMORY answer::open::open | answer::open::open_untrusted: [cuIpcOpenMemHandle, cuIpcOpenMemHandle_v2]
         MEMORY foreign::map_external: [cuExternalMemoryGetMappedBuffer]
         MEMORY foreign::import_pooled: [cuMemPoolImportPointer]
         MEMORY answer::open::close | answer::open::close_untrusted: [cuIpcCloseMemHandle]
-        ANSWERS pool::address_range | pool::address_range: [cuMemGetAddressRange_v2]
+        ANSWERS stream_ordered::address_range | stream_ordered::address_range: [cuMemGetAddressRange_v2]
         ANSWERS answer::pointer::get_one: [cuPointerGetAttribute]
         ANSWERS answer::pointer::get_several: [cuPointerGetAttributes]
         NONE answer::dma_buf::export: [cuMemGetHandleForAddressRange]
@@ -158,32 +159,32 @@ pub fn targets() -> Vec<Target> {
         CAPTURES capture::end: [cuStreamEndCapture, cuStreamEndCapture_ptsz]
         CAPTURES capture::end_with_stream: [cuStreamEndCaptureToCig, cuStreamEndCaptureToCig_ptsz]
         CAPTURES capture::end_with_stream: [cuStreamDestroy, cuStreamDestroy_v2]
-        NONE pool::synchronize_current | pool::synchronize_current: [cuCtxSynchronize]
-        NONE pool::synchronize_context | pool::synchronize_context: [cuCtxSynchronize_v2]
-        NONE pool::synchronize | pool::synchronize: [cuStreamSynchronize, cuStreamSynchronize_ptsz, cuEventSynchronize]
-        NONE pool::record_event: [cuEventRecord, cuEventRecord_ptsz]
-        NONE pool::record_event_with_flags: [cuEventRecordWithFlags, cuEventRecordWithFlags_ptsz]
-        NONE pool::destroy_event: [cuEventDestroy, cuEventDestroy_v2]
-        WORK pool::launch_graph: [cuGraphLaunch, cuGraphLaunch_ptsz]
-        WORK pool::wait_for_event: [cuStreamWaitEvent, cuStreamWaitEvent_ptsz]
+        NONE waits::synchronize_current | waits::synchronize_current: [cuCtxSynchronize]
+        NONE waits::synchronize_context | waits::synchronize_context: [cuCtxSynchronize_v2]
+        NONE waits::synchronize | waits::synchronize: [cuStreamSynchronize, cuStreamSynchronize_ptsz, cuEventSynchronize]
+        NONE waits::record_event: [cuEventRecord, cuEventRecord_ptsz]
+        NONE waits::record_event_with_flags: [cuEventRecordWithFlags, cuEventRecordWithFlags_ptsz]
+        NONE waits::destroy_event: [cuEventDestroy, cuEventDestroy_v2]
+        WORK waits::launch_graph: [cuGraphLaunch, cuGraphLaunch_ptsz]
+        WORK waits::wait_for_event: [cuStreamWaitEvent, cuStreamWaitEvent_ptsz]
 
-        MEMORY pool::create_context: [cuCtxCreate, cuCtxCreate_v2]
-        MEMORY pool::create_context_with_affinity: [cuCtxCreate_v3]
-        MEMORY pool::create_context_with_parameters: [cuCtxCreate_v4]
-        MEMORY pool::retain_primary: [cuDevicePrimaryCtxRetain]
+        MEMORY context::create: [cuCtxCreate, cuCtxCreate_v2]
+        MEMORY context::create_with_affinity: [cuCtxCreate_v3]
+        MEMORY context::create_with_parameters: [cuCtxCreate_v4]
+        MEMORY context::retain_primary: [cuDevicePrimaryCtxRetain]
         CAPTURES context::make_current: [cuCtxSetCurrent, cuCtxPushCurrent, cuCtxPushCurrent_v2]
-        ACCESS pool::enable_peer_access | pool::enable_peer_access: [cuCtxEnablePeerAccess]
-        ACCESS pool::disable_peer_access | pool::disable_peer_access: [cuCtxDisablePeerAccess]
+        ACCESS answer::context::enable_peer_access | answer::context::enable_peer_access: [cuCtxEnablePeerAccess]
+        ACCESS answer::context::disable_peer_access | answer::context::disable_peer_access: [cuCtxDisablePeerAccess]
         MEMORY context::destroy: [cuCtxDestroy, cuCtxDestroy_v2, cuCtxDetach]
         MEMORY context::create_green: [cuGreenCtxCreate]
         MEMORY context::destroy_green: [cuGreenCtxDestroy]
-        MEMORY pool::reset_primary | pool::reset_untrusted: [cuDevicePrimaryCtxReset, cuDevicePrimaryCtxReset_v2]
-        MEMORY pool::release_primary | pool::release_untrusted: [cuDevicePrimaryCtxRelease, cuDevicePrimaryCtxRelease_v2]
-        WORK context::launch_kernel: [cuLaunchKernel, cuLaunchKernel_ptsz]
-        WORK context::launch_cooperative: [cuLaunchCooperativeKernel, cuLaunchCooperativeKernel_ptsz]
-        WORK context::launch_configured: [cuLaunchKernelEx, cuLaunchKernelEx_ptsz]
-        WORK context::launch: [cuLaunch, cuLaunchGrid, cuLaunchGridAsync, cuLaunchCooperativeKernelMultiDevice]
-        WORK context::queue_wait: [
+        MEMORY answer::context::reset_primary | answer::context::reset_untrusted: [cuDevicePrimaryCtxReset, cuDevicePrimaryCtxReset_v2]
+        MEMORY answer::context::release_primary | answer::context::release_untrusted: [cuDevicePrimaryCtxRelease, cuDevicePrimaryCtxRelease_v2]
+        WORK launch::kernel: [cuLaunchKernel, cuLaunchKernel_ptsz]
+        WORK launch::cooperative: [cuLaunchCooperativeKernel, cuLaunchCooperativeKernel_ptsz]
+        WORK launch::configured: [cuLaunchKernelEx, cuLaunchKernelEx_ptsz]
+        WORK launch::legacy: [cuLaunch, cuLaunchGrid, cuLaunchGridAsync, cuLaunchCooperativeKernelMultiDevice]
+        WORK launch::queue_wait: [
             cuStreamWaitValue32, cuStreamWaitValue32_ptsz, cuStreamWaitValue32_v2, cuStreamWaitValue32_v2_ptsz,
             cuStreamWaitValue64, cuStreamWaitValue64_ptsz, cuStreamWaitValue64_v2, cuStreamWaitValue64_v2_ptsz,
             cuStreamBatchMemOp, cuStreamBatchMemOp_ptsz, cuStreamBatchMemOp_v2, cuStreamBatchMemOp_v2_ptsz,

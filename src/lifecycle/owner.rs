@@ -69,6 +69,9 @@ pub trait Store: Sync {
         0
     }
 
+    /// Hears that the program has created or retained a context.
+    fn context_began(&self) {}
+
     /// Forgets the streams, events and allocations that have gone with a context.
     fn context_ended(&self, _: Context) {}
 

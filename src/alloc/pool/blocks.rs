@@ -39,6 +39,8 @@ static KEEPS_UNSENT: AtomicBool = AtomicBool::new(false);
 pub fn note_use(keeps_unsent: bool) {
     if !is_in_use() || KEEPS_UNSENT.load(Relaxed) != keeps_unsent {
         KEEPS_UNSENT.store(keeps_unsent, Relaxed);
+        // The pool must hear of new contexts before it makes its first block.
+        OWNER.id();
         state::begin_use();
     }
 }
@@ -165,6 +167,12 @@ impl Store for PoolBlocks {
     fn cached_bytes(&self, device: Device) -> usize {
         let totals = CACHE.table().totals(device);
         (totals.footprint.releasable).saturating_sub(totals.pending_bytes)
+    }
+
+    fn context_began(&self) {
+        if let Err(error) = peers::link() {
+            log::warn!("a new context cannot reach a peer's stream-ordered memory: {error}");
+        }
     }
 
     fn context_ended(&self, context: Context) {

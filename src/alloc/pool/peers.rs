@@ -42,7 +42,7 @@ pub(super) fn accessors(device: Device) -> Vec<Device> {
 }
 
 /// Gives the existing contexts the access that the pools promise. No context is created.
-pub fn link() -> Result<()> {
+pub(super) fn link() -> Result<()> {
     let pairs = ALLOWED.lock().clone();
     if pairs.is_empty() || !is_in_use() {
         return Ok(());
@@ -96,7 +96,7 @@ pub fn switch_for_program(owner: Context, is_on: bool) -> Option<bool> {
     Some(std::mem::replace(&mut link.is_programs, is_on))
 }
 
-pub fn context_ended(context: Context) {
+pub(super) fn context_ended(context: Context) {
     let mut links = LINKS.lock();
     links.retain(|link| link.accessor != context && link.owner != context);
 }

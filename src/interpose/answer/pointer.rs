@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 
 use super::remembered::{self, Form, Question};
-use super::{handle, pool};
+use super::{handle, stream_ordered};
 use crate::base::config;
 use crate::driver::api::*;
 use crate::driver::devices;
@@ -79,7 +79,7 @@ fn answer(question: Question, forward: impl Fn(&[*mut c_void]) -> i32) -> i32 {
 
 #[inline(never)]
 fn ask_driver(question: Question, forward: &dyn Fn(&[*mut c_void]) -> i32) -> i32 {
-    pool::note_query(question.address);
+    stream_ordered::note_query(question.address);
     staging::note_query(question.address);
     // SAFETY: the program gave each place for its attribute.
     if let Some(code) = unsafe { remembered::learn(question, forward) } {
@@ -120,7 +120,9 @@ fn correct(question: Question) {
         if name == CU_POINTER_ATTRIBUTE_RANGE_SIZE {
             let size = place.cast::<usize>();
             // SAFETY: the driver has just written the size there.
-            unsafe { size.write_unaligned(pool::own_size(address, size.read_unaligned())) };
+            unsafe {
+                size.write_unaligned(stream_ordered::own_size(address, size.read_unaligned()))
+            };
         }
         let value = match name {
             CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE

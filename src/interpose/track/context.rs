@@ -8,14 +8,26 @@ use crate::driver::{Context, Device};
 use crate::interpose::call::{Arguments, Call, code_of, making_room};
 use crate::lifecycle::context::{destroy_context, may_destroy_contexts};
 use crate::lifecycle::pressure::Request;
-use crate::lifecycle::readings;
-use crate::order::{barrier, contexts, launches};
+use crate::lifecycle::{owner, readings};
+use crate::order::{barrier, contexts};
 use crate::patch::{self, Trust};
 
-/// The new context is also made current, whichever version of the call creates it.
-pub fn create(call: &Call<impl Arguments>, device: Device) -> i32 {
+pub fn create(call: &Call<cuCtxCreate_v2>) -> i32 {
+    create_on(call, call.arguments.2)
+}
+
+pub fn create_with_affinity(call: &Call<cuCtxCreate_v3>) -> i32 {
+    create_on(call, call.arguments.4)
+}
+
+pub fn create_with_parameters(call: &Call<cuCtxCreate_v4>) -> i32 {
+    create_on(call, call.arguments.3)
+}
+
+fn create_on(call: &Call<impl Arguments>, device: Device) -> i32 {
     let code = making_room(Request::of(0, device), || call.forward_waiting());
     if code == CUDA_SUCCESS {
+        // Every version of the call makes the new context current.
         match (Context::current(), Context::current_device()) {
             (Ok(Some(context)), Ok(device)) => add(context, device, false),
             _ => lose_track_of("a new context"),
@@ -32,6 +44,7 @@ fn add(context: Context, device: Device, is_primary: bool) {
     if is_new {
         readings::note_new_context(device);
     }
+    owner::stores().for_each(|store| store.context_began());
 }
 
 fn lose_track_of(what: &str) {
@@ -50,42 +63,6 @@ pub fn make_current(call: &Call<cuCtxSetCurrent>) -> i32 {
     let code = call.forward();
     contexts::notice_current();
     code
-}
-
-/// A launch shows an older context, and may need memory for a module or a stack. `handle` names the
-/// kernel or the graph.
-#[inline(always)]
-pub fn launch_of(call: &Call<impl Arguments>, handle: usize) -> i32 {
-    contexts::notice_current();
-    trace::count_launch();
-    let launch = || making_room(Request::default(), || launches::admit(|| call.forward()));
-    readings::after(0, || match readings::is_first_launch(handle) {
-        true => readings::measure(handle, launch),
-        false => launch(),
-    })
-}
-
-/// Handles the oldest forms of launch, whose kernels are loaded already.
-pub fn launch(call: &Call<impl Arguments>) -> i32 {
-    launch_of(call, 0)
-}
-
-pub fn launch_kernel(call: &Call<cuLaunchKernel>) -> i32 {
-    launch_of(call, call.arguments.0)
-}
-
-pub fn launch_cooperative(call: &Call<cuLaunchCooperativeKernel>) -> i32 {
-    launch_of(call, call.arguments.0)
-}
-
-pub fn launch_configured(call: &Call<cuLaunchKernelEx>) -> i32 {
-    launch_of(call, call.arguments.1)
-}
-
-/// Handles work other than a kernel or a graph that can wait for the host or a peer.
-pub fn queue_wait(call: &Call<impl Arguments>) -> i32 {
-    contexts::notice_current();
-    launches::admit(|| call.forward())
 }
 
 pub fn enable_peer_access(call: &Call<cuCtxEnablePeerAccess>) -> i32 {
@@ -107,17 +84,14 @@ pub fn destroy(call: &Call<cuCtxDestroy_v2>) -> i32 {
     }
 }
 
-/// A green context retains the primary one unseen. The primary's fence covers its work.
+/// A green context retains the primary one without a call of its own, and the primary's fence covers its work.
 pub fn create_green(call: &Call<cuGreenCtxCreate>) -> i32 {
     let (place, _, device, _) = call.arguments;
-    call.allocating(
-        Request::of(0, device),
-        place,
-        |_| match Context::active_primary(device) {
-            Ok(Some(primary)) => add(primary, device, true),
-            _ => lose_track_of("a green context"),
-        },
-    )
+    let add_primary = |_| match Context::active_primary(device) {
+        Ok(Some(primary)) => add(primary, device, true),
+        _ => lose_track_of("a green context"),
+    };
+    call.allocating(Request::of(0, device), place, add_primary)
 }
 
 /// A green context may take the last reference to a primary context with it.
@@ -144,7 +118,7 @@ pub fn reset_primary(call: &Call<cuDevicePrimaryCtxReset>) -> i32 {
     }
 }
 
-/// Only afterwards is it known whether that was the last reference.
+/// Only after the call can gpumem tell whether it released the last reference, and so ended the context.
 pub fn release_primary(call: &Call<cuDevicePrimaryCtxRelease>) -> i32 {
     code_of(may_destroy_contexts(|| {
         call.try_forward()?;

@@ -55,10 +55,6 @@ fn record_if(address: usize, is_staged: impl FnOnce(Source) -> bool) {
     }
 }
 
-fn is_called_by_mpi() -> bool {
-    caller::family().is_some_and(|family| family.is_mpi() || family == Family::Libfabric)
-}
-
 /// Call this for a pointer query that goes to the driver.
 #[inline(always)]
 pub fn note_query(address: usize) {
@@ -69,7 +65,7 @@ pub fn note_query(address: usize) {
         .is_none_or(|it| matches!(it.kind, Kind::Managed | Kind::Pooled | Kind::Vmm))
     {
         record_if(address, |source| match source {
-            Source::Managed | Source::Pool => is_called_by_mpi(),
+            Source::Managed | Source::Pool => caller::is_mpi_or_libfabric(),
             // UCX asks for no handle of memory that was made without a handle type.
             Source::Vmm => vmm::has_added_type(address) && caller::family() == Some(Family::Ucx),
             _ => false,
@@ -80,6 +76,6 @@ pub fn note_query(address: usize) {
 /// Call this when `cuIpcGetMemHandle` has failed.
 pub fn note_refusal(address: usize) {
     if trace::wants_events() && program::has_mpi() {
-        record_if(address, |_| is_called_by_mpi());
+        record_if(address, |_| caller::is_mpi_or_libfabric());
     }
 }

@@ -36,10 +36,7 @@ pub fn reserve(call: &Call<cuMemAddressReserve>) -> i32 {
 }
 
 pub fn unreserve(call: &Call<cuMemAddressFree>) -> i32 {
-    code_of(
-        call.try_forward()
-            .map(|()| vmm::note_unreserved(call.arguments.0)),
-    )
+    call.forward_then(|| vmm::note_unreserved(call.arguments.0))
 }
 
 pub fn create(call: &Call<cuMemCreate>, forward: impl Fn() -> i32) -> i32 {

@@ -1,0 +1,52 @@
+//! The calls on contexts that stream-ordered blocks would otherwise change. The driver's pool memory has no
+//! context, so it outlives a reset and needs no peer access between contexts. gpumem's blocks have one.
+
+use crate::alloc::pool::{self, peers, reset};
+use crate::driver::api::*;
+use crate::driver::sys::*;
+use crate::interpose::call::{Call, code_of, result_of};
+use crate::interpose::track::context;
+
+pub fn enable_peer_access(call: &Call<cuCtxEnablePeerAccess>) -> i32 {
+    let (owner, flags) = call.arguments;
+    match flags == 0 && peers::switch_for_program(owner, true) == Some(false) {
+        true => CUDA_SUCCESS,
+        false => context::enable_peer_access(call),
+    }
+}
+
+pub fn disable_peer_access(call: &Call<cuCtxDisablePeerAccess>) -> i32 {
+    match peers::switch_for_program(call.arguments.0, false) {
+        Some(true) => CUDA_SUCCESS,
+        Some(false) => CUDA_ERROR_PEER_ACCESS_NOT_ENABLED,
+        None => call.forward(),
+    }
+}
+
+pub fn release_primary(call: &Call<cuDevicePrimaryCtxRelease>) -> i32 {
+    if reset::before_release(call.arguments.0) {
+        context::release_primary(call);
+    }
+    context::release_primary(call)
+}
+
+pub fn reset_primary(call: &Call<cuDevicePrimaryCtxReset>) -> i32 {
+    let reset = || result_of(context::reset_primary(call));
+    code_of(reset::reset(call.arguments.0, reset))
+}
+
+/// The pool's blocks and events end with the context, so a pool in use needs this call even without trust.
+pub fn release_untrusted(call: &Call<cuDevicePrimaryCtxRelease>) -> i32 {
+    match pool::is_in_use() {
+        true => release_primary(call),
+        false => call.forward(),
+    }
+}
+
+/// As [`release_untrusted`], for a reset.
+pub fn reset_untrusted(call: &Call<cuDevicePrimaryCtxReset>) -> i32 {
+    match pool::is_in_use() {
+        true => reset_primary(call),
+        false => call.forward(),
+    }
+}

@@ -1,0 +1,47 @@
+//! Frees of device memory. A stream-ordered block of gpumem's must never reach the driver's free, which would
+//! wait for the device, so such blocks are served even after the interception has lost its trust.
+
+use crate::alloc::pool;
+use crate::driver::api::*;
+use crate::interpose::call::Call;
+use crate::interpose::track;
+
+#[inline(never)]
+fn free_block(call: &Call<cuMemFree_v2>) -> Option<i32> {
+    let forward = |address| call.forward_with((address,));
+    pool::free(call.arguments.0, None, forward)
+}
+
+#[inline(always)]
+fn free_block_in_order(call: &Call<cuMemFreeAsync>) -> Option<i32> {
+    let (address, stream) = call.arguments;
+    let forward = |address| call.forward_with((address, stream));
+    pool::free(address, Some(call.resolve(stream)), forward)
+}
+
+#[inline(always)]
+pub fn device(call: &Call<cuMemFree_v2>) -> i32 {
+    if pool::is_in_use()
+        && let Some(code) = free_block(call)
+    {
+        return code;
+    }
+    track::free::device(call)
+}
+
+pub fn in_stream_order(call: &Call<cuMemFreeAsync>) -> i32 {
+    if pool::is_in_use()
+        && let Some(code) = free_block_in_order(call)
+    {
+        return code;
+    }
+    track::free::in_stream_order(call)
+}
+
+pub fn device_untrusted(call: &Call<cuMemFree_v2>) -> i32 {
+    free_block(call).unwrap_or_else(|| call.forward())
+}
+
+pub fn in_stream_order_untrusted(call: &Call<cuMemFreeAsync>) -> i32 {
+    free_block_in_order(call).unwrap_or_else(|| call.forward())
+}
