@@ -27,7 +27,7 @@ const DETECTION_FRAMES: usize = 8;
 
 /// What is known of the loaded libraries, which is learned anew when one is loaded or unloaded.
 #[derive(Default)]
-struct Known {
+struct KnownLibraries {
     unwinder: Unwinder,
     /// The family of each of the unwinder's libraries.
     families: Vec<Family>,
@@ -38,9 +38,9 @@ struct Known {
 }
 
 static LISTING: Listing = Listing::new();
-static KNOWN: Mutex<Option<Known>> = Mutex::new(Rank::Caller, None);
+static KNOWN: Mutex<Option<KnownLibraries>> = Mutex::new(Rank::Caller, None);
 
-fn with_known<T>(work: impl FnOnce(&mut Known) -> T) -> T {
+fn with_known<T>(work: impl FnOnce(&mut KnownLibraries) -> T) -> T {
     let loaded = LISTING.list_if_changed();
     let mut known = KNOWN.lock();
     let known = known.get_or_insert_default();
@@ -56,7 +56,7 @@ fn with_known<T>(work: impl FnOnce(&mut Known) -> T) -> T {
     work(known)
 }
 
-impl Known {
+impl KnownLibraries {
     /// Shows `visit` the frames beyond gpumem's and CUDA's own, innermost first.
     fn walk(&mut self, mut visit: impl FnMut(Frame, Family) -> ControlFlow<()>) {
         let families = &self.families;
@@ -97,7 +97,7 @@ impl Known {
 
 /// Gives the row of whoever made the call that is being handled. The caller may hold no lock.
 pub fn identify() -> &'static Caller {
-    with_known(Known::row).unwrap_or_else(|(start, path)| {
+    with_known(KnownLibraries::row).unwrap_or_else(|(start, path)| {
         let row = recognise::library(path.as_os_str().as_bytes());
         with_known(|known| known.rows.insert(start, row));
         row

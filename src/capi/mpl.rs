@@ -11,7 +11,7 @@ use crate::base::{process, program};
 use crate::driver::devices;
 use crate::driver::pointer::Location;
 use crate::ipc::import::Terms;
-use crate::lifecycle::free_hooks::{self, Owner};
+use crate::lifecycle::free_hooks::{self, Interface};
 use crate::ops::query;
 
 pub const MPL_SUCCESS: c_int = 0;
@@ -98,7 +98,7 @@ fn global_ids() -> Result<&'static [c_int]> {
 pub extern "C" fn MPL_gpu_finalize() -> c_int {
     result("MPL_gpu_finalize", || {
         if !process::is_forked_child() {
-            free_hooks::remove_owned_by(Owner::Mpl);
+            free_hooks::remove_all_of(Interface::Mpl);
         }
         Ok(())
     })
@@ -277,7 +277,7 @@ pub extern "C" fn MPL_gpu_free_hook_register(
     result("MPL_gpu_free_hook_register", || {
         let hook = required(free_hook, "free_hook")?;
         shared::add_hook(
-            Owner::Mpl,
+            Interface::Mpl,
             false,
             Box::new(move |buffer| hook(buffer.start as *mut c_void)),
         )

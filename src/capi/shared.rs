@@ -104,12 +104,12 @@ pub fn locate(ptr: *const c_void) -> Result<Location> {
 }
 
 pub fn add_hook(
-    owner: free_hooks::Owner,
+    interface: free_hooks::Interface,
     exported_only: bool,
     callback: free_hooks::Callback,
 ) -> Result<u64> {
     process::refuse_in_forked_child()?;
     // The interception must be there for the very next free.
     startup::start_if_there_is_a_gpu()?;
-    free_hooks::add(owner, exported_only, callback)
+    free_hooks::add(interface, exported_only, callback)
 }

@@ -101,15 +101,15 @@ pub fn library_if_loaded() -> Option<Library> {
 }
 
 /// One entry point's address.
-pub struct Entry {
+pub struct EntryPoint {
     name: &'static str,
     address: AtomicUsize,
 }
 
-impl Entry {
+impl EntryPoint {
     /// Declares the entry point `name`, which must end with a NUL.
-    pub const fn new(name: &'static str) -> Entry {
-        Entry {
+    pub const fn new(name: &'static str) -> EntryPoint {
+        EntryPoint {
             name,
             address: AtomicUsize::new(UNRESOLVED),
         }
@@ -161,9 +161,9 @@ pub fn resolve_all(driver: Library) {
         &raw const __start_gpumem_entries,
         &raw const __stop_gpumem_entries,
     );
-    let count = (stop as usize - start as usize) / size_of::<Entry>();
-    // SAFETY: the linker puts these symbols around the section, which holds only `Entry` statics.
-    let entries = unsafe { std::slice::from_raw_parts(start.cast::<Entry>(), count) };
+    let count = (stop as usize - start as usize) / size_of::<EntryPoint>();
+    // SAFETY: the linker puts these symbols around the section, which holds only `EntryPoint` statics.
+    let entries = unsafe { std::slice::from_raw_parts(start.cast::<EntryPoint>(), count) };
     entries.iter().for_each(|entry| entry.look_up_in(driver));
 }
 
@@ -238,9 +238,9 @@ macro_rules! entry_points {
         #[allow(non_snake_case, clippy::too_many_arguments)]
         #[inline]
         $($qualifier)* fn $name($($arg: $type),*) -> $crate::base::error::Result<()> {
-            use $crate::driver::loader::{Entry, $mode};
+            use $crate::driver::loader::{EntryPoint, $mode};
             #[unsafe(link_section = "gpumem_entries")]
-            static ENTRY: Entry = Entry::new(concat!(stringify!($name), "\0"));
+            static ENTRY: EntryPoint = EntryPoint::new(concat!(stringify!($name), "\0"));
             type Function = unsafe extern "C" fn($($type),*) -> i32;
             let address = ENTRY.address()?;
             // SAFETY: the declaration vouches for the signature and the arguments.

@@ -32,22 +32,24 @@ struct DeferredFree {
 static DEFERRED: Mutex<Vec<DeferredFree>> = Mutex::new(Rank::DeferredFrees, Vec::new());
 static OWNER: Registration = Registration::new(&DeferredFrees, None);
 
-/// Whether the program's call waits for the GPU, as `cudaFree` does.
+/// What has ended the buffer.
 #[derive(PartialEq, Eq)]
-pub enum Call {
-    Waits,
-    Returns,
+pub enum Ending {
+    /// The program's call must wait for the GPU, as `cudaFree` does.
+    WaitingFree,
+    /// The program's call is in stream order, and returns at once.
+    OrderedFree,
     /// gpumem releases the memory by itself. A new buffer at its addresses would make the peer close
     /// the old mapping, and so wait for its GPU where stock does not.
-    None,
+    Eviction,
 }
 
 /// Takes over a buffer whose export has just ended under a peer's mapping, if the peer needs that.
 #[cold]
-pub fn keep(buffer: &Buffer, peers: PeerMappings, call: Call) -> KeepOutcome {
+pub fn keep(buffer: &Buffer, peers: PeerMappings, ending: Ending) -> KeepOutcome {
     // In a shared page even an idle mapping makes the peer's driver refuse the next buffer there.
     let shares_page = !buffer.range().len().is_multiple_of(PAGE);
-    let is_needed = peers == PeerMappings::InUse || shares_page || call == Call::None;
+    let is_needed = peers == PeerMappings::InUse || shares_page || ending == Ending::Eviction;
     let is_possible = buffer.entry.kind == Kind::Malloc && is_needed && WORKER.is_running();
     // After a late start, a record can name a green context, whose wait would not cover the others.
     let owner = || pointer::attributes(buffer.range().start).ok()??.context;
@@ -62,7 +64,7 @@ pub fn keep(buffer: &Buffer, peers: PeerMappings, call: Call) -> KeepOutcome {
         let _entered = context.enter()?;
         Context::synchronize_current()
     };
-    let freed_at = match (call == Call::Waits).then(|| captures::while_none(wait)) {
+    let freed_at = match (ending == Ending::WaitingFree).then(|| captures::while_none(wait)) {
         Some(Some(Ok(()))) => None,
         Some(None) | None if fence::is_possible() => Some(fence::now()),
         _ => return KeepOutcome::Declined,
@@ -74,7 +76,7 @@ pub fn keep(buffer: &Buffer, peers: PeerMappings, call: Call) -> KeepOutcome {
     if registry::insert(&buffer).is_err() {
         return KeepOutcome::Declined;
     }
-    if let Some(earlier) = earlier.filter(|_| call != Call::None)
+    if let Some(earlier) = earlier.filter(|_| ending != Ending::Eviction)
         && let Some(owner) = owner::get(earlier.owner)
     {
         owner.forget(earlier.slot);

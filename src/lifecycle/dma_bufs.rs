@@ -16,14 +16,14 @@ const MAX_KEPT: usize = 64;
 
 /// What was exported.
 #[derive(PartialEq, Eq)]
-pub struct Key {
+pub struct DmaBufKey {
     pub range: Range<usize>,
     pub flags: u64,
     pub driver_id: u64,
 }
 
 struct Kept {
-    key: Key,
+    key: DmaBufKey,
     /// The range from its buffer's base on, since a recycled block may be freed as a smaller buffer.
     extent: Range<usize>,
     fd: PrivateFd,
@@ -38,14 +38,14 @@ pub fn is_in_use() -> bool {
     IS_IN_USE.load(SeqCst)
 }
 
-pub fn duplicate(key: &Key) -> Option<OwnedFd> {
+pub fn duplicate(key: &DmaBufKey) -> Option<OwnedFd> {
     let kept = KEPT.lock();
     let found = kept.iter().rfind(|it| it.key == *key)?;
     found.fd.get().ok()?.try_clone_to_owned().ok()
 }
 
 /// Keeps a duplicate of `fd`. `base` is the start of the buffer in which the key's range starts.
-pub fn keep(key: Key, base: usize, fd: BorrowedFd) {
+pub fn keep(key: DmaBufKey, base: usize, fd: BorrowedFd) {
     let Ok(fd) = fd.try_clone_to_owned().map(PrivateFd::new) else {
         return;
     };

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::deferred::Ending;
 use super::owner::{self, Freed, KeepOutcome};
 use super::{deferred, dma_bufs, free_hooks, sync_memops};
 use crate::base::error::{Result, retry_once};
@@ -98,9 +99,9 @@ fn notify(claim: &mut Claim, how: How) -> KeepOutcome {
     }
     let outcome = match how {
         _ if peers == PeerMappings::None => KeepOutcome::Declined,
-        How::Free => deferred::keep(&claim.buffer, peers, deferred::Call::Waits),
-        How::InStreamOrder => deferred::keep(&claim.buffer, peers, deferred::Call::Returns),
-        How::Evict(_) => deferred::keep(&claim.buffer, peers, deferred::Call::None),
+        How::Free => deferred::keep(&claim.buffer, peers, Ending::WaitingFree),
+        How::InStreamOrder => deferred::keep(&claim.buffer, peers, Ending::OrderedFree),
+        How::Evict(_) => deferred::keep(&claim.buffer, peers, Ending::Eviction),
         _ => KeepOutcome::Declined,
     };
     if outcome == KeepOutcome::Kept {

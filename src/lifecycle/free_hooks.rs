@@ -12,8 +12,9 @@ use crate::base::sync::{Mutex, Rank, assert_no_lock_is_held};
 
 pub const MAX_HOOKS: usize = 1024;
 
+/// The interface through which a hook was added.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Owner {
+pub enum Interface {
     Native,
     /// The hook is MPICH's, and `MPL_gpu_finalize` removes it.
     Mpl,
@@ -23,7 +24,7 @@ pub type Callback = Box<dyn Fn(Range<usize>) + Send + Sync>;
 
 struct Hook {
     id: u64,
-    owner: Owner,
+    interface: Interface,
     exported_only: bool,
     callback: Callback,
     removed: AtomicBool,
@@ -60,7 +61,7 @@ impl Chain {
 }
 
 /// Adds a hook, and gives its id. With `exported_only` the hook hears only of exported buffers.
-pub fn add(owner: Owner, exported_only: bool, callback: Callback) -> Result<u64> {
+pub fn add(interface: Interface, exported_only: bool, callback: Callback) -> Result<u64> {
     let mut chain = CHAIN.lock();
     if chain.iter().count() >= MAX_HOOKS {
         return Err(Error::Limit(format!(
@@ -70,7 +71,7 @@ pub fn add(owner: Owner, exported_only: bool, callback: Callback) -> Result<u64>
     chain.last_id += 1;
     let hook = Arc::new(Hook {
         id: chain.last_id,
-        owner,
+        interface,
         exported_only,
         callback,
         removed: AtomicBool::new(false),
@@ -82,14 +83,14 @@ pub fn add(owner: Owner, exported_only: bool, callback: Callback) -> Result<u64>
 
 /// Removes a native hook. A call of it that has begun on another thread is not waited for.
 pub fn remove(id: u64) -> Result<()> {
-    match remove_where(|hook| hook.id == id && hook.owner == Owner::Native) {
+    match remove_where(|hook| hook.id == id && hook.interface == Interface::Native) {
         0 => Err(invalid!("no free hook has the id {id}")),
         _ => Ok(()),
     }
 }
 
-pub fn remove_owned_by(owner: Owner) {
-    remove_where(|hook| hook.owner == owner);
+pub fn remove_all_of(interface: Interface) {
+    remove_where(|hook| hook.interface == interface);
 }
 
 fn remove_where(doomed: impl Fn(&Hook) -> bool) -> usize {

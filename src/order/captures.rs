@@ -32,7 +32,7 @@ enum History {
     AtMost(u64),
 }
 
-struct State {
+struct Captures {
     open: Vec<Capture>,
     beginning: usize,
     begun: u64,
@@ -41,9 +41,9 @@ struct State {
     maybe_capturing: Vec<Context>,
 }
 
-static STATE: Mutex<State> = Mutex::new(
+static STATE: Mutex<Captures> = Mutex::new(
     Rank::Captures,
-    State {
+    Captures {
         open: Vec::new(),
         beginning: 0,
         begun: 0,
@@ -63,7 +63,7 @@ fn this_thread() -> libc::pthread_t {
     unsafe { libc::pthread_self() }
 }
 
-fn update<T>(change: impl FnOnce(&mut State) -> T) -> T {
+fn update<T>(change: impl FnOnce(&mut Captures) -> T) -> T {
     let mut state = STATE.lock();
     let outcome = change(&mut state);
     if matches!(state.history, History::AtMost(0)) {

@@ -19,7 +19,7 @@ use std::sync::OnceLock;
 pub use demand::Demand;
 pub use pages::{ALIGNMENT, LARGEST_SMALL, bytes_taken};
 pub use pending::Fate;
-pub use table::{Block, Key, Usage};
+pub use table::{BinKey, Block, Usage};
 use table::{Slot, Table};
 
 use crate::base::clock::coarse_time;
@@ -88,7 +88,7 @@ impl From<Slot<'_>> for Taken {
 }
 
 /// How a freed block may be kept.
-pub struct Terms {
+pub struct KeepTerms {
     /// The block waits for the work before this; with `None`, that work has ended.
     pub epoch: Option<Epoch>,
     pub own_cap: Option<usize>,
@@ -99,11 +99,11 @@ pub struct Terms {
     pub is_forced: bool,
 }
 
-impl Terms {
+impl KeepTerms {
     /// For a block whose earlier work has ended.
     #[inline(always)]
-    pub fn clean(keep: Keep) -> Terms {
-        Terms {
+    pub fn clean(keep: Keep) -> KeepTerms {
+        KeepTerms {
             epoch: None,
             own_cap: None,
             keep,
@@ -188,7 +188,7 @@ impl Cache {
     pub fn take<'a>(
         &self,
         table: &'a mut Table,
-        key: Key,
+        key: BinKey,
         size: usize,
         requested: usize,
     ) -> Option<Slot<'a>> {
@@ -199,7 +199,7 @@ impl Cache {
     }
 
     /// As [`Self::take`], where a block of a larger bin will do.
-    pub fn take_closest(&self, key: Key, size: usize, requested: usize) -> Option<Taken> {
+    pub fn take_closest(&self, key: BinKey, size: usize, requested: usize) -> Option<Taken> {
         let (budget, mut table) = (self.budget(key.device)?, self.table());
         let slot = table.take_closest(key, size, requested, budget.waste_limit)?;
         budget.set_held(self.backend.owner.id(), slot.held());
@@ -207,7 +207,7 @@ impl Cache {
     }
 
     /// Adds a block that the driver has just made. The caller passes it on to [`Self::hand_out`].
-    pub fn add(&self, key: Key, block: Block) -> Taken {
+    pub fn add(&self, key: BinKey, block: Block) -> Taken {
         let (slot, base) = (self.table().add(key, block), block.base);
         Taken { slot, base }
     }
@@ -229,7 +229,7 @@ impl Cache {
     #[inline(always)]
     pub fn hand_out(
         &self,
-        key: Key,
+        key: BinKey,
         taken: Taken,
         visible: usize,
         operation: Operation,
@@ -280,7 +280,7 @@ impl Cache {
 
     /// Keeps a freed block if it is likely to be asked for again, and if there is room.
     #[inline(always)]
-    pub fn keep(&self, freed: Freed, terms: Terms) -> KeepOutcome {
+    pub fn keep(&self, freed: Freed, terms: KeepTerms) -> KeepOutcome {
         let (index, device) = (
             freed.slot as usize,
             freed.claim.buffer.entry.location.device,

@@ -2,7 +2,7 @@
 
 use super::bins::Fit;
 use super::policy::policy;
-use crate::alloc::cache::{Block, Cache, Key, Taken, Terms};
+use crate::alloc::cache::{BinKey, Block, Cache, KeepTerms, Taken};
 use crate::base::config::Keep;
 use crate::driver::{Context, Device, StreamRef, pointer};
 use crate::lifecycle::owner::{Freed, KeepOutcome};
@@ -13,8 +13,8 @@ use crate::registry::events::{Operation, Timer};
 
 /// One allocation, in the context that will own its memory.
 #[derive(Clone, Copy)]
-pub struct Request {
-    pub key: Key,
+pub struct BlockRequest {
+    pub key: BinKey,
     pub fit: Fit,
     pub size: usize,
     pub timer: Timer,
@@ -23,10 +23,10 @@ pub struct Request {
 /// The base of memory that the driver has just made, and the back end's value for [`Block::handle`].
 pub type Created = (usize, u64);
 
-impl Request {
+impl BlockRequest {
     /// Describes an allocation in the current context, or gives `None` if only the driver can answer it.
     #[inline(always)]
-    pub fn new(size: usize, fit: Fit, flags: u32) -> Option<Request> {
+    pub fn new(size: usize, fit: Fit, flags: u32) -> Option<BlockRequest> {
         let timer = Timer::start_allocation();
         if captures::any_open() || !policy().before_reuse.verify(Trust::REUSE) {
             return None;
@@ -35,13 +35,13 @@ impl Request {
         // This is the cheapest call that fails after a kernel's fault, as an allocation must.
         StreamRef(0).is_capturing().ok()?;
         let (context, device) = contexts::owner_for(current).ok()?;
-        let key = Key {
+        let key = BinKey {
             device,
             flags,
             context: Some(context),
             size_class: fit.class,
         };
-        Some(Request {
+        Some(BlockRequest {
             key,
             fit,
             size,
@@ -94,7 +94,7 @@ impl Request {
         keep: Keep,
         create: impl FnOnce(usize) -> Option<Created>,
     ) -> Option<Taken> {
-        let Key {
+        let BinKey {
             device, context, ..
         } = self.key;
         cache.prepare(device).ok()?;
@@ -159,7 +159,7 @@ pub fn keep_after_waiting(cache: &Cache, freed: Freed, keep: Keep) -> KeepOutcom
         && are_other_devices_idle(device)
         && captures::while_none(|| wait_for(owner)) == Some(true);
     match may_keep {
-        true => cache.keep(freed, Terms::clean(keep)),
+        true => cache.keep(freed, KeepTerms::clean(keep)),
         false => KeepOutcome::Declined,
     }
 }

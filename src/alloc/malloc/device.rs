@@ -4,9 +4,9 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use super::blocks::{self, Request, wait_for};
+use super::blocks::{self, BlockRequest, wait_for};
 use super::policy::policy;
-use crate::alloc::cache::{Backend, Block, Cache, Taken, Terms, Usage};
+use crate::alloc::cache::{Backend, Block, Cache, KeepTerms, Taken, Usage};
 use crate::base::error::{Result, retry_once};
 use crate::base::logging;
 use crate::base::worker::Next;
@@ -53,7 +53,7 @@ pub fn usage() -> Usage {
 /// Serves `cuMemAlloc`; `None` leaves the request to the driver. `create` calls the driver.
 #[inline]
 pub fn allocate(size: usize, create: impl FnOnce(usize) -> Option<usize>) -> Option<usize> {
-    let request = (policy().bins.fit(size)).and_then(|fit| Request::new(size, fit, 0));
+    let request = (policy().bins.fit(size)).and_then(|fit| BlockRequest::new(size, fit, 0));
     let taken = request.and_then(|request| match request.take(&CACHE) {
         Some(taken) => request.hand_out(&CACHE, taken, Operation::AllocateHit),
         None => allocate_slowly(request, create),
@@ -62,7 +62,10 @@ pub fn allocate(size: usize, create: impl FnOnce(usize) -> Option<usize>) -> Opt
 }
 
 #[inline(never)]
-fn allocate_slowly(request: Request, create: impl FnOnce(usize) -> Option<usize>) -> Option<Taken> {
+fn allocate_slowly(
+    request: BlockRequest,
+    create: impl FnOnce(usize) -> Option<usize>,
+) -> Option<Taken> {
     if let Some(taken) = take_after_fence(&request).or_else(|| request.take_closest(&CACHE)) {
         return request.hand_out(&CACHE, taken, Operation::AllocateHit);
     }
@@ -108,9 +111,9 @@ fn pass(requested: usize) -> Option<usize> {
     None
 }
 
-fn take_after_fence(request: &Request) -> Option<Taken> {
+fn take_after_fence(request: &BlockRequest) -> Option<Taken> {
     static FENCES: AtomicU32 = AtomicU32::new(0);
-    let Request { key, fit, .. } = *request;
+    let BlockRequest { key, fit, .. } = *request;
     if policy().waits {
         return None;
     }
@@ -216,10 +219,10 @@ impl Owner for DeviceBlocks {
         let Some(epoch) = order_after_work(&freed) else {
             return KeepOutcome::Declined;
         };
-        let terms = Terms {
+        let terms = KeepTerms {
             epoch,
             own_cap: policy().cap,
-            ..Terms::clean(policy().keep)
+            ..KeepTerms::clean(policy().keep)
         };
         CACHE.keep(freed, terms)
     }

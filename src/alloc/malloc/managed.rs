@@ -5,7 +5,7 @@ use std::ops::{Range, RangeInclusive};
 use std::sync::OnceLock;
 
 use super::bins::Bins;
-use super::blocks::{self, Request};
+use super::blocks::{self, BlockRequest};
 use crate::alloc::cache::{Backend, Block, Cache, LARGEST_SMALL, Usage};
 use crate::base::config::settings;
 use crate::base::error::Result;
@@ -50,7 +50,7 @@ pub fn allocate(
     flags: u32,
     create: impl FnOnce(usize) -> Option<usize>,
 ) -> Option<usize> {
-    let request = Request::new(size, Bins::Fine.fit(size)?, flags)?;
+    let request = BlockRequest::new(size, Bins::Fine.fit(size)?, flags)?;
     let create = |size| Some((create(size)?, 0));
     let taken = request.serve(&CACHE, settings().cache_keep, create)?;
     if SLOW_TO_FETCH.contains(&size) {

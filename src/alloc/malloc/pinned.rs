@@ -10,9 +10,9 @@ use std::time::{Duration, Instant};
 use rustix::mm::{self, MprotectFlags};
 
 use super::bins::Bins;
-use super::blocks::{self, Request};
+use super::blocks::{self, BlockRequest};
 use super::{huge_pages, is_on};
-use crate::alloc::cache::{Backend, Block, Cache, Key, LARGEST_SMALL, Terms, Usage};
+use crate::alloc::cache::{Backend, BinKey, Block, Cache, KeepTerms, LARGEST_SMALL, Usage};
 use crate::base::config::{Kinds, settings};
 use crate::base::error::{Error, Result};
 use crate::base::worker::Next;
@@ -57,7 +57,7 @@ pub fn allocate(
     flags: u32,
     create: impl FnOnce(usize) -> Option<usize>,
 ) -> Option<usize> {
-    let request = Request::new(size, Bins::Fine.fit(size)?, flags)?;
+    let request = BlockRequest::new(size, Bins::Fine.fit(size)?, flags)?;
     let create = |size| {
         make_room_for(size, request.key.device);
         let stamp = stamp();
@@ -121,13 +121,13 @@ pub fn allocate_own(size: usize) -> Result<usize> {
         true => contexts::owner_for(current)?,
         false => (current, Context::current_device()?),
     };
-    let key = Key {
+    let key = BinKey {
         device,
         flags: 0,
         context: Some(context),
         size_class: fit.class,
     };
-    let request = Request {
+    let request = BlockRequest {
         key,
         fit,
         size,
@@ -221,9 +221,9 @@ pub fn free_own(claim: &mut Claim) -> Result<()> {
         slot: slot as u32,
         timer: Timer::UNTIMED,
     };
-    let terms = Terms {
+    let terms = KeepTerms {
         is_forced: true,
-        ..Terms::clean(settings().cache_keep)
+        ..KeepTerms::clean(settings().cache_keep)
     };
     upkeep::WORKER.is_running();
     let _ = CACHE.keep(freed, terms);

@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 
 use super::cleaner::{Cleaner, Progress};
 use super::recipe::{self, Recipe};
-use crate::alloc::cache::{Backend, Block, Cache, Key, Taken, Terms, Usage};
+use crate::alloc::cache::{Backend, BinKey, Block, Cache, KeepTerms, Taken, Usage};
 use crate::base::config::settings;
 use crate::base::error::Result;
 use crate::base::sync::{PrefetchHints, get_or_try_init};
@@ -107,8 +107,8 @@ pub fn allocate(device: Device, requested: usize) -> Result<usize> {
 }
 
 #[inline(always)]
-fn key_of(device: Device, size: usize) -> Key {
-    Key {
+fn key_of(device: Device, size: usize) -> BinKey {
+    BinKey {
         device,
         flags: 0,
         context: None,
@@ -117,7 +117,7 @@ fn key_of(device: Device, size: usize) -> Key {
 }
 
 #[inline(always)]
-fn hand_out(key: Key, taken: Taken, operation: Operation, timer: Timer) -> Result<usize> {
+fn hand_out(key: BinKey, taken: Taken, operation: Operation, timer: Timer) -> Result<usize> {
     if let Err(block) = CACHE.hand_out(key, taken, key.size_class, operation, timer) {
         let _ = recipe::release(&block);
         return Err(Full.into());
@@ -185,7 +185,7 @@ fn keep(freed: Freed, is_spent: bool) -> KeepOutcome {
     {
         return KeepOutcome::Declined;
     }
-    let terms = Terms {
+    let terms = KeepTerms {
         epoch: Some(fence::now()),
         own_cap: None,
         keep: settings().cache_keep,

@@ -5,11 +5,11 @@ use std::sync::OnceLock;
 
 use super::blocks::{self, CACHE};
 use super::order::{Free, StreamId};
-use super::state::{After, PoolBlock, PoolId, Stage, State, state, tail};
+use super::state::{After, PoolBlock, PoolId, PoolState, Stage, state, tail};
 use super::{peers, pools, progress, sizes, stale};
-use crate::alloc::cache::{Key, Taken, bytes_taken};
+use crate::alloc::cache::{BinKey, Taken, bytes_taken};
 use crate::alloc::malloc::bins::Bins;
-use crate::alloc::malloc::blocks::Request;
+use crate::alloc::malloc::blocks::BlockRequest;
 use crate::base::config::{Keep, settings};
 use crate::base::error::{Error, Result};
 use crate::base::program;
@@ -71,7 +71,7 @@ enum Reach {
 struct Job {
     /// The size that the program asked for. `request` may be for more.
     asked: usize,
-    request: Request,
+    request: BlockRequest,
     context: Context,
     stream: StreamRef,
     lane: Lane,
@@ -127,7 +127,7 @@ impl Job {
             budget::prepare().ok()?;
         }
         blocks::note_use(duty > Duty::SentSizes);
-        let key = Key {
+        let key = BinKey {
             device,
             flags: 0,
             context: Some(context),
@@ -135,7 +135,7 @@ impl Job {
         };
         Some(Job {
             asked,
-            request: Request {
+            request: BlockRequest {
                 key,
                 fit,
                 size,
@@ -302,7 +302,7 @@ impl Job {
         }
     }
 
-    fn note_owner(&self, state: &mut State, taken: Taken) -> After {
+    fn note_owner(&self, state: &mut PoolState, taken: Taken) -> After {
         let key = CACHE.table().block(taken.slot).handle as usize;
         state.blocks[key].slot = taken.slot;
         state.hand_out(key, self.pool, self.asked);
@@ -351,7 +351,7 @@ impl Job {
     /// Takes a block that `stream` freed no later than its free number `last`.
     fn take_pending(
         &self,
-        state: &State,
+        state: &PoolState,
         stream: StreamId,
         last: u64,
         reach: Reach,

@@ -2,7 +2,7 @@
 
 use super::blocks::{CACHE, OWNER};
 use super::carried;
-use super::state::{After, State, state};
+use super::state::{After, PoolState, state};
 use crate::base::error::{Result, retry_once};
 use crate::driver::stream::{Lane, LastingEvent};
 use crate::driver::{Context, StreamRef, sys};
@@ -96,7 +96,7 @@ fn record(key: usize, stream: StreamRef, lane: Lane) -> Option<()> {
     if held.blocks[key].context != context {
         return None;
     }
-    let idle = |state: &mut State| state.idle_events.get_mut(&context)?.pop();
+    let idle = |state: &mut PoolState| state.idle_events.get_mut(&context)?.pop();
     let event = match held.blocks[key].event.or_else(|| idle(&mut held)) {
         Some(event) => event,
         None => {

@@ -83,7 +83,7 @@ impl ServedPool {
     }
 }
 
-pub struct State {
+pub struct PoolState {
     /// A block's key is its handle in the cache.
     pub blocks: Slab<PoolBlock>,
     pub order: Order,
@@ -97,9 +97,9 @@ pub struct State {
     pub idle_events: Map<Context, Vec<LastingEvent>>,
 }
 
-static STATE: SpinMutex<State> = SpinMutex::new(
+static STATE: SpinMutex<PoolState> = SpinMutex::new(
     Rank::PoolState,
-    State {
+    PoolState {
         blocks: Slab::new(),
         order: Order::new(),
         pools: new_map(),
@@ -125,7 +125,7 @@ pub fn begin_use() {
 }
 
 #[inline]
-pub fn state() -> SpinGuard<'static, State> {
+pub fn state() -> SpinGuard<'static, PoolState> {
     STATE.lock()
 }
 
@@ -142,7 +142,7 @@ pub fn tail(requested: usize, size: usize) -> usize {
     }
 }
 
-impl State {
+impl PoolState {
     pub fn pool(&mut self, handle: Pool) -> Option<&mut ServedPool> {
         self.pools.get_mut(self.ids.get(&handle)?)
     }

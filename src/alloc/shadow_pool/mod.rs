@@ -18,7 +18,7 @@ use crate::driver::{Context, Device, StreamRef};
 use crate::lifecycle::pressure::{Request, make_room};
 use crate::order::{captures, contexts};
 use crate::patch::{self, Trust};
-use page::{Lane, Layout, Page};
+use page::{Layout, NamedStream, Page};
 use table::Table;
 pub use table::Usage;
 use twin::Twin;
@@ -142,7 +142,7 @@ impl ShadowPool {
     }
 
     /// Checks the stream, and makes the pool's context current until the guards drop.
-    fn begin(&self, stream: StreamRef) -> Result<(Lane, RelaxedCapture, Entered)> {
+    fn begin(&self, stream: StreamRef) -> Result<(NamedStream, RelaxedCapture, Entered)> {
         if !self.has_context()? {
             return Err(invalid!(
                 "the pool's context has been reset or destroyed: destroy the pool"
@@ -166,11 +166,15 @@ impl ShadowPool {
             ));
         }
         let id = stream.id()?;
-        Ok((Lane { stream, id }, RelaxedCapture::enter()?, entered))
+        Ok((
+            NamedStream { stream, id },
+            RelaxedCapture::enter()?,
+            entered,
+        ))
     }
 
     /// Puts an object on a new page.
-    fn grow(&self, size: usize, twin: Twin, lane: Lane) -> Result<usize> {
+    fn grow(&self, size: usize, twin: Twin, lane: NamedStream) -> Result<usize> {
         let layout = Layout::for_object(size);
         let base = make_room(Request::of(layout.bytes(), self.device), || {
             self.memory.allocate(layout.bytes(), lane.stream)

@@ -16,7 +16,7 @@ const MIN_SLOT: usize = 16;
 
 /// One of the program's streams, with its id.
 #[derive(Debug, Clone, Copy)]
-pub struct Lane {
+pub struct NamedStream {
     pub stream: StreamRef,
     pub id: u64,
 }
@@ -71,7 +71,7 @@ pub struct Page {
 
 impl Page {
     /// Zeroes the memory at `base`, just allocated on `lane`, and takes its first slot.
-    pub fn new(base: usize, layout: Layout, lane: Lane) -> Result<Page> {
+    pub fn new(base: usize, layout: Layout, lane: NamedStream) -> Result<Page> {
         lane.stream.zero(base, layout.bytes())?;
         let mut page = Page {
             base,
@@ -95,7 +95,7 @@ impl Page {
     }
 
     /// Takes a slot whose first `size` bytes are zero for later work on `lane`, if one is ready.
-    pub fn take(&mut self, size: usize, lane: Lane) -> Result<Option<usize>> {
+    pub fn take(&mut self, size: usize, lane: NamedStream) -> Result<Option<usize>> {
         if self.ready_for(lane) == 0 {
             self.clear_passed_fences()?;
         }
@@ -122,7 +122,7 @@ impl Page {
 
     /// Zeroes `size` bytes of one slot, and with them the slots after it that `lane` has just freed.
     /// A memset costs the host far more than those bytes cost the GPU.
-    fn zero_from(&mut self, index: usize, size: usize, lane: Lane) -> Result<()> {
+    fn zero_from(&mut self, index: usize, size: usize, lane: NamedStream) -> Result<()> {
         let (slot_size, own) = (self.layout.slot_size, self.own_fence(lane));
         let freed = own.map_or(0, |own| self.fences[own].slots) & self.dirty;
         let more = (freed >> index >> 1).trailing_ones() as usize;
@@ -138,18 +138,18 @@ impl Page {
         Ok(())
     }
 
-    fn own_fence(&self, lane: Lane) -> Option<usize> {
+    fn own_fence(&self, lane: NamedStream) -> Option<usize> {
         self.fences.iter().position(|f| f.stream_id == lane.id)
     }
 
     /// Frees the slot at `address`. Other streams get it only once the present work on `lane` has ended.
-    pub fn give_back(&mut self, address: usize, lane: Lane) -> Result<()> {
+    pub fn give_back(&mut self, address: usize, lane: NamedStream) -> Result<()> {
         self.free_after(1 << ((address - self.base) / self.layout.slot_size), lane)
     }
 
     /// Frees the memory after the work on `lane` and on every free slot. Where that takes a wait
     /// for other streams, `spare` does the waiting.
-    pub fn release(&self, lane: Lane, spare: StreamRef) -> Result<()> {
+    pub fn release(&self, lane: NamedStream, spare: StreamRef) -> Result<()> {
         let mut stream = lane.stream;
         for fence in self.fences_of_others(lane) {
             if !fence.event.is_complete()? {
@@ -170,12 +170,12 @@ impl Page {
         self.fences.drain(..).for_each(std::mem::forget);
     }
 
-    fn fences_of_others(&self, lane: Lane) -> impl Iterator<Item = &Fence> {
+    fn fences_of_others(&self, lane: NamedStream) -> impl Iterator<Item = &Fence> {
         let fences = self.fences.iter();
         fences.filter(move |fence| fence.stream_id != lane.id && fence.slots != 0)
     }
 
-    fn ready_for(&self, lane: Lane) -> u64 {
+    fn ready_for(&self, lane: NamedStream) -> u64 {
         let others = self.fences_of_others(lane);
         others.fold(self.free, |ready, fence| ready & !fence.slots)
     }
@@ -190,7 +190,7 @@ impl Page {
     }
 
     /// Frees `slots` behind a fence on `lane`. Idle fences are reused, so there is at most one to a slot.
-    fn free_after(&mut self, slots: u64, lane: Lane) -> Result<()> {
+    fn free_after(&mut self, slots: u64, lane: NamedStream) -> Result<()> {
         let own = self.own_fence(lane);
         let index = match own.or_else(|| self.fences.iter().position(|f| f.slots == 0)) {
             Some(index) => index,

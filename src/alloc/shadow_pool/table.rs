@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::page::{Lane, Layout, Page};
+use super::page::{Layout, NamedStream, Page};
 use super::twin::Twin;
 use crate::base::error::{Result, invalid};
 use crate::base::sync::Map;
@@ -52,7 +52,12 @@ impl Table {
 
     /// Takes a slot in a page that exists, or hands the twin back. The latest page is tried
     /// first, since a stream can always use the slots that it has just freed.
-    pub fn place(&mut self, size: usize, twin: Twin, lane: Lane) -> Result<Result<usize, Twin>> {
+    pub fn place(
+        &mut self,
+        size: usize,
+        twin: Twin,
+        lane: NamedStream,
+    ) -> Result<Result<usize, Twin>> {
         let slot_size = Layout::for_object(size).slot_size;
         let open = self.open.range((slot_size, 0)..=(slot_size, u64::MAX));
         for (_, &page) in open.rev() {
@@ -75,7 +80,7 @@ impl Table {
     }
 
     /// Frees the object's slot. For a page's last object, gives the page and twin for the caller to release.
-    pub fn remove(&mut self, address: usize, lane: Lane) -> Result<Option<(Page, Twin)>> {
+    pub fn remove(&mut self, address: usize, lane: NamedStream) -> Result<Option<(Page, Twin)>> {
         let base = self.object(address)?.page;
         let page = &mut filed(&mut self.pages, base).page;
         if page.has_one_object() {

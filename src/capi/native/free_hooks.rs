@@ -7,7 +7,7 @@ use crate::base::error::invalid;
 use crate::base::process;
 use crate::capi::guard::required;
 use crate::capi::shared;
-use crate::lifecycle::free_hooks::{self, Owner};
+use crate::lifecycle::free_hooks::{self, Interface};
 
 /// Runs on the freeing thread before the memory goes, and may call gpumem and CUDA.
 pub type gpumem_free_hook_t =
@@ -37,7 +37,7 @@ pub extern "C" fn gpumem_free_hook_add(
                 user as *mut c_void,
             )
         };
-        let added = shared::add_hook(Owner::Native, flags != 0, Box::new(callback))?;
+        let added = shared::add_hook(Interface::Native, flags != 0, Box::new(callback))?;
         if let Some(id) = id {
             *id = added;
         }

@@ -10,7 +10,7 @@ use crate::driver::api::cuMemGetHandleForAddressRange;
 use crate::driver::sys::{CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, CUDA_SUCCESS};
 use crate::driver::{Context, pointer};
 use crate::interpose::call::Call;
-use crate::lifecycle::dma_bufs::{self, Key};
+use crate::lifecycle::dma_bufs::{self, DmaBufKey};
 use crate::patch::{self, Trust};
 use crate::registry::{self, Kind, State};
 
@@ -34,7 +34,7 @@ pub fn export(call: &Call<cuMemGetHandleForAddressRange>) -> i32 {
 }
 
 /// Gives the buffer's base too. A dma-buf that could reach a network card is always a new one.
-fn key_of(call: &Call<cuMemGetHandleForAddressRange>) -> Option<(Key, usize)> {
+fn key_of(call: &Call<cuMemGetHandleForAddressRange>) -> Option<(DmaBufKey, usize)> {
     let (place, start, size, kind, flags) = call.arguments;
     let is_dma_buf = kind == CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD && !place.is_null();
     (is_dma_buf && config::is_sharing() && patch::verify(Trust::REUSE)).then_some(())?;
@@ -47,7 +47,7 @@ fn key_of(call: &Call<cuMemGetHandleForAddressRange>) -> Option<(Key, usize)> {
     };
     (comes_again && Context::current_device().is_ok() && caller::is_ucx_detection())
         .then_some(())?;
-    let key = Key {
+    let key = DmaBufKey {
         range: start..start.checked_add(size)?,
         flags,
         driver_id: pointer::buffer_id(start).ok()??,

@@ -62,7 +62,7 @@ struct Reply {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-struct Key {
+struct Subject {
     version: u64,
     context: usize,
     /// All ordinary host memory has 0.
@@ -71,7 +71,7 @@ struct Key {
 
 #[derive(Clone, Copy)]
 struct Record {
-    key: Key,
+    key: Subject,
     is_steady: bool,
     replies: [[Option<Reply>; NAMES.len()]; 2],
 }
@@ -79,7 +79,7 @@ struct Record {
 impl Record {
     /// No version is odd while it can be read.
     const NONE: Record = Record {
-        key: Key {
+        key: Subject {
             version: 1,
             context: 0,
             base: 0,
@@ -93,9 +93,9 @@ thread_local! {
     static KEPT: RefCell<[Record; RECORDS]> = const { RefCell::new([Record::NONE; RECORDS]) };
 }
 
-impl Key {
+impl Subject {
     #[inline(always)]
-    fn of(address: usize) -> Option<(Key, Kind)> {
+    fn of(address: usize) -> Option<(Subject, Kind)> {
         let version = registry::version();
         let entry = query::peek(address)?;
         let base = match entry.kind {
@@ -105,7 +105,7 @@ impl Key {
         };
         // This fails wherever the query would: in a stream's host function, and at exit.
         let context = Context::current().ok()?.map_or(0, |context| context.0);
-        let key = Key {
+        let key = Subject {
             version,
             context,
             base,
@@ -182,7 +182,7 @@ impl Reply {
 /// Each place is NULL or has room for its attribute.
 #[inline(always)]
 pub unsafe fn recall(question: Question) -> Option<i32> {
-    let (key, _) = Key::of(question.address)?;
+    let (key, _) = Subject::of(question.address)?;
     KEPT.with(|kept| {
         let kept = kept.try_borrow().ok()?;
         let record = Some(&kept[key.place()]).filter(|record| record.key == key)?;
@@ -214,7 +214,7 @@ pub unsafe fn learn(question: Question, ask: impl FnOnce(&[*mut c_void]) -> i32)
     let is_plain = (1..=NAMES.len()).contains(&names.len())
         && names.iter().all(|&name| index_of(name).is_some())
         && !places.iter().any(|place| place.is_null());
-    let (key, kind) = is_plain.then(|| Key::of(address))??;
+    let (key, kind) = is_plain.then(|| Subject::of(address))??;
     KEPT.with(|kept| {
         let mut kept = kept.try_borrow_mut().ok()?;
         let record = &mut kept[key.place()];

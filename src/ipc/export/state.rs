@@ -10,23 +10,24 @@ use crate::base::sync::{Mutex, Rank, get_or_try_init};
 use crate::ipc::protocol::table::SharedExportTable;
 use crate::patch::{self, Trust};
 
-pub struct State {
+/// The table that this process shows to its importers, and the descriptor by which they map it.
+pub struct Published {
     pub table: SharedExportTable,
     pub table_fd: PrivateFd,
 }
 
-static STATE: OnceLock<State> = OnceLock::new();
+static STATE: OnceLock<Published> = OnceLock::new();
 static EXPORTS: Mutex<Option<Exports>> = Mutex::new(Rank::Exports, None);
 static ANY: AtomicBool = AtomicBool::new(false);
 
-pub fn get() -> Option<&'static State> {
+pub fn get() -> Option<&'static Published> {
     STATE.get()
 }
 
 /// Creates the shared table and the set of exports, unless they exist.
 pub fn create() -> Result<()> {
     let state = get_or_try_init(&STATE, || {
-        SharedExportTable::create().map(|(table, table_fd)| State { table, table_fd })
+        SharedExportTable::create().map(|(table, table_fd)| Published { table, table_fd })
     })?;
     if !patch::verify(Trust::MEMORY) {
         state.table.set_misses_frees();

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::exporter::Exporter;
 use super::ledger::{Holder, Lease, Ledger, Terms, Until};
-use super::mapping::{CheckedBy, Key, Mapping, Refusal};
+use super::mapping::{CheckedBy, Mapping, MappingKey, Refusal};
 use super::memory::ImportedMemory;
 use crate::base::sync::{Map, Rank, SpinMutex, new_map};
 use crate::driver::Device;
@@ -55,7 +55,7 @@ struct Subscription {
 pub struct MappingCache {
     all: slab::Slab<Mapping>,
     /// The mappings that a handle can find. A released one is left out, and lasts only until its unmaps.
-    by_key: Map<Key, usize>,
+    by_key: Map<MappingKey, usize>,
     by_driver_handle: Map<[u8; 64], IpcHandle>,
     /// The mapping that was acquired last is nearly always the one to be acquired next.
     latest: Option<usize>,
@@ -191,7 +191,7 @@ impl MappingCache {
 
     #[inline(never)]
     fn look_up(&self, handle: &IpcHandle, device: Device) -> Result<usize, Refusal> {
-        let index = self.by_key.get(&Key::of(handle, device));
+        let index = self.by_key.get(&MappingKey::of(handle, device));
         let index = *index.ok_or(Refusal::NotMapped)?;
         let is_issued = self.all[index].handle.names_same_memory(handle);
         is_issued.then_some(index).ok_or(Refusal::NotIssued)
@@ -205,7 +205,7 @@ impl MappingCache {
         terms: Terms,
         memory: ImportedMemory,
     ) -> Result<Range<usize>, Refusal> {
-        let key = Key::of(handle, device);
+        let key = MappingKey::of(handle, device);
         let Some(subscription) = self.subscriptions.get(&key.exporter) else {
             self.to_close.push(memory);
             return Err(Refusal::ExporterExited);
@@ -359,7 +359,7 @@ impl MappingCache {
     }
 
     /// Ends a mapping whose memory the exporter has released. One that is in use lasts until its last unmap.
-    fn end(&mut self, key: Key) {
+    fn end(&mut self, key: MappingKey) {
         match self.by_key.get(&key) {
             Some(&index) if self.all[index].uses == 0 => self.remove(index),
             Some(&index) => self.hide(index),
@@ -378,11 +378,11 @@ impl MappingCache {
         let has_opens = subscription.exporter.opens.load(Relaxed) > 0;
         let releases = table.release_count();
         if std::mem::replace(&mut subscription.releases, releases) != releases || !is_alive {
-            let is_over = |(key, index): &(&Key, &usize)| {
+            let is_over = |(key, index): &(&MappingKey, &usize)| {
                 let is_wanted = || is_alive || (has_opens && self.all[**index].memory.is_held);
                 key.exporter == exporter && (!is_wanted() || table.is_released(key.id))
             };
-            let over: Vec<Key> = self
+            let over: Vec<MappingKey> = self
                 .by_key
                 .iter()
                 .filter(is_over)
@@ -446,7 +446,7 @@ impl MappingCache {
     }
 
     pub fn memory_of(&self, handle: &IpcHandle, device: Device) -> Option<&ImportedMemory> {
-        Some(&self.all[*self.by_key.get(&Key::of(handle, device))?].memory)
+        Some(&self.all[*self.by_key.get(&MappingKey::of(handle, device))?].memory)
     }
 }
 

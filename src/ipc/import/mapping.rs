@@ -42,16 +42,16 @@ impl Refusal {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Key {
+pub struct MappingKey {
     pub exporter: u64,
     pub id: ExportId,
     pub device: Device,
 }
 
-impl Key {
+impl MappingKey {
     #[inline]
-    pub fn of(handle: &IpcHandle, device: Device) -> Key {
-        Key {
+    pub fn of(handle: &IpcHandle, device: Device) -> MappingKey {
+        MappingKey {
             exporter: handle.exporter,
             id: handle.id,
             device,
@@ -60,7 +60,7 @@ impl Key {
 }
 
 pub struct Mapping {
-    pub key: Key,
+    pub key: MappingKey,
     pub handle: IpcHandle,
     pub exporter: Arc<Exporter>,
     pub memory: ImportedMemory,

@@ -21,7 +21,7 @@ pub struct ImportedMemory {
     pub range: Range<usize>,
     /// The driver's id shows whether the end of a context has taken the mapping away.
     buffer_id: Option<u64>,
-    kind: Kind,
+    backing: Backing,
     /// Whether a lease has been taken that only the exporter's free ends.
     pub is_held: bool,
     /// CUDA's own handle, for `cudaMalloc` memory.
@@ -29,7 +29,7 @@ pub struct ImportedMemory {
     _record: Option<ImportRecord>,
 }
 
-enum Kind {
+enum Backing {
     /// The context, the exporter's id and the exporter's addresses. A close waits for the context's work.
     Malloc(Context, u64, Range<usize>),
     Pool(Context, Pool),
@@ -39,20 +39,24 @@ enum Kind {
 }
 
 impl ImportedMemory {
-    fn unchecked(range: Range<usize>, kind: Kind, record: Option<ImportRecord>) -> ImportedMemory {
+    fn unchecked(
+        range: Range<usize>,
+        backing: Backing,
+        record: Option<ImportRecord>,
+    ) -> ImportedMemory {
         ImportedMemory {
             range,
             buffer_id: None,
-            kind,
+            backing,
             is_held: false,
             driver_handle: None,
             _record: record,
         }
     }
 
-    fn new(range: Range<usize>, kind: Kind, record: ImportRecord) -> Result<ImportedMemory> {
+    fn new(range: Range<usize>, backing: Backing, record: ImportRecord) -> Result<ImportedMemory> {
         registry::forget(range.clone());
-        let mut memory = ImportedMemory::unchecked(range, kind, Some(record));
+        let mut memory = ImportedMemory::unchecked(range, backing, Some(record));
         memory.buffer_id = pointer::buffer_id(memory.range.start)?;
         Ok(memory)
     }
@@ -68,9 +72,9 @@ impl ImportedMemory {
         let context = contexts::primary(device)?;
         let _entered = context.enter()?;
         let base = sharing::open_ipc_handle(driver_handle)?;
-        let kind = Kind::Malloc(context, exporter.id, description.range());
+        let backing = Backing::Malloc(context, exporter.id, description.range());
         let range = base..base.saturating_add(description.range().len());
-        let mut memory = ImportedMemory::new(range, kind, record)?;
+        let mut memory = ImportedMemory::new(range, backing, record)?;
         memory.driver_handle = Some(driver_handle);
         Ok(memory)
     }
@@ -90,17 +94,17 @@ impl ImportedMemory {
         let (pool, base) = pool::import(fd, fetched.driver_handle, accessors)?;
         let range = base..base.saturating_add(fetched.size as usize);
         imported::mark(range.clone());
-        ImportedMemory::new(range, Kind::Pool(context, pool), record)
+        ImportedMemory::new(range, Backing::Pool(context, pool), record)
     }
 
     pub fn of_view(view: View) -> ImportedMemory {
-        ImportedMemory::unchecked(view.range.clone(), Kind::Vmm(view), None)
+        ImportedMemory::unchecked(view.range.clone(), Backing::Vmm(view), None)
     }
 
     /// Makes a mapping with no memory behind it, for the loom models.
     #[cfg(all(test, loom))]
     pub fn empty(range: Range<usize>, record: ImportRecord) -> ImportedMemory {
-        ImportedMemory::unchecked(range, Kind::Forgotten, Some(record))
+        ImportedMemory::unchecked(range, Backing::Forgotten, Some(record))
     }
 
     /// Asks the driver whether the mapping went with its context.
@@ -111,32 +115,32 @@ impl ImportedMemory {
     /// Whether the mapping may outlast its uses. CUDA wants pool memory closed before its exporter frees it.
     #[inline]
     pub fn may_stay_idle(&self) -> bool {
-        !matches!(self.kind, Kind::Pool(..))
+        !matches!(self.backing, Backing::Pool(..))
     }
 
     /// Whether this is `cudaMalloc` memory, whose close waits for the context's kernels and blocks launches.
     #[inline]
     pub fn is_malloc(&self) -> bool {
-        matches!(self.kind, Kind::Malloc(..))
+        matches!(self.backing, Backing::Malloc(..))
     }
 
     /// Says whether this is `cudaMalloc` memory that `exporter` had somewhere in `range`.
     pub fn was_malloc_at(&self, exporter: u64, range: &Range<usize>) -> bool {
-        matches!(&self.kind, Kind::Malloc(_, id, at) if *id == exporter && registry::overlap(at, range))
+        matches!(&self.backing, Backing::Malloc(_, id, at) if *id == exporter && registry::overlap(at, range))
     }
 
     pub fn view(&self) -> Option<&View> {
-        match &self.kind {
-            Kind::Vmm(view) => Some(view),
+        match &self.backing {
+            Backing::Vmm(view) => Some(view),
             _ => None,
         }
     }
 
     /// Gives the context whose end takes the mapping with it.
     pub fn context(&self) -> Option<Context> {
-        match self.kind {
-            Kind::Malloc(context, ..) | Kind::Pool(context, _) => Some(context),
-            Kind::Vmm(_) | Kind::Forgotten => None,
+        match self.backing {
+            Backing::Malloc(context, ..) | Backing::Pool(context, _) => Some(context),
+            Backing::Vmm(_) | Backing::Forgotten => None,
         }
     }
 
@@ -146,7 +150,7 @@ impl ImportedMemory {
         if !self.is_malloc() && self.has_vanished() == Ok(false) {
             return;
         }
-        if let Kind::Pool(_, pool) = std::mem::replace(&mut self.kind, Kind::Forgotten) {
+        if let Backing::Pool(_, pool) = std::mem::replace(&mut self.backing, Backing::Forgotten) {
             pool::forget(pool, self.range.start);
         }
     }
@@ -154,26 +158,26 @@ impl ImportedMemory {
 
 impl Drop for ImportedMemory {
     fn drop(&mut self) {
-        let (kind, base) = (
-            std::mem::replace(&mut self.kind, Kind::Forgotten),
+        let (backing, base) = (
+            std::mem::replace(&mut self.backing, Backing::Forgotten),
             self.range.start,
         );
-        let _relaxed = (!matches!(kind, Kind::Forgotten)).then(RelaxedCapture::enter);
-        match kind {
-            Kind::Malloc(context, ..) => registry::departing(self.range.clone(), || {
+        let _relaxed = (!matches!(backing, Backing::Forgotten)).then(RelaxedCapture::enter);
+        match backing {
+            Backing::Malloc(context, ..) => registry::departing(self.range.clone(), || {
                 release_with_retry(|| {
                     let _entered = context.enter()?;
                     sharing::close_ipc_handle(base)
                 })
             }),
-            Kind::Pool(context, pool) => registry::departing(self.range.clone(), || {
+            Backing::Pool(context, pool) => registry::departing(self.range.clone(), || {
                 let _entered = context.enter();
                 pool::close(pool, base);
             }),
             // A holder may go on using the segments that the exporter still has.
-            Kind::Vmm(view) if self.is_held && view.is_run => view.hold_segments(),
-            Kind::Vmm(view) => drop(view),
-            Kind::Forgotten => {}
+            Backing::Vmm(view) if self.is_held && view.is_run => view.hold_segments(),
+            Backing::Vmm(view) => drop(view),
+            Backing::Forgotten => {}
         }
     }
 }

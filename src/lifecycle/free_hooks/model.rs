@@ -16,7 +16,7 @@ impl Calls {
             calls.0.lock().unwrap().push(name);
             then();
         };
-        add(Owner::Native, false, Box::new(hook)).unwrap()
+        add(Interface::Native, false, Box::new(hook)).unwrap()
     }
 
     fn take(&self) -> String {

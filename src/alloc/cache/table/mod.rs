@@ -31,7 +31,7 @@ const SCATTER_DIVISOR: usize = 8;
 
 /// Names a bin. Blocks whose keys differ only in the size class can stand in for each other.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Key {
+pub struct BinKey {
     pub device: Device,
     /// The flags of the call that made the block.
     pub flags: u32,
@@ -60,9 +60,9 @@ enum Stage {
     Clean,
 }
 
-/// One block's record. An `Entry`, a `Bin` and a `Shelf` each keep a warm call's fields in two cache lines.
+/// One block's record. A `BlockRecord`, a `Bin` and a `Shelf` each keep a warm call's fields in two cache lines.
 #[repr(align(128))]
-struct Entry {
+struct BlockRecord {
     block: Block,
     bin: usize,
     place: Place,
@@ -71,7 +71,7 @@ struct Entry {
     freed_at: Time,
 }
 
-impl Entry {
+impl BlockRecord {
     /// The memory that the driver has given the block.
     #[inline(always)]
     fn taken(&self) -> usize {
@@ -110,14 +110,16 @@ struct Wanted {
 
 /// The address of the entry in slot `other`. Indexing would read the entry, and so wait for its cache line.
 #[inline(always)]
-fn address_beside(entries: &Slab<Entry>, known: usize, other: usize) -> usize {
-    let distance = other.wrapping_sub(known).wrapping_mul(size_of::<Entry>());
+fn address_beside(entries: &Slab<BlockRecord>, known: usize, other: usize) -> usize {
+    let distance = other
+        .wrapping_sub(known)
+        .wrapping_mul(size_of::<BlockRecord>());
     address_of(&entries[known]).wrapping_add(distance)
 }
 
 #[repr(align(128))]
 struct Bin {
-    key: Key,
+    key: BinKey,
     /// The slots of the clean blocks, oldest first.
     clean: VecDeque<usize>,
     pending: usize,
@@ -127,7 +129,12 @@ struct Bin {
 impl Bin {
     /// Gives the position in `clean` of the newest block that fits.
     #[cold]
-    fn position(&self, entries: &Slab<Entry>, pages: &Pages, wanted: Wanted) -> Option<usize> {
+    fn position(
+        &self,
+        entries: &Slab<BlockRecord>,
+        pages: &Pages,
+        wanted: Wanted,
+    ) -> Option<usize> {
         let mut newest = self.clean.iter().rev().take(SEARCH_DEPTH);
         let depth = newest.position(|&slot| entries[slot].fits(wanted, pages))?;
         Some(self.clean.len() - 1 - depth)
@@ -189,9 +196,9 @@ pub struct BinCounts {
 }
 
 pub struct Table {
-    entries: Slab<Entry>,
+    entries: Slab<BlockRecord>,
     bins: Slab<Bin>,
-    by_key: BTreeMap<Key, usize>,
+    by_key: BTreeMap<BinKey, usize>,
     /// The last request's bin, which spares a loop of like requests the search.
     last_bin: usize,
     shelves: Vec<Shelf>,
@@ -245,7 +252,7 @@ impl Table {
         (0..self.shelves.len() as i32).map(Device)
     }
 
-    pub fn counts(&self, key: Key) -> BinCounts {
+    pub fn counts(&self, key: BinKey) -> BinCounts {
         let bin = self.by_key.get(&key).map(|&bin| &self.bins[bin]);
         bin.map_or_else(BinCounts::default, |&Bin { pending, live, .. }| BinCounts {
             pending,
@@ -271,7 +278,7 @@ impl Table {
     #[inline(always)]
     pub fn take(
         &mut self,
-        key: Key,
+        key: BinKey,
         size: usize,
         requested: usize,
         waste_limit: usize,
@@ -301,14 +308,14 @@ impl Table {
     /// As [`Self::take`], from the smallest bin that has a block, up to twice the size.
     pub fn take_closest(
         &mut self,
-        key: Key,
+        key: BinKey,
         size: usize,
         requested: usize,
         waste_limit: usize,
     ) -> Option<Slot<'_>> {
         let mut wanted = self.wanted(key.device, size, waste_limit);
         wanted.spare = wanted.spare.min(bytes_taken(size));
-        let largest = Key {
+        let largest = BinKey {
             size_class: key.size_class.saturating_add(wanted.spare),
             ..key
         };
@@ -376,7 +383,7 @@ impl Table {
         context: Option<Context>,
         size_class: usize,
     ) -> Option<usize> {
-        let key = Key {
+        let key = BinKey {
             device,
             flags,
             context,
@@ -392,7 +399,7 @@ impl Table {
         &mut self.shelves[index]
     }
 
-    fn bin_for(&mut self, key: Key) -> usize {
+    fn bin_for(&mut self, key: BinKey) -> usize {
         self.shelf_for(key.device);
         let new = || {
             self.bins.insert(Bin {
@@ -413,7 +420,7 @@ impl Table {
     }
 
     /// Adds a live block that the driver has just made for a request, and gives its slot.
-    pub fn add(&mut self, key: Key, block: Block) -> usize {
+    pub fn add(&mut self, key: BinKey, block: Block) -> usize {
         self.misses += 1;
         let bin = self.bin_for(key);
         self.add_to(bin, block)
@@ -425,7 +432,7 @@ impl Table {
     }
 
     fn add_to(&mut self, bin: usize, block: Block) -> usize {
-        let slot = self.entries.insert(Entry {
+        let slot = self.entries.insert(BlockRecord {
             block,
             bin,
             place: self.pages.place(block.base, block.size),
@@ -453,7 +460,7 @@ impl Table {
     fn pop_waiting(
         &mut self,
         device: Device,
-        is_chosen: impl Fn(&Entry, Epoch) -> bool,
+        is_chosen: impl Fn(&BlockRecord, Epoch) -> bool,
     ) -> Option<usize> {
         let waiting = &mut self.shelves.get_mut(device.0 as usize)?.waiting;
         let &(slot, epoch) = waiting.front()?;
@@ -546,7 +553,7 @@ impl Table {
 
     /// Removes and gives the cached blocks of `context`. No caller may have one of them off the lists.
     pub fn remove_cached_in(&mut self, context: Context) -> Vec<Block> {
-        let is_in_context = |entry: &Entry| entry.block.context == Some(context);
+        let is_in_context = |entry: &BlockRecord| entry.block.context == Some(context);
         for shelf in &mut self.shelves {
             shelf
                 .waiting
@@ -556,7 +563,7 @@ impl Table {
                 .retain(|&slot| !is_in_context(&self.entries[slot]));
         }
         let is_gone =
-            |(_, entry): &(usize, &Entry)| is_in_context(entry) && entry.stage != Stage::Live;
+            |(_, entry): &(usize, &BlockRecord)| is_in_context(entry) && entry.stage != Stage::Live;
         let slots: Vec<usize> = self
             .entries
             .iter()
@@ -583,7 +590,7 @@ impl Table {
             misses: self.misses,
             ..Usage::default()
         };
-        for (_, Entry { block, .. }) in self
+        for (_, BlockRecord { block, .. }) in self
             .entries
             .iter()
             .filter(|(_, entry)| entry.stage == Stage::Live)

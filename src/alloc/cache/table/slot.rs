@@ -1,6 +1,6 @@
 //! One block's changes of stage, and the counts that follow them.
 
-use super::{Bin, Block, Entry, Shelf, Stage};
+use super::{Bin, Block, BlockRecord, Shelf, Stage};
 use crate::alloc::cache::demand::Demand;
 use crate::alloc::cache::pages::{Pages, Use};
 use crate::base::clock::Time;
@@ -10,7 +10,7 @@ use crate::order::fence::Epoch;
 /// A borrow of one block, and of every count and list that changes with its stage.
 pub struct Slot<'a> {
     pub index: usize,
-    pub(super) entry: &'a mut Entry,
+    pub(super) entry: &'a mut BlockRecord,
     pub(super) bin: &'a mut Bin,
     pub(super) shelf: &'a mut Shelf,
     pub(super) pages: &'a mut Pages,

@@ -4,7 +4,7 @@ use super::*;
 use crate::order::fence;
 
 const DEVICE: Device = Device(1);
-const KEY: Key = Key {
+const KEY: BinKey = BinKey {
     device: DEVICE,
     flags: 0,
     context: Some(Context(8)),
@@ -72,7 +72,7 @@ fn a_block_waits_until_the_fence_is_past_the_latest_epoch_before_it() {
 #[test]
 fn one_prefetch_covers_each_part_of_a_warm_call() {
     let sizes = [
-        size_of::<Entry>(),
+        size_of::<BlockRecord>(),
         size_of::<Bin>(),
         std::mem::offset_of!(Shelf, spent),
     ];
