@@ -21,7 +21,7 @@ const EXIT_PATIENCE: Duration = Duration::from_secs(2);
 static FORKED: AtomicBool = AtomicBool::new(false);
 static FORKS: AtomicU64 = AtomicU64::new(0);
 static EXITING: AtomicBool = AtomicBool::new(false);
-static THREADS_IN_DRIVER: CachePadded<AtomicUsize> = CachePadded(AtomicUsize::new(0));
+static THREADS_IN_DRIVER: CachePadded<AtomicUsize> = CachePadded::new(AtomicUsize::new(0));
 /// By number, the identity of each descriptor that a forked child closes, and 0 for the others.
 static PRIVATE_FDS: [AtomicU64; 1 << 20] = [const { AtomicU64::new(0) }; 1 << 20];
 static HIGHEST_PRIVATE_FD: AtomicUsize = AtomicUsize::new(0);

@@ -72,7 +72,7 @@ impl Worker {
             idle,
             has_thread: OnceLock::new(),
             has_stopped: AtomicBool::new(false),
-            requested: CachePadded(AtomicBool::new(false)),
+            requested: CachePadded::new(AtomicBool::new(false)),
             parked: AtomicU32::new(0),
         }
     }

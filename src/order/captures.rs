@@ -52,7 +52,7 @@ static STATE: Mutex<Captures> = Mutex::new(
     },
 );
 /// This lock is read across a call that no capture may overlap, and written before a capture begins.
-static GATE: CachePadded<RwLock<()>> = CachePadded(RwLock::new(Rank::CaptureBegin, ()));
+static GATE: CachePadded<RwLock<()>> = CachePadded::new(RwLock::new(Rank::CaptureBegin, ()));
 /// This lock is written while [`count_missed`] runs gpumem's own captures.
 static PROBE: RwLock<()> = RwLock::new(Rank::CaptureProbe, ());
 static OPEN: AtomicUsize = AtomicUsize::new(0);

@@ -41,8 +41,10 @@ fn peer_bit(device: Device) -> u128 {
 }
 
 static HAS_PEER_ACCESS: AtomicBool = AtomicBool::new(false);
-static KNOWN: CachePadded<Mutex<Vec<Known>>> = CachePadded(Mutex::new(Rank::Contexts, Vec::new()));
-static DESTROYING: CachePadded<RwLock<()>> = CachePadded(RwLock::new(Rank::ContextDestroy, ()));
+static KNOWN: CachePadded<Mutex<Vec<Known>>> =
+    CachePadded::new(Mutex::new(Rank::Contexts, Vec::new()));
+static DESTROYING: CachePadded<RwLock<()>> =
+    CachePadded::new(RwLock::new(Rank::ContextDestroy, ()));
 
 /// Finds the contexts that are older than the interception, as far as the driver can list them.
 pub fn discover() -> Result<()> {

@@ -16,7 +16,7 @@ use crate::driver::stream::{CONTEXT_EVENTS_SINCE, RelaxedCapture};
 use crate::driver::{self, Context};
 use crate::patch::{self, Trust};
 
-static CLOCK: CachePadded<AtomicU64> = CachePadded(AtomicU64::new(1));
+static CLOCK: CachePadded<AtomicU64> = CachePadded::new(AtomicU64::new(1));
 
 /// The present epoch. Work that is already queued has ended once [`advance`] gives a later one.
 #[inline]

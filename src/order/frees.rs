@@ -19,7 +19,7 @@ struct Gate {
     is_stalled: AtomicBool,
 }
 
-static GATE: CachePadded<Gate> = CachePadded(Gate {
+static GATE: CachePadded<Gate> = CachePadded::new(Gate {
     wanting: AtomicUsize::new(0),
     admitted: AtomicUsize::new(0),
     excluding: AtomicUsize::new(0),

@@ -11,7 +11,7 @@ use super::fence;
 use crate::base::sync::{CachePadded, Rank, RwLock, WriteGuard};
 use crate::patch::{self, Trust};
 
-static GATE: CachePadded<RwLock<()>> = CachePadded(RwLock::new(Rank::Launches, ()));
+static GATE: CachePadded<RwLock<()>> = CachePadded::new(RwLock::new(Rank::Launches, ()));
 
 /// While this guard lives, the program queues no work that can wait.
 pub struct HeldBack {

@@ -27,7 +27,7 @@ pub struct Objects {
 }
 
 pub(super) static ALL: CachePadded<Mutex<Map<Context, Objects>>> =
-    CachePadded(Mutex::new(Rank::Fence, new_map()));
+    CachePadded::new(Mutex::new(Rank::Fence, new_map()));
 
 /// Gives the event in `place`, which is made in `context` if there is none yet.
 #[inline]

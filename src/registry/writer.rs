@@ -17,7 +17,7 @@ const FIRST_OWN_ID: u64 = 1 << 62;
 
 pub static TREE: Tree = Tree::new();
 pub static WRITER: CachePadded<SpinMutex<RegistryWriter>> =
-    CachePadded(SpinMutex::new(Rank::Registry, RegistryWriter::new()));
+    CachePadded::new(SpinMutex::new(Rank::Registry, RegistryWriter::new()));
 
 pub struct RegistryWriter {
     pub tree: TreeWriter,

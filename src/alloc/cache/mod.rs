@@ -118,7 +118,7 @@ impl Cache {
         let table = Table::new(matches!(backend.kind, Kind::Pinned));
         Cache {
             backend,
-            table: CachePadded(SpinMutex::new(Rank::CacheTable, table)),
+            table: CachePadded::new(SpinMutex::new(Rank::CacheTable, table)),
             releasing: Mutex::new(Rank::CacheRelease, ()),
             log: OnceLock::new(),
         }

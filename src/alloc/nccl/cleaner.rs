@@ -45,7 +45,7 @@ impl Cleaner {
             cache,
             device,
             accessors,
-            zeroer: CachePadded(Mutex::new(Rank::Zeroer, None)),
+            zeroer: CachePadded::new(Mutex::new(Rank::Zeroer, None)),
             is_prepared: AtomicBool::new(false),
             has_zeroed: AtomicBool::new(false),
         }

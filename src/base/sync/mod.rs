@@ -23,8 +23,9 @@ pub use {
 #[cfg(all(test, loom))]
 pub use model::{Mutex, Mutex as SpinMutex, MutexGuard as SpinGuard, atomic};
 
+pub use crossbeam_utils::CachePadded;
 pub use mutex::{ReadGuard, RwLock, WriteGuard};
-pub use prefetch::{CachePadded, PrefetchHints, address_of, prefetch, prefetch_pair};
+pub use prefetch::{PrefetchHints, address_of, prefetch, prefetch_pair};
 pub use rank::{Rank, assert_no_lock_is_held};
 
 /// A hash map that can be built in a `static`, with a hash that suits addresses and ids.

@@ -1,23 +1,10 @@
-//! Cache lines: keeping them apart, and asking for them early. A prefetch is a hint: a
-//! stale or wild address changes no result.
+//! Asks for cache lines early. A prefetch is only a hint, so a stale or wild address changes no result.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use crossbeam_utils::CachePadded;
+
 const LINE: usize = 64;
-
-/// A value with its cache lines to itself, so that a thread that writes it slows no reader of a neighbour.
-/// The alignment is two lines, because cores fetch lines in pairs.
-#[repr(align(128))]
-pub struct CachePadded<T>(pub T);
-
-impl<T> std::ops::Deref for CachePadded<T> {
-    type Target = T;
-
-    #[inline(always)]
-    fn deref(&self) -> &T {
-        &self.0
-    }
-}
 
 #[inline(always)]
 fn line(address: usize) {
@@ -55,7 +42,7 @@ pub struct PrefetchHints<const STEPS: usize>(CachePadded<[AtomicUsize; STEPS]>);
 
 impl<const STEPS: usize> Default for PrefetchHints<STEPS> {
     fn default() -> Self {
-        PrefetchHints(CachePadded([const { AtomicUsize::new(0) }; STEPS]))
+        PrefetchHints(CachePadded::new([const { AtomicUsize::new(0) }; STEPS]))
     }
 }
 

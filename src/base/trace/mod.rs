@@ -37,7 +37,7 @@ static MODES: AtomicU8 = AtomicU8::new(0);
 static REQUESTED: OnceLock<Option<(PathBuf, Instant)>> = OnceLock::new();
 /// Made by the first record, so that a job's shells and launchers leave no files.
 static RECORDER: Mutex<Option<Recorder>> = Mutex::new(Rank::TraceFile, None);
-static LAUNCHES: CachePadded<AtomicU64> = CachePadded(AtomicU64::new(0));
+static LAUNCHES: CachePadded<AtomicU64> = CachePadded::new(AtomicU64::new(0));
 
 thread_local! {
     /// The stack of the allocation that this thread began last.
