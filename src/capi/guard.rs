@@ -77,6 +77,11 @@ pub fn required<T>(argument: Option<T>, name: &str) -> Result<T> {
     argument.ok_or_else(|| invalid!("{name} is NULL"))
 }
 
+/// As [`required`], for an argument that must stay a raw pointer, such as an array or a string.
+pub fn non_null<T>(argument: *const T, name: &str) -> Result<()> {
+    required(std::ptr::NonNull::new(argument.cast_mut()), name).map(drop)
+}
+
 #[cfg(test)]
 mod tests {
     use std::ffi::CStr;

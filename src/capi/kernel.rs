@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 
-use super::guard::required;
+use super::guard::{non_null, required};
 use super::native::status::{gpumem_status_t, status};
 use crate::base::error::{Result, invalid};
 use crate::base::process;
@@ -82,8 +82,8 @@ pub unsafe extern "C" fn gpumem_kernel_load(
 ) -> gpumem_status_t {
     status("gpumem_kernel_load", || {
         let kernel = required(kernel, "kernel")?;
-        let name = required((!name.is_null()).then_some(name), "name")?;
-        let image = required((!image.is_null()).then_some(image), "image")?;
+        non_null(name, "name")?;
+        non_null(image, "image")?;
         // SAFETY: neither is NULL, and the caller vouches for the rest.
         let (name, image) = unsafe {
             (
@@ -144,7 +144,7 @@ pub extern "C" fn gpumem_kernel_set_printf_fifo_size(size: usize) -> gpumem_stat
 /// # Safety
 /// `descriptor` is NULL or has room for `capacity` bytes.
 unsafe fn write_descriptor(tiling: Tiling, descriptor: *mut c_void, capacity: usize) -> Result<()> {
-    let descriptor = required((!descriptor.is_null()).then_some(descriptor), "descriptor")?;
+    non_null(descriptor, "descriptor")?;
     if capacity < GPUMEM_TMA_DESCRIPTOR_SIZE {
         return Err(invalid!(
             "a descriptor needs {GPUMEM_TMA_DESCRIPTOR_SIZE} bytes, and the buffer has {capacity}"

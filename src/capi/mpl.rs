@@ -3,7 +3,7 @@
 
 use std::ffi::{c_int, c_void};
 
-use super::guard::{guard, required};
+use super::guard::{guard, non_null, required};
 use super::shared;
 use crate::alloc::plain;
 use crate::base::error::{Result, invalid};
@@ -261,9 +261,9 @@ pub unsafe extern "C" fn MPL_gpu_get_global_dev_ids(ids: *mut c_int, count: c_in
             )
         })?;
         if !wanted.is_empty() {
-            let ids = required(std::ptr::NonNull::new(ids), "global_ids")?;
+            non_null(ids, "global_ids")?;
             // SAFETY: the caller's promise.
-            unsafe { ids.as_ptr().copy_from(wanted.as_ptr(), wanted.len()) };
+            unsafe { ids.copy_from(wanted.as_ptr(), wanted.len()) };
         }
         Ok(())
     })

@@ -83,6 +83,17 @@ impl<A: Arguments> Call<A> {
         result_of(self.forward())
     }
 
+    /// Gives what the driver's last call wrote to `place`, or `None` if that call failed. `place` must be an
+    /// argument that a successful call always writes.
+    #[inline(always)]
+    pub fn written<T>(&self, place: Out<T>) -> Option<T> {
+        match self.outcome.get() {
+            // SAFETY: a call that succeeds has written its results, and this one is still being handled.
+            Some(sys::CUDA_SUCCESS) => unsafe { place.read() },
+            _ => None,
+        }
+    }
+
     /// Forwards the call, and runs `then` if it succeeds.
     #[inline(always)]
     pub fn forward_then(&self, then: impl FnOnce()) -> i32 {
@@ -117,8 +128,7 @@ impl<A: Arguments> Call<A> {
     #[inline(always)]
     pub fn allocating<T>(&self, request: Request, place: Out<T>, then: impl FnOnce(T)) -> i32 {
         let code = making_room(request, || self.forward());
-        // SAFETY: a call that succeeds has written its results.
-        if let Some(Some(created)) = (code == sys::CUDA_SUCCESS).then(|| unsafe { place.read() }) {
+        if let Some(created) = self.written(place) {
             then(created);
         }
         code
@@ -127,14 +137,17 @@ impl<A: Arguments> Call<A> {
     /// Forwards an allocation with other `arguments`, and gives the address that it wrote to `place`.
     #[inline(always)]
     pub fn create(&self, place: Out<usize>, arguments: A) -> Option<usize> {
-        // SAFETY: a call that succeeds has written its result.
-        (self.forward_with(arguments) == sys::CUDA_SUCCESS).then(|| unsafe { place.read() })?
+        self.forward_with(arguments);
+        self.written(place)
     }
 
     /// Answers an allocation with the address from `serve`, or gives `None` for the driver to answer.
     #[inline(always)]
     pub fn answer(&self, place: Out<usize>, serve: impl FnOnce() -> Option<usize>) -> Option<i32> {
-        let address = (!place.is_null()).then(serve)??;
+        if place.is_null() {
+            return None;
+        }
+        let address = serve()?;
         // SAFETY: the call is still being handled.
         unsafe { place.write(address) };
         Some(sys::CUDA_SUCCESS)

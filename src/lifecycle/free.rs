@@ -207,9 +207,11 @@ pub(super) fn claim_from(
 
 #[cold]
 fn describe(address: usize) -> Option<Buffer> {
+    if address == 0 {
+        return None;
+    }
     // A free that nobody hears of could deliver old data, so a passing fault gets a second try.
-    let described = (address != 0).then(|| retry_once(|| registry::describe(address)))?;
-    Some(described.ok()??.buffer)
+    Some(retry_once(|| registry::describe(address)).ok()??.buffer)
 }
 
 /// A second free that races this one needs the id: see [`may_hide_another`].

@@ -86,8 +86,9 @@ impl Order {
 
     pub fn remove(&mut self, free: Free) {
         self.by_age.remove(&(free.queue, free.number));
-        free.reuser
-            .inspect(|&stream| _ = self.by_size.remove(&(stream, free)));
+        if let Some(stream) = free.reuser {
+            self.by_size.remove(&(stream, free));
+        }
     }
 
     /// Gives the oldest free of the first queue from `queue` on that has any.

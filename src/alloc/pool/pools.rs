@@ -82,18 +82,20 @@ pub fn destroyed(id: Option<PoolId>) {
 
 /// Serves `cuMemPoolTrimTo`: releases the pool's spare blocks, beyond `keep` reserved bytes.
 pub fn trim(handle: Pool, keep: usize) {
-    id_of(handle).and_then(|id| release_spares(id, keep));
+    if let Some(id) = id_of(handle) {
+        release_spares(id, keep);
+    }
 }
 
-fn release_spares(id: PoolId, keep: usize) -> Option<()> {
+fn release_spares(id: PoolId, keep: usize) {
     progress::poll(&CACHE);
     let mut state = state();
-    let pool = state.pools.get_mut(&id)?;
+    let Some(pool) = state.pools.get_mut(&id) else {
+        return;
+    };
     pool.floor = 0;
-    let (device, mut excess) = (
-        pool.device,
-        pool.held + pool.spare - keep.clamp(pool.held, pool.reserved()),
-    );
+    let device = pool.device;
+    let mut excess = pool.held + pool.spare - keep.clamp(pool.held, pool.reserved());
     let mut chosen = HashSet::new();
     for (key, block) in &state.blocks {
         if excess > 0 && block.pool == id && block.stage == Stage::Spare {
@@ -105,7 +107,6 @@ fn release_spares(id: PoolId, keep: usize) -> Option<()> {
     if !chosen.is_empty() {
         CACHE.release_each(|table| table.pop_clean_where(device, |it| chosen.contains(&it.handle)));
     }
-    Some(())
 }
 
 fn read_threshold(handle: Pool) -> Result<()> {

@@ -53,7 +53,7 @@ fn home_in_password_file() -> Option<PathBuf> {
             text.len(),
             &mut found,
         );
-        let home = (!found.is_null()).then(|| CStr::from_ptr(entry.pw_dir))?;
+        let home = CStr::from_ptr(found.as_ref()?.pw_dir);
         Some(OsStr::from_bytes(home.to_bytes()).into())
     }
 }

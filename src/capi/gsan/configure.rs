@@ -6,7 +6,7 @@ use std::num::NonZeroU16;
 use super::share::{gpumem_gsan_handle_type_t, handle_type_from};
 use crate::base::error::{Result, invalid};
 use crate::base::process;
-use crate::capi::guard::required;
+use crate::capi::guard::{non_null, required};
 use crate::capi::native::status::{gpumem_status_t, status};
 use crate::interpose::startup;
 use crate::triton::gsan::layout::Layout;
@@ -51,7 +51,7 @@ fn clock_buffer_size(size: c_int) -> Result<Option<NonZeroU16>> {
 pub unsafe extern "C" fn gpumem_gsan_select_triton(version: *const c_char) -> gpumem_status_t {
     status("gpumem_gsan_select_triton", || {
         process::refuse_in_forked_child()?;
-        let version = required((!version.is_null()).then_some(version), "version")?;
+        non_null(version, "version")?;
         // SAFETY: the caller passes a C string.
         let version = unsafe { CStr::from_ptr(version) }.to_string_lossy();
         setup::select_layout(Layout::of_triton(&version)?)

@@ -37,7 +37,10 @@ fn tritons_own(name: &CStr, call_site: usize) -> Option<usize> {
 
 #[cold]
 fn ask_loader(name: &CStr, call_site: usize) -> Option<usize> {
-    let caller = forward::is_in_global_scope().then(|| Object::containing(call_site))??;
+    if !forward::is_in_global_scope() {
+        return None;
+    }
+    let caller = Object::containing(call_site)?;
     let defined_there = |name| {
         let address = definition_seen_by(caller.path, name)?;
         (Object::containing(address)?.base == caller.base).then_some(address)

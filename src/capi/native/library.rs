@@ -6,7 +6,7 @@ use super::status::{gpumem_status_t, status};
 use crate::alloc;
 use crate::base::config;
 use crate::base::error::{Error, Result};
-use crate::capi::guard::{self, required, silently};
+use crate::capi::guard::{self, non_null, silently};
 use crate::interpose::{forward, mpich_cache, startup};
 use crate::patch::{self, Trust};
 
@@ -30,12 +30,9 @@ pub extern "C" fn gpumem_last_error() -> *const c_char {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gpumem_log(level: c_int, text: *const c_char) {
     let _ = guard::guard("gpumem_log", || {
+        non_null(text, "text")?;
         // SAFETY: the caller's promise.
-        let text = required(
-            (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }),
-            "text",
-        )?
-        .to_string_lossy();
+        let text = unsafe { CStr::from_ptr(text) }.to_string_lossy();
         config::settings();
         match level {
             ..=1 => {
@@ -57,7 +54,7 @@ pub(super) unsafe fn give_text(
     capacity: usize,
     make: impl FnOnce() -> Result<String>,
 ) -> Result<()> {
-    required((!destination.is_null()).then_some(()), "text")?;
+    non_null(destination, "text")?;
     let text = make()?;
     if capacity > 0 {
         // SAFETY: the caller's promise.

@@ -2,7 +2,7 @@
 
 use super::status::{gpumem_status_t, status};
 use crate::base::process;
-use crate::capi::guard::required;
+use crate::capi::guard::non_null;
 use crate::interpose;
 use crate::ops::statistics;
 
@@ -119,9 +119,8 @@ pub unsafe extern "C" fn gpumem_get_stats(
     size: usize,
 ) -> gpumem_status_t {
     status("gpumem_get_stats", || {
-        let stats = required(std::ptr::NonNull::new(stats), "stats")?
-            .as_ptr()
-            .cast::<u8>();
+        non_null(stats, "stats")?;
+        let stats = stats.cast::<u8>();
         process::refuse_in_forked_child()?;
         let current = collect();
         // SAFETY: the caller's promise, and no more is read than the struct has.

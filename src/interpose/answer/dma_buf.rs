@@ -25,8 +25,7 @@ pub fn export(call: &Call<cuMemGetHandleForAddressRange>) -> i32 {
         return CUDA_SUCCESS;
     }
     let code = call.forward();
-    // SAFETY: a call that succeeds has written its result.
-    if let Some(Some(fd)) = (code == CUDA_SUCCESS).then(|| unsafe { place.read() }) {
+    if let Some(fd) = call.written(place) {
         // SAFETY: the caller cannot close the new descriptor before this returns.
         dma_bufs::keep(key, base, unsafe { BorrowedFd::borrow_raw(fd) });
     }
@@ -37,7 +36,9 @@ pub fn export(call: &Call<cuMemGetHandleForAddressRange>) -> i32 {
 fn key_of(call: &Call<cuMemGetHandleForAddressRange>) -> Option<(DmaBufKey, usize)> {
     let (place, start, size, kind, flags) = call.arguments;
     let is_dma_buf = kind == CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD && !place.is_null();
-    (is_dma_buf && config::is_sharing() && patch::verify(Trust::REUSE)).then_some(())?;
+    if !is_dma_buf || !config::is_sharing() || !patch::verify(Trust::REUSE) {
+        return None;
+    }
     let buffer = registry::buffer_at(start).filter(|it| it.entry.state == State::Live)?;
     let comes_again = match buffer.entry.kind {
         // A small block's dma-buf would hold its neighbours too.
@@ -45,8 +46,9 @@ fn key_of(call: &Call<cuMemGetHandleForAddressRange>) -> Option<(DmaBufKey, usiz
         Kind::Nccl => true,
         _ => false,
     };
-    (comes_again && Context::current_device().is_ok() && caller::is_ucx_detection())
-        .then_some(())?;
+    if !comes_again || Context::current_device().is_err() || !caller::is_ucx_detection() {
+        return None;
+    }
     let key = DmaBufKey {
         range: start..start.checked_add(size)?,
         flags,

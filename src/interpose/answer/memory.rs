@@ -21,10 +21,12 @@ pub fn allocate(call: &Call<cuMemAlloc_v2>) -> i32 {
             device::allocate(size, |size| call.create(place, (place, size)))
         })
     }
-    let served = malloc::is_on(Kinds::DEVICE).then(|| from_cache(call));
-    served
-        .flatten()
-        .unwrap_or_else(|| track::memory::allocate(call))
+    if malloc::is_on(Kinds::DEVICE)
+        && let Some(code) = from_cache(call)
+    {
+        return code;
+    }
+    track::memory::allocate(call)
 }
 
 pub fn allocate_pitched(call: &Call<cuMemAllocPitch_v2>) -> i32 {
@@ -46,9 +48,7 @@ fn serve_pitched(call: &Call<cuMemAllocPitch_v2>) -> i32 {
     };
     call.answer(place, from_cache).unwrap_or_else(|| {
         let code = track::memory::allocate_pitched(call);
-        // SAFETY: a call that succeeds has written its results.
-        let pitch = (code == CUDA_SUCCESS).then(|| unsafe { pitch_place.read() });
-        if let Some(Some(pitch @ 1..)) = pitch {
+        if let Some(pitch @ 1..) = call.written(pitch_place) {
             device::note_pitch(width, pitch);
         }
         code
@@ -59,10 +59,12 @@ pub fn allocate_managed(call: &Call<cuMemAllocManaged>) -> i32 {
     let (place, size, flags) = call.arguments;
     let from_cache =
         || managed::allocate(size, flags, |size| call.create(place, (place, size, flags)));
-    let served = malloc::is_on(Kinds::MANAGED).then(|| call.answer(place, from_cache));
-    served
-        .flatten()
-        .unwrap_or_else(|| track::memory::allocate_managed(call))
+    if malloc::is_on(Kinds::MANAGED)
+        && let Some(code) = call.answer(place, from_cache)
+    {
+        return code;
+    }
+    track::memory::allocate_managed(call)
 }
 
 /// Advice stays with managed memory, so a block that has had any is not reused.

@@ -65,8 +65,7 @@ fn open_or(call: &Open, by_driver: fn(&Open) -> i32) -> i32 {
         }
         None => {
             let code = by_driver(call);
-            // SAFETY: a call that succeeds has written its result.
-            if let Some(Some(address)) = (code == CUDA_SUCCESS).then(|| unsafe { place.read() }) {
+            if let Some(address) = call.written(place) {
                 import::note_drivers_open(address, context);
             }
             code

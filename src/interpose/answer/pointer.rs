@@ -27,9 +27,11 @@ pub unsafe fn recall_one(place: *mut c_void, name: i32, address: usize) -> Optio
         places: &[place],
         address,
     };
-    let may_answer = patch::trusts(Trust::ANSWERS) && config::is_sharing();
+    if !patch::trusts(Trust::ANSWERS) || !config::is_sharing() {
+        return None;
+    }
     // SAFETY: the caller's promise.
-    may_answer.then(|| unsafe { remembered::recall(question) })?
+    unsafe { remembered::recall(question) }
 }
 
 #[inline(always)]

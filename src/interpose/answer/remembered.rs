@@ -214,7 +214,10 @@ pub unsafe fn learn(question: Question, ask: impl FnOnce(&[*mut c_void]) -> i32)
     let is_plain = (1..=NAMES.len()).contains(&names.len())
         && names.iter().all(|&name| index_of(name).is_some())
         && !places.iter().any(|place| place.is_null());
-    let (key, kind) = is_plain.then(|| Subject::of(address))??;
+    if !is_plain {
+        return None;
+    }
+    let (key, kind) = Subject::of(address)?;
     KEPT.with(|kept| {
         let mut kept = kept.try_borrow_mut().ok()?;
         let record = &mut kept[key.place()];

@@ -30,8 +30,7 @@ pub fn create(call: &Call<cuMemCreate>) -> i32 {
         if call.forward_with((place, size, &raw const shareable, flags)) != CUDA_SUCCESS {
             return call.forward();
         }
-        // SAFETY: a call that succeeds has written its result.
-        if let Some(handle) = unsafe { place.read() } {
+        if let Some(handle) = call.written(place) {
             handles::note_origin(handle, Origin::TypeAdded);
         }
         CUDA_SUCCESS
@@ -51,15 +50,10 @@ pub fn export(call: &Call<cuMemExportToShareableHandle>) -> i32 {
 
 pub fn get_properties(call: &Call<cuMemGetAllocationPropertiesFromHandle>) -> i32 {
     let (code, (place, handle)) = (call.forward(), call.arguments);
-    // SAFETY: a call that succeeds has written its result, and is still being handled.
-    unsafe {
-        if code == CUDA_SUCCESS
-            && has_added_type(handle)
-            && let Some(mut properties) = place.read()
-        {
-            properties.requestedHandleTypes = 0;
-            place.write(properties);
-        }
+    if let Some(mut properties) = call.written(place).filter(|_| has_added_type(handle)) {
+        properties.requestedHandleTypes = 0;
+        // SAFETY: the call is still being handled.
+        unsafe { place.write(properties) };
     }
     code
 }

@@ -45,10 +45,8 @@ fn create_with(
 ) -> i32 {
     let timer = Timer::start_allocation();
     let code = making_room(Request::default(), || call.forward_waiting());
-    if code == CUDA_SUCCESS
-        && trace::wants_events()
-        // SAFETY: a call that succeeds has written its result.
-        && let (Some(array), Ok(device)) = (unsafe { place.read() }, Context::current_device())
+    if trace::wants_events()
+        && let (Some(array), Ok(device)) = (call.written(place), Context::current_device())
     {
         let size = size();
         readings::note_array(array, Context::current().ok().flatten());

@@ -7,7 +7,7 @@ use crate::driver::sys::CUDA_ERROR_INVALID_VALUE;
 use crate::interpose::call::{Arguments, Call};
 use crate::order::barrier;
 use crate::registry::events::{Operation, Source, Timer};
-use crate::registry::{self, Buffer, Entry, Kind, State, imported};
+use crate::registry::{self, Buffer, Kind, State, imported};
 
 /// A buffer that a peer may open by CUDA's own handle is never reused.
 pub fn export(call: &Call<cuIpcGetMemHandle>) -> i32 {
@@ -38,19 +38,11 @@ pub fn open(call: &Call<cuIpcOpenMemHandle_v2>) -> i32 {
     let timer = Timer::start();
     call.creating(call.arguments.0, |base| {
         record_import(base);
-        if let Some(Entry {
-            range, location, ..
-        }) = trace::wants_events()
-            .then(|| registry::find(base))
-            .flatten()
+        if trace::wants_events()
+            && let Some(import) = registry::find(base)
         {
-            timer.record(
-                Operation::MapMiss,
-                Source::Ipc,
-                location.device,
-                &range,
-                range.len(),
-            );
+            let (device, range) = (import.location.device, &import.range);
+            timer.record(Operation::MapMiss, Source::Ipc, device, range, range.len());
         }
     })
 }

@@ -84,8 +84,7 @@ pub fn allocate_pitched(call: &Call<cuMemAllocPitch_v2>) -> i32 {
     let (timer, (place, pitch, width, height, _)) = (Timer::start_allocation(), call.arguments);
     let size = width.saturating_mul(height);
     call.allocating(Request { size, device: None }, place, |base| {
-        // SAFETY: the driver has just written the pitch there.
-        let pitch = unsafe { pitch.read() }.unwrap_or(0);
+        let pitch = call.written(pitch).unwrap_or(0);
         record(timer, base, pitch.saturating_mul(height), Kind::Malloc);
     })
 }

@@ -28,8 +28,7 @@ fn range_of(base: usize, size: usize) -> Range<usize> {
 
 pub fn reserve(call: &Call<cuMemAddressReserve>) -> i32 {
     let (code, (place, size, _, wanted, _)) = (call.forward(), call.arguments);
-    // SAFETY: a call that succeeds has written its result.
-    if code == CUDA_SUCCESS && unsafe { place.read() } == Some(wanted) {
+    if call.written(place) == Some(wanted) {
         vmm::note_placed(range_of(wanted, size));
     }
     code
