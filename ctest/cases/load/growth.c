@@ -107,6 +107,8 @@ static void run_job(void *state)
         step_free(&shares[i]);
     }
     CHECK_OK(gpumem_trim());
+    /* A small buffer stays in the registry, and its last calls are to come, until its peers let go. */
+    WAIT_UNTIL(stats().registry_entries == 0);
     job->exporter.calls = (long)SIM(calls)(NULL);
     for (int peer = 0; peer < job->importers; peer++) {
         peer_finish(importers[peer]);
