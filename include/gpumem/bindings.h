@@ -12,7 +12,7 @@ extern "C" {
 #endif // __cplusplus
 
 /**
- * The device of this thread's context, or 0 if it has none.
+ * Gives the device of this thread's context, or 0 if the thread has none.
  */
 gpumem_status_t gpumem_current_device(int *device);
 
@@ -22,30 +22,34 @@ gpumem_status_t gpumem_current_device(int *device);
 gpumem_status_t gpumem_device_synchronize(int device);
 
 /**
- * Waits for the device, then copies `size` bytes between host or device addresses, to the end.
+ * Waits for the device, copies `size` bytes between host or device addresses, and waits for that copy.
  *
  * # Safety
  * An address in host memory is valid for `size` bytes.
  */
-gpumem_status_t gpumem_copy(void *to, const void *from, size_t size, int device);
+gpumem_status_t gpumem_copy(void *to,
+                            const void *from,
+                            size_t size,
+                            int device);
 
 /**
- * `ncclMemAlloc` on `device`, whichever device is current.
+ * Allocates as `ncclMemAlloc` does, but on `device`, whichever device is current.
  */
 gpumem_status_t gpumem_block_alloc(void **ptr, size_t size, int device);
 
 /**
- * `ncclMemFree` after a wait for `device`: frameworks rely on the wait that `cudaFree` makes.
+ * Waits for `device`, since frameworks rely on the wait in `cudaFree`, and frees as `ncclMemFree` does.
  */
-gpumem_status_t gpumem_block_free(void *ptr, int device);
+gpumem_status_t gpumem_block_free(void *ptr,
+                                  int device);
 
 /**
- * `gpumem_block_alloc` for PyTorch's `CUDAPluggableAllocator`. NULL on failure.
+ * As `gpumem_block_alloc`, for PyTorch's `CUDAPluggableAllocator`. Returns NULL on failure.
  */
 void *gpumem_torch_alloc(size_t size, int device, void *_stream);
 
 /**
- * `gpumem_block_free` for PyTorch's `CUDAPluggableAllocator`.
+ * As `gpumem_block_free`, for PyTorch's `CUDAPluggableAllocator`.
  */
 void gpumem_torch_free(void *ptr, size_t _size, int device, void *_stream);
 

@@ -7,7 +7,7 @@
 #include <stdint.h>
 
 /**
- * Only for buffers that have an IPC handle, whenever that handle ends.
+ * With this flag, the hook runs only for buffers that have an IPC handle, whenever that handle ends.
  */
 #define GPUMEM_HOOK_EXPORTED_ONLY 1
 
@@ -36,7 +36,7 @@
 typedef int gpumem_status_t;
 
 /**
- * Runs on the freeing thread before the memory goes, and may call gpumem and CUDA.
+ * A hook runs on the freeing thread before the memory goes, and may call gpumem and CUDA.
  */
 typedef void (*gpumem_free_hook_t)(void *base, size_t size, void *user);
 
@@ -48,7 +48,7 @@ typedef struct {
 } gpumem_ipc_handle_t;
 
 /**
- * Laid out as the first 24 bytes of `cudaPointerAttributes`.
+ * What an address is. The struct is laid out as the first 24 bytes of `cudaPointerAttributes`.
  */
 typedef struct {
   /**
@@ -56,7 +56,7 @@ typedef struct {
    */
   int type;
   /**
-   * -2 for unregistered memory.
+   * The memory's device, or -2 for unregistered memory.
    */
   int device;
   /**
@@ -70,7 +70,7 @@ typedef struct {
 } gpumem_pointer_info_t;
 
 /**
- * For the whole process. Later versions add fields at the end only.
+ * The counters of the whole process. Later versions add fields at the end only.
  */
 typedef struct {
   /**
@@ -78,11 +78,11 @@ typedef struct {
    */
   uint64_t live_blocks;
   /**
-   * Their rounded sizes.
+   * The sum of the live blocks' rounded sizes.
    */
   uint64_t live_bytes;
   /**
-   * The part of that which was not asked for.
+   * The part of `live_bytes` that the program did not ask for.
    */
   uint64_t rounding_waste_bytes;
   /**
@@ -91,7 +91,7 @@ typedef struct {
   uint64_t cached_blocks;
   uint64_t cached_bytes;
   /**
-   * The part of that which is not clean yet.
+   * The part of `cached_bytes` that still waits for GPU work or for zeroing.
    */
   uint64_t pending_bytes;
   /**
@@ -111,16 +111,25 @@ typedef struct {
    * Pointer queries that had to ask the driver.
    */
   uint64_t driver_queries;
+  /**
+   * This process's buffers that have an IPC handle.
+   */
   uint64_t exported_buffers;
+  /**
+   * Mappings of peers' buffers that have not been unmapped.
+   */
   uint64_t mappings_in_use;
   /**
-   * Unmapped, and kept for the next map.
+   * Mappings that have been unmapped, and are kept for the next map.
    */
   uint64_t mappings_idle;
+  /**
+   * Maps that found a mapping, and those that made a new one.
+   */
   uint64_t map_hits;
   uint64_t map_misses;
   /**
-   * The preload library's `cudaMalloc` cache, as the first fields.
+   * These fields count for the `cudaMalloc` cache what the first eight count for `ncclMemAlloc`.
    */
   uint64_t malloc_live_blocks;
   uint64_t malloc_live_bytes;
@@ -140,19 +149,19 @@ typedef struct {
   uint64_t pool_reserved_bytes;
   uint64_t pool_cached_bytes;
   /**
-   * Allocations from a block that was there, and those that made a new one.
+   * Stream-ordered allocations that reused a block, and those that made a new one.
    */
   uint64_t pool_hits;
   uint64_t pool_misses;
   /**
-   * The cache of pinned host memory, as the first fields.
+   * These fields count the same for the cache of pinned host memory.
    */
   uint64_t pinned_live_bytes;
   uint64_t pinned_cached_bytes;
   uint64_t pinned_hits;
   uint64_t pinned_misses;
   /**
-   * The cache of managed memory, likewise.
+   * These fields count the same for the cache of managed memory.
    */
   uint64_t managed_live_bytes;
   uint64_t managed_cached_bytes;
@@ -171,10 +180,13 @@ typedef struct {
  */
 #define GPUMEM_ERR_NO_DEVICE 3
 
+/**
+ * A call of the CUDA driver failed.
+ */
 #define GPUMEM_ERR_DRIVER 4
 
 /**
- * This memory, device or driver cannot do it.
+ * The operation is not possible with this memory, device or driver.
  */
 #define GPUMEM_ERR_UNSUPPORTED 5
 
@@ -199,7 +211,7 @@ typedef struct {
 #define GPUMEM_ERR_SYSTEM 9
 
 /**
- * A bug in gpumem.
+ * gpumem has met a bug of its own.
  */
 #define GPUMEM_ERR_INTERNAL 10
 
@@ -222,24 +234,27 @@ gpumem_status_t gpumem_free_hook_add(gpumem_free_hook_t hook,
 gpumem_status_t gpumem_free_hook_remove(uint64_t id);
 
 /**
- * 1 if `gpumem_ipc_export` takes this kind of memory, else 0. Logs nothing.
+ * Returns 1 if `gpumem_ipc_export` takes this kind of memory, and otherwise 0. The call logs nothing.
  */
 int gpumem_ipc_can_export(const void *ptr);
 
 /**
- * A handle for the whole buffer that holds `ptr`: the same one until the buffer is freed.
+ * Gives a handle for the whole buffer that holds `ptr`. The handle stays the same until the buffer is freed.
  * Memory that cannot be shared gives `GPUMEM_ERR_UNSUPPORTED`.
  */
-gpumem_status_t gpumem_ipc_export(const void *ptr, gpumem_ipc_handle_t *handle);
+gpumem_status_t gpumem_ipc_export(const void *ptr,
+                                  gpumem_ipc_handle_t *handle);
 
 /**
- * In the exporter: 1 if `handle` still names the buffer that holds `ptr`, else 0. Logs nothing.
+ * Returns 1 if this process made `handle` and it still names the buffer that holds `ptr`, and otherwise 0.
+ * The call logs nothing.
  */
-int gpumem_ipc_is_current(const gpumem_ipc_handle_t *handle, const void *ptr);
+int gpumem_ipc_is_current(const gpumem_ipc_handle_t *handle,
+                          const void *ptr);
 
 /**
- * Gives the base of the buffer, accessible from `device`, and its size unless `size` is NULL.
- * Maps are counted. A process's own handle gives its own buffer.
+ * Maps the handle's buffer for `device`, and gives its base, and its size unless `size` is NULL.
+ * With no flag, each map needs an unmap of its own. A process's own handle gives its own buffer.
  */
 gpumem_status_t gpumem_ipc_map(const gpumem_ipc_handle_t *handle,
                                int device,
@@ -254,7 +269,7 @@ gpumem_status_t gpumem_ipc_unmap(void *base);
 
 /**
  * Writes the buffer's `CUmemFabricHandle`, for `cuMemImportFromShareableHandle` on another node.
- * `GPUMEM_ERR_UNSUPPORTED` unless it is one VMM segment with a fabric handle.
+ * Returns `GPUMEM_ERR_UNSUPPORTED` unless the buffer is one VMM segment with a fabric handle.
  *
  * # Safety
  * `handle` has room for 64 bytes.
@@ -262,18 +277,18 @@ gpumem_status_t gpumem_ipc_unmap(void *base);
 gpumem_status_t gpumem_ipc_export_fabric(const void *ptr, uint8_t *handle);
 
 /**
- * As "0.1.0".
+ * Returns gpumem's version as a static string, such as "0.1.0".
  */
 const char *gpumem_version(void);
 
 /**
- * The cause of this thread's last failure, or "". It lasts until the thread's next failure.
+ * Returns the cause of this thread's last failure, or "". The text lasts until the thread's next failure.
  */
 const char *gpumem_last_error(void);
 
 /**
  * Writes a line to gpumem's log, at level 1 (error), 2 (warning), 3 (info) or 4 (debug).
- * An error also becomes `gpumem_last_error`. Makes no CUDA call.
+ * An error also becomes `gpumem_last_error`. The function makes no CUDA call.
  *
  * # Safety
  * `text` is NULL or a C string.
@@ -290,25 +305,25 @@ void gpumem_log(int level, const char *text);
 gpumem_status_t gpumem_describe_settings(char *text, size_t capacity);
 
 /**
- * 1 if the program's calls to `ncclMemAlloc` reach gpumem. 0 if another library comes first,
+ * Returns 1 if the program's calls to `ncclMemAlloc` reach gpumem, and 0 if another library comes first,
  * which `gpumem_last_error` then names.
  */
 int gpumem_serves_nccl(void);
 
 /**
- * Starts gpumem. 1 while it intercepts the driver; otherwise 0, and `gpumem_last_error` says why.
+ * Starts gpumem, and returns 1 if it intercepts the driver. After a 0, `gpumem_last_error` says why not.
  */
 int gpumem_is_intercepting(void);
 
 /**
- * For `libgpumem-preload.so`: turns the `cudaMalloc` cache on, and intercepts the driver if it is
- * loaded. Makes no CUDA call.
+ * Only `libgpumem-preload.so` calls this. It applies the preload's defaults, and intercepts the driver if
+ * that is loaded. It makes no CUDA call.
  */
 void gpumem_preload(void);
 
 /**
- * For `libgpumem-preload.so`: what the code at `reader` should find in the variable
- * `MPIR_CVAR_CH4_IPC_GPU_HANDLE_CACHE`, or NULL to leave that as it is. Makes no CUDA call.
+ * Only `libgpumem-preload.so` calls this. It returns what the code at `reader` should find in the variable
+ * `MPIR_CVAR_CH4_IPC_GPU_HANDLE_CACHE`, or NULL to leave that as it is. It makes no CUDA call.
  *
  * # Safety
  * `reader` is a return address on this thread's stack.
@@ -316,15 +331,17 @@ void gpumem_preload(void);
 const char *gpumem_preload_mpich_cache(const void *reader);
 
 /**
- * Classifies any address. Creates no context, and works with no GPU.
+ * Gives the kind of memory at any address. The call creates no context, and works with no GPU.
  */
 gpumem_status_t gpumem_pointer_query(const void *ptr, gpumem_pointer_info_t *info);
 
 /**
- * The buffer that holds `ptr`; for a program's own VMM memory, the whole contiguous run.
- * Without the interception it also fires the hooks of an exported buffer whose free was missed.
+ * Gives the range of the buffer that holds `ptr`, which for a program's own VMM memory is the whole contiguous
+ * run. Without the interception the call also fires the hooks of an exported buffer whose free was missed.
  */
-gpumem_status_t gpumem_buffer_bounds(const void *ptr, void **base, size_t *size);
+gpumem_status_t gpumem_buffer_bounds(const void *ptr,
+                                     void **base,
+                                     size_t *size);
 
 /**
  * Gives a number that no other buffer of this process has had. Unlike the driver's
@@ -342,12 +359,12 @@ gpumem_status_t gpumem_buffer_id(const void *ptr, uint64_t *id);
 gpumem_status_t gpumem_explain(const void *ptr, char *text, size_t capacity);
 
 /**
- * 0 with no driver or no GPU. Creates no context.
+ * Gives the number of visible devices, which is 0 with no driver or no GPU. The call creates no context.
  */
 gpumem_status_t gpumem_device_count(int *count);
 
 /**
- * A small id for `device` that is the same in every rank of the node.
+ * Gives a small id for `device` that is the same in every rank of the node.
  */
 gpumem_status_t gpumem_device_global_id(int device, int *id);
 
@@ -383,7 +400,7 @@ gpumem_status_t gpumem_host_unregister(const void *ptr);
 
 /**
  * Fills the first `size` bytes of `stats`: pass `sizeof *stats`. Fields that this version lacks
- * read as 0. Makes no CUDA call.
+ * read as 0. The function makes no CUDA call.
  *
  * # Safety
  * `stats` has room for `size` bytes.

@@ -12,6 +12,9 @@
  */
 typedef int gpumem_gsan_pool_t;
 
+/**
+ * The rank that one device has among the devices of all processes.
+ */
 typedef struct {
   /**
    * A CUDA device of this process.
@@ -26,48 +29,54 @@ typedef struct {
 typedef int gpumem_gsan_handle_type_t;
 
 /**
- * A field that is zero leaves its choice as it was.
+ * GSan's options. A field that is zero leaves its option as it was.
  */
 typedef struct {
   /**
-   * By default each visible device has its ordinal for a rank.
+   * This process's devices and their ranks. By default each visible device's rank is its ordinal.
    */
   const gpumem_gsan_rank_t *ranks;
   size_t rank_count;
   /**
-   * The ranks of all processes together, 1 to 32. Set it with `ranks`.
+   * The number of ranks in all processes together, from 1 to 32. It must be set together with `ranks`.
    */
   int num_devices;
   /**
-   * 1 to 65535. By default `TRITON_GSAN_CLOCK_BUFFER_SIZE`, or 1024.
+   * The size is from 1 to 65535. The default is `TRITON_GSAN_CLOCK_BUFFER_SIZE`, or else 1024.
    */
   int clock_buffer_size;
   /**
-   * By default fabric if PyTorch's allocator settings say `fabric_handles:True`.
+   * The default is fabric if PyTorch's allocator settings say `fabric_handles:True`, and else a descriptor.
    */
   gpumem_gsan_handle_type_t handle_type;
   int has_rng_seed;
   /**
-   * By default `TRITON_GSAN_SEED`, or random.
+   * The seed is used if `has_rng_seed` is not 0. The default is `TRITON_GSAN_SEED`, or else random.
    */
   uint32_t rng_seed;
 } gpumem_gsan_config_t;
 
+/**
+ * The sizes, in bytes, that the selected release of Triton has built into its kernels.
+ */
 typedef struct {
   /**
-   * Of the reservation for real and shadow memory, which is aligned to this too.
+   * The size of the reservation for real and shadow memory, which is also its alignment.
    */
   size_t reserve_size;
   /**
-   * Of a cell in the normal pool, which watches 4 bytes.
+   * The size of a shadow cell in the normal pool. Each cell watches 4 bytes of real memory.
    */
   size_t shadow_cell_size;
   /**
-   * From one rank's runtime state to the next.
+   * The distance from one rank's runtime state to the next rank's.
    */
   size_t state_stride;
 } gpumem_gsan_layout_t;
 
+/**
+ * Where the parts of one rank's runtime state lie in device memory.
+ */
 typedef struct {
   void *global_state;
   /**
@@ -84,6 +93,9 @@ typedef struct {
   int clock_buffer_size;
 } gpumem_gsan_state_layout_t;
 
+/**
+ * The real memory of one allocation, and the shadow that watches it.
+ */
 typedef struct {
   void *real;
   size_t real_size;
@@ -93,22 +105,25 @@ typedef struct {
 } gpumem_gsan_regions_t;
 
 /**
- * `kind` says which of the other two fields is in use.
+ * A handle that another process can import. `kind` says which of the other two fields is in use.
  */
 typedef struct {
   gpumem_gsan_handle_type_t kind;
   /**
-   * The caller's to close, after an export and after an import alike.
+   * The caller must close this descriptor, after an export and after an import alike.
    */
   int fd;
   uint8_t fabric[64];
 } gpumem_gsan_handle_t;
 
+/**
+ * All that another process needs to import one allocation.
+ */
 typedef struct {
   gpumem_gsan_handle_t real;
   gpumem_gsan_handle_t shadow;
   /**
-   * Of the real memory, rounded up to the device's granularity.
+   * The size of the real memory, rounded up to the device's granularity.
    */
   size_t size;
   gpumem_gsan_pool_t pool;
@@ -117,7 +132,7 @@ typedef struct {
 #define GPUMEM_GSAN_POOL_NORMAL 0
 
 /**
- * Memory in which each byte is written at most once. Since Triton 3.9.
+ * The pool for memory in which each byte is written at most once. It needs Triton 3.9 or later.
  */
 #define GPUMEM_GSAN_POOL_WRITE_ONCE 1
 
@@ -142,19 +157,19 @@ gpumem_status_t gpumem_gsan_alloc(void **ptr,
 
 /**
  * Waits for `stream`, then unmaps an allocation or an import. If the wait fails, or the stream is
- * being captured, the memory stays. NULL succeeds.
+ * being captured, the memory stays. NULL is ignored.
  */
 gpumem_status_t gpumem_gsan_free(void *ptr, void *stream);
 
 /**
  * Waits for each device that has runtime state, and makes that state new again. The configuration
- * stays frozen. `GPUMEM_ERR_INVALID_ARGUMENT` while an allocation or an import is live.
+ * stays frozen. Returns `GPUMEM_ERR_INVALID_ARGUMENT` while an allocation or an import is live.
  */
 gpumem_status_t gpumem_gsan_reset(void);
 
 /**
- * Uses the memory layout of that Triton, such as "3.9.0". Without this call it is 3.8's.
- * `GPUMEM_ERR_UNSUPPORTED` for an unknown release, or a change after addresses were reserved.
+ * Selects the memory layout of a release of Triton, such as "3.9.0". The default is the layout of 3.8.
+ * Returns `GPUMEM_ERR_UNSUPPORTED` for an unknown release, or a change after addresses were reserved.
  *
  * # Safety
  * `version` is a C string.
@@ -162,7 +177,7 @@ gpumem_status_t gpumem_gsan_reset(void);
 gpumem_status_t gpumem_gsan_select_triton(const char *version);
 
 /**
- * Applies all of `config` or none of it. `GPUMEM_ERR_UNSUPPORTED` once the configuration is frozen.
+ * Applies all of `config` or none of it. Returns `GPUMEM_ERR_UNSUPPORTED` once the configuration is frozen.
  *
  * # Safety
  * `config->ranks` has `config->rank_count` elements.
@@ -175,42 +190,47 @@ gpumem_status_t gpumem_gsan_configure(const gpumem_gsan_config_t *config);
 gpumem_status_t gpumem_gsan_freeze(void);
 
 /**
- * The selected Triton's layout. Needs no GPU.
+ * Gives the layout of the selected release of Triton. The call needs no GPU.
  */
 gpumem_status_t gpumem_gsan_get_layout(gpumem_gsan_layout_t *layout);
 
 /**
- * The bases of the two reservations, which are made now if need be.
+ * Gives the bases of the reservations for allocations and for runtime state, and makes them if need be.
  */
-gpumem_status_t gpumem_gsan_get_bases(void **reserve, void **globals);
+gpumem_status_t gpumem_gsan_get_bases(void **reserve,
+                                      void **globals);
 
 /**
- * `GPUMEM_ERR_INVALID_ARGUMENT` for a device that the topology leaves out.
+ * Gives the rank of `device`. Returns `GPUMEM_ERR_INVALID_ARGUMENT` if the configured ranks leave it out.
  */
-gpumem_status_t gpumem_gsan_get_rank(int device, int *rank);
+gpumem_status_t gpumem_gsan_get_rank(int device,
+                                     int *rank);
 
 /**
- * `GPUMEM_ERR_UNSUPPORTED` until the rank's device has been used, or its state imported.
+ * Gives the layout of a rank's runtime state. Returns `GPUMEM_ERR_UNSUPPORTED` until the rank's device has
+ * been used, or its state has been imported.
  */
-gpumem_status_t gpumem_gsan_get_state_layout(int rank, gpumem_gsan_state_layout_t *layout);
+gpumem_status_t gpumem_gsan_get_state_layout(int rank,
+                                             gpumem_gsan_state_layout_t *layout);
 
 /**
- * The allocation or import whose real memory holds `ptr`.
+ * Gives the regions of the allocation or import whose real memory holds `ptr`.
  */
 gpumem_status_t gpumem_gsan_get_regions(const void *ptr, gpumem_gsan_regions_t *regions);
 
 /**
- * Sets `live` to 1 if any allocation or import has not been freed, else to 0. Needs no GPU.
+ * Sets `live` to 1 if any allocation or import has not been freed, else to 0. The call needs no GPU.
  */
 gpumem_status_t gpumem_gsan_has_live_allocations(int *live);
 
 /**
- * Whether the device advertises fabric handles. The process may still lack the permission.
+ * Says whether the device advertises fabric handles. The process may still lack the permission to use them.
  */
-gpumem_status_t gpumem_gsan_supports_fabric(int device, int *supported);
+gpumem_status_t gpumem_gsan_supports_fabric(int device,
+                                            int *supported);
 
 /**
- * `gpumem_gsan_alloc` from the normal pool, with the signature of a PyTorch pluggable allocator.
+ * As `gpumem_gsan_alloc` from the normal pool, with the signature of a PyTorch pluggable allocator.
  * Returns NULL for a size of 0 or less, and on failure.
  */
 void *gsanMalloc(ptrdiff_t size, int device, void *stream);
@@ -221,7 +241,7 @@ void *gsanMalloc(ptrdiff_t size, int device, void *stream);
 void *gsanMallocWriteOnce(ptrdiff_t size, int device, void *stream);
 
 /**
- * `gpumem_gsan_free`, with PyTorch's signature. The size and the device are not used.
+ * As `gpumem_gsan_free`, with PyTorch's signature. The size and the device are not used.
  */
 void gsanFree(void *ptr, ptrdiff_t size, int device, void *stream);
 
@@ -247,8 +267,8 @@ gpumem_status_t gpumem_gsan_export_state(int device,
                                          size_t *size);
 
 /**
- * Maps the state of `peer_rank`, which is another process's, for kernels on `device`. Once for
- * each rank; the mapping lasts as long as the process.
+ * Maps the state of `peer_rank`, which is another process's, for kernels on `device`. Call this once
+ * for each such rank. The mapping lasts as long as the process.
  */
 gpumem_status_t gpumem_gsan_import_state(const gpumem_gsan_handle_t *handle,
                                          size_t size,

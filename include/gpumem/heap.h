@@ -13,9 +13,12 @@
  */
 typedef struct gpumem_heap_t gpumem_heap_t;
 
+/**
+ * Where a heap is, and how much of it is in use.
+ */
 typedef struct {
   /**
-   * What to register with NCCL, or to export.
+   * The start of the heap's block, which is the address to register with NCCL or to export.
    */
   void *base;
   size_t size;
@@ -63,9 +66,11 @@ gpumem_status_t gpumem_heap_alloc(const gpumem_heap_t *heap,
 gpumem_status_t gpumem_heap_free(const gpumem_heap_t *heap, void *ptr);
 
 /**
- * The offset of any address in the heap. Add it to a peer's mapped base to get the peer's buffer.
+ * Gives the offset of any address in the heap. Add it to a peer's mapped base to get the peer's buffer.
  */
-gpumem_status_t gpumem_heap_offset(const gpumem_heap_t *heap, const void *ptr, size_t *offset);
+gpumem_status_t gpumem_heap_offset(const gpumem_heap_t *heap,
+                                   const void *ptr,
+                                   size_t *offset);
 
 /**
  * Says where the heap is and how much of it is in use.

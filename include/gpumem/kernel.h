@@ -12,13 +12,16 @@
  */
 #define GPUMEM_TMA_DESCRIPTOR_SIZE 128
 
+/**
+ * The properties of a device that Triton asks for.
+ */
 typedef struct {
   /**
-   * Bytes for one block, with the opt-in.
+   * The most bytes of shared memory that one block can opt in to.
    */
   int max_shared_memory;
   /**
-   * For one block.
+   * The most registers that one block can use.
    */
   int max_registers;
   int multiprocessor_count;
@@ -28,6 +31,9 @@ typedef struct {
   int memory_bus_bits;
 } gpumem_device_properties_t;
 
+/**
+ * A loaded kernel, and the resources that it uses.
+ */
 typedef struct {
   /**
    * A `CUmodule`.
@@ -38,7 +44,7 @@ typedef struct {
    */
   void *function;
   /**
-   * For each thread.
+   * The registers that each thread uses.
    */
   int registers;
   /**
@@ -46,7 +52,7 @@ typedef struct {
    */
   int spills;
   /**
-   * In one block.
+   * The most threads with which one block can be launched.
    */
   int max_threads;
 } gpumem_kernel_t;
@@ -56,7 +62,7 @@ extern "C" {
 #endif // __cplusplus
 
 /**
- * Creates no context.
+ * Gives the properties of `device`. The call creates no context.
  */
 gpumem_status_t gpumem_kernel_device_properties(int device, gpumem_device_properties_t *properties);
 
@@ -81,7 +87,7 @@ gpumem_status_t gpumem_kernel_load(const char *name,
 gpumem_status_t gpumem_kernel_unload(void *module);
 
 /**
- * How many clusters of x * y * z blocks run at once, each block with 128 threads and `shared`
+ * Gives how many clusters of x * y * z blocks run at once, each block with 128 threads and `shared`
  * bytes. `function` is a live `CUfunction`; its attributes are left as they were.
  */
 gpumem_status_t gpumem_kernel_max_active_clusters(void *function,
@@ -92,7 +98,8 @@ gpumem_status_t gpumem_kernel_max_active_clusters(void *function,
                                                   int *count);
 
 /**
- * For the current context, or device 0's. Once a kernel has printed, only the present size works.
+ * Sets the size of the buffer for kernels' `printf`, in the current context or else in device 0's. Once a
+ * kernel has printed, only the present size is accepted.
  */
 gpumem_status_t gpumem_kernel_set_printf_fifo_size(size_t size);
 

@@ -19,10 +19,13 @@ typedef int MPL_pointer_type_t;
  */
 typedef int MPL_gpu_device_handle_t;
 
+/**
+ * The kind of memory at an address, and its device.
+ */
 typedef struct {
   MPL_pointer_type_t type;
   /**
-   * -2 for unregistered host memory, as CUDA gives it.
+   * The device is -2 for unregistered host memory, as in CUDA.
    */
   MPL_gpu_device_handle_t device;
 } MPL_pointer_attr_t;
@@ -58,9 +61,10 @@ extern "C" {
 int MPL_gpu_query_support(MPL_gpu_type_t *gpu_type);
 
 /**
- * Gives the number of devices and the highest global id: 0 and -1 with no GPU. Creates no context.
+ * Gives the number of devices and the highest global id: 0 and -1 with no GPU. It creates no context.
  */
-int MPL_gpu_init(int *device_count, int *max_dev_id);
+int MPL_gpu_init(int *device_count,
+                 int *max_dev_id);
 
 /**
  * Removes the hooks that `MPL_gpu_free_hook_register` added. Everything else goes on working.
@@ -68,23 +72,24 @@ int MPL_gpu_init(int *device_count, int *max_dev_id);
 int MPL_gpu_finalize(void);
 
 /**
- * Classifies any address.
+ * Gives the kind of memory at any address, and its device.
  */
 int MPL_gpu_query_pointer_attr(const void *ptr, MPL_pointer_attr_t *attr);
 
 /**
- * The buffer that holds `ptr`; for a program's own VMM memory, the whole contiguous run.
- * Fails for an address that CUDA does not know.
+ * Gives the range of the buffer that holds `ptr`, which for a program's own VMM memory is the whole
+ * contiguous run. The call fails for an address that CUDA does not know.
  */
 int MPL_gpu_get_buffer_bounds(const void *ptr, void **pbase, size_t *len);
 
 /**
- * A handle for the whole buffer that holds `ptr`, good until that buffer is freed.
+ * Gives a handle for the whole buffer that holds `ptr`. The handle is valid until that buffer is freed.
  */
-int MPL_gpu_ipc_handle_create(const void *ptr, MPL_gpu_ipc_mem_handle_t *ipc_handle);
+int MPL_gpu_ipc_handle_create(const void *ptr,
+                              MPL_gpu_ipc_mem_handle_t *ipc_handle);
 
 /**
- * Gives the base of the buffer, accessible from `dev_handle`. Maps are counted.
+ * Maps the handle's buffer for `dev_handle`, and gives its base. Each map needs an unmap of its own.
  */
 int MPL_gpu_ipc_handle_map(MPL_gpu_ipc_mem_handle_t ipc_handle,
                            MPL_gpu_device_handle_t dev_handle,
@@ -126,17 +131,19 @@ int MPL_gpu_malloc(void **ptr, size_t size, MPL_gpu_device_handle_t h_device);
 int MPL_gpu_free(void *ptr);
 
 /**
- * A handle is the id, even an invalid one: MPICH converts a host pointer's too.
+ * Gives a device handle's id, which is the same number. An invalid handle passes too, since MPICH converts
+ * that of a host pointer.
  */
-int MPL_gpu_get_dev_id(MPL_gpu_device_handle_t dev_handle, int *dev_id);
+int MPL_gpu_get_dev_id(MPL_gpu_device_handle_t dev_handle,
+                       int *dev_id);
 
 /**
- * The reverse of `MPL_gpu_get_dev_id`.
+ * Gives an id's device handle, which is the same number.
  */
 int MPL_gpu_get_dev_handle(int dev_id, MPL_gpu_device_handle_t *dev_handle);
 
 /**
- * The global ids of the first `count` devices. Fails if there are fewer.
+ * Gives the global ids of the first `count` devices. The call fails if there are fewer.
  *
  * # Safety
  * `ids` has room for `count` values.

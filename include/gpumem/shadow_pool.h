@@ -15,10 +15,13 @@
  */
 typedef struct gpumem_shadow_pool_t gpumem_shadow_pool_t;
 
+/**
+ * What a pool holds.
+ */
 typedef struct {
   size_t objects;
   /**
-   * A large object counts as one.
+   * The number of device allocations, where a large object has one to itself.
    */
   size_t pages;
   /**

@@ -23,7 +23,7 @@ extern "C" {
 gpumem_status_t gpumem_space_create(gpumem_space_t **space, int64_t limit);
 
 /**
- * Ranges may still be allocated. NULL is ignored.
+ * Destroys a space, even one in which ranges are still allocated. NULL is ignored.
  */
 void gpumem_space_destroy(gpumem_space_t *space);
 

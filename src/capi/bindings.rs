@@ -36,7 +36,7 @@ fn free(ptr: *mut c_void, device: c_int) -> Result<()> {
     }
 }
 
-/// The device of this thread's context, or 0 if it has none.
+/// Gives the device of this thread's context, or 0 if the thread has none.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpumem_current_device(device: Option<&mut c_int>) -> gpumem_status_t {
     status("gpumem_current_device", || {
@@ -55,7 +55,7 @@ pub extern "C" fn gpumem_device_synchronize(device: c_int) -> gpumem_status_t {
     })
 }
 
-/// Waits for the device, then copies `size` bytes between host or device addresses, to the end.
+/// Waits for the device, copies `size` bytes between host or device addresses, and waits for that copy.
 ///
 /// # Safety
 /// An address in host memory is valid for `size` bytes.
@@ -77,7 +77,7 @@ pub unsafe extern "C" fn gpumem_copy(
     })
 }
 
-/// `ncclMemAlloc` on `device`, whichever device is current.
+/// Allocates as `ncclMemAlloc` does, but on `device`, whichever device is current.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpumem_block_alloc(
     ptr: Option<&mut *mut c_void>,
@@ -92,13 +92,13 @@ pub extern "C" fn gpumem_block_alloc(
     })
 }
 
-/// `ncclMemFree` after a wait for `device`: frameworks rely on the wait that `cudaFree` makes.
+/// Waits for `device`, since frameworks rely on the wait in `cudaFree`, and frees as `ncclMemFree` does.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpumem_block_free(ptr: *mut c_void, device: c_int) -> gpumem_status_t {
     status("gpumem_block_free", || free(ptr, device))
 }
 
-/// `gpumem_block_alloc` for PyTorch's `CUDAPluggableAllocator`. NULL on failure.
+/// As `gpumem_block_alloc`, for PyTorch's `CUDAPluggableAllocator`. Returns NULL on failure.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpumem_torch_alloc(
     size: usize,
@@ -108,7 +108,7 @@ pub extern "C" fn gpumem_torch_alloc(
     guard("gpumem_torch_alloc", || allocate(size, device)).unwrap_or(std::ptr::null_mut())
 }
 
-/// `gpumem_block_free` for PyTorch's `CUDAPluggableAllocator`.
+/// As `gpumem_block_free`, for PyTorch's `CUDAPluggableAllocator`.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpumem_torch_free(
     ptr: *mut c_void,

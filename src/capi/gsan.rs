@@ -1,4 +1,4 @@
-//! `gsan.h`: allocating and freeing. The submodules have the rest.
+//! The functions of `gsan.h` that allocate and free. The submodules have the header's other functions.
 
 pub mod configure;
 pub mod describe;
@@ -22,7 +22,7 @@ use crate::triton::gsan::layout::Pool;
 pub type gpumem_gsan_pool_t = c_int;
 
 pub const GPUMEM_GSAN_POOL_NORMAL: gpumem_gsan_pool_t = 0;
-/// Memory in which each byte is written at most once. Since Triton 3.9.
+/// The pool for memory in which each byte is written at most once. It needs Triton 3.9 or later.
 pub const GPUMEM_GSAN_POOL_WRITE_ONCE: gpumem_gsan_pool_t = 1;
 
 fn pool_from(pool: gpumem_gsan_pool_t) -> Result<Pool> {
@@ -49,7 +49,7 @@ fn free(ptr: *mut c_void, stream: *mut c_void) -> Result<()> {
     }
     process::refuse_in_forked_child()?;
     match allocation::free(ptr as usize, StreamRef(stream as usize)) {
-        // A static destructor's free: the driver has already taken everything back.
+        // In a static destructor the driver may have shut down, and has then taken everything back.
         Err(error) if error.driver_code() == Some(CUDA_ERROR_DEINITIALIZED) => Ok(()),
         result => result,
     }
@@ -75,14 +75,14 @@ pub extern "C" fn gpumem_gsan_alloc(
 }
 
 /// Waits for `stream`, then unmaps an allocation or an import. If the wait fails, or the stream is
-/// being captured, the memory stays. NULL succeeds.
+/// being captured, the memory stays. NULL is ignored.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpumem_gsan_free(ptr: *mut c_void, stream: *mut c_void) -> gpumem_status_t {
     status("gpumem_gsan_free", || free(ptr, stream))
 }
 
 /// Waits for each device that has runtime state, and makes that state new again. The configuration
-/// stays frozen. `GPUMEM_ERR_INVALID_ARGUMENT` while an allocation or an import is live.
+/// stays frozen. Returns `GPUMEM_ERR_INVALID_ARGUMENT` while an allocation or an import is live.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpumem_gsan_reset() -> gpumem_status_t {
     status("gpumem_gsan_reset", || {

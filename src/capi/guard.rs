@@ -10,17 +10,18 @@ use crate::base::error::{Error, Result, invalid};
 const ERROR_CAPACITY: usize = 512;
 
 thread_local! {
-    // No destructor, so that it still works in a static destructor after the thread's have run.
+    // The buffer has no destructor, so it still works in a static destructor, after the thread's have run.
     static LAST_ERROR: UnsafeCell<[u8; ERROR_CAPACITY]> = const { UnsafeCell::new([0; ERROR_CAPACITY]) };
 }
 
-/// Runs `body` for the exported function `name`.
+/// Runs `body` for the exported function `name`. A panic becomes an error, and an error is logged and kept as
+/// the thread's last error.
 #[inline(always)]
 pub fn guard<T>(name: &str, body: impl FnOnce() -> Result<T>) -> Result<T> {
     silently(body).inspect_err(|error| report(name, error))
 }
 
-/// For a question whose "no" is not a failure.
+/// As [`guard`], but logs nothing, for a function whose error is an ordinary answer.
 #[inline(always)]
 pub fn silently<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
     // A copy of an unboxed result would read more than a success has written, which stalls the core.
@@ -46,11 +47,13 @@ fn report(name: &str, error: &Error) {
     set_last_error(&text);
 }
 
+/// Keeps `text` as this thread's last error, cut to the buffer's size.
 pub fn set_last_error(text: &str) {
     // SAFETY: the buffer is this thread's, has that capacity, and no reference to it exists.
     LAST_ERROR.with(|buffer| unsafe { copy_text(text, buffer.get().cast(), ERROR_CAPACITY) });
 }
 
+/// Gives this thread's last error as a C string, which stays valid for the life of the thread.
 pub fn last_error() -> *const c_char {
     LAST_ERROR.with(|buffer| buffer.get().cast_const().cast())
 }
@@ -71,7 +74,7 @@ pub unsafe fn copy_text(text: &str, destination: *mut c_char, capacity: usize) {
     }
 }
 
-/// A pointer argument that may not be NULL. Take such arguments as `Option<&T>` or `Option<&mut T>`.
+/// Refuses a NULL argument, which the exported function takes as `Option<&T>` or `Option<&mut T>`.
 #[inline(always)]
 pub fn required<T>(argument: Option<T>, name: &str) -> Result<T> {
     argument.ok_or_else(|| invalid!("{name} is NULL"))

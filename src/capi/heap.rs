@@ -13,9 +13,10 @@ use crate::interpose::startup;
 /// order get the same offsets. Threads may share it. A call that fails changes nothing.
 pub struct gpumem_heap_t(Heap);
 
+/// Where a heap is, and how much of it is in use.
 #[repr(C)]
 pub struct gpumem_heap_info_t {
-    /// What to register with NCCL, or to export.
+    /// The start of the heap's block, which is the address to register with NCCL or to export.
     pub base: *mut c_void,
     pub size: usize,
     pub buffers: usize,
@@ -106,7 +107,7 @@ pub extern "C" fn gpumem_heap_free(
     })
 }
 
-/// The offset of any address in the heap. Add it to a peer's mapped base to get the peer's buffer.
+/// Gives the offset of any address in the heap. Add it to a peer's mapped base to get the peer's buffer.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpumem_heap_offset(
     heap: Option<&gpumem_heap_t>,

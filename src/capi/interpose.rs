@@ -1,5 +1,5 @@
-//! CUDA's own frees, exported so that hooks fire even where the driver cannot be intercepted.
-//! Each forwards to the real function and returns its code. So does the one exported query.
+//! The CUDA functions that gpumem exports under their own names. The frees make hooks fire even where the
+//! driver cannot be intercepted, and the query is faster than the driver's. Each returns CUDA's own code.
 
 use std::ffi::{c_int, c_void};
 
@@ -32,7 +32,7 @@ fn code_of(result: Result<()>) -> c_int {
     }
 }
 
-/// The real function is called whatever state gpumem is in, and logs nothing: as stock.
+/// Calls `real` within the free sequence, or by itself if gpumem cannot start. A failed free logs nothing.
 #[inline(never)]
 fn with_hooks(name: &str, address: usize, may_start: bool, real: impl Fn() -> c_int) -> c_int {
     if !may_start || silently(startup::start).is_err() {
@@ -50,7 +50,7 @@ fn with_hooks(name: &str, address: usize, may_start: bool, real: impl Fn() -> c_
     guard(name, || Ok(free())).unwrap_or(sys::CUDA_ERROR_UNKNOWN)
 }
 
-/// Passes its return address on, which tells whose runtime the call was meant for.
+/// Forwards to the runtime's `cudaFree`. The return address tells which runtime the caller meant.
 #[unsafe(no_mangle)]
 #[unsafe(naked)]
 pub extern "C" fn cudaFree(ptr: *mut c_void) -> c_int {
@@ -75,7 +75,7 @@ extern "C" fn runtime_free(address: usize, call_site: usize) -> c_int {
     }
 }
 
-/// For a program whose linker dropped the runtime, since we define all that it used of it.
+/// Frees through the driver. A linker drops the runtime from a program that uses only its `cudaFree`.
 #[cold]
 fn free_without_runtime(address: usize) -> Result<()> {
     startup::start()?;
@@ -90,6 +90,7 @@ fn free_without_runtime(address: usize) -> Result<()> {
     }
 }
 
+/// Forwards to the driver's function, and runs the free hooks if the interception does not.
 #[unsafe(no_mangle)]
 pub extern "C" fn cuMemFree_v2(address: usize) -> c_int {
     // Unlike the runtime, the driver must not be initialised by a free.

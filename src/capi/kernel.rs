@@ -1,4 +1,4 @@
-//! `kernel.h`: what Triton's `cuda_utils` module does.
+//! The functions of `kernel.h`, which do the work of Triton's `cuda_utils` module.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 
@@ -14,11 +14,12 @@ use crate::triton::kernel::{self, module, tma};
 /// The size of a `CUtensorMap`.
 pub const GPUMEM_TMA_DESCRIPTOR_SIZE: usize = 128;
 
+/// The properties of a device that Triton asks for.
 #[repr(C)]
 pub struct gpumem_device_properties_t {
-    /// Bytes for one block, with the opt-in.
+    /// The most bytes of shared memory that one block can opt in to.
     pub max_shared_memory: c_int,
-    /// For one block.
+    /// The most registers that one block can use.
     pub max_registers: c_int,
     pub multiprocessor_count: c_int,
     pub warp_size: c_int,
@@ -27,21 +28,22 @@ pub struct gpumem_device_properties_t {
     pub memory_bus_bits: c_int,
 }
 
+/// A loaded kernel, and the resources that it uses.
 #[repr(C)]
 pub struct gpumem_kernel_t {
     /// A `CUmodule`.
     pub module: *mut c_void,
     /// A `CUfunction`.
     pub function: *mut c_void,
-    /// For each thread.
+    /// The registers that each thread uses.
     pub registers: c_int,
     /// Each thread's local memory, in words of 4 bytes.
     pub spills: c_int,
-    /// In one block.
+    /// The most threads with which one block can be launched.
     pub max_threads: c_int,
 }
 
-/// Creates no context.
+/// Gives the properties of `device`. The call creates no context.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpumem_kernel_device_properties(
     device: c_int,
@@ -113,7 +115,7 @@ pub extern "C" fn gpumem_kernel_unload(module: *mut c_void) -> gpumem_status_t {
     })
 }
 
-/// How many clusters of x * y * z blocks run at once, each block with 128 threads and `shared`
+/// Gives how many clusters of x * y * z blocks run at once, each block with 128 threads and `shared`
 /// bytes. `function` is a live `CUfunction`; its attributes are left as they were.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpumem_kernel_max_active_clusters(
@@ -132,7 +134,8 @@ pub extern "C" fn gpumem_kernel_max_active_clusters(
     })
 }
 
-/// For the current context, or device 0's. Once a kernel has printed, only the present size works.
+/// Sets the size of the buffer for kernels' `printf`, in the current context or else in device 0's. Once a
+/// kernel has printed, only the present size is accepted.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpumem_kernel_set_printf_fifo_size(size: usize) -> gpumem_status_t {
     status("gpumem_kernel_set_printf_fifo_size", || {

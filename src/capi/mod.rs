@@ -1,4 +1,5 @@
-//! Every `extern "C"` function: validate, convert, delegate.
+//! Every exported C function. Each checks its arguments, calls the layers below, and turns the result into its
+//! interface's own code through `guard.rs`. cbindgen copies the comments here into the headers.
 //!
 //! A pointer argument that gpumem reads or writes is an `Option` of a reference: NULL is reported,
 //! and anything else must be valid and aligned, as in any C API. Addresses that are only looked up

@@ -31,10 +31,11 @@ pub const MPL_GPU_POINTER_MANAGED: MPL_pointer_type_t = 3;
 pub type MPL_gpu_device_handle_t = c_int;
 pub const MPL_GPU_DEVICE_INVALID: MPL_gpu_device_handle_t = -1;
 
+/// The kind of memory at an address, and its device.
 #[repr(C)]
 pub struct MPL_pointer_attr_t {
     pub r#type: MPL_pointer_type_t,
-    /// -2 for unregistered host memory, as CUDA gives it.
+    /// The device is -2 for unregistered host memory, as in CUDA.
     pub device: MPL_gpu_device_handle_t,
 }
 
@@ -66,7 +67,7 @@ pub extern "C" fn MPL_gpu_query_support(gpu_type: Option<&mut MPL_gpu_type_t>) -
     })
 }
 
-/// Gives the number of devices and the highest global id: 0 and -1 with no GPU. Creates no context.
+/// Gives the number of devices and the highest global id: 0 and -1 with no GPU. It creates no context.
 #[unsafe(no_mangle)]
 pub extern "C" fn MPL_gpu_init(
     device_count: Option<&mut c_int>,
@@ -104,7 +105,7 @@ pub extern "C" fn MPL_gpu_finalize() -> c_int {
     })
 }
 
-/// Classifies any address.
+/// Gives the kind of memory at any address, and its device.
 #[unsafe(no_mangle)]
 pub extern "C" fn MPL_gpu_query_pointer_attr(
     ptr: *const c_void,
@@ -119,7 +120,8 @@ pub extern "C" fn MPL_gpu_query_pointer_attr(
     }
 }
 
-/// As a C function it cannot unwind, so the warm path jumps here and saves no registers.
+/// Answers a query that the registry cannot. A C function cannot unwind, so the warm path can jump here
+/// without saving registers.
 #[inline(never)]
 extern "C" fn query_slowly(ptr: *const c_void, attr: Option<&mut MPL_pointer_attr_t>) -> c_int {
     result("MPL_gpu_query_pointer_attr", || {
@@ -131,8 +133,8 @@ extern "C" fn query_slowly(ptr: *const c_void, attr: Option<&mut MPL_pointer_att
     })
 }
 
-/// The buffer that holds `ptr`; for a program's own VMM memory, the whole contiguous run.
-/// Fails for an address that CUDA does not know.
+/// Gives the range of the buffer that holds `ptr`, which for a program's own VMM memory is the whole
+/// contiguous run. The call fails for an address that CUDA does not know.
 #[unsafe(no_mangle)]
 pub extern "C" fn MPL_gpu_get_buffer_bounds(
     ptr: *const c_void,
@@ -144,7 +146,7 @@ pub extern "C" fn MPL_gpu_get_buffer_bounds(
     })
 }
 
-/// A handle for the whole buffer that holds `ptr`, good until that buffer is freed.
+/// Gives a handle for the whole buffer that holds `ptr`. The handle is valid until that buffer is freed.
 #[unsafe(no_mangle)]
 pub extern "C" fn MPL_gpu_ipc_handle_create(
     ptr: *const c_void,
@@ -157,7 +159,7 @@ pub extern "C" fn MPL_gpu_ipc_handle_create(
     })
 }
 
-/// Gives the base of the buffer, accessible from `dev_handle`. Maps are counted.
+/// Maps the handle's buffer for `dev_handle`, and gives its base. Each map needs an unmap of its own.
 #[unsafe(no_mangle)]
 pub extern "C" fn MPL_gpu_ipc_handle_map(
     ipc_handle: MPL_gpu_ipc_mem_handle_t,
@@ -221,7 +223,8 @@ pub extern "C" fn MPL_gpu_free(ptr: *mut c_void) -> c_int {
     result("MPL_gpu_free", || shared::free(ptr, plain::free))
 }
 
-/// A handle is the id, even an invalid one: MPICH converts a host pointer's too.
+/// Gives a device handle's id, which is the same number. An invalid handle passes too, since MPICH converts
+/// that of a host pointer.
 #[unsafe(no_mangle)]
 pub extern "C" fn MPL_gpu_get_dev_id(
     dev_handle: MPL_gpu_device_handle_t,
@@ -232,7 +235,7 @@ pub extern "C" fn MPL_gpu_get_dev_id(
     })
 }
 
-/// The reverse of `MPL_gpu_get_dev_id`.
+/// Gives an id's device handle, which is the same number.
 #[unsafe(no_mangle)]
 pub extern "C" fn MPL_gpu_get_dev_handle(
     dev_id: c_int,
@@ -243,7 +246,7 @@ pub extern "C" fn MPL_gpu_get_dev_handle(
     })
 }
 
-/// The global ids of the first `count` devices. Fails if there are fewer.
+/// Gives the global ids of the first `count` devices. The call fails if there are fewer.
 ///
 /// # Safety
 /// `ids` has room for `count` values.

@@ -17,10 +17,11 @@ use crate::interpose::startup;
 /// NULL is the legacy default stream. An allocation or free that fails changes nothing.
 pub struct gpumem_shadow_pool_t(ShadowPool);
 
+/// What a pool holds.
 #[repr(C)]
 pub struct gpumem_shadow_pool_info_t {
     pub objects: usize,
-    /// A large object counts as one.
+    /// The number of device allocations, where a large object has one to itself.
     pub pages: usize,
     /// The sum of the pages' sizes.
     pub device_bytes: usize,

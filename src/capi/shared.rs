@@ -16,7 +16,7 @@ use crate::lifecycle::free_hooks;
 use crate::ops::{query, share};
 use crate::registry::Entry;
 
-/// No driver or no GPU is no devices.
+/// Gives the number of visible devices, which is 0 with no driver or no GPU.
 pub fn device_count() -> Result<usize> {
     match startup::start() {
         Err(Error::NoDevice(_)) => Ok(0),
@@ -38,7 +38,7 @@ pub fn allocate_on(ptr: Option<&mut *mut c_void>, size: usize, device: i32) -> R
     allocate(ptr, || plain::allocate(devices::check(device)?, size))
 }
 
-/// NULL succeeds, even with no GPU.
+/// Frees `ptr` with `free`. NULL succeeds, even with no GPU.
 pub fn free(ptr: *mut c_void, free: fn(usize) -> Result<()>) -> Result<()> {
     if ptr.is_null() {
         return Ok(());

@@ -29,7 +29,7 @@ pub extern "C" fn gpumem_space_create(
     })
 }
 
-/// Ranges may still be allocated. NULL is ignored.
+/// Destroys a space, even one in which ranges are still allocated. NULL is ignored.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpumem_space_destroy(space: Option<Box<gpumem_space_t>>) {
     drop(space);

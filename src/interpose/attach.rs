@@ -1,4 +1,4 @@
-//! Decides, once, whether the patched driver is followed.
+//! Decides, once for the process, whether the interception works and may be trusted.
 
 use std::cell::Cell;
 use std::sync::OnceLock;
@@ -15,7 +15,7 @@ use crate::lifecycle::readings;
 use crate::order::contexts;
 use crate::patch::{self, Trust};
 
-/// What came of patching the driver. The error says why it could not be done.
+/// The outcome of patching the driver, which is unset before the attempt. An error holds the reason.
 pub static PATCHED: OnceLock<Result<(), String>> = OnceLock::new();
 pub const TURNED_OFF: &str = "GPUMEM_INTERCEPT is off";
 static ATTACHED: AtomicBool = AtomicBool::new(false);
@@ -24,15 +24,17 @@ thread_local! {
     static IS_SELF_TESTING: Cell<bool> = const { Cell::new(false) };
 }
 
+/// Whether [`attach`] has succeeded, with the interception or without it.
 #[inline]
 pub fn is_attached() -> bool {
     ATTACHED.load(Acquire)
 }
 
-/// CUDA is in use or about to be. Unless `GPUMEM_INTERCEPT` is off, patching has begun.
+/// Loads the driver, starts the trace, and turns the handlers on if their self-test passes. Call this when
+/// CUDA is about to be used. It waits for [`PATCHED`], so patching must have begun unless it is turned off.
 pub fn attach() -> Result<()> {
     static ATTACHING: Mutex<()> = Mutex::new(Rank::Startup, ());
-    // All that needs the loader's lock comes before ours.
+    // Everything that takes the loader's lock comes before `ATTACHING`, which a constructor may wait for.
     let driver = driver::load()?;
     process::watch_forks();
     trace::prepare();
@@ -61,13 +63,13 @@ pub fn attach() -> Result<()> {
     Ok(())
 }
 
-/// Tells a handler whether its call is the self-test's, which has thereby reached it.
+/// Whether the call that is being dispatched is the self-test's. Asking also records that it has arrived.
 pub fn answer_self_test() -> bool {
     IS_SELF_TESTING.replace(false)
 }
 
 /// Proves that a call reaches our handler, and that runtimes are given the entry points we patched.
-/// The inner error is a verdict; the outer one may pass.
+/// The inner error says why the interception cannot work. After the outer one, a later attempt may succeed.
 fn self_test(exported_free: Option<usize>) -> Result<Result<(), String>> {
     IS_SELF_TESTING.set(true);
     let _ = api::observed::cuMemGetInfo_v2(&mut 0, &mut 0);
@@ -99,7 +101,8 @@ fn warn_of_rival_nccl() {
     }
 }
 
-/// A rival that takes every call leaves gpumem no call in which to notice it.
+/// Marks the trace as incomplete at exit if another library has overwritten a patch. Such a library may take
+/// every call, which leaves gpumem no earlier chance to notice.
 extern "C" fn trace_unnoticed_loss() {
     if let Some(name) = patch::unjudged(Trust::MEMORY) {
         trace::record_gap(Cause::Lost, &format!("another library patched {name:?}"));

@@ -17,10 +17,11 @@ pub trait Arguments: Copy {
     /// `function` is a C function with these parameters, and the arguments are valid for it.
     unsafe fn pass_to(self, function: usize) -> i32;
 
-    /// The address of a C function with these parameters, which passes them to `R`.
+    /// Gives the address of a C function that has these parameters and passes them to `R`.
     fn function<R: Receiver<Self>>() -> usize;
 }
 
+/// The code that takes one entry point's calls, with their arguments as a tuple.
 pub trait Receiver<A> {
     fn receive(arguments: A) -> i32;
 }
@@ -49,18 +50,20 @@ macro_rules! tuples {
 }
 tuples!(A B C D E F G H I J K);
 
+/// One call of the program's while it is being handled. A handler forwards it, or gives its own code.
 pub struct Call<A> {
     pub arguments: A,
-    /// Stream 0 means this thread's own, not the legacy one.
+    /// Whether stream 0 means this thread's own default stream, and not the legacy one.
     pub is_per_thread: bool,
+    /// Holds the address of the driver's own pointer to this function.
     pub driver_slot: &'static AtomicUsize,
     pub unobserved: Unobserved,
-    /// The driver's last answer.
+    /// The code of the last forwarded call, which is returned if the handler then panics.
     pub outcome: Cell<Option<i32>>,
 }
 
 impl<A: Arguments> Call<A> {
-    /// Calls the driver, through whatever a profiler has put in its slot.
+    /// Calls the driver with `arguments`, through whatever a profiler has put in the driver's slot.
     #[inline(always)]
     pub fn forward_with(&self, arguments: A) -> i32 {
         // SAFETY: the slot is the driver's for this entry point, and was set before the handler
@@ -72,6 +75,7 @@ impl<A: Arguments> Call<A> {
         code
     }
 
+    /// Calls the driver with the program's own arguments, and gives its code.
     #[inline]
     pub fn forward(&self) -> i32 {
         self.forward_with(self.arguments)
@@ -118,7 +122,8 @@ impl<A: Arguments> Call<A> {
         readings::measure(std::ptr::from_ref(self.driver_slot).addr(), forward)
     }
 
-    /// Forwards a call that creates something, and passes what it wrote to `place` on to `then`.
+    /// Forwards a call that creates something, and on success passes what it wrote to `place` on to `then`.
+    /// If the device is full, the caches give way and the call is repeated.
     #[inline(always)]
     pub fn creating<T>(&self, place: Out<T>, then: impl FnOnce(T)) -> i32 {
         self.allocating(Request::default(), place, then)
@@ -153,7 +158,7 @@ impl<A: Arguments> Call<A> {
         Some(sys::CUDA_SUCCESS)
     }
 
-    /// Names the default stream that stream 0 stands for in this call.
+    /// Gives `stream`, with stream 0 replaced by the default stream that it stands for in this call.
     pub fn resolve(&self, stream: StreamRef) -> StreamRef {
         StreamRef(match stream.0 {
             0 if self.is_per_thread => sys::CU_STREAM_PER_THREAD,

@@ -11,6 +11,8 @@ use crate::patch::{self, Trust};
 
 type Handler<A> = fn(&Call<A>) -> i32;
 
+/// Gives the call to `handler`, or to `untrusted` if the registry cannot be relied on. gpumem's own calls and
+/// a forked child's go to the driver. A handler's panic ends all trust, and the program gets the driver's code.
 #[inline(always)]
 pub fn dispatch<A: Arguments>(
     name: &CStr,

@@ -14,13 +14,14 @@ const RUNTIMES: [&CStr; 4] = [
     c"libcudart.so",
 ];
 
-/// The loaded object that holds an address.
+/// A loaded library, or the program itself.
 pub struct Object {
     pub base: usize,
     pub path: &'static CStr,
 }
 
 impl Object {
+    /// Gives the object that holds `address`. This takes the loader's lock.
     pub fn containing(address: usize) -> Option<Object> {
         // SAFETY: all-zero is a valid `Dl_info`, and on success its name is the loader's C string,
         // which lasts while the object that we are called from, or are about to call, is loaded.
@@ -34,19 +35,20 @@ impl Object {
         }
     }
 
-    /// Looks in the object and in what it depends on.
+    /// Finds `name` in this object or in a library that it depends on.
     fn symbol(&self, name: &CStr) -> Option<usize> {
         loader::definition_seen_by(self.path, name)
     }
 }
 
+/// Whether `address` lies in the same object as gpumem's core.
 pub fn is_ours(address: usize) -> bool {
     let base = |address| Object::containing(address).map(|object| object.base);
     base(address) == base(is_ours as *const () as usize)
 }
 
-/// The `cudaFree` that the code at `call_site` would have reached without us; `None` if no runtime
-/// is loaded.
+/// Gives the `cudaFree` that the code at `call_site` would have reached without gpumem, or `None` if no
+/// runtime is loaded.
 #[inline]
 pub fn runtime_free(call_site: usize) -> Option<usize> {
     thread_local!(static LAST: Cell<(usize, Option<usize>)> = const { Cell::new((0, None)) });
@@ -58,14 +60,14 @@ pub fn runtime_free(call_site: usize) -> Option<usize> {
 
 #[cold]
 fn remembered_free(call_site: usize) -> Option<usize> {
-    // Only ever tried, since a forked child may have inherited it locked.
+    // This lock is only ever tried, since a forked child may have inherited it locked.
     static BY_CALL_SITE: RwLock<Map<usize, usize>> = RwLock::new(Rank::Leaf, new_map());
     let remembered = BY_CALL_SITE.try_read();
     if let Some(function) = remembered.and_then(|map| map.get(&call_site).copied()) {
         return Some(function);
     }
     let function = resolve(c"cudaFree", call_site)?;
-    // Keeps it loaded for as long as we remember it.
+    // This reference keeps the runtime loaded, so that the remembered address stays valid.
     Library::if_loaded(Object::containing(function)?.path);
     if let Some(mut map) = BY_CALL_SITE.try_write()
         && map.len() < MAX_CALL_SITES
@@ -78,7 +80,8 @@ fn remembered_free(call_site: usize) -> Option<usize> {
 fn resolve(name: &CStr, call_site: usize) -> Option<usize> {
     let foreign = |address: &usize| !is_ours(*address);
     let next = loader::next_definition(name).filter(foreign);
-    // Another interposer goes first. A runtime does not: the caller may have brought its own.
+    // The next definition wins if it is another interposer's. If it is a runtime's, the caller's own runtime
+    // comes first, since a process can have several.
     next.filter(|&next| !is_in_runtime(next))
         .or_else(|| {
             let caller = Object::containing(call_site)?;
@@ -103,7 +106,7 @@ fn is_in_runtime(address: usize) -> bool {
     })
 }
 
-/// The library whose `ncclMemAlloc` the program's calls reach, if it is not gpumem.
+/// Gives the path of the library whose `ncclMemAlloc` the program's calls reach, if it is not gpumem.
 pub fn rival_nccl() -> Option<String> {
     let winner = loader::first_definition(c"ncclMemAlloc").filter(|&f| !is_ours(f))?;
     Some(
@@ -114,7 +117,8 @@ pub fn rival_nccl() -> Option<String> {
     )
 }
 
+/// Whether gpumem was linked or preloaded, and not opened privately, so that its symbols can interpose.
 pub fn is_in_global_scope() -> bool {
-    // Through the program's handle: `RTLD_DEFAULT` would search our own scope too.
+    // The search uses the program's handle, because `RTLD_DEFAULT` would search gpumem's own scope too.
     loader::definition_seen_by(c"", c"gpumem_version").is_some()
 }

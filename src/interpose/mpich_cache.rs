@@ -1,5 +1,5 @@
-//! Keeps stock MPICH's handle cache off. It is keyed by address and misses frees, so it delivers old
-//! data; without it each message carries its handle, and gpumem's mapping cache does the work.
+//! Keeps stock MPICH's handle cache off. That cache is keyed by address and misses frees, so it can deliver
+//! old data. Without it each message carries its handle, and gpumem's mapping cache does the work.
 
 use std::ffi::CStr;
 use std::sync::Once;
@@ -12,7 +12,7 @@ use crate::caller::{self, Caller, Opens, UNKNOWN};
 
 static IS_OFF: AtomicBool = AtomicBool::new(false);
 
-/// Of MPICH's three names for the switch, the first that is set here is the one that counts.
+/// Gives the name and value of the user's setting. Of MPICH's three names for it, the first one here wins.
 fn users_value() -> Option<(String, String)> {
     ["MPIR_CVAR", "MPIR_PARAM", "MPICH"]
         .iter()
@@ -23,7 +23,7 @@ fn users_value() -> Option<(String, String)> {
         })
 }
 
-/// Gives the value that the code at `reader` should find in the environment, if not the user's.
+/// Gives the value that turns the cache off in the MPICH at `reader`, or `None` to leave the environment's.
 pub fn value_for(reader: usize) -> Option<&'static CStr> {
     let can_answer = settings().intercept && !matches!(PATCHED.get(), Some(Err(_)));
     if !config::is_sharing() || !can_answer || program::has_relinked_mpich() {
@@ -33,6 +33,7 @@ pub fn value_for(reader: usize) -> Option<&'static CStr> {
         return None;
     };
     if users_value().is_some() {
+        // The user's value stands, with a warning if it leaves the cache on.
         is_off(cache_off);
         return None;
     }
@@ -49,7 +50,7 @@ pub fn identify_caller() -> &'static Caller {
     }
 }
 
-/// `off` is this MPICH's word for it. The first "no" is logged.
+/// Whether the handle cache is off, where `off` is this MPICH's value for that. If not, it warns once.
 fn is_off(off: &CStr) -> bool {
     static WARNING: Once = Once::new();
     if IS_OFF.load(Relaxed) {

@@ -1,4 +1,4 @@
-//! Bringing gpumem up, from whichever comes first: a call to it, or the program's `cuInit`.
+//! Starts gpumem, on whichever comes first: a call of its API, or the program's `cuInit`.
 
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::*};
@@ -19,7 +19,8 @@ use crate::patch::{self, Trust};
 static READY: AtomicBool = AtomicBool::new(false);
 static NO_GPU: OnceLock<Error> = OnceLock::new();
 
-/// Call before anything that needs CUDA. Creates no context.
+/// Makes sure that the driver is patched and initialised, and creates no context. Every function of the API
+/// that needs CUDA calls this first. It fails in a forked child, and where there is no GPU.
 #[inline]
 pub fn start() -> Result<()> {
     process::refuse_in_forked_child()?;
@@ -71,7 +72,7 @@ fn patch_and_attach() -> Result<()> {
 }
 
 /// Patches a driver that is loaded already, so that nothing it does from now on is missed.
-/// Does not start CUDA, and may run in a constructor.
+/// This function does not start CUDA, so a library's constructor may call it.
 pub fn patch_if_loaded() {
     if PATCHED.get().is_none()
         && !config::interception_is_turned_off()
@@ -81,7 +82,7 @@ pub fn patch_if_loaded() {
     }
 }
 
-/// As [`patch_if_loaded`], where gpumem may never be called and so must report a failure now.
+/// As [`patch_if_loaded`], and logs a failure at once, since a preloaded gpumem may never be called again.
 pub fn patch_for_preload() {
     patch_if_loaded();
     if let Some(Err(why)) = PATCHED.get() {
@@ -96,7 +97,8 @@ pub fn patch_for_preload() {
     }
 }
 
-/// Even a free of NULL invalidates another thread's global-mode capture, unless this one is relaxed.
+/// Relaxes the capture mode of the thread that probes the patches. Even its free of NULL would otherwise
+/// invalidate another thread's capture in the global mode.
 fn spare_open_captures() {
     if captures::any_open() {
         std::mem::forget(RelaxedCapture::enter());
@@ -107,7 +109,7 @@ fn patch_once(driver: Library) -> &'static Result<(), String> {
     PATCHED.get().unwrap_or_else(|| {
         patch::on_probing_thread(spare_open_captures);
         patch::on_end_of_reuse(upkeep::release_all_soon);
-        // Planned outside the cell, for which a constructor that holds the loader's lock may wait.
+        // The plan needs the loader's lock, so it is made outside the cell, for which a constructor may wait.
         let targets = table::targets();
         let plan = patch::plan(driver, &targets);
         PATCHED.get_or_init(|| patch::install(plan?))

@@ -1,4 +1,4 @@
-//! Choices made before the first allocation.
+//! The functions of `gsan.h` that configure GSan, before its first allocation.
 
 use std::ffi::{CStr, c_char, c_int};
 use std::num::NonZeroU16;
@@ -13,6 +13,7 @@ use crate::triton::gsan::layout::Layout;
 use crate::triton::gsan::options::{Options, Topology};
 use crate::triton::gsan::setup;
 
+/// The rank that one device has among the devices of all processes.
 #[repr(C)]
 pub struct gpumem_gsan_rank_t {
     /// A CUDA device of this process.
@@ -20,20 +21,20 @@ pub struct gpumem_gsan_rank_t {
     pub rank: c_int,
 }
 
-/// A field that is zero leaves its choice as it was.
+/// GSan's options. A field that is zero leaves its option as it was.
 #[repr(C)]
 pub struct gpumem_gsan_config_t {
-    /// By default each visible device has its ordinal for a rank.
+    /// This process's devices and their ranks. By default each visible device's rank is its ordinal.
     pub ranks: *const gpumem_gsan_rank_t,
     pub rank_count: usize,
-    /// The ranks of all processes together, 1 to 32. Set it with `ranks`.
+    /// The number of ranks in all processes together, from 1 to 32. It must be set together with `ranks`.
     pub num_devices: c_int,
-    /// 1 to 65535. By default `TRITON_GSAN_CLOCK_BUFFER_SIZE`, or 1024.
+    /// The size is from 1 to 65535. The default is `TRITON_GSAN_CLOCK_BUFFER_SIZE`, or else 1024.
     pub clock_buffer_size: c_int,
-    /// By default fabric if PyTorch's allocator settings say `fabric_handles:True`.
+    /// The default is fabric if PyTorch's allocator settings say `fabric_handles:True`, and else a descriptor.
     pub handle_type: gpumem_gsan_handle_type_t,
     pub has_rng_seed: c_int,
-    /// By default `TRITON_GSAN_SEED`, or random.
+    /// The seed is used if `has_rng_seed` is not 0. The default is `TRITON_GSAN_SEED`, or else random.
     pub rng_seed: u32,
 }
 
@@ -42,8 +43,8 @@ fn clock_buffer_size(size: c_int) -> Result<Option<NonZeroU16>> {
     checked.map_err(|_| invalid!("clock_buffer_size must be 1 to 65535, not {size}"))
 }
 
-/// Uses the memory layout of that Triton, such as "3.9.0". Without this call it is 3.8's.
-/// `GPUMEM_ERR_UNSUPPORTED` for an unknown release, or a change after addresses were reserved.
+/// Selects the memory layout of a release of Triton, such as "3.9.0". The default is the layout of 3.8.
+/// Returns `GPUMEM_ERR_UNSUPPORTED` for an unknown release, or a change after addresses were reserved.
 ///
 /// # Safety
 /// `version` is a C string.
@@ -58,7 +59,7 @@ pub unsafe extern "C" fn gpumem_gsan_select_triton(version: *const c_char) -> gp
     })
 }
 
-/// Applies all of `config` or none of it. `GPUMEM_ERR_UNSUPPORTED` once the configuration is frozen.
+/// Applies all of `config` or none of it. Returns `GPUMEM_ERR_UNSUPPORTED` once the configuration is frozen.
 ///
 /// # Safety
 /// `config->ranks` has `config->rank_count` elements.

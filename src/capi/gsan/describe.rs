@@ -1,4 +1,4 @@
-//! Questions about the layout and about allocations.
+//! The functions of `gsan.h` that describe the layout and the allocations.
 
 use std::ffi::{c_int, c_void};
 
@@ -11,16 +11,18 @@ use crate::interpose::startup;
 use crate::triton::gsan::layout::{self, Pool};
 use crate::triton::gsan::{allocation, setup};
 
+/// The sizes, in bytes, that the selected release of Triton has built into its kernels.
 #[repr(C)]
 pub struct gpumem_gsan_layout_t {
-    /// Of the reservation for real and shadow memory, which is aligned to this too.
+    /// The size of the reservation for real and shadow memory, which is also its alignment.
     pub reserve_size: usize,
-    /// Of a cell in the normal pool, which watches 4 bytes.
+    /// The size of a shadow cell in the normal pool. Each cell watches 4 bytes of real memory.
     pub shadow_cell_size: usize,
-    /// From one rank's runtime state to the next.
+    /// The distance from one rank's runtime state to the next rank's.
     pub state_stride: usize,
 }
 
+/// Where the parts of one rank's runtime state lie in device memory.
 #[repr(C)]
 pub struct gpumem_gsan_state_layout_t {
     pub global_state: *mut c_void,
@@ -34,6 +36,7 @@ pub struct gpumem_gsan_state_layout_t {
     pub clock_buffer_size: c_int,
 }
 
+/// The real memory of one allocation, and the shadow that watches it.
 #[repr(C)]
 pub struct gpumem_gsan_regions_t {
     pub real: *mut c_void,
@@ -43,7 +46,7 @@ pub struct gpumem_gsan_regions_t {
     pub pool: gpumem_gsan_pool_t,
 }
 
-/// The selected Triton's layout. Needs no GPU.
+/// Gives the layout of the selected release of Triton. The call needs no GPU.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpumem_gsan_get_layout(
     layout: Option<&mut gpumem_gsan_layout_t>,
@@ -60,7 +63,7 @@ pub extern "C" fn gpumem_gsan_get_layout(
     })
 }
 
-/// The bases of the two reservations, which are made now if need be.
+/// Gives the bases of the reservations for allocations and for runtime state, and makes them if need be.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpumem_gsan_get_bases(
     reserve: Option<&mut *mut c_void>,
@@ -76,7 +79,7 @@ pub extern "C" fn gpumem_gsan_get_bases(
     })
 }
 
-/// `GPUMEM_ERR_INVALID_ARGUMENT` for a device that the topology leaves out.
+/// Gives the rank of `device`. Returns `GPUMEM_ERR_INVALID_ARGUMENT` if the configured ranks leave it out.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpumem_gsan_get_rank(device: c_int, rank: Option<&mut c_int>) -> gpumem_status_t {
     status("gpumem_gsan_get_rank", || {
@@ -87,7 +90,8 @@ pub extern "C" fn gpumem_gsan_get_rank(device: c_int, rank: Option<&mut c_int>) 
     })
 }
 
-/// `GPUMEM_ERR_UNSUPPORTED` until the rank's device has been used, or its state imported.
+/// Gives the layout of a rank's runtime state. Returns `GPUMEM_ERR_UNSUPPORTED` until the rank's device has
+/// been used, or its state has been imported.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpumem_gsan_get_state_layout(
     rank: c_int,
@@ -110,7 +114,7 @@ pub extern "C" fn gpumem_gsan_get_state_layout(
     })
 }
 
-/// The allocation or import whose real memory holds `ptr`.
+/// Gives the regions of the allocation or import whose real memory holds `ptr`.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpumem_gsan_get_regions(
     ptr: *const c_void,
@@ -131,7 +135,7 @@ pub extern "C" fn gpumem_gsan_get_regions(
     })
 }
 
-/// Sets `live` to 1 if any allocation or import has not been freed, else to 0. Needs no GPU.
+/// Sets `live` to 1 if any allocation or import has not been freed, else to 0. The call needs no GPU.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpumem_gsan_has_live_allocations(live: Option<&mut c_int>) -> gpumem_status_t {
     status("gpumem_gsan_has_live_allocations", || {
@@ -141,7 +145,7 @@ pub extern "C" fn gpumem_gsan_has_live_allocations(live: Option<&mut c_int>) -> 
     })
 }
 
-/// Whether the device advertises fabric handles. The process may still lack the permission.
+/// Says whether the device advertises fabric handles. The process may still lack the permission to use them.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpumem_gsan_supports_fabric(
     device: c_int,

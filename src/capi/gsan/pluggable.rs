@@ -1,8 +1,8 @@
 //! Triton's own three names, with the signatures of a PyTorch pluggable allocator.
 //!
-//! Where gpumem is preloaded, Triton's module binds its calls of its own functions to these. Memory
-//! from outside its reservation would go unwatched, so those calls are sent back. Each function
-//! passes its return address on for that.
+//! Where gpumem is preloaded, the loader binds the calls in Triton's own module to these functions too. Triton
+//! would not watch memory from outside its own reservation, so those calls go back to its module. Each
+//! function passes its return address on, which tells who has called.
 
 use std::arch::naked_asm;
 use std::cell::Cell;
@@ -20,7 +20,7 @@ use crate::triton::gsan::layout::Pool;
 type Malloc = extern "C" fn(isize, c_int, *mut c_void) -> *mut c_void;
 type Free = extern "C" fn(*mut c_void, isize, c_int, *mut c_void);
 
-/// Triton's function `name`, if the call came from Triton's module.
+/// Gives Triton's function `name`, if the call came from Triton's module.
 fn tritons_own(name: &CStr, call_site: usize) -> Option<usize> {
     // Asking the loader takes microseconds. A caller has one site to allocate and one to free.
     thread_local!(static OTHER_CALLERS: Cell<[usize; 2]> = const { Cell::new([0; 2]) });
@@ -90,7 +90,7 @@ extern "C" fn free_from(
     });
 }
 
-/// `gpumem_gsan_alloc` from the normal pool, with the signature of a PyTorch pluggable allocator.
+/// As `gpumem_gsan_alloc` from the normal pool, with the signature of a PyTorch pluggable allocator.
 /// Returns NULL for a size of 0 or less, and on failure.
 #[unsafe(no_mangle)]
 #[unsafe(naked)]
@@ -115,7 +115,7 @@ pub extern "C" fn gsanMallocWriteOnce(
     naked_asm!("mov x3, x30", "b {}", sym malloc_from::<true>);
 }
 
-/// `gpumem_gsan_free`, with PyTorch's signature. The size and the device are not used.
+/// As `gpumem_gsan_free`, with PyTorch's signature. The size and the device are not used.
 #[unsafe(no_mangle)]
 #[unsafe(naked)]
 pub extern "C" fn gsanFree(ptr: *mut c_void, size: isize, device: c_int, stream: *mut c_void) {

@@ -1,4 +1,4 @@
-//! Allocations and runtime state, between processes.
+//! The functions of `gsan.h` that share allocations and runtime state between processes.
 
 use std::ffi::{c_int, c_void};
 use std::os::fd::{BorrowedFd, IntoRawFd};
@@ -20,20 +20,21 @@ pub type gpumem_gsan_handle_type_t = c_int;
 pub const GPUMEM_GSAN_HANDLE_FD: gpumem_gsan_handle_type_t = 1;
 pub const GPUMEM_GSAN_HANDLE_FABRIC: gpumem_gsan_handle_type_t = 8;
 
-/// `kind` says which of the other two fields is in use.
+/// A handle that another process can import. `kind` says which of the other two fields is in use.
 #[repr(C)]
 pub struct gpumem_gsan_handle_t {
     pub kind: gpumem_gsan_handle_type_t,
-    /// The caller's to close, after an export and after an import alike.
+    /// The caller must close this descriptor, after an export and after an import alike.
     pub fd: c_int,
     pub fabric: [u8; 64],
 }
 
+/// All that another process needs to import one allocation.
 #[repr(C)]
 pub struct gpumem_gsan_shared_t {
     pub real: gpumem_gsan_handle_t,
     pub shadow: gpumem_gsan_handle_t,
-    /// Of the real memory, rounded up to the device's granularity.
+    /// The size of the real memory, rounded up to the device's granularity.
     pub size: usize,
     pub pool: gpumem_gsan_pool_t,
 }
@@ -127,8 +128,8 @@ pub extern "C" fn gpumem_gsan_export_state(
     })
 }
 
-/// Maps the state of `peer_rank`, which is another process's, for kernels on `device`. Once for
-/// each rank; the mapping lasts as long as the process.
+/// Maps the state of `peer_rank`, which is another process's, for kernels on `device`. Call this once
+/// for each such rank. The mapping lasts as long as the process.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpumem_gsan_import_state(
     handle: Option<&gpumem_gsan_handle_t>,

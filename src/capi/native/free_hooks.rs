@@ -1,4 +1,4 @@
-//! Free hooks.
+//! The functions of `gpumem.h` that add and remove free hooks.
 
 use std::ffi::{c_uint, c_void};
 
@@ -9,11 +9,11 @@ use crate::capi::guard::required;
 use crate::capi::shared;
 use crate::lifecycle::free_hooks::{self, Interface};
 
-/// Runs on the freeing thread before the memory goes, and may call gpumem and CUDA.
+/// A hook runs on the freeing thread before the memory goes, and may call gpumem and CUDA.
 pub type gpumem_free_hook_t =
     Option<extern "C" fn(base: *mut c_void, size: usize, user: *mut c_void)>;
 
-/// Only for buffers that have an IPC handle, whenever that handle ends.
+/// With this flag, the hook runs only for buffers that have an IPC handle, whenever that handle ends.
 pub const GPUMEM_HOOK_EXPORTED_ONLY: c_uint = 1;
 
 /// Adds a hook for the frees of this process's device memory; the newest runs first.

@@ -1,4 +1,4 @@
-//! Sharing buffers between processes.
+//! The functions of `gpumem.h` that share buffers between processes.
 
 use std::ffi::{c_int, c_uint, c_void};
 
@@ -23,7 +23,7 @@ pub const GPUMEM_MAP_HELD: c_uint = 1;
 /// As `GPUMEM_MAP_HELD`, for a map that will certainly never be unmapped.
 pub const GPUMEM_MAP_FOREVER: c_uint = 2;
 
-/// 1 if `gpumem_ipc_export` takes this kind of memory, else 0. Logs nothing.
+/// Returns 1 if `gpumem_ipc_export` takes this kind of memory, and otherwise 0. The call logs nothing.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpumem_ipc_can_export(ptr: *const c_void) -> c_int {
     silently(|| Ok(ipc::why_not_exportable(&shared::exportable(ptr)?).is_none()))
@@ -31,7 +31,7 @@ pub extern "C" fn gpumem_ipc_can_export(ptr: *const c_void) -> c_int {
         .into()
 }
 
-/// A handle for the whole buffer that holds `ptr`: the same one until the buffer is freed.
+/// Gives a handle for the whole buffer that holds `ptr`. The handle stays the same until the buffer is freed.
 /// Memory that cannot be shared gives `GPUMEM_ERR_UNSUPPORTED`.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpumem_ipc_export(
@@ -45,7 +45,8 @@ pub extern "C" fn gpumem_ipc_export(
     })
 }
 
-/// In the exporter: 1 if `handle` still names the buffer that holds `ptr`, else 0. Logs nothing.
+/// Returns 1 if this process made `handle` and it still names the buffer that holds `ptr`, and otherwise 0.
+/// The call logs nothing.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpumem_ipc_is_current(
     handle: Option<&gpumem_ipc_handle_t>,
@@ -58,8 +59,8 @@ pub extern "C" fn gpumem_ipc_is_current(
     silently(compare).unwrap_or(false).into()
 }
 
-/// Gives the base of the buffer, accessible from `device`, and its size unless `size` is NULL.
-/// Maps are counted. A process's own handle gives its own buffer.
+/// Maps the handle's buffer for `device`, and gives its base, and its size unless `size` is NULL.
+/// With no flag, each map needs an unmap of its own. A process's own handle gives its own buffer.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpumem_ipc_map(
     handle: Option<&gpumem_ipc_handle_t>,
@@ -96,7 +97,7 @@ pub extern "C" fn gpumem_ipc_unmap(base: *mut c_void) -> gpumem_status_t {
 }
 
 /// Writes the buffer's `CUmemFabricHandle`, for `cuMemImportFromShareableHandle` on another node.
-/// `GPUMEM_ERR_UNSUPPORTED` unless it is one VMM segment with a fabric handle.
+/// Returns `GPUMEM_ERR_UNSUPPORTED` unless the buffer is one VMM segment with a fabric handle.
 ///
 /// # Safety
 /// `handle` has room for 64 bytes.

@@ -1,4 +1,4 @@
-//! The library itself: version, errors, settings and state.
+//! The functions of `gpumem.h` about the library itself: its version, errors, settings and state.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 
@@ -10,20 +10,20 @@ use crate::capi::guard::{self, non_null, silently};
 use crate::interpose::{forward, mpich_cache, startup};
 use crate::patch::{self, Trust};
 
-/// As "0.1.0".
+/// Returns gpumem's version as a static string, such as "0.1.0".
 #[unsafe(no_mangle)]
 pub extern "C" fn gpumem_version() -> *const c_char {
     concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
 }
 
-/// The cause of this thread's last failure, or "". It lasts until the thread's next failure.
+/// Returns the cause of this thread's last failure, or "". The text lasts until the thread's next failure.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpumem_last_error() -> *const c_char {
     guard::last_error()
 }
 
 /// Writes a line to gpumem's log, at level 1 (error), 2 (warning), 3 (info) or 4 (debug).
-/// An error also becomes `gpumem_last_error`. Makes no CUDA call.
+/// An error also becomes `gpumem_last_error`. The function makes no CUDA call.
 ///
 /// # Safety
 /// `text` is NULL or a C string.
@@ -47,6 +47,8 @@ pub unsafe extern "C" fn gpumem_log(level: c_int, text: *const c_char) {
     });
 }
 
+/// Copies the text from `make` to the caller, and fails with `Error::Limit` if it had to be cut.
+///
 /// # Safety
 /// `destination` is NULL or has room for `capacity` bytes.
 pub(super) unsafe fn give_text(
@@ -85,14 +87,14 @@ pub unsafe extern "C" fn gpumem_describe_settings(
     })
 }
 
-/// 1 if the program's calls to `ncclMemAlloc` reach gpumem. 0 if another library comes first,
+/// Returns 1 if the program's calls to `ncclMemAlloc` reach gpumem, and 0 if another library comes first,
 /// which `gpumem_last_error` then names.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpumem_serves_nccl() -> c_int {
     answer(|| forward::rival_nccl().map(|library| format!("ncclMemAlloc comes from {library}")))
 }
 
-/// Starts gpumem. 1 while it intercepts the driver; otherwise 0, and `gpumem_last_error` says why.
+/// Starts gpumem, and returns 1 if it intercepts the driver. After a 0, `gpumem_last_error` says why not.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpumem_is_intercepting() -> c_int {
     answer(|| match startup::start() {
@@ -109,8 +111,8 @@ fn answer(why_not: impl FnOnce() -> Option<String>) -> c_int {
         .into()
 }
 
-/// For `libgpumem-preload.so`: turns the `cudaMalloc` cache on, and intercepts the driver if it is
-/// loaded. Makes no CUDA call.
+/// Only `libgpumem-preload.so` calls this. It applies the preload's defaults, and intercepts the driver if
+/// that is loaded. It makes no CUDA call.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpumem_preload() {
     crate::base::program::note_preload();
@@ -118,8 +120,8 @@ pub extern "C" fn gpumem_preload() {
     let _ = std::panic::catch_unwind(startup::patch_for_preload);
 }
 
-/// For `libgpumem-preload.so`: what the code at `reader` should find in the variable
-/// `MPIR_CVAR_CH4_IPC_GPU_HANDLE_CACHE`, or NULL to leave that as it is. Makes no CUDA call.
+/// Only `libgpumem-preload.so` calls this. It returns what the code at `reader` should find in the variable
+/// `MPIR_CVAR_CH4_IPC_GPU_HANDLE_CACHE`, or NULL to leave that as it is. It makes no CUDA call.
 ///
 /// # Safety
 /// `reader` is a return address on this thread's stack.

@@ -1,4 +1,4 @@
-//! Devices, plain memory and pointer queries.
+//! The functions of `gpumem.h` for devices, plain memory and pointer queries.
 
 use std::ffi::{c_char, c_int, c_void};
 
@@ -17,12 +17,12 @@ pub const GPUMEM_MEMORY_HOST: c_int = 1;
 pub const GPUMEM_MEMORY_DEVICE: c_int = 2;
 pub const GPUMEM_MEMORY_MANAGED: c_int = 3;
 
-/// Laid out as the first 24 bytes of `cudaPointerAttributes`.
+/// What an address is. The struct is laid out as the first 24 bytes of `cudaPointerAttributes`.
 #[repr(C)]
 pub struct gpumem_pointer_info_t {
     /// A `GPUMEM_MEMORY_` value.
     pub r#type: c_int,
-    /// -2 for unregistered memory.
+    /// The memory's device, or -2 for unregistered memory.
     pub device: c_int,
     /// The pointer itself, or NULL for unregistered memory.
     pub device_pointer: *mut c_void,
@@ -47,7 +47,7 @@ fn info_of(ptr: *const c_void, location: Location) -> gpumem_pointer_info_t {
     }
 }
 
-/// Classifies any address. Creates no context, and works with no GPU.
+/// Gives the kind of memory at any address. The call creates no context, and works with no GPU.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpumem_pointer_query(
     ptr: *const c_void,
@@ -62,7 +62,8 @@ pub extern "C" fn gpumem_pointer_query(
     }
 }
 
-/// As a C function it cannot unwind, so the warm path jumps here and saves no registers.
+/// Answers a query that the registry cannot. A C function cannot unwind, so the warm path can jump here
+/// without saving registers.
 #[inline(never)]
 extern "C" fn query_slowly(
     ptr: *const c_void,
@@ -74,8 +75,8 @@ extern "C" fn query_slowly(
     })
 }
 
-/// The buffer that holds `ptr`; for a program's own VMM memory, the whole contiguous run.
-/// Without the interception it also fires the hooks of an exported buffer whose free was missed.
+/// Gives the range of the buffer that holds `ptr`, which for a program's own VMM memory is the whole contiguous
+/// run. Without the interception the call also fires the hooks of an exported buffer whose free was missed.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpumem_buffer_bounds(
     ptr: *const c_void,
@@ -117,7 +118,7 @@ pub unsafe extern "C" fn gpumem_explain(
     })
 }
 
-/// 0 with no driver or no GPU. Creates no context.
+/// Gives the number of visible devices, which is 0 with no driver or no GPU. The call creates no context.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpumem_device_count(count: Option<&mut c_int>) -> gpumem_status_t {
     status("gpumem_device_count", || {
@@ -127,7 +128,7 @@ pub extern "C" fn gpumem_device_count(count: Option<&mut c_int>) -> gpumem_statu
     })
 }
 
-/// A small id for `device` that is the same in every rank of the node.
+/// Gives a small id for `device` that is the same in every rank of the node.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpumem_device_global_id(
     device: c_int,

@@ -1,4 +1,4 @@
-//! Statistics, and giving cached memory back.
+//! The functions of `gpumem.h` that give statistics and release cached memory.
 
 use super::status::{gpumem_status_t, status};
 use crate::base::process;
@@ -6,19 +6,19 @@ use crate::capi::guard::non_null;
 use crate::interpose;
 use crate::ops::statistics;
 
-/// For the whole process. Later versions add fields at the end only.
+/// The counters of the whole process. Later versions add fields at the end only.
 #[repr(C)]
 pub struct gpumem_stats_t {
     /// `ncclMemAlloc` blocks that have not been freed.
     pub live_blocks: u64,
-    /// Their rounded sizes.
+    /// The sum of the live blocks' rounded sizes.
     pub live_bytes: u64,
-    /// The part of that which was not asked for.
+    /// The part of `live_bytes` that the program did not ask for.
     pub rounding_waste_bytes: u64,
     /// Freed blocks that the cache keeps.
     pub cached_blocks: u64,
     pub cached_bytes: u64,
-    /// The part of that which is not clean yet.
+    /// The part of `cached_bytes` that still waits for GPU work or for zeroing.
     pub pending_bytes: u64,
     /// `ncclMemAlloc` calls that the cache served, and those that made a new block.
     pub hits: u64,
@@ -29,13 +29,16 @@ pub struct gpumem_stats_t {
     pub registry_entries: u64,
     /// Pointer queries that had to ask the driver.
     pub driver_queries: u64,
+    /// This process's buffers that have an IPC handle.
     pub exported_buffers: u64,
+    /// Mappings of peers' buffers that have not been unmapped.
     pub mappings_in_use: u64,
-    /// Unmapped, and kept for the next map.
+    /// Mappings that have been unmapped, and are kept for the next map.
     pub mappings_idle: u64,
+    /// Maps that found a mapping, and those that made a new one.
     pub map_hits: u64,
     pub map_misses: u64,
-    /// The preload library's `cudaMalloc` cache, as the first fields.
+    /// These fields count for the `cudaMalloc` cache what the first eight count for `ncclMemAlloc`.
     pub malloc_live_blocks: u64,
     pub malloc_live_bytes: u64,
     pub malloc_rounding_waste_bytes: u64,
@@ -49,15 +52,15 @@ pub struct gpumem_stats_t {
     /// The blocks that the pools reserve, and the spare ones that the cache keeps beyond those.
     pub pool_reserved_bytes: u64,
     pub pool_cached_bytes: u64,
-    /// Allocations from a block that was there, and those that made a new one.
+    /// Stream-ordered allocations that reused a block, and those that made a new one.
     pub pool_hits: u64,
     pub pool_misses: u64,
-    /// The cache of pinned host memory, as the first fields.
+    /// These fields count the same for the cache of pinned host memory.
     pub pinned_live_bytes: u64,
     pub pinned_cached_bytes: u64,
     pub pinned_hits: u64,
     pub pinned_misses: u64,
-    /// The cache of managed memory, likewise.
+    /// These fields count the same for the cache of managed memory.
     pub managed_live_bytes: u64,
     pub managed_cached_bytes: u64,
     pub managed_hits: u64,
@@ -109,7 +112,7 @@ fn collect() -> gpumem_stats_t {
 }
 
 /// Fills the first `size` bytes of `stats`: pass `sizeof *stats`. Fields that this version lacks
-/// read as 0. Makes no CUDA call.
+/// read as 0. The function makes no CUDA call.
 ///
 /// # Safety
 /// `stats` has room for `size` bytes.

@@ -14,8 +14,9 @@ pub const GPUMEM_ERR_INVALID_ARGUMENT: gpumem_status_t = 1;
 pub const GPUMEM_ERR_OUT_OF_MEMORY: gpumem_status_t = 2;
 /// There is no driver or no GPU, or this process was forked from one that had used CUDA.
 pub const GPUMEM_ERR_NO_DEVICE: gpumem_status_t = 3;
+/// A call of the CUDA driver failed.
 pub const GPUMEM_ERR_DRIVER: gpumem_status_t = 4;
-/// This memory, device or driver cannot do it.
+/// The operation is not possible with this memory, device or driver.
 pub const GPUMEM_ERR_UNSUPPORTED: gpumem_status_t = 5;
 /// The handle's buffer has been freed or remapped.
 pub const GPUMEM_ERR_STALE_HANDLE: gpumem_status_t = 6;
@@ -25,10 +26,10 @@ pub const GPUMEM_ERR_PEER: gpumem_status_t = 7;
 pub const GPUMEM_ERR_LIMIT: gpumem_status_t = 8;
 /// A system call failed.
 pub const GPUMEM_ERR_SYSTEM: gpumem_status_t = 9;
-/// A bug in gpumem.
+/// gpumem has met a bug of its own.
 pub const GPUMEM_ERR_INTERNAL: gpumem_status_t = 10;
 
-/// Runs the body of the native function `name`.
+/// Runs the body of the native function `name`, and gives its outcome as a status code.
 #[inline(always)]
 pub fn status(name: &str, body: impl FnOnce() -> Result<()>) -> gpumem_status_t {
     guard(name, body).map_or_else(code_of, |()| GPUMEM_SUCCESS)

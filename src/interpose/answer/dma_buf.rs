@@ -1,5 +1,6 @@
-//! UCX exports a dma-buf of each buffer that is new to it, only to see whether that works, and closes
-//! it. That takes longer than the rest of its look at the buffer, so it gets the last one again.
+//! UCX exports a dma-buf of each buffer that is new to it, only to see whether that works, and then closes the
+//! descriptor. The export takes longer than the rest of UCX's checks, so for a reused block gpumem gives it a
+//! duplicate of the last descriptor.
 
 use std::os::fd::{BorrowedFd, IntoRawFd};
 
@@ -32,7 +33,8 @@ pub fn export(call: &Call<cuMemGetHandleForAddressRange>) -> i32 {
     code
 }
 
-/// Gives the buffer's base too. A dma-buf that could reach a network card is always a new one.
+/// Gives the key under which this export may be kept, and its buffer's base. Gives `None` unless the call is
+/// UCX's check, so a dma-buf that could reach a network card is always a new one.
 fn key_of(call: &Call<cuMemGetHandleForAddressRange>) -> Option<(DmaBufKey, usize)> {
     let (place, start, size, kind, flags) = call.arguments;
     let is_dma_buf = kind == CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD && !place.is_null();

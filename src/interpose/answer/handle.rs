@@ -50,7 +50,8 @@ pub fn get(call: &Call<cuIpcGetMemHandle>) -> i32 {
     }
 }
 
-/// MPICH reports only that a call has failed, which would not tell the user what to do.
+/// Records a refusal and gives its `code` back. MPICH reports only that a call has failed, so for the driver's
+/// pool memory gpumem logs what to do, once.
 #[cold]
 fn explain_refusal(address: usize, code: i32) -> i32 {
     static WARNING: Once = Once::new();
@@ -62,7 +63,7 @@ fn explain_refusal(address: usize, code: i32) -> i32 {
     code
 }
 
-/// A handle stays right only if gpumem sees every call that could change its memory.
+/// Whether gpumem gives out handles. One stays right only if gpumem sees every call that changes its memory.
 fn is_answering() -> bool {
     config::is_sharing() && patch::verify(Trust::SHARING) && devices::count().is_ok()
 }
@@ -78,8 +79,9 @@ fn can_receive(caller: &Caller, device: Device) -> bool {
     }
 }
 
-/// The handle stays the driver's own. The export lets a peer hear of the free, and lets a cache recycle
-/// the block: the peer's MPI then has an idle mapping of the same memory, with gpumem or without.
+/// Gives an MPI the handle of `cudaMalloc` memory, or `None` to leave the call to the driver. The bytes are
+/// normally the driver's own. gpumem exports the buffer too, so that a peer hears of the free and a cache may
+/// reuse the block, of which the peer's MPI then has an idle mapping.
 fn of_malloc(buffer: &Entry, address: usize) -> Result<Option<[u8; 64]>, i32> {
     if buffer.state != State::Live || !program::has_mpi() {
         return Ok(None);
@@ -96,8 +98,8 @@ fn of_malloc(buffer: &Entry, address: usize) -> Result<Option<[u8; 64]>, i32> {
         pool::stale::note_handle(&buffer.range);
     }
     if is_pooled {
-        // UCX tries a first open, and copies through the host if that fails. The others abort.
-        // An unknown library could keep the handle beyond the block's free.
+        // UCX copies through the host if its first open fails, where the other libraries abort. So those get
+        // a handle only if it will open. An unknown library gets none, since it could keep it beyond the free.
         let can_open = || {
             caller.handles != Handles::None
                 && can_receive(caller, buffer.location.device)
@@ -191,7 +193,7 @@ fn is_small_run(recorded: Option<Entry>, segment: &Attributes) -> bool {
     run.is_ok_and(|run| run.len() <= SMALL_RUN_SEGMENTS)
 }
 
-/// Whether UCX may be told that it can have a legacy handle for `address`. It aborts if the handle is
+/// Whether UCX may be told that it can have a legacy handle for `address`. UCX aborts if the handle is
 /// then refused, so the export is made here.
 pub fn is_promised_to_ucx(address: usize) -> bool {
     registry::find(address).is_some_and(|buffer| buffer.kind == Kind::Nccl)

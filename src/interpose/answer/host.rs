@@ -65,7 +65,8 @@ pub fn register(call: &Call<cuMemHostRegister_v2>) -> i32 {
     }
 }
 
-/// For a block, the driver is given an address that earns stock's error, and its effect on a capture.
+/// A block is an allocation to the program, and cannot be unregistered. So the driver is given an address for
+/// which it returns stock's error and has stock's effect on a capture.
 pub fn unregister(call: &Call<cuMemHostUnregister>) -> i32 {
     static NOT_REGISTERED: u8 = 0;
     let (address,) = call.arguments;

@@ -74,7 +74,8 @@ pub fn advise<Location: Copy>(call: &Call<(usize, usize, i32, Location)>) -> i32
     call.forward()
 }
 
-/// As [`advise`]. The call always covers one whole allocation, whose size must be the driver's.
+/// As [`advise`]. The driver wants the size of the whole allocation, and a block may be larger than the
+/// program knows, so it gets the size 0, which means the same.
 pub fn attach(call: &Call<cuStreamAttachMemAsync>) -> i32 {
     let (stream, address, size, flags) = call.arguments;
     registry::mark_exposed(address..address.saturating_add(1));
@@ -82,7 +83,7 @@ pub fn attach(call: &Call<cuStreamAttachMemAsync>) -> i32 {
     call.forward_with((stream, address, if is_whole { 0 } else { size }, flags))
 }
 
-/// What the caches hold can be allocated, so it counts as free.
+/// Adds the cached bytes to the driver's free memory, since an allocation can have them.
 pub fn get_info(call: &Call<cuMemGetInfo_v2>) -> i32 {
     let (code, (free, total)) = (call.forward(), call.arguments);
     if code == CUDA_SUCCESS

@@ -15,7 +15,7 @@ use crate::patch::{self, Trust};
 type Open = Call<cuIpcOpenMemHandle_v2>;
 type Close = Call<cuIpcCloseMemHandle>;
 
-/// Senders must know before their first message that this rank can receive.
+/// Tells the node's other ranks that this one can open gpumem's handles, before any of them sends a message.
 pub fn initialize(call: &Call<cuInit>) -> i32 {
     let code = call.forward();
     if code == CUDA_SUCCESS && config::is_sharing() && patch::trusts(Trust::SHARING) {

@@ -1,7 +1,7 @@
-//! Repeats the driver's answers to pointer queries, for as long as the registry stands still.
+//! Repeats the driver's answers to pointer queries, until the registry next changes.
 //!
 //! The registry says which buffer an address is in, or that it is ordinary host memory. Each thread
-//! keeps what the driver last said of that, byte for byte, so no driver's habits are written here.
+//! keeps the driver's last answers for that buffer byte for byte, so this file assumes nothing about them.
 
 use std::cell::RefCell;
 use std::ffi::c_void;
@@ -12,7 +12,7 @@ use crate::ops::query;
 use crate::patch::{self, Trust};
 use crate::registry::{self, Kind};
 
-/// These are the same all over a buffer, and no call changes them.
+/// The attributes that are remembered. Each is the same all over a buffer, and no call changes it.
 const NAMES: [i32; 8] = [
     CU_POINTER_ATTRIBUTE_CONTEXT,
     CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
@@ -23,7 +23,7 @@ const NAMES: [i32; 8] = [
     CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
     CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE,
 ];
-/// The place of each attribute in [`NAMES`], or one beyond them.
+/// For each attribute's number, its index in [`NAMES`], or `u8::MAX` if it is not remembered.
 const PLACES: [u8; 32] = {
     let (mut places, mut index) = ([u8::MAX; 32], 0);
     while index < NAMES.len() {
@@ -33,10 +33,10 @@ const PLACES: [u8; 32] = {
     places
 };
 const RECORDS: usize = 8;
-/// No answer ends in such bytes, so they show how many the driver wrote.
+/// Fills a result before the driver's call. No answer ends in these bytes, so they show how many it wrote.
 const UNWRITTEN: u64 = 0xa5a5_a5a5_a5a5_a5a5;
 
-/// The two calls answer differently where there is no answer.
+/// `cuPointerGetAttribute` or `cuPointerGetAttributes`. Only the first fails for an unknown address.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Form {
     One,
@@ -56,16 +56,17 @@ pub struct Question<'a> {
 struct Reply {
     value: u64,
     width: u8,
-    /// The value counts from the address that was asked about.
+    /// Whether the value is stored as an offset from the address that was asked about.
     is_offset: bool,
     code: i32,
 }
 
+/// What a record's answers are about, and the version of the registry for which they hold.
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Subject {
     version: u64,
     context: usize,
-    /// All ordinary host memory has 0.
+    /// The buffer's start, or 0 for all ordinary host memory.
     base: usize,
 }
 
@@ -77,7 +78,7 @@ struct Record {
 }
 
 impl Record {
-    /// No version is odd while it can be read.
+    /// This record matches no query, since the registry's version is even whenever it can be read.
     const NONE: Record = Record {
         key: Subject {
             version: 1,
@@ -121,7 +122,8 @@ impl Subject {
         }
     }
 
-    /// What another context can reach changes with peer access, and VMM memory with its grants.
+    /// Whether the answers last. They do not for another context's memory, which peer access can change, or
+    /// for VMM memory, which a grant of access can.
     fn is_steady(self, kind: Kind) -> bool {
         let owner = || registry::buffer_at(self.base)?.context;
         match kind {
@@ -176,7 +178,7 @@ impl Reply {
     }
 }
 
-/// Gives the call's code, if all of its answers are known.
+/// Writes the remembered answers and gives the call's code, or gives `None` if any answer is unknown.
 ///
 /// # Safety
 /// Each place is NULL or has room for its attribute.

@@ -1,7 +1,7 @@
 //! `SYNC_MEMOPS`, which makes a buffer's synchronous copies and memsets wait until they have ended.
 //!
-//! The attribute reaches the one buffer and no other memory. Where the driver cannot keep it so, for
-//! VMM memory and for blocks of a chunk, gpumem adds the wait to those calls.
+//! The attribute must apply to the one buffer and to no other memory. The driver refuses it for VMM memory, so
+//! there gpumem adds the wait to those calls. A cached block loses the attribute before its next owner gets it.
 
 use std::cell::Cell;
 use std::ops::Range;
@@ -24,6 +24,7 @@ thread_local! {
     static MESSAGE: Cell<Option<usize>> = const { Cell::new(None) };
 }
 
+/// Notes a handle that stock refuses, since Open MPI goes on to set the attribute on that address.
 pub fn note_handle(caller: &Caller, address: usize) {
     MESSAGE.set((caller.family == Family::OpenMpi).then_some(address));
 }
@@ -65,7 +66,7 @@ fn keep(buffer: Range<usize>, is_on: bool) {
     }
 }
 
-/// The driver has just set the attribute on the whole allocation, and waited for its pending copies.
+/// Keeps the attribute that the driver has just set on a block from reaching the block's next owner.
 fn confine_to_buffer(address: usize, is_on: bool) {
     if let Some(block) = registry::buffer_at(address).filter(|it| it.ownership.is_some()) {
         // Managed memory begins with the attribute on, and other memory with it off.
@@ -77,7 +78,8 @@ fn confine_to_buffer(address: usize, is_on: bool) {
     }
 }
 
-/// Communication libraries get the driver's refusal, and take the way that they take on stock.
+/// Takes over the attribute for VMM memory, and says whether it could. Only the program's own calls qualify:
+/// communication libraries get the driver's refusal, and take the way that they take on stock.
 fn may_keep_for_vmm(address: usize, is_on: bool) -> bool {
     if !config::is_sharing() || caller::family() != Some(Family::Program) {
         return false;
@@ -105,7 +107,7 @@ fn may_keep_for_vmm(address: usize, is_on: bool) -> bool {
     can_keep
 }
 
-/// Forwards a synchronous copy or memset, and waits for it if it touches such a buffer.
+/// Forwards a synchronous copy or memset, and waits for it if gpumem keeps the attribute for an address.
 #[inline(always)]
 fn forward_and_wait<const N: usize>(call: &Call<impl Arguments>, addresses: [usize; N]) -> i32 {
     let (code, stream) = (call.forward(), call.resolve(StreamRef(0)));

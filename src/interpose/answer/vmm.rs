@@ -1,4 +1,5 @@
-//! Makes VMM memory shareable that was asked for with no handle type, and keeps that to gpumem.
+//! Adds a handle type to VMM memory that the program creates with none, so that gpumem can share it, and hides
+//! that type from every other caller.
 //!
 //! A library that found the type would share the memory by itself, and keep its mapping when the
 //! program replaces that memory. On stock it is refused, and takes another way.
@@ -58,7 +59,7 @@ pub fn get_properties(call: &Call<cuMemGetAllocationPropertiesFromHandle>) -> i3
     code
 }
 
-/// The driver binds only shareable memory to a multicast group that other processes can have.
+/// Refuses to bind memory with an added type to a shareable multicast group, as the driver would without it.
 fn bind(is_type_added: bool, group: u64, forward: impl FnOnce() -> i32) -> i32 {
     let is_imported = || handles::origin_of(group) == Some(Origin::Imported);
     match is_type_added && (is_imported() || Physical::is_exportable(group)) {

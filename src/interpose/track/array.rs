@@ -9,7 +9,7 @@ use crate::lifecycle::pressure::Request;
 use crate::lifecycle::readings;
 use crate::registry::events::{self, Operation, Source, Timer};
 
-/// Gives the bytes of the elements, without the driver's padding. A rare format counts one for a channel.
+/// Gives the array's bytes without the driver's padding. A format that is not listed counts one byte a channel.
 fn size_of_array(shape: &CUDA_ARRAY3D_DESCRIPTOR, levels: u32) -> usize {
     if shape.Flags & (CUDA_ARRAY3D_SPARSE | CUDA_ARRAY3D_DEFERRED_MAPPING) != 0 {
         return 0;
@@ -37,7 +37,7 @@ fn size_of_array(shape: &CUDA_ARRAY3D_DESCRIPTOR, levels: u32) -> usize {
     elements * channel * shape.NumChannels as usize
 }
 
-/// `size` is called only after the driver has accepted the description.
+/// Forwards the creation of an array and records it. `size` is called only after the driver has succeeded.
 fn create_with(
     call: &Call<impl Arguments>,
     place: Out<usize>,
@@ -90,7 +90,7 @@ pub fn create_mipmapped(call: &Call<cuMipmappedArrayCreate>) -> i32 {
     create_with(call, place, || size_of_array(&shape(), levels))
 }
 
-/// The free has no size, which a reader takes from the allocation.
+/// Records the array's free with a size of 0. A reader of the trace takes the size from the allocation.
 pub fn destroy(call: &Call<cuArrayDestroy>) -> i32 {
     let (array,) = call.arguments;
     if trace::wants_events() {

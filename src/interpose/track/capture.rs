@@ -35,13 +35,13 @@ pub fn begin_again(call: &Call<cuStreamBeginRecaptureToGraph>) -> i32 {
     begin_on(call, stream, mode)
 }
 
-/// The stream's work goes into a graphics command list, so a fence must stay out of it too.
+/// Counts a capture into a graphics command list like any other, since a fence must stay out of that too.
 pub fn begin_to_graphics(call: &Call<cuStreamBeginCaptureToCig>) -> i32 {
     let (stream, _) = call.arguments;
     begin_on(call, stream, CU_STREAM_CAPTURE_MODE_RELAXED)
 }
 
-/// A failure may end the capture or leave it open.
+/// A failed call may have ended the capture or left it open, so the driver is then asked which.
 pub fn end(call: &Call<cuStreamEndCapture>) -> i32 {
     let stream = call.resolve(call.arguments.0);
     let was_known = captures::is_known_on(stream);

@@ -1,6 +1,7 @@
-//! A checkpoint or restore may map its target's memory into the caller, until it is completed.
+//! CUDA's checkpoints. A checkpoint or a restore may map its target's memory into the caller until it is
+//! completed, so the registry forgets what it knew of such addresses.
 //!
-//! The target may be this process, whose other CUDA calls then wait. So these handlers make none.
+//! The target may be this process, whose other CUDA calls then wait. So these handlers only forward.
 
 use crate::interpose::call::{Arguments, Call};
 use crate::registry;

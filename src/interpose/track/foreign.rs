@@ -9,7 +9,8 @@ use crate::order::barrier;
 use crate::registry::events::{Operation, Source, Timer};
 use crate::registry::{self, Buffer, Kind, State, imported};
 
-/// A buffer that a peer may open by CUDA's own handle is never reused.
+/// Forwards the call, and marks the buffer as exposed, since gpumem cannot tell when a peer has finished with
+/// it. A cached block is refused, as the freed buffer would be on stock.
 pub fn export(call: &Call<cuIpcGetMemHandle>) -> i32 {
     let (_, address) = call.arguments;
     if let Some(entry) = registry::find(address).filter(|entry| entry.kind == Kind::Malloc) {
@@ -55,14 +56,14 @@ pub fn import_pooled(call: &Call<cuMemPoolImportPointer>) -> i32 {
     call.creating(call.arguments.0, record_import)
 }
 
-/// Device memory may appear, at an address that was host memory when we last asked.
+/// Forwards a call after which device memory may lie at an address that the registry has as host memory.
 pub fn may_appear(call: &Call<impl Arguments>) -> i32 {
     let code = call.forward_making_room();
     registry::forget_pageable();
     code
 }
 
-/// A module's variables, a graphics buffer or an imported pool's allocations may go.
+/// Forwards a call that may end a module's variables, a graphics buffer or an imported pool's allocations.
 pub fn may_go(call: &Call<impl Arguments>) -> i32 {
     registry::forget_foreign();
     let code = call.measured(|| call.forward_waiting());

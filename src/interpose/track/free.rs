@@ -1,4 +1,4 @@
-//! Frees that are not VMM.
+//! Runs the free sequence for device, stream-ordered, pinned and imported memory. `vmm.rs` has the unmaps.
 
 use super::graph;
 use crate::base::trace;
@@ -31,7 +31,7 @@ pub fn in_stream_order(call: &Call<cuMemFreeAsync>) -> i32 {
     if captures::is_capturing(call.resolve(stream)) {
         return graph::note_free(call.forward(), address);
     }
-    // Such a buffer is the driver's pool's, and describing it would cost more than the free.
+    // A buffer with no record is from the driver's pool, and describing it would cost more than the free.
     if !patch::has_missed_calls()
         && !free::is_heard_of(address)
         && registry::find(address).is_none()
@@ -48,13 +48,13 @@ pub fn in_stream_order(call: &Call<cuMemFreeAsync>) -> i32 {
 
 #[cold]
 fn forward_unclaimed(address: usize, forward: impl FnOnce(usize) -> i32) -> i32 {
-    // The driver would carry out a second free of a buffer that a cache has. An interior pointer
-    // earns the error that stock gives, and has the same effect on a capture.
+    // The driver would carry out a second free of a block that a cache holds. So it is given an interior
+    // pointer, for which it returns stock's error and has stock's effect on a capture.
     if registry::buffer_at(address).is_some_and(|buffer| buffer.ownership.is_some()) {
         return forward(address | 1);
     }
     let code = forward(address);
-    // The driver may free what we did not expect it to, such as a host pool's memory.
+    // The driver may free what gpumem did not expect it to, such as a host pool's memory.
     if code == CUDA_SUCCESS && address != 0 {
         registry::forget(address..address.saturating_add(1));
     }

@@ -1,4 +1,4 @@
-//! Allocations that are not VMM.
+//! Records the device, managed, pinned and stream-ordered memory that the driver allocates for the program.
 
 use std::ops::Range;
 
@@ -35,7 +35,7 @@ fn record(timer: Timer, base: usize, size: usize, kind: Kind) {
     let Ok(location) = location else {
         return lose_track_of(range);
     };
-    // A graph's allocation, which exists only once the graph is launched.
+    // The driver does not know a graph's allocation until the graph is launched.
     if kind == Kind::Pooled && location == Location::UNREGISTERED {
         return registry::forget(range);
     }
@@ -56,7 +56,7 @@ fn record(timer: Timer, base: usize, size: usize, kind: Kind) {
     }
 }
 
-/// From now on there is memory that the registry does not know, as after a late start.
+/// Notes that the registry lacks the buffer at `range`, so that gpumem asks the driver as after a late start.
 #[cold]
 fn lose_track_of(range: Range<usize>) {
     if !range.is_empty() {
@@ -94,8 +94,8 @@ pub fn allocate_managed(call: &Call<cuMemAllocManaged>) -> i32 {
     allocate_as(call, place, size, Kind::Managed)
 }
 
-/// A record would cost a third of the driver's own pair, so one is made only for a trace. The registry
-/// learns of the buffer when it is first asked.
+/// Forwards an allocation from the driver's pool. A record would add a third to the time of an allocation and
+/// its free, so one is made only for a trace. Otherwise the registry learns of the buffer at its first query.
 #[inline(always)]
 pub fn allocate_in_stream_order(
     call: &Call<impl Arguments>,
@@ -132,18 +132,15 @@ fn trace_in_stream_order(
             );
         }
         record(timer, base, size, Kind::Pooled);
-        if let Ok(Some(pointer::Attributes {
-            pool: Some(pool),
-            location,
-            ..
-        })) = pointer::attributes(base)
+        if let Ok(Some(found)) = pointer::attributes(base)
+            && let Some(pool) = found.pool
         {
-            readings::note_pool(Pool(pool), location.device);
+            readings::note_pool(Pool(pool), found.location.device);
         }
     })
 }
 
-/// The source tells a trace that a failure is the host's, and not the device's.
+/// Names the source beforehand, so that a trace blames a failure on the host's memory and not the device's.
 fn allocate_pinned(call: &Call<impl Arguments>, place: Out<usize>, size: usize) -> i32 {
     trace::with_source(Source::Pinned, || {
         allocate_as(call, place, size, Kind::Pinned)

@@ -55,7 +55,8 @@ fn record_if(address: usize, is_staged: impl FnOnce(Source) -> bool) {
     }
 }
 
-/// Call this for a pointer query that goes to the driver.
+/// Records the buffer as staged if the MPI that is querying it cannot share it. Call this for each pointer
+/// query that goes to the driver.
 #[inline(always)]
 pub fn note_query(address: usize) {
     if !trace::wants_events() || !program::has_mpi() {
@@ -73,7 +74,7 @@ pub fn note_query(address: usize) {
     }
 }
 
-/// Call this when `cuIpcGetMemHandle` has failed.
+/// Records the buffer as staged if the caller is an MPI. Call this when `cuIpcGetMemHandle` has failed.
 pub fn note_refusal(address: usize) {
     if trace::wants_events() && program::has_mpi() {
         record_if(address, |_| caller::is_mpi_or_libfabric());

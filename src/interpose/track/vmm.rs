@@ -1,4 +1,4 @@
-//! The program's own virtual memory management.
+//! Follows the program's own VMM calls: its reservations, its handles, and the segments that it maps.
 
 use std::ops::Range;
 
@@ -72,7 +72,7 @@ pub fn retain(call: &Call<cuMemRetainAllocationHandle>) -> i32 {
     })
 }
 
-/// A block's next owner expects the access that we gave it.
+/// Marks a block as exposed, since its next owner would expect the access that gpumem gave it.
 pub fn set_access(call: &Call<cuMemSetAccess>) -> i32 {
     let (base, size, ..) = call.arguments;
     registry::mark_exposed(range_of(base, size));
@@ -85,21 +85,21 @@ pub fn set_access(call: &Call<cuMemSetAccess>) -> i32 {
     code
 }
 
-/// A bind lets other GPUs write to the memory.
+/// Marks the memory as exposed, since a bind lets other GPUs write to it.
 pub fn bind_on_device<Group: Copy>(call: &Call<(Group, Device, usize, usize, usize, u64)>) -> i32 {
     let (.., address, size, _) = call.arguments;
     registry::mark_exposed(range_of(address, size));
     call.forward()
 }
 
-/// A peer's use of the memory is one that we could not order.
+/// Marks a block whose handle is exported as exposed, since gpumem cannot order a peer's use of it.
 pub fn export(call: &Call<cuMemExportToShareableHandle>) -> i32 {
     let (_, handle, ..) = call.arguments;
     handles::expose_retained(|other| other == handle);
     call.forward()
 }
 
-/// These calls are rare, so each is taken to use every handle that the program has retained.
+/// Handles a call that binds handles. Such calls are rare, so each exposes every block with a retained handle.
 pub fn bind_handles(call: &Call<impl Arguments>) -> i32 {
     handles::expose_retained(|_| true);
     call.forward()
@@ -168,7 +168,7 @@ pub fn unmap(call: &Call<cuMemUnmap>) -> i32 {
     }))
 }
 
-/// The segments that an unmap of `range` removes: none if it would cut one, which the driver refuses.
+/// Gives the segments that an unmap of `range` removes, or none if it would cut one, which the driver refuses.
 fn whole_segments(range: &Range<usize>) -> Vec<Attributes> {
     let mut found = Vec::new();
     let mut next = range.start;
@@ -190,12 +190,12 @@ fn whole_segments(range: &Range<usize>) -> Vec<Attributes> {
     }
 }
 
-/// It has no location, because the trace has each segment and not the run.
+/// Claims a run with no location, so that the trace gets a free for each segment and none for the run.
 fn claim_run(run: Range<usize>) -> Claim {
     registry::claim_range(Buffer::new(run, Location::UNREGISTERED, Kind::Vmm))
 }
 
-/// An exported run is claimed whole, since all of its handle ends; otherwise each piece that goes.
+/// Claims what an unmap of `range` ends: each exported run whole, since its handle ends, and the other pieces.
 fn claim_segments(range: &Range<usize>) -> Vec<Claim> {
     let segments = whole_segments(range);
     let is_own = |segment: &&Attributes| {
