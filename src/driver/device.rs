@@ -2,7 +2,7 @@
 
 use super::Device;
 use super::loader::{entry_points, output};
-use super::sys::CUuuid;
+use super::sys::{self, CUuuid};
 use crate::base::error::Result;
 
 entry_points! { unobserved;
@@ -21,6 +21,15 @@ impl Device {
 
     pub fn attribute(self, attribute: i32) -> Result<i32> {
         output(|value| cuDeviceGetAttribute(value, attribute, self))
+    }
+
+    /// Whether the device advertises fabric handles. The process may still lack the permission to use them.
+    pub fn advertises_fabric(self) -> Result<bool> {
+        match self.attribute(sys::CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED) {
+            // A driver from before CUDA 12.3 does not know the attribute.
+            Err(error) if error.driver_code() == Some(sys::CUDA_ERROR_INVALID_VALUE) => Ok(false),
+            answer => Ok(answer? != 0),
+        }
     }
 
     /// The device's UUID. A MIG instance has one of its own.

@@ -9,10 +9,10 @@ use std::time::Duration;
 
 use super::owner::{self, MAX_OWNERS, Memory};
 use crate::base::clock::{Time, coarse_time};
-use crate::base::config::settings;
+use crate::base::config::{self, settings};
 use crate::base::error::Result;
 use crate::base::sync::get_or_try_init;
-use crate::base::{host_memory, launcher, program};
+use crate::base::{host_memory, launcher};
 use crate::driver::stream::RelaxedCapture;
 use crate::driver::{Context, Device, api, devices};
 use crate::order::contexts;
@@ -65,7 +65,7 @@ static BUDGETS: OnceLock<Vec<Budget>> = OnceLock::new();
 
 /// Creates the devices' budgets. Call this before a cache takes its first block.
 pub fn prepare() -> Result<()> {
-    let most = match program::is_preloaded() && settings().malloc_cache {
+    let most = match config::is_caching() {
         true => usize::MAX,
         false => UNASKED_CAP,
     };

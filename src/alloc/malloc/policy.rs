@@ -2,10 +2,10 @@
 
 use std::ffi::CStr;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::bins::Bins;
 use crate::base::config::{self, Keep, Kinds, settings};
+use crate::base::program;
 use crate::patch::{self, Watch};
 
 /// A missed call of one of these could have ended a cached block.
@@ -36,17 +36,10 @@ pub struct Policy {
     pub before_keeping: Watch,
 }
 
-static PRELOADED: AtomicBool = AtomicBool::new(false);
-
-/// Turns the cache on. The preload library calls this before the program's first allocation.
-pub fn turn_on() {
-    PRELOADED.store(true, Relaxed);
-}
-
 /// Whether the program's own calls for that kind of memory are served from the cache.
 #[inline]
 pub fn is_on(kinds: Kinds) -> bool {
-    PRELOADED.load(Relaxed) && policy().kinds.has(kinds)
+    program::is_preloaded() && policy().kinds.has(kinds)
 }
 
 #[inline]
@@ -58,7 +51,7 @@ pub fn policy() -> &'static Policy {
 fn decide() -> Policy {
     // Which contexts can reach an allocation is known only if every call was seen.
     let is_late = patch::has_missed_calls();
-    let is_on = PRELOADED.load(Relaxed) && settings().malloc_cache;
+    let is_on = config::is_caching();
     if is_on && is_late {
         log::warn!("the cudaMalloc cache is off: CUDA was in use before gpumem could follow it");
     }

@@ -24,12 +24,7 @@ pub struct Recipe {
 
 impl Recipe {
     pub fn for_device(device: Device) -> Result<Recipe> {
-        let advertises_fabric =
-            match device.attribute(sys::CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED) {
-                // A driver from before CUDA 12.3 does not know the attribute.
-                Err(error) if error.driver_code() == Some(sys::CUDA_ERROR_INVALID_VALUE) => false,
-                answer => answer? != 0,
-            };
+        let advertises_fabric = device.advertises_fabric()?;
         let mut recipe = Recipe {
             device,
             rdma: device

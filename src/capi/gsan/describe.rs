@@ -6,7 +6,7 @@ use super::gpumem_gsan_pool_t;
 use crate::base::process;
 use crate::capi::guard::required;
 use crate::capi::native::status::{gpumem_status_t, status};
-use crate::driver::{Device, devices, sys};
+use crate::driver::{Device, devices};
 use crate::interpose::startup;
 use crate::triton::gsan::layout::{self, Pool};
 use crate::triton::gsan::{allocation, setup};
@@ -154,12 +154,7 @@ pub extern "C" fn gpumem_gsan_supports_fabric(
     status("gpumem_gsan_supports_fabric", || {
         let supported = required(supported, "supported")?;
         startup::start()?;
-        let attribute = sys::CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED;
-        *supported = match devices::check(device)?.attribute(attribute) {
-            // A driver from before fabric handles does not know the attribute.
-            Err(error) if error.driver_code() == Some(sys::CUDA_ERROR_INVALID_VALUE) => 0,
-            answer => answer?,
-        };
+        *supported = devices::check(device)?.advertises_fabric()?.into();
         Ok(())
     })
 }

@@ -3,7 +3,6 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 
 use super::status::{gpumem_status_t, status};
-use crate::alloc;
 use crate::base::config;
 use crate::base::error::{Error, Result};
 use crate::capi::guard::{self, non_null, silently};
@@ -116,7 +115,6 @@ fn answer(why_not: impl FnOnce() -> Option<String>) -> c_int {
 #[unsafe(no_mangle)]
 pub extern "C" fn gpumem_preload() {
     crate::base::program::note_preload();
-    alloc::malloc::turn_on();
     let _ = std::panic::catch_unwind(startup::patch_for_preload);
 }
 
