@@ -1,6 +1,6 @@
 //! Mapping and unmapping peers' buffers, through the mapping cache.
 //!
-//! A map takes a lease, which `ledger.rs` records. The mapping stays in `cache.rs` after its last unmap, so
+//! A map takes a lease, which `ledger.rs` records. The mapping stays in `cache/` after its last unmap, so
 //! that the next map needs no driver call, until the exporter releases the memory or the idle mappings pass
 //! their limit. `first_map.rs` makes new mappings, and `closing.rs` closes those that have ended.
 //!
