@@ -2,7 +2,8 @@
 //!
 //! An MPI does not say who will receive a handle, so every rank must be able to. Each rank that can
 //! listens on a name made from its job, its number and what it vouches for. A connection to that name
-//! is the proof, and needs no answer, so a busy or stopped rank delays nobody.
+//! is the proof, and needs no answer, so a busy or stopped rank delays nobody. A rank says in the same way
+//! that its MPI has a mapping of which the exporter does not know.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Once;
@@ -19,42 +20,57 @@ use crate::base::error::{Error, Result};
 use crate::base::launcher::{self, Placement};
 use crate::driver::{Device, devices};
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Hash)]
 enum Fact {
     RunsGpumem,
     SeesTheSameDevices,
+    /// The rank's MPI has opened a buffer through the driver, and may keep it mapped after its free.
+    HasUntrackedMapping,
 }
 
 const FAILED: &str = "cannot listen for the node's other ranks";
 
 fn address(place: Placement, rank: usize, fact: Fact) -> Result<SocketAddrUnix> {
     let mut uuids = match fact {
-        Fact::RunsGpumem => Vec::new(),
+        Fact::RunsGpumem | Fact::HasUntrackedMapping => Vec::new(),
         Fact::SeesTheSameDevices => devices::all()?.iter().map(|info| info.uuid).collect(),
     };
     uuids.sort_unstable();
     let (user, mut name) = (rustix::process::geteuid().as_raw(), DefaultHasher::new());
-    (user, PROTOCOL, place.job, rank, uuids).hash(&mut name);
+    (user, PROTOCOL, place.job, rank, fact, uuids).hash(&mut name);
     socket::address_of(name.finish()).map_err(Error::system(FAILED))
+}
+
+/// Vouches for `facts` for the rest of the process's life.
+fn announce(facts: &[Fact]) {
+    let Some(place) = launcher::placement().filter(|place| place.ranks > 1) else {
+        return;
+    };
+    let listen = |&fact| {
+        SharedExportTable::check_file_limit()?;
+        let listener = socket::listen(&address(place, place.rank, fact)?);
+        service::start()?.add_listener(listener.map_err(Error::system(FAILED))?)
+    };
+    if let Err(error) = facts.iter().try_for_each(listen) {
+        log::info!("the MPI will share memory as stock does: {error}");
+    }
 }
 
 /// Tells the other ranks that this one opens gpumem's handles. CUDA must be initialised.
 pub fn join() {
     static JOINED: Once = Once::new();
-    let Some(place) = launcher::placement().filter(|place| place.ranks > 1) else {
-        return;
-    };
-    let listen = |fact| {
-        SharedExportTable::check_file_limit()?;
-        let listener = socket::listen(&address(place, place.rank, fact)?);
-        service::start()?.add_listener(listener.map_err(Error::system(FAILED))?)
-    };
-    JOINED.call_once(|| {
-        let facts = [Fact::RunsGpumem, Fact::SeesTheSameDevices];
-        if let Err(error) = facts.into_iter().try_for_each(listen) {
-            log::info!("the MPI will share memory as stock does: {error}");
-        }
-    });
+    JOINED.call_once(|| announce(&[Fact::RunsGpumem, Fact::SeesTheSameDevices]));
+}
+
+/// Call this before the driver opens a handle for an MPI that keeps its mappings.
+pub fn announce_untracked_mapping() {
+    static ANNOUNCED: Once = Once::new();
+    ANNOUNCED.call_once(|| announce(&[Fact::HasUntrackedMapping]));
+}
+
+fn vouches(place: Placement, rank: usize, fact: Fact) -> bool {
+    let is_listening = |address| socket::connect(&address, Instant::now()).is_ok();
+    address(place, rank, fact).is_ok_and(is_listening)
 }
 
 /// Whether every rank vouches for `fact`. Only a "yes" is remembered, since a rank may start CUDA late.
@@ -66,8 +82,7 @@ fn holds_for_all(fact: Fact) -> bool {
     };
     let confirmed = &CONFIRMED[fact as usize];
     for rank in confirmed.load(Relaxed)..place.ranks {
-        let is_listening = |address| socket::connect(&address, Instant::now()).is_ok();
-        if rank != place.rank && !address(place, rank, fact).is_ok_and(is_listening) {
+        if rank != place.rank && !vouches(place, rank, fact) {
             log::debug!("local rank {rank} does not vouch for {fact:?}");
             return false;
         }
@@ -84,6 +99,15 @@ pub fn are_known() -> bool {
 /// Whether every rank runs this version of gpumem, and can be reached.
 pub fn all_run_gpumem() -> bool {
     holds_for_all(Fact::RunsGpumem)
+}
+
+/// Whether another rank's MPI may have a mapping of which the exporter does not know.
+pub fn may_have_untracked_mapping() -> bool {
+    let Some(place) = launcher::placement().filter(|_| all_run_gpumem()) else {
+        return true;
+    };
+    let mut others = (0..place.ranks).filter(|&rank| rank != place.rank);
+    others.any(|rank| vouches(place, rank, Fact::HasUntrackedMapping))
 }
 
 /// Whether every rank can also map memory of `owner`, whichever device it uses.

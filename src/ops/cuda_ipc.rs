@@ -15,6 +15,7 @@ use crate::ipc::neighbours::exporters;
 use crate::ipc::{IpcHandle, ranks};
 use crate::lifecycle::pressure;
 use crate::order::{captures, contexts};
+use crate::patch::{self, Trust};
 use crate::registry::Entry;
 
 /// Exports `cudaMalloc` memory for a known MPI, and gives the handle's bytes. They are the driver's, by which
@@ -98,8 +99,33 @@ pub fn open_malloc(
     context: Context,
     device: Device,
 ) -> Option<usize> {
+    let (handle, keeps_mappings) = (
+        find_export(bytes, opens, context),
+        opens == Opens::WhileBytesMatch,
+    );
+    // The next buffer in a small one's place gets the same handle, so its mapping must stay.
+    let is_small = |handle| import::size_of(&handle, device).is_ok_and(|it| it <= LARGEST_SMALL);
+    if keeps_mappings && handle.is_some_and(is_small) {
+        return None;
+    }
+    match handle.map(|handle| open_for_mpi(&handle, device)) {
+        Some(Ok(address)) => return Some(address),
+        Some(Err(error)) => log::debug!("leaving an open to the driver: {error}"),
+        None => {}
+    }
+    if keeps_mappings {
+        ranks::announce_untracked_mapping();
+    }
+    None
+}
+
+/// Gives gpumem's handle for one of the driver's, if gpumem may open it for this caller.
+fn find_export(bytes: &[u8; 64], opens: Opens, context: Context) -> Option<IpcHandle> {
     // The mapping cache opens such memory in primary contexts.
-    contexts::find(context).filter(|known| known.is_primary)?;
+    let is_primary = contexts::find(context).is_some_and(|known| known.is_primary);
+    if !is_primary || !patch::trusts(Trust::SHARING) {
+        return None;
+    }
     let ask_around = match opens {
         Opens::UntilClosed => return None,
         // An exporter can replace a repeated handle only if every rank could open the replacement.
@@ -107,18 +133,10 @@ pub fn open_malloc(
         Opens::WhileBytesMatch => true,
         Opens::ForOneMessage { .. } => !ranks::are_known() || ranks::all_run_gpumem(),
     };
-    let handle = match import::find_export(bytes) {
-        None if ask_around => exporters::find_exporter(bytes)?,
-        found => found?,
-    };
-    // The next buffer in a small one's place gets the same handle, so its mapping must stay.
-    if opens == Opens::WhileBytesMatch && import::size_of(&handle, device).ok()? <= LARGEST_SMALL {
-        return None;
+    match import::find_export(bytes) {
+        None if ask_around => exporters::find_exporter(bytes),
+        found => found,
     }
-    let opened = open_for_mpi(&handle, device);
-    opened
-        .inspect_err(|error| log::debug!("leaving an open to the driver: {error}"))
-        .ok()
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

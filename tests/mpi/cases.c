@@ -271,6 +271,8 @@ static void given_back(enum kind kind)
         }
         usleep(1000);
     }
+    /* Until the ended mappings are closed, VMM memory at their addresses would be copied through the host. */
+    MUST(LOOK_UP(gpumem_trim)());
     MUST(MPI_Barrier(MPI_COMM_WORLD));
 }
 

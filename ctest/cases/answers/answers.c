@@ -1,12 +1,27 @@
 #include "answers.h"
 
 #include <dlfcn.h>
+#include <stdio.h>
+#include <unistd.h>
 
 /* Unless a case says otherwise, each process is the only rank of a job, so all ranks run gpumem. */
 __attribute__((constructor)) static void act_as_launcher(void)
 {
     setenv("OMPI_COMM_WORLD_LOCAL_RANK", "0", 0);
     setenv("OMPI_COMM_WORLD_LOCAL_SIZE", "1", 0);
+}
+
+void name_the_job(void)
+{
+    char name[32];
+    snprintf(name, sizeof name, "%d", getpid());
+    CHECK_OK(setenv("PMIX_NAMESPACE", name, 1));
+}
+
+void start_cuda(void *unused)
+{
+    (void)unused;
+    use_device(0);
 }
 
 void *symbol_of(enum caller caller, const char *name)

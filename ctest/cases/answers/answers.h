@@ -7,6 +7,9 @@
 #define CASE(id, ...) TEST(id, .modes = INTERCEPT_ON, ##__VA_ARGS__)
 #define SHAREABLE CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 
+#define TWO_RANKS "OMPI_COMM_WORLD_LOCAL_SIZE=2"
+#define SECOND_RANK "OMPI_COMM_WORLD_LOCAL_RANK=1"
+
 enum caller {
     PROGRAM,
     OPEN_MPI,
@@ -36,6 +39,10 @@ struct message {
     unsigned is_capable;
     char *opened; /* in the importer */
 };
+
+/* Cases that run side by side must not be taken for ranks of one job. */
+void name_the_job(void);
+step_fn start_cuda;
 
 void *symbol_of(enum caller caller, const char *name);
 /* What `caller` finds in the variable for MPICH's handle cache, or "unset". */

@@ -5,23 +5,6 @@
 #include <stdio.h>
 #include <unistd.h>
 
-#define TWO_RANKS "OMPI_COMM_WORLD_LOCAL_SIZE=2"
-#define SECOND_RANK "OMPI_COMM_WORLD_LOCAL_RANK=1"
-
-/* Cases that run side by side must not be taken for ranks of one job. */
-static void name_the_job(void)
-{
-    char name[32];
-    snprintf(name, sizeof name, "%d", getpid());
-    CHECK_OK(setenv("PMIX_NAMESPACE", name, 1));
-}
-
-static void start_cuda(void *unused)
-{
-    (void)unused;
-    use_device(0);
-}
-
 static char *pool_block(void)
 {
     void *block;

@@ -100,11 +100,8 @@ fn of_malloc(buffer: &Entry, address: usize) -> Result<Option<[u8; 64]>, i32> {
     if is_pooled {
         // UCX copies through the host if its first open fails, where the other libraries abort. So those get
         // a handle only if it will open. An unknown library gets none, since it could keep it beyond the free.
-        let can_open = || {
-            caller.handles != Handles::None
-                && can_receive(caller, buffer.location.device)
-                && !may_close_drivers_mapping(caller.handles, buffer)
-        };
+        let can_open =
+            || caller.handles != Handles::None && can_receive(caller, buffer.location.device);
         if caller.family != Family::Ucx && !can_open() {
             return Err(CUDA_ERROR_INVALID_VALUE);
         }
@@ -114,12 +111,6 @@ fn of_malloc(buffer: &Entry, address: usize) -> Result<Option<[u8; 64]>, i32> {
         true => Ok(given.or_else(|| unless_failed(cuda_ipc::export_malloc(buffer, caller)))),
         false => Ok(None),
     }
-}
-
-/// Whether a handle of `buffer` could make its receiver close an older mapping that the driver has opened,
-/// which waits for the receiver's kernels. Only a caller that takes a refusal for one message is spared.
-fn may_close_drivers_mapping(handles: Handles, buffer: &Entry) -> bool {
-    handles == Handles::SmallSteadyRuns && export::replaces_untracked_buffer(&buffer.range)
 }
 
 /// Gives the segment at `address`, if it is this process's own VMM memory on a device.
@@ -171,7 +162,6 @@ fn buffer_for(handles: Handles, address: usize, segment: &Attributes) -> Option<
         Handles::SmallSteadyRuns => {
             (is_block || !vmm::has_memory_in(&(buffer.range.end..buffer.range.end + 1)))
                 && !export::overlaps_another_given(&buffer.range)
-                && !may_close_drivers_mapping(handles, &buffer)
                 && !closes_older_mapping()
         }
         Handles::Blocks => !closes_older_mapping(),

@@ -48,7 +48,7 @@ fn open_or(call: &Open, by_driver: fn(&Open) -> i32) -> i32 {
     };
     let opened = match IpcHandle::is_gpumems(&reserved) {
         true => Some(cuda_ipc::open(&reserved, context, device)),
-        false if flags != 0 && program::has_mpi() && patch::trusts(Trust::SHARING) => {
+        false if flags != 0 && program::has_mpi() => {
             cuda_ipc::open_malloc(&reserved, identify_caller().opens, context, device).map(Ok)
         }
         false => None,

@@ -43,9 +43,9 @@ pub struct Given {
     hasher: RandomState,
     /// The freed `cudaMalloc` buffers that an importer had mapped through gpumem, each with its base.
     freed_while_mapped: RangeMap<usize, usize>,
-    /// The freed `cudaMalloc` buffers that no importer had, and that an MPI may so have opened through the
-    /// driver. A buffer that shares a page is left out, since it cannot cover a VMM segment.
-    freed_untracked: RangeSet<usize>,
+    /// The freed `cudaMalloc` buffers whose handles an MPI had, and so may have opened through the driver.
+    /// A buffer that shares a page is left out, since it cannot cover a VMM segment.
+    pub freed: RangeSet<usize>,
 }
 
 impl Given {
@@ -88,8 +88,9 @@ impl Given {
         if let Some(bytes) = self.malloc.remove(&slot) {
             if was_mapped {
                 self.freed_while_mapped.insert(range.clone(), range.start);
-            } else if range.len() > PAGE / 2 {
-                self.freed_untracked.insert(range);
+            }
+            if range.len() > PAGE / 2 {
+                self.freed.insert(range);
             }
             self.by_driver_handle.remove(&bytes);
             if was_mapped && !IpcHandle::is_gpumems(&bytes) {
@@ -116,10 +117,6 @@ impl Given {
             self.freed_while_mapped.remove(range.clone());
         }
         is_any_mapped
-    }
-
-    pub fn replaces_untracked_buffer(&self, range: &Range<usize>) -> bool {
-        self.freed_untracked.overlaps(range)
     }
 
     fn note_ended(&mut self, driver_handle: [u8; 64]) {

@@ -28,7 +28,7 @@ pub use state::any;
 use super::protocol::description::Description;
 use super::protocol::handle::IpcHandle;
 pub use super::protocol::table::PeerUse;
-use super::{protocol, service};
+use super::{protocol, ranks, service};
 use crate::base::error::{Error, Result, invalid};
 use crate::driver::{Device, devices};
 use crate::registry::{self, Entry, Kind, vmm};
@@ -117,18 +117,25 @@ pub fn overlaps_another_given(run: &Range<usize>) -> bool {
     state::change_if_any(|exports| exports.given.overlaps_another(run))
 }
 
-/// Whether a peer's MPI still has a mapping of freed `cudaMalloc` memory at these addresses.
+/// Whether a peer's MPI may still map freed `cudaMalloc` memory at the addresses of a live allocation. Given a
+/// handle there, the MPI would first close that mapping, and so wait for its kernels.
 pub fn replaces_mapped_buffer(range: &Range<usize>) -> bool {
     let ask = |Exports { given, slots, .. }: &mut Exports| {
-        given.replaces_mapped_buffer(range, |base| slots.still_mapped().any(|it| it == base))
+        let is_mapped = |base| slots.still_mapped().any(|it| it == base);
+        (
+            given.replaces_mapped_buffer(range, is_mapped),
+            given.freed.overlaps(range),
+        )
     };
-    state::change(ask) == Some(true)
-}
-
-/// Whether a peer's MPI may have opened freed `cudaMalloc` memory at these addresses without gpumem's
-/// knowing, and so may have it mapped for good.
-pub fn replaces_untracked_buffer(range: &Range<usize>) -> bool {
-    state::change(|exports| exports.given.replaces_untracked_buffer(range)) == Some(true)
+    let (is_mapped, was_given) = state::change(ask).unwrap_or_default();
+    if is_mapped || (was_given && ranks::may_have_untracked_mapping()) {
+        return true;
+    }
+    // Nobody can open a freed buffer any more, so the ranks need not be asked about it again.
+    if was_given {
+        state::change(|exports| exports.given.freed.remove(range.clone()));
+    }
+    false
 }
 
 /// Tells importers that they can no longer rely on the shared table alone.

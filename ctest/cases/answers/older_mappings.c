@@ -1,0 +1,223 @@
+/* An MPI closes its mapping of a freed buffer when a new handle comes at its addresses, and that waits for
+ * the receiver's kernels. Memory that stock copies through the host must never cause that wait. */
+#include "answers.h"
+
+static void receive_beside_a_kernel(void *state)
+{
+    static struct gate gate;
+    static struct message last;
+    struct message *it = state;
+    if (!it->ptr) {
+        return gate_open(&gate);
+    }
+    if (!last.ptr) {
+        use_device(0);
+        gate_close(&gate);
+    } else if (last.base == it->base) {
+        /* Open MPI closes the older handle of an address first. */
+        close_it(&last);
+    }
+    try_open(it);
+    CHECK_OK(it->code);
+    last = *it;
+}
+
+CASE(a_released_pool_block_makes_no_receiver_wait_for_its_kernel, .env = {"GPUMEM_POOL=on"})
+{
+    struct peer peer = peer_start(NULL);
+    cudaMemPool_t pool;
+    use_device(0);
+    CHECK_OK(cudaDeviceGetDefaultMemPool(&pool, 0));
+    for (uint32_t round = 0; round < 3; round++) {
+        char *block;
+        CHECK_OK(cudaMallocAsync((void **)&block, 128 * MIB, NULL));
+        struct message message = message_new(OPEN_MPI, block, KIB, round);
+        ON_PEER(peer, receive_beside_a_kernel, &message);
+        CHECK_OK(cudaFreeAsync(block, NULL));
+        CHECK_OK(cudaDeviceSynchronize());
+        CHECK_OK(cudaMemPoolTrimTo(pool, 0));
+        /* This waits for a release that the background thread has begun, beside which the driver may serve. */
+        CHECK_OK(gpumem_trim());
+    }
+    ON_PEER(peer, receive_beside_a_kernel, &(struct message){0});
+    peer_finish(peer);
+}
+
+CASE(no_small_buffers_old_mapping_makes_the_receiver_of_a_pool_block_wait,
+     .env = {"GPUMEM_POOL=on", "GPUMEM_MALLOC_CACHE=off"})
+{
+    struct peer peer = peer_start(NULL);
+    use_device(0);
+    struct message message = message_new(OPEN_MPI, cuda_alloc(KIB), KIB, 1);
+    ON_PEER(peer, receive_beside_a_kernel, &message);
+    CHECK_OK(cudaFree(message.ptr));
+    for (uint32_t round = 0; round < 3; round++) {
+        char *block;
+        CHECK_OK(cudaMallocAsync((void **)&block, (round + 1) * KIB, NULL));
+        message = message_new(OPEN_MPI, block, KIB, round);
+        ON_PEER(peer, receive_beside_a_kernel, &message);
+        CHECK_OK(cudaFreeAsync(block, NULL));
+        CHECK_OK(cudaDeviceSynchronize());
+        CHECK_OK(gpumem_trim());
+    }
+    ON_PEER(peer, receive_beside_a_kernel, &(struct message){0});
+    peer_finish(peer);
+}
+
+static void step_open_the_gate(void *unused)
+{
+    (void)unused;
+    receive_beside_a_kernel(&(struct message){0});
+}
+
+static struct peer start_second_rank(void)
+{
+    name_the_job();
+    use_device(0);
+    return peer_start(LIST(SECOND_RANK));
+}
+
+/* Frees a cudaMalloc buffer, and maps VMM memory at its start. */
+static void replace_with_vmm(char *ptr)
+{
+    CUdeviceptr base;
+    CHECK_OK(cudaFree(ptr));
+    CHECK_OK(cuMemAddressReserve(&base, PAGE, 0, (CUdeviceptr)ptr, 0));
+    CHECK_EQ(base, (CUdeviceptr)ptr);
+    vmm_map(ptr, PAGE, SHAREABLE);
+}
+
+/* A GPU's driver need not follow the address hint. */
+#define IN_A_FREED_BUFFERS_PLACE(id) \
+    CASE(id, .needs = SIMULATOR, .env = {TWO_RANKS, "GPUMEM_MALLOC_CACHE=off"})
+
+IN_A_FREED_BUFFERS_PLACE(vmm_memory_gets_no_handle_until_the_receiver_has_closed_what_was_there)
+{
+    struct peer peer = start_second_rank();
+    ON_PEER(peer, start_cuda, &peer);
+    struct message old = message_new(OPEN_MPI, cuda_alloc(128 * MIB), KIB, 1);
+    ON_PEER(peer, receive_beside_a_kernel, &old);
+    replace_with_vmm(old.ptr);
+    check_refused(OPEN_MPI, old.ptr);
+    ON_PEER(peer, step_open_the_gate, &old);
+    WAIT_UNTIL(describe(OPEN_MPI, old.ptr).code == CUDA_SUCCESS);
+    peer_finish(peer);
+}
+
+IN_A_FREED_BUFFERS_PLACE(vmm_memory_gets_no_handle_where_the_driver_has_opened_a_buffer)
+{
+    /* The receiver has not started CUDA yet, so this handle is left to the driver. */
+    struct peer peer = start_second_rank();
+    struct message old = message_new(OPEN_MPI, cuda_alloc(128 * MIB), KIB, 1);
+    ON_PEER(peer, receive_beside_a_kernel, &old);
+    CHECK_OK(describe(OPEN_MPI, nccl_alloc(PAGE)).code);
+    replace_with_vmm(old.ptr);
+    check_refused(OPEN_MPI, old.ptr);
+    ON_PEER(peer, step_open_the_gate, &old);
+    peer_finish(peer);
+}
+
+/* smcuda asks for a handle of each buffer that it receives into, and nobody opens that handle. */
+IN_A_FREED_BUFFERS_PLACE(vmm_memory_gets_a_handle_where_nobody_has_opened_the_last_one)
+{
+    struct peer peer = start_second_rank();
+    ON_PEER(peer, start_cuda, &peer);
+    /* The driver opens every small buffer, which must not count against other addresses. */
+    struct message small = message_new(OPEN_MPI, cuda_alloc(KIB), KIB, 1);
+    ON_PEER(peer, open_and_read, &small);
+    struct message old = message_new(OPEN_MPI, cuda_alloc(128 * MIB), KIB, 2);
+    replace_with_vmm(old.ptr);
+    CHECK_OK(describe(OPEN_MPI, old.ptr).code);
+    peer_finish(peer);
+}
+
+/* Frees the message's stream-ordered block, if it has one, and describes a new one to its caller. */
+static void replace_pool_block(void *state)
+{
+    struct message *it = state;
+    cudaMemPool_t pool;
+    char *block;
+    /* The pool serves differently once the MPI is loaded. */
+    CHECK(symbol_of(it->caller, "open_handle"));
+    use_device(0);
+    CHECK_OK(cudaDeviceGetDefaultMemPool(&pool, 0));
+    if (it->ptr) {
+        CHECK_OK(cudaFreeAsync(it->ptr, NULL));
+        CHECK_OK(cudaDeviceSynchronize());
+        CHECK_OK(cudaMemPoolTrimTo(pool, 0));
+        CHECK_OK(gpumem_trim());
+    }
+    size_t size = it->size;
+    CHECK_OK(cudaMallocAsync((void **)&block, size, NULL));
+    *it = describe(it->caller, block);
+    it->size = size;
+}
+
+static bool new_pool_block_has_a_handle(struct message *message)
+{
+    replace_pool_block(message);
+    return message->code == CUDA_SUCCESS;
+}
+
+static void check_pool_block_in_a_freed_buffers_place(enum caller caller)
+{
+    struct peer peer = start_second_rank();
+    ON_PEER(peer, start_cuda, &peer);
+    struct message old = message_new(caller, cuda_alloc(128 * MIB), KIB, 1);
+    ON_PEER(peer, receive_beside_a_kernel, &old);
+    CHECK_OK(cudaFree(old.ptr));
+    struct message next = {.caller = caller, .size = 128 * MIB};
+    if (new_pool_block_has_a_handle(&next)) {
+        ON_PEER(peer, receive_beside_a_kernel, &next);
+    }
+    ON_PEER(peer, step_open_the_gate, &next);
+    WAIT_UNTIL(new_pool_block_has_a_handle(&next));
+    peer_finish(peer);
+}
+
+#define WITH_THE_POOL_ALONE(id) \
+    CASE(id, .env = {TWO_RANKS, "GPUMEM_POOL=on", "GPUMEM_MALLOC_CACHE=off"})
+
+WITH_THE_POOL_ALONE(no_freed_buffers_mapping_makes_open_mpi_wait_for_a_pool_block)
+{
+    check_pool_block_in_a_freed_buffers_place(OPEN_MPI);
+}
+
+WITH_THE_POOL_ALONE(no_freed_buffers_mapping_makes_ucx_wait_for_a_pool_block)
+{
+    check_pool_block_in_a_freed_buffers_place(UCX);
+}
+
+/* A receiver that gets no answer from the sender lets the driver open the handle. */
+static void check_pool_block_after_a_late_answer(enum caller caller, size_t size)
+{
+    struct peer sender = start_second_rank();
+    struct message message = {.caller = caller, .size = size};
+    ON_PEER(sender, replace_pool_block, &message);
+    CHECK_OK(message.code);
+    peer_stop(sender);
+    receive_beside_a_kernel(&message);
+    peer_resume(sender);
+    CHECK_EQ(stats().map_misses, 0);
+    ON_PEER(sender, replace_pool_block, &message);
+    if (message.code == CUDA_SUCCESS) {
+        receive_beside_a_kernel(&message);
+    }
+    step_open_the_gate(NULL);
+    peer_finish(sender);
+}
+
+WITH_THE_POOL_ALONE(a_senders_late_answer_makes_no_receiver_wait_for_the_next_pool_block)
+{
+    check_pool_block_after_a_late_answer(OPEN_MPI, 128 * MIB);
+}
+
+WITH_THE_POOL_ALONE(a_senders_late_answer_makes_no_ucx_receiver_wait_for_the_next_pool_block)
+{
+    check_pool_block_after_a_late_answer(UCX, 128 * MIB);
+}
+
+WITH_THE_POOL_ALONE(a_senders_late_answer_makes_no_receiver_wait_for_the_next_small_pool_block)
+{
+    check_pool_block_after_a_late_answer(OPEN_MPI, KIB);
+}
