@@ -284,14 +284,11 @@ pub fn end_arrays_of(contexts: &[Context]) {
 }
 
 pub fn note_ended_context(device: Device) {
+    trace::end_context();
     if trace::is_on() {
-        trace::record_reading(
-            Reading {
-                ended_context: true,
-                ..read(device, None, false)
-            },
-            false,
-        );
+        let mut reading = read(device, None, false);
+        reading.ended_context = true;
+        trace::record_reading(reading, false);
     }
 }
 

@@ -49,6 +49,19 @@ def test_the_summary_counts_what_a_report_counts(prefix, program, tmp_path, way,
     assert summary["saved_ns"] != 0 if cache else summary["would_save_ns"] > 0
 
 
+def test_the_forecast_reuses_no_block_across_a_reset(prefix, program, tmp_path):
+    shop, path = Workshop(prefix, tmp_path), tmp_path / "jobs.jsonl"
+    run(shop.command, "run", "--sim", program, "resets", env={"GPUMEM_SUMMARY_FILE": path})
+    shop.trace(program, "resets")
+    for verdict in [*read_lines(path), shop.findings()["verdict"]]:
+        assert (verdict["would_save_ns"], verdict["reusable_managed_bytes"]) == (0, 0)
+    # The cache itself has no hit either.
+    (tmp_path / "job.trace").unlink()
+    shop.trace(program, "resets", flags=["--cache"])
+    sources = shop.findings()["traces"][0]["sources"]
+    assert [(it["allocations"], it["hits"]) for it in sources.values()] == [(40, 0)] * 2
+
+
 def test_a_job_that_keeps_its_memory_is_told_that_it_gains_nothing(launcher, program):
     title, conclusion, shares, advice = run(
         *launcher, "--summary", program, "wrappers"

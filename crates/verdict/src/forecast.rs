@@ -70,6 +70,12 @@ impl Forecast {
         }
     }
 
+    /// Releases every kept block.
+    pub fn empty(&mut self) {
+        self.kept.clear();
+        self.kept_bytes = 0;
+    }
+
     /// Removes one block of a size that is kept, and gives the time of its free.
     fn remove(&mut self, size: u64) -> u64 {
         let kept = self.kept.entry(size).or_default();

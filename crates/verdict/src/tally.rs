@@ -102,6 +102,14 @@ impl Tally {
             .add(&event, self.is_caching);
     }
 
+    /// Records the end of a context, after the frees of its buffers. The caches give their blocks back
+    /// then, so the forecast reuses none that was freed earlier.
+    pub fn end_context(&mut self) {
+        for footprint in self.footprints.values_mut() {
+            footprint.forecast.empty();
+        }
+    }
+
     fn of(&self, source: Source) -> impl Iterator<Item = &Footprint> {
         let all = self
             .footprints

@@ -25,7 +25,7 @@ pub use gpumem_trace_format::{
 use crate::base::sync::{CachePadded, Mutex, Rank};
 use crate::base::{config, process};
 use recorder::Recorder;
-pub use summary::note_standard_error;
+pub use summary::{end_context, note_standard_error};
 
 const SETTING: &str = "GPUMEM_TRACE";
 

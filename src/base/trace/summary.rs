@@ -88,6 +88,13 @@ pub fn add(event: &Event, launches: u64) {
     }
 }
 
+/// Tells the forecast that a context has ended, and with it the blocks that a cache would hold.
+pub fn end_context() {
+    if let Some(summary) = of_this_process() {
+        summary.tally.lock().end_context();
+    }
+}
+
 /// Where one call frees several buffers, the last of them gets its time.
 pub fn begin_free(event: Event, launches: u64) {
     if let Some(earlier) = FREEING.replace(Some(event)) {

@@ -225,6 +225,13 @@ int main(int argc, char **argv)
             take("array", stream, 0);
             OK(cuCtxDestroy(context));
         }
+    } else if (IS("resets")) {
+        /* One block is freed before each reset, and the reset frees the other. */
+        for (int step = 0; step < 40; step++) {
+            OK(cudaMallocManaged(&block, 4 * MIB, cudaMemAttachGlobal));
+            use_scratch(8 * MIB);
+            OK(cudaDeviceReset());
+        }
     } else if (IS("unlaunched")) {
         for (int step = 0; step < 40; step++) {
             cudaGraph_t graph;

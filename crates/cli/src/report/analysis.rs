@@ -191,6 +191,9 @@ impl Analysis {
     }
 
     pub fn read(&mut self, time: u64, reading: &Reading) {
+        if reading.ended_context {
+            self.tally.end_context();
+        }
         let place = Place::on(reading.device);
         if !self.has_room_at(place) {
             return;
