@@ -38,12 +38,20 @@ impl Timer {
         requested: usize,
     ) {
         if trace::wants_events() {
-            trace::record(Event {
-                requested,
-                nanoseconds: self.0.map_or(0, |start| start.elapsed().as_nanos() as u64),
-                ..event(operation, source, device, held)
-            });
+            self.finish(event(operation, source, device, held), requested, 0);
         }
+    }
+
+    /// Records the program's `cuMemMap` of `handle`, by which a report counts the memory only once.
+    pub fn record_mapping(self, device: Device, held: &Range<usize>, handle: u64) {
+        let mapping = event(Operation::AllocateMiss, Source::Vmm, device, held);
+        self.finish(mapping, held.len(), handle);
+    }
+
+    fn finish(self, mut event: Event, requested: usize, handle: u64) {
+        event.nanoseconds = self.0.map_or(0, |start| start.elapsed().as_nanos() as u64);
+        (event.requested, event.handle) = (requested, handle);
+        trace::record(event);
     }
 }
 
@@ -57,6 +65,7 @@ fn event(operation: Operation, source: Source, device: Device, held: &Range<usiz
         requested: held.len(),
         nanoseconds: 0,
         stack: 0,
+        handle: 0,
     }
 }
 

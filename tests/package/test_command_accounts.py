@@ -135,6 +135,7 @@ def test_a_failure_to_pin_is_not_the_devices(shop, program):
         ("steps", "found", "leaks in a step"),
         ("contexts", "found", "array"),
         ("handles", "unknown", None),
+        ("mappings", "found", "maps"),
         ("unlaunched", "none", None),
     ],
 )
@@ -143,6 +144,19 @@ def test_growth_is_neither_missed_nor_made_up(shop, program, scenario, growth, m
     findings = shop.findings()
     growing = [it["at"]["line"] for it in findings["lines"] if it["growing_bytes"]]
     assert (findings["growth"], growing) == (growth, [line(mark)] if mark else [])
+
+
+def test_memory_that_is_mapped_many_times_counts_once(shop, program):
+    shop.trace(program, "aliases", env=CONTEXT)
+    findings = shop.findings()
+    assert (findings["growth"], findings["notes"]) == ("none", [])
+    [trace] = findings["traces"]
+    [device] = trace["devices"]
+    assert (device["peak_in_use_bytes"], device["totals"]["unexplained_bytes"]) == (12 * MIB, 0)
+    # The first two mappings have gone, and the others still hold the memory.
+    assert (trace["leaked_bytes"], trace["unmatched_frees"]) == (4 * MIB, 0)
+    calls = trace["sources"]["cuMemMap"]
+    assert (calls["allocations"], calls["frees"]) == (40, 2)
 
 
 def test_a_wrappers_callers_are_shown(shop, program):

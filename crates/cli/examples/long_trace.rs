@@ -54,6 +54,7 @@ fn main() -> Result<()> {
             requested: 2_000_000,
             nanoseconds: 45_000,
             stack: [slot as u32 / 8 % STACKS + 1, 0][round % 2],
+            handle: 0,
         };
         Record::Event {
             time: index as u64 * 50_000,

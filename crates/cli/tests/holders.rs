@@ -2,6 +2,8 @@
 
 mod support;
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use gpumem_cli::format::Operation::*;
 use gpumem_cli::format::*;
 use gpumem_cli::report::findings::Findings;
@@ -354,12 +356,16 @@ fn any_record() -> impl Strategy<Value = Record> {
     let source = {
         use Source::*;
         prop::sample::select(vec![
-            Nccl, Malloc, Managed, Pool, Pinned, Registered, Graph, Array, Pitched,
+            Nccl, Malloc, Managed, Pool, Vmm, Pinned, Registered, Graph, Array, Pitched,
         ])
     };
     prop_oneof![
         8 => (operation, source, 0..6usize, number(), -1..2, id(), number()).prop_map(|(operation, source, address, size, device, stack, time)| {
-            let event = Event { source, device, stack, nanoseconds: time, ..event(operation, address, size as usize) };
+            let event = Event { source, device, stack, nanoseconds: time, handle: size % 3, ..event(operation, address, size as usize) };
+            Record::Event { time, thread: 1, event }
+        }),
+        2 => (0..6usize, 1..3usize, -1..2, id(), prop_oneof![0..3u64, number()], number()).prop_map(|(address, size, device, stack, handle, time)| {
+            let event = Event { source: Source::Vmm, device, stack, handle, ..event(AllocateMiss, address, size) };
             Record::Event { time, thread: 1, event }
         }),
         1 => (id(), text(), any::<bool>(), any::<Vec<u8>>()).prop_map(|(id, path, is_program, build_id)| {
@@ -413,6 +419,27 @@ proptest! {
             let found = found.map_or((0, 0), |found| (found.total.at_peak_bytes, found.total.at_end_bytes));
             prop_assert_eq!(found, (sum(&at_peak), sum(&live)));
         }
+    }
+
+    #[test]
+    fn a_handle_counts_once_for_as_long_as_it_is_mapped(calls in prop::collection::vec((0..4u64, 0..8usize), 1..60)) {
+        let (mut program, mut mapped, mut peak) = (Program::new(), BTreeMap::new(), 0);
+        let held = |mapped: &BTreeMap<usize, u64>| (BTreeSet::from_iter(mapped.values()).len() * MIB) as u64;
+        // Handle 0 stands for an unmap. A map over a live mapping is what a missed unmap looks like.
+        for (handle, address) in calls {
+            let operation = match (handle, mapped.remove(&address)) {
+                (0, None) => continue,
+                (0, Some(_)) => Free,
+                _ => AllocateMiss,
+            };
+            mapped.extend((handle != 0).then_some((address, handle)));
+            peak = held(&mapped).max(peak);
+            let (time, event) = (program.tick(), event(operation, address, MIB));
+            append(&mut program.bytes, time, Event { source: Source::Vmm, stack: 1, handle, ..event });
+        }
+        let summary = program.exit();
+        prop_assert_eq!((summary.peak(), summary.leaked_bytes), (peak, Some(held(&mapped))));
+        prop_assert_eq!(summary.figures.unmatched_frees, 0);
     }
 
     #[test]

@@ -134,6 +134,8 @@ pub struct Event {
     pub nanoseconds: u64,
     /// Where an allocation was made; 0 if that is not known.
     pub stack: u32,
+    /// The handle that a `cuMemMap` mapped from its start; 0 for any other event, or if it is not known.
+    pub handle: u64,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -316,7 +318,9 @@ impl Record {
                 put!(out: EVENT, event.operation as u8, event.source as u8, 0u16, event.device);
                 put!(out: thread, time, event.address as u64, event.size as u64);
                 put!(out: event.requested as u64, event.nanoseconds);
-                if event.stack != 0 {
+                if event.handle != 0 {
+                    put!(out: event.stack, event.handle);
+                } else if event.stack != 0 {
                     put!(out: event.stack);
                 }
             }
@@ -412,6 +416,7 @@ fn decode_event(rest: &mut &[u8]) -> Result<Option<Record>, TooShort> {
             requested: u64::take(rest)? as usize,
             nanoseconds: take(rest)?,
             stack: take(rest).unwrap_or(0),
+            handle: take(rest).unwrap_or(0),
         },
     }))
 }

@@ -111,7 +111,7 @@ pub fn release(call: &Call<cuMemRelease>) -> i32 {
 }
 
 pub fn map(call: &Call<cuMemMap>) -> i32 {
-    let (timer, (base, size, _, handle, _)) = (Timer::start_allocation(), call.arguments);
+    let (timer, (base, size, offset, handle, _)) = (Timer::start_allocation(), call.arguments);
     handles::expose_retained(|other| other == handle);
     let code = making_room(Request::default(), || {
         pointer::while_nothing_is_asked(|| call.forward())
@@ -131,8 +131,8 @@ pub fn map(call: &Call<cuMemMap>) -> i32 {
         && let Ok(location) = pointer::locate(base)
         && location.memory == MemoryType::Device
     {
-        let operation = Operation::AllocateMiss;
-        timer.record(operation, Source::Vmm, location.device, &range, size);
+        let handle = if offset == 0 { handle } else { 0 };
+        timer.record_mapping(location.device, &range, handle);
     }
     registry::forget_with_adjacent_runs(range.clone());
     // A run that grew is another buffer, and whoever cached its handle must hear of that.

@@ -155,6 +155,27 @@ static void solve_often(void)
     }
 }
 
+/* Maps 4 MiB at 40 addresses: the same memory each time, or with `renews` new memory. */
+static void map_often(int renews)
+{
+    CUdeviceptr base;
+    CUmemGenericAllocationHandle handle;
+    CUmemAllocationProp properties = {.type = CU_MEM_ALLOCATION_TYPE_PINNED};
+    properties.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+    OK(cuMemAddressReserve(&base, 40 * 4 * MIB, 0, 0, 0));
+    for (int step = 0; step < 40; step++) {
+        if (step == 0 || renews) {
+            OK(cuMemCreate(&handle, 4 * MIB, &properties, 0));
+        } else {
+            OK(cuMemRetainAllocationHandle(&handle, (void *)base));
+        }
+        OK(cuMemMap(base + step * 4 * MIB, 4 * MIB, 0, handle, 0)); /* maps */
+        OK(cuMemRelease(handle));
+        use_scratch(8 * MIB);
+    }
+    OK(cuMemUnmap(base, 2 * 4 * MIB));
+}
+
 /* A child holds most of the device, and the parent runs out as it sets up. */
 static void crowd_out(void)
 {
@@ -225,6 +246,8 @@ int main(int argc, char **argv)
             take("array", stream, 0);
             OK(cuCtxDestroy(context));
         }
+    } else if (IS("aliases") || IS("mappings")) {
+        map_often(IS("mappings"));
     } else if (IS("resets")) {
         /* One block is freed before each reset, and the reset frees the other. */
         for (int step = 0; step < 40; step++) {

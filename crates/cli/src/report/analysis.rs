@@ -11,6 +11,7 @@ use serde::Serialize;
 use super::growth::Progress;
 use super::holders::{AccountIndex, Holders, Holding, Memory, Place};
 use super::levels::{Block, DeviceFigures};
+use super::mappings::Mappings;
 use super::reader::Timed;
 use super::site::Site;
 use super::stacks::{SiteIndex, Stacks};
@@ -87,7 +88,9 @@ pub struct Figures {
 #[derive(Default)]
 pub struct Analysis {
     figures: Figures,
+    /// Memory that is mapped several times has one block, at one of its addresses.
     blocks: FxHashMap<usize, Block>,
+    mappings: Mappings,
     places: BTreeMap<Place, DeviceFigures>,
     ledgers: BTreeMap<i32, Ledger>,
     sources: BTreeMap<Source, SourceFigures>,
@@ -118,6 +121,7 @@ impl Analysis {
 
     pub fn has_room_for(&self, event: &Event) -> bool {
         (self.blocks.len() < MAX_BLOCKS || self.blocks.contains_key(&event.address))
+            && (self.mappings.count() < MAX_BLOCKS || event.handle == 0)
             && self.has_room_at(place_of(event))
     }
 
@@ -141,7 +145,11 @@ impl Analysis {
             _ => {}
         }
         // Whatever was at the address has gone, even if the trace missed its free.
+        let was_alias = self.end_alias(event.address);
         let old = self.remove(time, event.address);
+        if matches!(event.operation, Operation::Free | Operation::FreeToCache) {
+            self.figures.unmatched_frees += u64::from(old.is_none() && !was_alias);
+        }
         let new = self.count_call(time, event, old.as_ref());
         if let Some(new) = new {
             self.insert(event.address, new);
@@ -150,6 +158,18 @@ impl Analysis {
         for place in before.filter(|_| before != after).into_iter().chain(after) {
             changed(place, self.at(place).sample(time));
         }
+    }
+
+    /// Ends any mapping at `address`. Returns whether its memory stays mapped elsewhere, in which case
+    /// the memory's block stays too, at another address.
+    fn end_alias(&mut self, address: usize) -> bool {
+        let Some(other) = self.mappings.remove(address) else {
+            return false;
+        };
+        if let Some(block) = self.blocks.remove(&address) {
+            self.blocks.insert(other, block);
+        }
+        true
     }
 
     fn insert(&mut self, address: usize, block: Block) {
@@ -181,10 +201,8 @@ impl Analysis {
     }
 
     fn count_staged(&mut self, event: &Event) {
-        let site = self
-            .blocks
-            .get(&event.address)
-            .map_or(0, |block| block.site);
+        let of_block = self.blocks.get(&event.address).map_or(0, |it| it.site);
+        let site = self.mappings.site_at(event.address).unwrap_or(of_block);
         let (buffers, bytes) = self.staged.entry((site, event.source)).or_default();
         *buffers += 1;
         *bytes = bytes.saturating_add(event.size as u64);
@@ -280,6 +298,11 @@ impl Analysis {
                 source.rounding_waste_bytes =
                     source.rounding_waste_bytes.saturating_add(block.waste);
                 let site = self.stacks.site_of(event.stack);
+                if self.mappings.add(event, site) {
+                    // Another mapping's block stands for this memory.
+                    self.progress.allocated(time);
+                    return None;
+                }
                 let account = self.holders.account(event.stack, site, block.place);
                 Some(Block {
                     account,
@@ -290,7 +313,6 @@ impl Analysis {
             Operation::Free | Operation::FreeToCache => {
                 source.frees += 1;
                 self.progress.freed();
-                self.figures.unmatched_frees += u64::from(old.is_none());
                 let kept = Block {
                     cached: true,
                     ..*old.unwrap_or(&block)

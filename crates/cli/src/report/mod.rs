@@ -16,6 +16,7 @@ mod inputs;
 mod lead;
 mod levels;
 mod libraries;
+mod mappings;
 mod markup;
 mod packages;
 mod pages;

@@ -296,7 +296,7 @@ impl Summary {
         });
         let mut totals = self.figures.devices.iter().flat_map(|it| &it.totals);
         let overcounted = totals.any(|it| it.process_bytes.is_some_and(|all| it.buffers_bytes / 2 > all)).then_some(
-            "shows far more in buffers than the driver counts for the process, as when one cuMemCreate handle is mapped several times",
+            "shows far more in buffers than the driver counts for the process, as when memory is mapped several times in a way that the trace does not show",
         );
         let others = stackless
             .into_iter()

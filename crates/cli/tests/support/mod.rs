@@ -34,6 +34,7 @@ pub fn event(operation: Operation, address: usize, size: usize) -> Event {
         requested: size,
         nanoseconds: 0,
         stack: 0,
+        handle: 0,
     }
 }
 
