@@ -1,6 +1,6 @@
 //! What the job's launcher says about the ranks on this node.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::os::fd::BorrowedFd;
 use std::sync::OnceLock;
 
@@ -38,11 +38,23 @@ pub fn placement() -> Option<Placement> {
     *PLACEMENT.get_or_init(|| {
         let read = |&(rank, ranks): &(&str, &str)| number(rank).zip(number(ranks));
         let (rank, ranks) = LOCAL_RANKS.iter().find_map(read).or_else(slurm_ranks)?;
-        let mut job = DefaultHasher::new();
-        (JOB_NAMES.map(std::env::var_os), hydra_proxy()).hash(&mut job);
-        let job = job.finish();
+        let job = hash((JOB_NAMES.map(std::env::var_os), hydra_proxy()));
         Some(Placement { job, rank, ranks })
     })
+}
+
+/// Gives this process's place among torchrun's workers on this node, if there are several. They share a
+/// summary, but are not an MPI's ranks, so they say nothing about who will receive an IPC handle.
+pub fn torchrun_placement() -> Option<Placement> {
+    // The run's id is "none" by default, so the master's address tells two jobs apart.
+    let run = std::env::var_os("TORCHELASTIC_RUN_ID")?;
+    let job = hash((run, ["MASTER_ADDR", "MASTER_PORT"].map(std::env::var_os)));
+    let (rank, ranks) = (number("LOCAL_RANK")?, number("LOCAL_WORLD_SIZE")?);
+    (ranks > 1).then_some(Placement { job, rank, ranks })
+}
+
+fn hash(names: impl Hash) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::new().hash_one(names)
 }
 
 fn number(name: &str) -> Option<usize> {

@@ -98,14 +98,37 @@ def test_a_program_without_cuda_has_no_summary(launcher):
     assert run(*launcher, "--summary", "sh", "-c", "true") == ""
 
 
+def start_rank(launcher, program, env):
+    """Starts a process that says "ready", and exits when its input closes."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    command = [*launcher, "--summary", program, "waits"]
+    return subprocess.Popen(command, env=os.environ | env, text=True, **pipes)
+
+
+@pytest.mark.parametrize("under_srun", [False, True])
+def test_each_torchrun_job_prints_one_block(launcher, program, under_srun):
+    def start(port, rank):
+        env = {"LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": "3", "TORCHELASTIC_RUN_ID": "none"}
+        env |= {"MASTER_ADDR": host, "MASTER_PORT": port}
+        if under_srun:
+            env |= {"SLURM_LOCALID": "0", "SLURM_NODEID": "0", "SLURM_STEP_TASKS_PER_NODE": "1"}
+        return start_rank(launcher, program, env)
+
+    # The two jobs have torchrun's default id, and differ only in their ports.
+    host = uuid.uuid4().hex
+    jobs = [[start(port, rank) for rank in range(3)] for port in ["29500", "29501"]]
+    assert [rank.stdout.readline() for job in jobs for rank in job] == ["ready\n"] * 6
+    for job in jobs:
+        output = "".join(rank.communicate()[0] for rank in job)
+        assert output.count("summary of") == 1 and "accounts, 3 processes on" in output
+
+
 @pytest.mark.parametrize("killed", [0, 1])
 def test_the_last_rank_prints_one_block_for_all(launcher, program, tmp_path, killed):
     def start(rank):
         env = {"OMPI_COMM_WORLD_LOCAL_RANK": str(rank), "OMPI_COMM_WORLD_LOCAL_SIZE": "5"}
         env |= {"PMIX_NAMESPACE": job, "GPUMEM_SUMMARY_FILE": str(tmp_path / "jobs")}
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        command = [*launcher, "--summary", program, "waits"]
-        return subprocess.Popen(command, env=os.environ | env, text=True, **pipes)
+        return start_rank(launcher, program, env)
 
     # The job's fifth rank never starts CUDA.
     job, before = uuid.uuid4().hex, set(Path("/dev/shm").glob(NODE_FILES))

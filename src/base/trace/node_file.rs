@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use rustix::fs::{FlockOperation, flock};
 
-use crate::base::launcher;
+use crate::base::launcher::Placement;
 use crate::base::process::{self, PrivateFd};
 
 const FOLDER: &str = "/dev/shm";
@@ -72,9 +72,8 @@ fn remove_abandoned(prefix: &str) {
 
 impl NodeFile {
     /// Gives `None` for a process that has to report by itself.
-    pub fn join() -> Option<NodeFile> {
-        let place = launcher::placement().filter(|place| place.ranks > 1)?;
-        if process::max_file_bytes() < LEAST_FILE_LIMIT {
+    pub fn join(place: Placement) -> Option<NodeFile> {
+        if place.ranks < 2 || process::max_file_bytes() < LEAST_FILE_LIMIT {
             return None;
         }
         let prefix = format!("gpumem-summary-{}-", rustix::process::geteuid().as_raw());

@@ -20,6 +20,8 @@ use crate::base::{launcher, logging, process};
 
 struct Summary {
     started: Instant,
+    /// The processes that the launcher has started on this node, or 1 if that is not known.
+    ranks: u64,
     node_file: Option<NodeFile>,
     tally: Mutex<Tally>,
 }
@@ -54,9 +56,12 @@ pub fn start() -> bool {
     if settings().summary || settings().summary_file.is_some() {
         SUMMARY.get_or_init(|| {
             process::at_exit(report);
+            // Where srun or mpiexec has started torchrun, their variables describe torchrun itself.
+            let place = launcher::torchrun_placement().or_else(launcher::placement);
             Summary {
                 started: Instant::now(),
-                node_file: NodeFile::join(),
+                ranks: place.map_or(1, |place| place.ranks as u64),
+                node_file: place.and_then(NodeFile::join),
                 tally: Mutex::new(Rank::TraceFile, Tally::new(config::is_caching())),
             }
         });
@@ -127,7 +132,7 @@ extern "C" fn report() {
     if settings().summary
         && STANDARD_ERROR.load(Relaxed) == process::identity_of(libc::STDERR_FILENO)
     {
-        print(&process, &verdict);
+        print(&process, &verdict, summary.ranks);
     }
     if let Some(path) = &settings().summary_file
         && let Err(error) = append(path, &process, &verdict)
@@ -171,14 +176,11 @@ fn sentences(verdict: &Verdict) -> Vec<String> {
 }
 
 /// The block is one write, so that other output does not split it.
-fn print(process: &Process, verdict: &Verdict) {
-    let processes = match (
-        verdict.processes,
-        launcher::placement().map(|it| it.ranks as u64),
-    ) {
-        (counted, Some(ranks)) if counted < ranks => format!("{counted} of the {ranks} ranks"),
-        (1, _) => "1 process".into(),
-        (counted, _) => format!("{counted} processes"),
+fn print(process: &Process, verdict: &Verdict, ranks: u64) {
+    let processes = match verdict.processes {
+        counted if counted < ranks => format!("{counted} of the {ranks} ranks"),
+        1 => "1 process".into(),
+        counted => format!("{counted} processes"),
     };
     let title = format!("{}, {processes} on {}", process.program, process.host);
     let sentences = sentences(verdict).join("\ngpumem:   ");
