@@ -138,19 +138,19 @@ fn devices_read() -> impl Iterator<Item = Device> {
     (0..64).filter(move |bit| all >> bit & 1 == 1).map(Device)
 }
 
-/// A call to CUDA could hang the exit, so a process whose pools would have to be asked has no last reading.
+/// Asks only NVML, because a call to CUDA could hang the exit. What the pools hold is therefore unknown.
 extern "C" fn read_at_exit() {
-    let has_no_pools = || POOLS.try_lock().is_some_and(|pools| pools.is_empty());
     // The exit may come from a signal handler that has interrupted NVML.
-    let is_nvml_free = THREADS_IN_NVML.load(Relaxed) == 0;
-    if is_nvml_free
-        && trace::can_record_at_exit()
-        && has_no_pools()
-        && !HAS_GRAPH_MEMORY.load(Relaxed)
-    {
-        for device in devices_read() {
-            trace::record_reading(read_nvml(device, None, false), false);
+    if THREADS_IN_NVML.load(Relaxed) != 0 || !trace::can_record_at_exit() {
+        return;
+    }
+    let has_pools = POOLS.try_lock().is_none_or(|pools| !pools.is_empty());
+    for device in devices_read() {
+        let mut reading = read_nvml(device, None, false);
+        if has_pools || HAS_GRAPH_MEMORY.load(Relaxed) {
+            (reading.unused_in_pools, reading.reserved_for_graphs) = (UNKNOWN, UNKNOWN);
         }
+        trace::record_reading(reading, false);
     }
 }
 

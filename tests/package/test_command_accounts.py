@@ -63,6 +63,14 @@ def test_growth_that_no_call_explains_is_no_all_clear(shop, program):
     assert result.returncode == 4 and "no recorded call explains" in result.stdout
 
 
+@pytest.mark.parametrize("flags", [[], ["--cache"]])
+@pytest.mark.parametrize("first", ["nothing", "pool", "graph"])
+def test_the_reading_at_exit_shows_a_late_rise(shop, program, first, flags):
+    shop.trace(program, "ends-with", first, "handle", flags=flags, env=CONTEXT)
+    [device] = shop.findings()["traces"][0]["devices"]
+    assert device["growing_unexplained_bytes"] == 40 * MIB
+
+
 def test_without_nvml_the_devices_growth_is_still_no_all_clear(shop, program):
     (shop.folder / "libnvidia-ml.so.1").write_text("not a library")
     for scenario, growth in [("healthy", "none"), ("leak", "unknown")]:

@@ -328,6 +328,62 @@ fn a_call_is_charged_only_what_both_the_device_and_the_process_gained() {
     assert_eq!(charged, [4, 2]);
 }
 
+#[test]
+fn a_reading_without_the_pools_shows_only_a_rise_that_they_cannot_explain() {
+    // The process ends with `process` MiB, after one more call of `source`. All sizes are in MiB.
+    let unexplained = |source, operation, launches, process: u64| {
+        let mut program = Program::new();
+        let call = |program: &mut Program, source, operation, address| {
+            let (time, event) = (program.tick(), event(operation, address, 64 * MIB));
+            append(
+                &mut program.bytes,
+                time,
+                Event {
+                    source,
+                    stack: 1,
+                    ..event
+                },
+            );
+        };
+        let read = |program: &mut Program, process: u64, unused_in_pools, reserved_for_graphs| {
+            let (time, process) = (program.tick(), process << 20);
+            let reading = Reading {
+                process,
+                unused_in_pools,
+                reserved_for_graphs,
+                ..Reading::default()
+            };
+            Record::Reading { time, reading }.encode(&mut program.bytes);
+        };
+        call(&mut program, Source::Pool, AllocateMiss, 1);
+        call(&mut program, Source::Graph, AllocateMiss, 2);
+        read(&mut program, 64 + 64 + 96, 96 << 20, 64 << 20);
+        call(
+            &mut program,
+            source,
+            operation,
+            if operation == Free { 1 } else { 3 },
+        );
+        program.launch(launches);
+        read(&mut program, process, UNKNOWN, UNKNOWN);
+        let device = program.exit().figures.devices.remove(0);
+        assert!(device.totals.unwrap().unused_in_pools_bytes <= (96 + 64) << 20);
+        device.growing_unexplained_bytes.map(|bytes| bytes >> 20)
+    };
+    assert_eq!(
+        unexplained(Source::Nccl, AllocateMiss, 0, 224 + 64 + 40),
+        Some(40)
+    );
+    assert_eq!(unexplained(Source::Pool, Free, 0, 224 + 40), Some(40));
+    // The pool may have kept a block that was freed, or have given back all that it had.
+    assert_eq!(unexplained(Source::Pool, Free, 0, 224), None);
+    assert_eq!(unexplained(Source::Pool, Free, 0, 64), None);
+    // The pools may have grown by any amount in these calls.
+    assert_eq!(unexplained(Source::Pool, AllocateMiss, 0, 1000), None);
+    assert_eq!(unexplained(Source::Graph, AllocateMiss, 0, 1000), None);
+    assert_eq!(unexplained(Source::Nccl, AllocateMiss, 1, 1000), None);
+}
+
 fn any_record() -> impl Strategy<Value = Record> {
     let id = || prop_oneof![8 => 0..8u32, 1 => any::<u32>()];
     let number = || prop_oneof![0..5000u64, any::<u64>(), Just(u64::MAX)];

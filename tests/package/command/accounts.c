@@ -248,6 +248,15 @@ int main(int argc, char **argv)
         }
     } else if (IS("aliases") || IS("mappings")) {
         map_often(IS("mappings"));
+    } else if (IS("ends-with")) {
+        /* So many calls have come before the last one that it is followed by no reading. */
+        take(argv[2], stream, 0);
+        for (int step = 0; step < 130; step++) {
+            use_scratch(64 * MIB);
+        }
+        for (int step = 0; step < 10; step++) {
+            take(argv[3], stream, 0);
+        }
     } else if (IS("resets")) {
         /* One block is freed before each reset, and the reset frees the other. */
         for (int step = 0; step < 40; step++) {

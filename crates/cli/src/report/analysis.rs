@@ -216,7 +216,8 @@ impl Analysis {
         if !self.has_room_at(place) {
             return;
         }
-        let (known, now) = (self.at(place).known(), self.progress.at(time));
+        let pool_calls = self.pool_calls();
+        let (known, now) = (self.at(place).known(pool_calls), self.progress.at(time));
         let ledger = self.ledgers.entry(reading.device).or_default();
         let change = ledger.read(time, now, reading, &known);
         let peaks = self.places[&place].peaks;
@@ -234,6 +235,20 @@ impl Analysis {
             self.holders.add(account, change.taken, peaks, now);
             ledger.charge(account, change.taken);
         }
+    }
+
+    /// Counts the calls so far in which the driver may have reserved memory for a pool or for graphs.
+    fn pool_calls(&self) -> u64 {
+        let misses = |source| {
+            self.sources
+                .get(&source)
+                .map_or(0, |it| it.allocations - it.hits)
+        };
+        let allocations = misses(Source::Pool) + misses(Source::Graph);
+        if self.graph_sites.is_empty() {
+            return allocations;
+        }
+        allocations.saturating_add(self.progress.launches)
     }
 
     /// Gives the device a chart even if nothing was ever allocated on it.

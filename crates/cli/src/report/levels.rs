@@ -51,6 +51,8 @@ pub struct DeviceFigures {
     managed: [u64; 2],
     #[serde(skip)]
     in_graphs: u64,
+    #[serde(skip)]
+    in_pools: u64,
 }
 
 impl Block {
@@ -79,6 +81,7 @@ impl DeviceFigures {
         match block.source {
             Source::Managed => change(&mut self.managed[usize::from(block.cached)], block.size),
             Source::Graph if !block.cached => change(&mut self.in_graphs, block.size),
+            Source::Pool => change(&mut self.in_pools, block.size),
             _ => {}
         }
     }
@@ -127,12 +130,14 @@ impl DeviceFigures {
         level
     }
 
-    pub fn known(&self) -> Known {
+    pub fn known(&self, pool_calls: u64) -> Known {
         Known {
             buffers: self.unfreed_bytes - self.managed[0],
             cached: self.cached_bytes - self.managed[1],
             page_waste: self.pages.waste,
             in_graphs: self.in_graphs,
+            in_pools: self.in_pools,
+            pool_calls,
         }
     }
 }

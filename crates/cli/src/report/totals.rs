@@ -41,6 +41,18 @@ pub struct Known {
     pub page_waste: u64,
     /// This is the part of `buffers` that graphs have allocated.
     pub in_graphs: u64,
+    /// The part of `buffers` and `cached` that is stream-ordered memory.
+    pub in_pools: u64,
+    /// The calls so far in which the driver may have reserved memory for a pool or for graphs.
+    pub pool_calls: u64,
+}
+
+/// What the driver had reserved for pools and for graphs, when the trace had seen `calls` of [`Known::pool_calls`].
+#[derive(Clone, Copy)]
+struct Reserved {
+    for_pools: u64,
+    for_graphs: u64,
+    calls: u64,
 }
 
 #[derive(Default)]
@@ -59,6 +71,8 @@ pub struct Ledger {
     last_own: u64,
     most_own: u64,
     has_process_figure: bool,
+    /// What the last reading that asked CUDA found reserved.
+    reserved: Option<Reserved>,
     highs: Highs,
     unexplained: u64,
     most_unexplained: u64,
@@ -82,10 +96,13 @@ fn known(bytes: u64) -> Option<u64> {
 impl Ledger {
     /// If the change has bytes that were taken, the caller passes them on to [`Self::charge`].
     pub fn read(&mut self, time: u64, now: Moment, reading: &Reading, traced: &Known) -> Change {
-        let in_graphs = known(reading.reserved_for_graphs).unwrap_or(traced.in_graphs);
+        let Some(reserved) = self.reserved_at(reading, traced) else {
+            return Change::default();
+        };
+        let in_graphs = reserved.for_graphs;
         let spare_in_graphs = in_graphs.saturating_sub(traced.in_graphs);
         self.lacks_graphs = in_graphs < traced.in_graphs / 2;
-        let unused = reading.unused_in_pools.min(MAX_BYTES) + spare_in_graphs;
+        let unused = reserved.for_pools.saturating_sub(traced.in_pools) + spare_in_graphs;
         // A graph that has not been launched yet has no memory.
         let buffers = traced.buffers - traced.in_graphs.saturating_sub(in_graphs);
         let explained = [buffers, traced.cached, traced.page_waste, unused]
@@ -100,6 +117,7 @@ impl Ledger {
                 ..Ledger::default()
             };
         }
+        self.reserved = Some(reserved);
         let device = known(reading.used);
         self.others_at_first = self
             .others_at_first
@@ -112,6 +130,10 @@ impl Ledger {
             return Change::default();
         };
         let own = held.saturating_sub(explained);
+        // Where the pools are only estimated, a fall may just mean that they have shrunk.
+        if reading.unused_in_pools == UNKNOWN && own <= self.last_own {
+            return Change::default();
+        }
         let is_measured = self.has_process_figure && (reading.stack != 0 || reading.ended_context);
         let change = if is_measured {
             self.settle(own, reading.taken)
@@ -143,6 +165,19 @@ impl Ledger {
             self.highest = Some(totals);
         }
         change
+    }
+
+    /// Gives what the driver had reserved at this reading. The reading at exit does not say, so the last
+    /// figures stand in as an upper bound. Gives `None` if the pools may have grown since those.
+    fn reserved_at(&self, reading: &Reading, traced: &Known) -> Option<Reserved> {
+        let Some(unused) = known(reading.unused_in_pools) else {
+            return self.reserved.filter(|last| last.calls == traced.pool_calls);
+        };
+        Some(Reserved {
+            for_pools: traced.in_pools + unused,
+            for_graphs: known(reading.reserved_for_graphs).unwrap_or(traced.in_graphs),
+            calls: traced.pool_calls,
+        })
     }
 
     fn settle(&mut self, own: u64, taken: u64) -> Change {
