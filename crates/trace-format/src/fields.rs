@@ -1,9 +1,12 @@
-//! The fields that records are made of.
+//! The fields that records are made of: little-endian integers, texts, lists, and structs of those.
 
 use crate::{MAX_TEXT_BYTES, TooShort};
 
+/// A value with a fixed encoding.
 pub trait Field: Sized {
+    /// Appends the value's bytes to `out`.
     fn put(&self, out: &mut Vec<u8>);
+    /// Decodes a value from the start of `rest`, and moves `rest` past it.
     fn take(rest: &mut &[u8]) -> Result<Self, TooShort>;
 }
 
@@ -36,7 +39,7 @@ impl Field for bool {
     }
 }
 
-/// A list is a count and its items. No list may have more of them than a text has bytes.
+/// A list is a count and its items. Items beyond [`MAX_TEXT_BYTES`] are dropped.
 impl<T: Field> Field for Vec<T> {
     fn put(&self, out: &mut Vec<u8>) {
         let items = &self[..self.len().min(MAX_TEXT_BYTES)];

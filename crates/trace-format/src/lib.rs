@@ -1,25 +1,35 @@
-//! The bytes of a trace, as `docs/reference/trace-format.md` describes them.
+//! The records of a trace, and their bytes, as `docs/reference/trace-format.md` describes them.
+//!
+//! The library encodes a [`Record`] and the command decodes it, so both depend on this crate. The
+//! format grows only by new kinds, new codes, and new fields at the end of a record. Decoding therefore
+//! skips what it does not know, and gives a default for a field that an older writer left out.
+//!
+//! This crate does no I/O and checks no ids. A reader must check each id against its limit.
 
 #[macro_use]
 mod fields;
 
 use fields::Field;
 
+/// The first bytes of every trace.
 pub const MAGIC: [u8; 8] = *b"GPUMEMTR";
-/// Rises only for a change that an older reader would misread. New kinds of record, new codes and
-/// new fields at the end of a record keep it.
+/// The format's version, which rises only for a change that an older reader would misread.
 pub const VERSION: u32 = 1;
+/// The length of the magic and the version, which come before the first record.
 pub const PREAMBLE_BYTES: usize = 12;
-/// A record starts with its whole length and its kind, 16 bits each.
+/// The length of a record's prefix: its whole length and its kind, 16 bits each.
 pub const PREFIX_BYTES: usize = 4;
 /// Stands for a size that the driver did not give.
 pub const UNKNOWN: u64 = u64::MAX;
+/// A longer text is cut to this many bytes, and a longer list to this many items.
 pub const MAX_TEXT_BYTES: usize = 1024;
 /// A stack keeps this many of its innermost native frames, and as many Python frames.
 pub const MAX_DEPTH: usize = 128;
-/// Ids count from 1 up to these limits, and 0 means none.
+/// The highest id of a stack. Ids of all kinds count from 1, and 0 means none.
 pub const MAX_STACKS: u32 = 1 << 16;
+/// The highest id of a frame. Native and Python frames share one series of ids.
 pub const MAX_FRAMES: u32 = 1 << 17;
+/// The highest id of a binary.
 pub const MAX_BINARIES: u32 = 1 << 12;
 
 const PROCESS: u16 = 1;
@@ -34,8 +44,10 @@ const GAP: u16 = 9;
 const LAUNCHES: u16 = 10;
 const READING: u16 = 11;
 
+/// Declares an enum that is stored as one byte.
 macro_rules! codes {
-    ($name:ident { $($(#[$doc:meta])* $variant:ident = $code:literal,)* }) => {
+    ($(#[$enum_doc:meta])* $name:ident { $($(#[$doc:meta])* $variant:ident = $code:literal,)* }) => {
+        $(#[$enum_doc])*
         #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
         pub enum $name { $($(#[$doc])* $variant = $code,)* }
 
@@ -50,48 +62,61 @@ macro_rules! codes {
     };
 }
 
-codes!(Operation {
-    AllocateMiss = 1,
-    AllocateHit = 2,
-    /// The program's free; the memory goes.
-    Free = 3,
-    /// The program's free; a cache keeps the memory.
-    FreeToCache = 4,
-    /// A cache gives memory back to the driver.
-    Release = 5,
-    Export = 6,
-    MapMiss = 7,
-    MapHit = 8,
-    Unmap = 9,
-    /// An MPI cannot share the buffer between processes, and copies its messages through the host.
-    Stage = 10,
-    /// A call of the allocator that only takes time, such as `cuMemCreate`.
-    Other = 11,
-});
+codes! {
+    /// What an event's call did.
+    Operation {
+        /// An allocation that went to the driver.
+        AllocateMiss = 1,
+        /// An allocation that a cache served.
+        AllocateHit = 2,
+        /// The program's free, after which the driver has the memory.
+        Free = 3,
+        /// The program's free, after which a cache has the memory.
+        FreeToCache = 4,
+        /// A cache gives memory back to the driver.
+        Release = 5,
+        /// A buffer gets an IPC handle.
+        Export = 6,
+        /// A map of a peer's IPC handle that went to the driver.
+        MapMiss = 7,
+        /// A map of a peer's IPC handle that the mapping cache served.
+        MapHit = 8,
+        /// The end of a mapping of a peer's buffer.
+        Unmap = 9,
+        /// An MPI cannot share the buffer between processes, and copies its messages through the host.
+        Stage = 10,
+        /// A call of the allocator that only takes time, such as `cuMemCreate`.
+        Other = 11,
+    }
+}
 
 impl Operation {
+    /// Whether the operation gives the program a new buffer.
     pub fn is_allocation(self) -> bool {
         matches!(self, Operation::AllocateMiss | Operation::AllocateHit)
     }
 }
 
-codes!(Source {
-    Nccl = 1,
-    Malloc = 2,
-    Managed = 3,
-    Pool = 4,
-    Vmm = 5,
-    Gsan = 6,
-    Ipc = 7,
-    Pinned = 8,
-    /// The program's own host memory, which it has registered.
-    Registered = 9,
-    Graph = 10,
-    /// A CUDA array, whose address is its handle.
-    Array = 11,
-    /// From `cudaMallocPitch` and its like. Its free has the source `Malloc`.
-    Pitched = 12,
-});
+codes! {
+    /// The allocator that an event's memory comes from. [`Source::name`] gives its call.
+    Source {
+        Nccl = 1,
+        Malloc = 2,
+        Managed = 3,
+        Pool = 4,
+        Vmm = 5,
+        Gsan = 6,
+        Ipc = 7,
+        Pinned = 8,
+        /// The program's own host memory, which it has registered.
+        Registered = 9,
+        Graph = 10,
+        /// A CUDA array, whose address is its handle.
+        Array = 11,
+        /// Memory from `cudaMallocPitch` and its like, whose free has the source `Malloc`.
+        Pitched = 12,
+    }
+}
 
 impl Source {
     /// Gives the name of the call by which users know this allocator.
@@ -121,26 +146,29 @@ impl Source {
     }
 }
 
+/// One call of an allocator, or of the sharing between processes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Event {
     pub operation: Operation,
     pub source: Source,
     pub device: i32,
     pub address: usize,
-    /// As held, after rounding.
+    /// The block's size in bytes, after rounding. It is 0 for a free that does not know the size.
     pub size: usize,
+    /// The size that the program asked for.
     pub requested: usize,
     /// The call's time on the host; 0 if it was not timed.
     pub nanoseconds: u64,
-    /// Where an allocation was made; 0 if that is not known.
+    /// The id of the stack that made an allocation; 0 if that is not known.
     pub stack: u32,
     /// The handle that a `cuMemMap` mapped from its start; 0 for any other event, or if it is not known.
     pub handle: u64,
 }
 
+/// The process that wrote the trace. This is the first record of every trace.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Process {
-    /// Nanoseconds since 1970 at the trace's time 0.
+    /// The trace's time 0, in nanoseconds since 1970.
     pub started: u64,
     pub pid: u32,
     pub rank: Option<u32>,
@@ -148,43 +176,52 @@ pub struct Process {
     pub program: String,
     pub visible_devices: String,
     pub version: String,
-    /// The first release recorded no stacks, gaps, launches or failures.
+    /// Whether the writer records stacks, gaps, launches and failures, which the first release did not.
     pub records_gaps: bool,
-    /// The process ran under `--cache`. The earlier releases did not say.
+    /// Whether the process ran under `--cache`; false if the writer was too old to say.
     pub is_caching: bool,
 }
 
-codes!(Cause {
-    Off = 1,
-    Late = 2,
-    Lost = 3,
-});
+codes! {
+    /// Why the interception missed calls.
+    Cause {
+        /// The interception never started.
+        Off = 1,
+        /// The interception started after the program had used CUDA.
+        Late = 2,
+        /// The interception stopped working during the run.
+        Lost = 3,
+    }
+}
 
 stored! {
     /// A program or a shared library, with what tells it from another build.
     Binary {
         is_program: bool,
         file_bytes: u64,
-        /// Seconds since 1970.
+        /// The file's time of modification, in seconds since 1970.
         modified: u64,
         build_id: Vec<u8>,
         path: String,
     }
 
+    /// One call in native code.
     NativeFrame {
         binary: u32,
         /// The return address, less the binary's load bias.
         offset: u64,
     }
 
+    /// One call in Python code.
     PythonFrame {
         line: u32,
         file: String,
         function: String,
     }
 
+    /// A call stack, as the ids of its frames.
     Stack {
-        /// It had more than [`MAX_DEPTH`] frames of one sort.
+        /// Whether outer frames were left out, beyond [`MAX_DEPTH`] native or Python frames.
         is_cut: bool,
         /// The native frames and then Python's, each from the innermost outwards.
         frames: Vec<u32>,
@@ -197,7 +234,7 @@ stored! {
         /// 0 if the call names no size.
         requested: u64,
         capacity: u64,
-        /// This is [`UNKNOWN`] where there is no context to ask in.
+        /// The device's free memory after the failure; [`UNKNOWN`] if the call had no context.
         free: u64,
         /// What the caches held when the request first failed.
         cached: u64,
@@ -209,9 +246,9 @@ stored! {
     Neighbour {
         pid: u32,
         bytes: u64,
-        /// The same launcher started it, from the same program.
+        /// Whether the same launcher started that process, from the same program.
         is_same_job: bool,
-        /// This is empty if the process is in another PID namespace.
+        /// The process's name; empty if the process is in another PID namespace.
         name: String,
     }
 
@@ -222,14 +259,14 @@ stored! {
         stack: u32,
         /// How far the device's free memory fell during that call; [`UNKNOWN`] for a new context.
         taken: u64,
-        /// That call ended a context.
+        /// Whether a context has just ended.
         ended_context: bool,
         capacity: u64,
         /// What all processes and the driver itself hold, or [`UNKNOWN`].
         used: u64,
         /// What this process holds, as `nvidia-smi` shows it, or [`UNKNOWN`].
         process: u64,
-        /// What the driver's stream-ordered pools have reserved and not handed out.
+        /// What the driver's stream-ordered pools have reserved and not handed out, or [`UNKNOWN`].
         unused_in_pools: u64,
         /// What the driver has reserved for graphs' allocations, in use or not, or [`UNKNOWN`].
         reserved_for_graphs: u64,
@@ -250,7 +287,8 @@ pub struct Gap {
     pub why: String,
 }
 
-/// Times are nanoseconds since the trace began, and never fall.
+/// One record of a trace. Times are nanoseconds since the trace began, and never fall. A binary, a
+/// frame or a stack comes with its id, before the first record that names that id.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Record {
     Process(Process),
@@ -259,6 +297,7 @@ pub enum Record {
         thread: u32,
         event: Event,
     },
+    /// The process has begun a normal exit. Destructors' frees may follow.
     Exit {
         time: u64,
     },
@@ -269,7 +308,7 @@ pub enum Record {
     OutOfMemory {
         time: u64,
         failure: OutOfMemory,
-        /// This is `None` if the driver did not list them.
+        /// The device's other processes; `None` if the driver did not list them.
         neighbours: Option<Vec<Neighbour>>,
     },
     Gap {
@@ -287,10 +326,11 @@ pub enum Record {
     },
 }
 
-/// A record of a known kind that ends before its fields do.
+/// The error for a record of a known kind that ends before its fields do.
 #[derive(Debug, PartialEq, Eq)]
 pub struct TooShort;
 
+/// Appends the magic and the version, with which a trace starts.
 pub fn encode_preamble(out: &mut Vec<u8>) {
     out.extend(MAGIC);
     out.extend(VERSION.to_le_bytes());
@@ -301,6 +341,7 @@ macro_rules! put {
 }
 
 impl Record {
+    /// Appends the whole record to `out`, with its prefix.
     pub fn encode(&self, out: &mut Vec<u8>) {
         let start = out.len();
         out.extend([0; 2]);
@@ -335,7 +376,9 @@ impl Record {
                 neighbours,
             } => {
                 put!(out: OUT_OF_MEMORY, time, failure);
-                neighbours.iter().for_each(|list| list.put(out));
+                if let Some(neighbours) = neighbours {
+                    put!(out: neighbours);
+                }
             }
             Record::Reading { time, reading } => put!(out: READING, time, reading),
             Record::Gap { time, gap } => put!(out: GAP, time, gap.cause as u8, gap.why),
@@ -345,7 +388,8 @@ impl Record {
         out[start..start + 2].copy_from_slice(&length.to_le_bytes());
     }
 
-    /// `body` is what follows the prefix. `None` for a kind or a code from a later release.
+    /// Decodes the `body` that follows a record's prefix. Gives `None` for a kind or a code from a
+    /// later release, which the caller should skip.
     pub fn decode(kind: u16, mut body: &[u8]) -> Result<Option<Record>, TooShort> {
         let rest = &mut body;
         Ok(Some(match kind {

@@ -1,5 +1,6 @@
 //! Sizes, times and shares as people read them.
 
+/// Formats a size in binary units, such as "1.5 KiB".
 pub fn bytes(count: u64) -> String {
     scaled(
         count as f64,
@@ -8,6 +9,7 @@ pub fn bytes(count: u64) -> String {
     )
 }
 
+/// Formats a time, such as "12.3 µs" or "1.5 h".
 pub fn duration(nanoseconds: u64) -> String {
     let seconds = nanoseconds as f64 / 1e9;
     if seconds >= 120.0 {
@@ -16,7 +18,7 @@ pub fn duration(nanoseconds: u64) -> String {
     scaled(nanoseconds as f64, 1000.0, &["ns", "µs", "ms", "s"])
 }
 
-/// Three significant digits, without trailing zeros.
+/// Formats `value` in the largest unit that fits, with about three digits and no trailing zeros.
 fn scaled(mut value: f64, step: f64, units: &[&str]) -> String {
     let mut unit = 0;
     while value.round() >= step && unit + 1 < units.len() {
@@ -28,7 +30,7 @@ fn scaled(mut value: f64, step: f64, units: &[&str]) -> String {
     format!("{rounded} {}", units[unit])
 }
 
-/// Rounded down, so that 100% means all.
+/// Formats a share, rounded down so that 100% means all. Gives "-" if `whole` is 0.
 pub fn percent(part: u64, whole: u64) -> String {
     match (u128::from(part) * 1000).checked_div(whole.into()) {
         Some(tenths) => format!("{}.{}%", tenths / 10, tenths % 10),

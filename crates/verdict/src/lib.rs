@@ -1,8 +1,13 @@
 //! Judges from a job's allocations whether gpumem helps it.
 //!
-//! `gpumem report` feeds a [`Tally`] from a trace, and `gpumem run --summary` feeds one as the program
-//! runs, so the two always agree. Only the time inside the allocators' calls is counted: the page faults
-//! of new managed memory, and the copies of a staged message, are named but not timed.
+//! A [`Tally`] takes one process's events in order and gives a [`Verdict`], which can be merged with
+//! other processes' and put into words. `gpumem report` feeds the tally from a trace, and `gpumem run
+//! --summary` feeds it as the program runs, so the two follow the same rules. For each event, `costs`
+//! takes out the wait for kernels, `savings` estimates what the caches saved, and `forecast` what
+//! `--cache` would save.
+//!
+//! Only the time inside the allocators' calls is counted. The page faults of new managed memory, and
+//! the copies of a staged message, are named but not timed.
 
 mod costs;
 pub mod figures;

@@ -16,19 +16,24 @@ enum Call {
 
 #[derive(Default)]
 struct Class {
+    /// The time of the fastest of these calls that reached the driver.
     fastest_in_driver: Option<u64>,
+    /// The number of driver calls that the caches avoided.
     avoided: i128,
+    /// The time of the calls that the caches served.
     spent: i128,
 }
 
+/// One process's calls, counted by class.
 #[derive(Default)]
 pub struct Savings {
-    /// The last part of the key is the size's power of two.
+    /// The classes of like calls, by call, source, and the size's power of two.
     classes: BTreeMap<(Call, Source, u32), Class>,
     started_devices: BTreeSet<i32>,
 }
 
-/// Small blocks share a page. The first one pays for it, and the others are ten times cheaper.
+/// Whether the event is of the first small block in a page. That block pays for the page, and the
+/// page's other blocks are ten times cheaper.
 fn pays_for_shared_page(event: &Event) -> bool {
     let shares_pages = matches!(
         event.source.when_freed(),
@@ -38,6 +43,7 @@ fn pays_for_shared_page(event: &Event) -> bool {
 }
 
 impl Savings {
+    /// Counts an event, whose time must already be without its wait for kernels.
     pub fn add(&mut self, event: &Event) {
         let (call, cached) = match event.operation {
             Operation::AllocateMiss => (Call::Allocate, false),
@@ -56,7 +62,7 @@ impl Savings {
             return;
         }
         if event.operation == Operation::Release {
-            // That free was only put off.
+            // The cache only put off this block's free, so it did not avoid one.
             class.avoided -= 1;
         }
         // A device's first call may include starting CUDA, which takes a thousand times longer.
@@ -67,13 +73,19 @@ impl Savings {
         }
     }
 
-    /// `None` if there were hits, but no timed miss to compare any of them with.
+    /// Gives the fastest like call that reached the driver. A smaller block costs the driver no more, so
+    /// the closest smaller size stands in for a size that has no such call.
+    fn cost_in_driver(&self, call: Call, source: Source, size: u32) -> Option<u64> {
+        let like = self.classes.range((call, source, 0)..=(call, source, size));
+        like.rev().find_map(|(_, class)| class.fastest_in_driver)
+    }
+
+    /// Gives the time saved, which is negative if the caches were slower. Gives `None` if there were
+    /// hits, but no timed miss to compare any of them with.
     pub fn nanoseconds(&self) -> Option<i64> {
         let (mut saved, mut any_hit, mut any_compared) = (0i128, false, false);
         for (&(call, source, size), class) in &self.classes {
-            // A smaller block costs the driver no more, so it can stand in.
-            let like = self.classes.range((call, source, 0)..=(call, source, size));
-            let cost = like.rev().find_map(|(_, class)| class.fastest_in_driver);
+            let cost = self.cost_in_driver(call, source, size);
             let has_hits = call != Call::Free && class.avoided > 0;
             any_hit |= has_hits;
             any_compared |= has_hits && cost.is_some();
@@ -85,6 +97,9 @@ impl Savings {
                 gain
             };
         }
-        (any_compared || !any_hit).then_some(saved.clamp(i64::MIN.into(), i64::MAX.into()) as i64)
+        if any_hit && !any_compared {
+            return None;
+        }
+        Some(saved.clamp(i64::MIN.into(), i64::MAX.into()) as i64)
     }
 }

@@ -9,7 +9,7 @@ use crate::forecast::Forecast;
 use crate::savings::Savings;
 use crate::verdict::{Calls, Staged, Verdict};
 
-/// One kind of memory that `--cache` keeps, on one device.
+/// The levels, in bytes, of one kind of memory that `--cache` keeps, on one device.
 #[derive(Default)]
 struct Footprint {
     allocations: u64,
@@ -49,6 +49,7 @@ impl Footprint {
     }
 }
 
+/// The running sums of one process's events.
 #[derive(Default)]
 pub struct Tally {
     is_caching: bool,
@@ -56,12 +57,12 @@ pub struct Tally {
     savings: Savings,
     calls: BTreeMap<Source, Calls>,
     staged: BTreeMap<Source, Staged>,
-    /// Each device has its own caches. Pinned memory counts as that of device 0.
+    /// The footprints by source and device. Pinned memory counts as that of device 0.
     footprints: BTreeMap<(Source, i32), Footprint>,
 }
 
 impl Tally {
-    /// `is_caching` says whether the process runs under `--cache`.
+    /// Starts an empty tally. `is_caching` says whether the process runs under `--cache`.
     pub fn new(is_caching: bool) -> Tally {
         Tally {
             is_caching,
@@ -69,7 +70,7 @@ impl Tally {
         }
     }
 
-    /// `launches` is the number of kernels and graphs that the process has launched so far.
+    /// Counts the process's next event. `launches` is the number of kernels and graphs launched so far.
     pub fn add(&mut self, event: &Event, launches: u64) {
         let source = event.source.when_freed();
         if event.operation == Operation::Stage {
@@ -77,7 +78,8 @@ impl Tally {
                 buffers: 1,
                 bytes: event.size as u64,
             };
-            return self.staged.entry(source).or_default().add(&staged);
+            self.staged.entry(source).or_default().add(&staged);
+            return;
         }
         let time_ns = self.costs.own_time(event, launches);
         let event = Event {
@@ -89,7 +91,7 @@ impl Tally {
             .or_default()
             .add(&Calls { calls: 1, time_ns });
         self.savings.add(&event);
-        // The earlier releases' traces show the cache only by its hits.
+        // An older release's trace does not say that it ran under `--cache`, but its hits show that.
         self.is_caching |= source == Source::Malloc && event.operation == Operation::AllocateHit;
         let device = match source {
             Source::Malloc | Source::Managed => event.device,
@@ -121,6 +123,7 @@ impl Tally {
         self.of(source).map(figure).fold(0, u64::saturating_add)
     }
 
+    /// Gives how far cached blocks raise the peak, on the device where they raise it most.
     fn cost_of_cache(&self, source: Source) -> u64 {
         let costs = self.of(source).map(|it| it.peak_with_cache - it.peak);
         costs.max().unwrap_or(0)
@@ -131,14 +134,16 @@ impl Tally {
         self.savings.nanoseconds()
     }
 
-    /// A recycled buffer stays open in its peers, so each hit also saves its share of the opens.
+    /// Gives the time in IPC calls that `--cache` would save. A reused buffer stays open in its peers,
+    /// so each hit saves its share of that time.
     fn forecast_for_sharing(&self) -> u64 {
         let time = self.calls.get(&Source::Ipc).map_or(0, |it| it.time_ns);
         let saved = u128::from(time) * u128::from(self.sum(Source::Malloc, |it| it.forecast.hits));
         (saved / u128::from(self.sum(Source::Malloc, |it| it.allocations).max(1))) as u64
     }
 
-    /// `run_ns` is the time since CUDA started in the process.
+    /// Gives the verdict so far. `run_ns` is the time since CUDA started in the process. A tally sees
+    /// no gaps or failures, so the caller sets `incomplete` and `out_of_memory`.
     pub fn verdict(&self, run_ns: u64) -> Verdict {
         let forecasts = self.footprints.values().map(|it| it.forecast.saved_ns);
         let would_save_ns = forecasts.fold(self.forecast_for_sharing(), u64::saturating_add);

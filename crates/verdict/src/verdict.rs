@@ -14,13 +14,15 @@ const NOISE: u64 = 50;
 const FAULTED_BYTES_IN_A_NANOSECOND: u64 = 13;
 const LISTED_ALLOCATORS: usize = 4;
 
+/// The number of one allocator's calls, and their time.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Calls {
     pub calls: u64,
-    /// This leaves out the waits for kernels.
+    /// The time inside the calls, without their waits for kernels.
     pub time_ns: u64,
 }
 
+/// The buffers of one allocator whose messages an MPI copied through the host.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Staged {
     pub buffers: u64,
@@ -41,17 +43,19 @@ impl Staged {
     }
 }
 
-/// Times and counts are sums over the processes. The two `extra` sizes are the highest of any one.
+/// The figures of one or more processes. Times and counts are sums over the processes, and the two
+/// `extra` sizes are the highest of any one. The fields' names are part of the JSON that users read.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Verdict {
     pub processes: u64,
     pub run_ns: u64,
-    /// gpumem missed some of the calls, so the figures are too low.
+    /// Whether gpumem missed some of the calls, which makes the figures too low.
     pub incomplete: bool,
     /// The requests that failed for want of memory.
     pub out_of_memory: u64,
-    /// Some process ran under `--cache`.
+    /// Whether any of the processes ran under `--cache`.
     pub cache: bool,
+    /// The calls of each allocator, by [`Source::name`].
     pub allocators: BTreeMap<String, Calls>,
     /// The buffers whose messages an MPI copied through the host, by allocator.
     pub staged: BTreeMap<String, Staged>,
@@ -61,12 +65,15 @@ pub struct Verdict {
     pub saved_ns: Option<i64>,
     /// The sum of the managed allocations that `--cache` would serve.
     pub reusable_managed_bytes: u64,
-    /// What `--cache` adds, or would add, to the peak.
+    /// What `--cache` adds, or would add, to the peak of device and managed memory.
     pub extra_device_bytes: u64,
+    /// What `--cache` adds, or would add, to the peak of pinned memory.
     pub extra_pinned_bytes: u64,
 }
 
 impl Verdict {
+    /// Combines the figures of two groups of processes. The result's `saved_ns` is unknown only if both
+    /// are.
     pub fn merge(mut self, other: Verdict) -> Verdict {
         for (name, calls) in other.allocators {
             self.allocators.entry(name).or_default().add(&calls);
@@ -98,15 +105,7 @@ impl Verdict {
     /// Gives the conclusion, then the figures behind it, and last what to do next, which begins with
     /// the caller's own `advice`.
     pub fn sentences(&self, mut advice: Vec<&'static str>) -> Vec<String> {
-        let (conclusion, on_cache) = match self.cache {
-            _ if self.incomplete => (
-                "gpumem missed some of this job's calls, so it cannot tell whether it would help."
-                    .into(),
-                Some("run `gpumem doctor` where the job runs"),
-            ),
-            true => self.with_cache(),
-            false => self.without_cache(),
-        };
+        let (conclusion, on_cache) = self.conclusion();
         advice.extend(on_cache);
         advice.extend(self.advice_on_staging());
         if advice.is_empty() {
@@ -118,19 +117,39 @@ impl Verdict {
         sentences
     }
 
+    /// Gives the first sentence, and any advice that follows from it.
+    fn conclusion(&self) -> (String, Option<&'static str>) {
+        if self.incomplete {
+            let text =
+                "gpumem missed some of this job's calls, so it cannot tell whether it would help.";
+            return (text.into(), Some("run `gpumem doctor` where the job runs"));
+        }
+        if self.cache {
+            self.with_cache()
+        } else {
+            self.without_cache()
+        }
+    }
+
+    /// Whether a time is a large enough part of the run to be noticed.
     fn matters(&self, nanoseconds: u64) -> bool {
         nanoseconds > self.run_ns / NOISE
     }
 
-    /// Several threads can together spend more time in calls than the run lasts.
+    /// Formats a time as a share of the run. It stops at 100%, since several threads can together spend
+    /// more time in calls than the run lasts.
     fn share(&self, nanoseconds: u64) -> String {
         percent(nanoseconds.min(self.run_ns), self.run_ns.max(1))
     }
 
-    fn share_without_caches(&self, saved: u64) -> String {
-        percent(saved, self.run_ns.saturating_add(saved).max(1))
+    /// Begins a sentence on what the caches saved. The caller ends it.
+    fn describe_saved(&self, saved: u64) -> String {
+        let time = self.for_each_process(saved);
+        let share = percent(saved, self.run_ns.saturating_add(saved).max(1));
+        format!("gpumem's caches saved at least {time}, which is {share} of a run without them")
     }
 
+    /// Formats a sum of times as the mean of one process.
     fn for_each_process(&self, nanoseconds: u64) -> String {
         duration(nanoseconds / self.processes.max(1))
     }
@@ -160,20 +179,14 @@ impl Verdict {
             );
             return (text, Some("run once without --cache to measure its saving"));
         };
-        let (time, share) = (
-            self.for_each_process(saved),
-            self.share_without_caches(saved),
-        );
-        let text = format!(
-            "gpumem's caches saved at least {time}, which is {share} of a run without them, {cost}."
-        );
-        match self.matters(saved) {
-            true => (text, Some("keep --cache")),
-            false => (
-                text,
-                Some("run once without --cache to see whether it helps"),
-            ),
-        }
+        let advice = match self.matters(saved) {
+            true => "keep --cache",
+            false => "run once without --cache to see whether it helps",
+        };
+        (
+            format!("{}, {cost}.", self.describe_saved(saved)),
+            Some(advice),
+        )
     }
 
     fn without_cache(&self) -> (String, Option<&'static str>) {
@@ -184,39 +197,35 @@ impl Verdict {
             self.share(self.would_save_ns),
             self.cost_of_cache()
         );
-        let saved = self.saved_ns.unwrap_or(0).max(0) as u64;
         if self.matters(self.reusable_managed_bytes / FAULTED_BYTES_IN_A_NANOSECOND) {
-            (
-                format!("{saving}, and the page faults of new managed memory too."),
-                ADD_CACHE,
-            )
-        } else if self.has_staged(Source::Pool) {
-            (
-                format!("{saving}, and let the MPI send cudaMallocAsync memory directly."),
-                ADD_CACHE,
-            )
-        } else if self.matters(self.would_save_ns) {
-            (format!("{saving}."), ADD_CACHE)
-        } else if self.matters(saved) {
-            let (time, share) = (
-                self.for_each_process(saved),
-                self.share_without_caches(saved),
-            );
-            (
-                format!(
-                    "gpumem's caches saved at least {time}, which is {share} of a run without them; --cache would add little."
-                ),
-                None,
-            )
-        } else if self.allocators.contains_key(Source::Ipc.name()) {
-            // The calls do not show whether stock would have shared those buffers too.
-            ("--cache will not help this job.".into(), None)
-        } else {
-            ("gpumem will not help this job.".into(), None)
+            let text = format!("{saving}, and the page faults of new managed memory too.");
+            return (text, ADD_CACHE);
         }
+        if self.has_staged(Source::Pool) {
+            let text = format!("{saving}, and let the MPI send cudaMallocAsync memory directly.");
+            return (text, ADD_CACHE);
+        }
+        if self.matters(self.would_save_ns) {
+            return (format!("{saving}."), ADD_CACHE);
+        }
+        let saved = self.saved_ns.unwrap_or(0).max(0) as u64;
+        if self.matters(saved) {
+            let text = format!("{}; --cache would add little.", self.describe_saved(saved));
+            return (text, None);
+        }
+        if self.allocators.contains_key(Source::Ipc.name()) {
+            // gpumem may have made the sharing possible, which the calls do not show.
+            return ("--cache will not help this job.".into(), None);
+        }
+        ("gpumem will not help this job.".into(), None)
     }
 
+    /// Says what share of the run went to allocation, and to the largest allocators.
     fn shares(&self) -> String {
+        let run = self.for_each_process(self.run_ns);
+        if self.allocators.is_empty() {
+            return format!("The run took {run}, and made no allocation.");
+        }
         let mut allocators = Vec::from_iter(&self.allocators);
         allocators.sort_by_key(|(_, calls)| Reverse(calls.time_ns));
         let total = allocators
@@ -225,23 +234,24 @@ impl Verdict {
             .fold(0, u64::saturating_add);
         let largest = allocators.iter().take(LISTED_ALLOCATORS);
         let each = largest.map(|(name, calls)| format!("{name} {}", self.share(calls.time_ns)));
-        let run = self.for_each_process(self.run_ns);
-        match Vec::from_iter(each).join(", ") {
-            each if each.is_empty() => format!("The run took {run}, and made no allocation."),
-            each => format!(
-                "Allocation took {} of {run}, without its waits for kernels: {each}.",
-                self.share(total)
-            ),
-        }
+        format!(
+            "Allocation took {} of {run}, without its waits for kernels: {}.",
+            self.share(total),
+            Vec::from_iter(each).join(", ")
+        )
     }
 
     fn staging(&self) -> Option<String> {
+        if self.staged.is_empty() {
+            return None;
+        }
         let each = self.staged.iter().map(|(name, staged)| {
             format!("{} from {name} ({})", staged.buffers, bytes(staged.bytes))
         });
         let each = Vec::from_iter(each).join(", ");
-        (!each.is_empty())
-            .then(|| format!("The MPI had to stage these buffers through the host: {each}."))
+        Some(format!(
+            "The MPI had to stage these buffers through the host: {each}."
+        ))
     }
 
     fn advice_on_staging(&self) -> impl Iterator<Item = &'static str> {
