@@ -140,7 +140,7 @@ fn unpack(source: &Path, build: &Path) -> Result<PathBuf> {
         );
         return Ok(whole);
     }
-    // A run that was interrupted may have left part of another.
+    // A run that was interrupted may have left part of another tar file there.
     let _ = fs::remove_dir_all(&partial);
     fs::create_dir_all(&partial).with_context(|| format!("cannot make {}", build.display()))?;
     let mut tar = Command::new("tar");
@@ -153,9 +153,10 @@ fn unpack(source: &Path, build: &Path) -> Result<PathBuf> {
 
 fn version_of(source: &Path) -> Result<String> {
     let text = fs::read_to_string(source.join("maint/version.m4")).unwrap_or_default();
-    let version = (text.split_once("[MPICH_VERSION_m4],[")).and_then(|(_, it)| it.split_once(']'));
-    let (version, _) =
-        version.with_context(|| format!("{} is not MPICH's source", source.display()))?;
+    let (_, after) = text.split_once("[MPICH_VERSION_m4],[").unwrap_or_default();
+    let Some((version, _)) = after.split_once(']') else {
+        bail!("{} is not MPICH's source", source.display());
+    };
     ensure!(
         source.join("configure").is_file(),
         "{} has no configure: run its autogen.sh first",

@@ -2,10 +2,10 @@
 
 pub mod build_mpich;
 pub mod doctor;
-pub mod layout;
+mod layout;
 pub mod report;
 pub mod run;
 pub mod text;
 
-pub use gpumem_cuda_types as sys;
+use gpumem_cuda_types as sys;
 pub use gpumem_trace_format as format;

@@ -16,7 +16,7 @@ use rustix::fs::{Access, access};
 use crate::layout::{CORE, Layout, PRELOAD};
 use crate::text::printable;
 
-// As `env` and `timeout` use them.
+// These exit statuses mean what they mean for `env` and `timeout`.
 pub const OWN_FAILURE: u8 = 125;
 const CANNOT_EXECUTE: u8 = 126;
 const NOT_FOUND: u8 = 127;
@@ -71,15 +71,9 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     if options.sim {
         search_first.push(layout.simulator()?);
     }
-    // The core is named too: as a mere dependency it would rank behind the program's own NCCL.
+    // The core is preloaded too. As a mere dependency, its symbols would lose to the program's own NCCL.
     let mut preloads = [layout.library(PRELOAD)?, layout.library(CORE)?];
-    if layout
-        .lib
-        .as_os_str()
-        .as_bytes()
-        .iter()
-        .any(|byte| b" :".contains(byte))
-    {
+    if has_any_of(&layout.lib, b" :") {
         // LD_PRELOAD splits at spaces, but LD_LIBRARY_PATH does not.
         preloads = [PRELOAD, CORE].map(PathBuf::from);
         search_first.push(layout.lib);
@@ -90,7 +84,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         command.env("LD_LIBRARY_PATH", search_path(&search_first)?);
     }
 
-    // A program with AddressSanitizer defaults of its own hides those of the preload library.
+    // The preload library sets this default too, but a program's own AddressSanitizer defaults hide that.
     let mut asan_options = OsString::from("verify_asan_link_order=0:");
     asan_options.extend(env::var_os(ASAN_OPTIONS));
     command.env(ASAN_OPTIONS, asan_options);
@@ -134,6 +128,11 @@ pub fn become_program(command: &mut Command) -> ExitCode {
     })
 }
 
+fn has_any_of(path: &Path, separators: &[u8]) -> bool {
+    let bytes = path.as_os_str().as_bytes();
+    bytes.iter().any(|byte| separators.contains(byte))
+}
+
 /// Existing entries stay in front, because sanitizers and profilers must be first.
 fn with_preloads(mut list: OsString, libraries: &[PathBuf]) -> OsString {
     for library in libraries {
@@ -157,11 +156,7 @@ pub fn search_path(folders: &[PathBuf]) -> Result<OsString> {
     let mut entries: Vec<&OsStr> = Vec::new();
     for folder in folders {
         ensure!(
-            !folder
-                .as_os_str()
-                .as_bytes()
-                .iter()
-                .any(|byte| b":;".contains(byte)),
+            !has_any_of(folder, b":;"),
             "the dynamic loader cannot use {}: its name has a colon or a semicolon",
             folder.display()
         );

@@ -39,40 +39,29 @@ pub struct Table {
 impl Table {
     /// The header, then the rows.
     pub fn lines(&self) -> Vec<String> {
-        let mut rows = vec![
-            self.header
-                .iter()
-                .map(|&name| name.to_owned())
-                .collect::<Vec<_>>(),
-        ];
-        rows.extend(
-            self.rows
-                .iter()
-                .map(|row| row.iter().map(|cell| printable(cell)).collect()),
-        );
-        let widths: Vec<usize> = (0..self.header.len())
-            .map(|column| {
-                rows.iter()
-                    .map(|row| row[column].chars().count())
-                    .max()
-                    .unwrap_or(0)
-            })
-            .collect();
-        let line = |row: &Vec<String>| {
-            let cells = row
-                .iter()
-                .zip(&widths)
-                .enumerate()
-                .map(|(column, (cell, &width))| {
-                    if !self.figures.contains(&column) {
-                        format!("{cell:<width$}")
-                    } else {
-                        format!("{cell:>width$}")
-                    }
-                });
-            cells.collect::<Vec<_>>().join("  ").trim_end().to_owned()
-        };
-        rows.iter().map(line).collect()
+        let header = Vec::from_iter(self.header.iter().map(|&name| name.to_owned()));
+        let mut rows = vec![header];
+        for row in &self.rows {
+            rows.push(row.iter().map(|cell| printable(cell)).collect());
+        }
+        let mut widths = vec![0; self.header.len()];
+        for row in &rows {
+            for (width, cell) in widths.iter_mut().zip(row) {
+                *width = cell.chars().count().max(*width);
+            }
+        }
+        rows.iter().map(|row| self.align(row, &widths)).collect()
+    }
+
+    fn align(&self, row: &[String], widths: &[usize]) -> String {
+        let mut cells = Vec::new();
+        for (column, (cell, &width)) in row.iter().zip(widths).enumerate() {
+            cells.push(match self.figures.contains(&column) {
+                true => format!("{cell:>width$}"),
+                false => format!("{cell:<width$}"),
+            });
+        }
+        cells.join("  ").trim_end().to_owned()
     }
 }
 

@@ -7,9 +7,8 @@ use serde::Serialize;
 
 use super::check::{BOLD, Check, Verdict};
 use super::devices::Device;
-use crate::text::{counted, printable};
-
 use super::settings::{TRACE, computed_default};
+use crate::text::{counted, printable};
 
 pub enum Finding {
     Check(Check),

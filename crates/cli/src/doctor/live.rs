@@ -30,7 +30,7 @@ pub fn allocation(driver: Driver, core: Core) -> Check {
 }
 
 pub fn sharing(driver: Driver, core: Core, device: &Device) -> Vec<Check> {
-    // Under MPS an exclusive device does take a second process, so try first.
+    // Under MPS an exclusive device does take a second process, so the peer is started in any case.
     let mut peer = match Peer::start(device.ordinal) {
         Ok(peer) => peer,
         Err(error) if device.exclusive => {

@@ -47,7 +47,7 @@ pub struct Options {
 
 pub fn run(options: &Options) -> Result<ExitCode> {
     if options.sim {
-        // The loader reads its search path only when a process starts.
+        // The loader reads its search path only when a process starts, so the doctor starts itself again.
         let mut again = Command::new(env::current_exe()?);
         again.args(
             env::args_os()

@@ -67,7 +67,7 @@ fn mpich() -> Option<Check> {
     if text.contains("--without-cuda") || text.contains("--with-cuda=no") {
         return Some(without_cuda(name, version));
     }
-    // Vendors' derivatives begin with a name of their own.
+    // A vendor's derivative of MPICH prints its own name, so the whole text chooses the row.
     let caller = Caller::of_mpi(&text);
     let Opens::ForOneMessage { cache_off } = caller.opens else {
         return Some(row(name, version, caller));
@@ -113,15 +113,17 @@ fn ucx() -> Option<Check> {
     let version = value_after(&text, "Library version:").or_else(|| value_after(&text, "version="));
     let version = version?.split_whitespace().next()?;
     let caller = Caller::find(Family::Ucx, version_in(version));
-    Some(match text.contains("--without-cuda") {
-        true => without_cuda(name, version),
-        false if version_in(version)? < (1, 18) => Check::warning(
+    if text.contains("--without-cuda") {
+        return Some(without_cuda(name, version));
+    }
+    if version_in(version)? < (1, 18) {
+        return Some(Check::warning(
             name,
             format!("{version} takes VMM memory for the host's, with or without gpumem: {caller}"),
             "Use UCX 1.18 or later. Until then, set UCX_MEMTYPE_CACHE=n in a job that sends ncclMemAlloc or other VMM memory.",
-        ),
-        false => row(name, version, caller),
-    })
+        ));
+    }
+    Some(row(name, version, caller))
 }
 
 fn libfabric() -> Option<Check> {
@@ -131,30 +133,40 @@ fn libfabric() -> Option<Check> {
     Some(row("libfabric", version, caller))
 }
 
-fn slurm() -> Option<Check> {
-    let value = |name: &str| env::var(name).unwrap_or_default();
-    let binds = |name: &str| !value(name).is_empty() && !value(name).contains("none");
-    let isolates = |name: &&'static str| match *name {
-        "SLURM_TRES_PER_TASK" | "SLURM_TRES_BIND" => binds(name) && value(name).contains("gpu"),
-        _ => binds(name),
-    };
+/// Gives the first of Slurm's variables that binds GPUs to single tasks, if any does.
+fn slurm_binding() -> Option<&'static str> {
+    // The last two variables also bind resources other than GPUs.
     let variables = [
-        "SLURM_GPUS_PER_TASK",
-        "SLURM_GPU_BIND",
-        "SLURM_TRES_PER_TASK",
-        "SLURM_TRES_BIND",
+        ("SLURM_GPUS_PER_TASK", ""),
+        ("SLURM_GPU_BIND", ""),
+        ("SLURM_TRES_PER_TASK", "gpu"),
+        ("SLURM_TRES_BIND", "gpu"),
     ];
-    let cause = variables.into_iter().find(isolates)?;
-    // This overrides the binding that a number of GPUs for each task implies.
-    let is_unbound =
-        value("SLURM_GPU_BIND").contains("none") || value("SLURM_TRES_BIND").contains("gpu:none");
-    (!is_unbound && !value("SLURM_GRES_FLAGS").contains("allow-task-sharing")).then(|| {
-        Check::warning(
-            "Slurm",
-            format!("{cause} is set: Slurm may hide each rank's GPU from the others, which breaks IPC with or without gpumem"),
-            "Add --gres-flags=allow-task-sharing, or ask for GPUs by node with --gpus-per-node.",
-        )
-    })
+    for (name, resource) in variables {
+        let value = env::var(name).unwrap_or_default();
+        if !value.is_empty() && !value.contains("none") && value.contains(resource) {
+            return Some(name);
+        }
+    }
+    None
+}
+
+/// Warns if Slurm may hide each rank's GPU from the other ranks.
+fn slurm() -> Option<Check> {
+    let cause = slurm_binding()?;
+    let has = |name, word| env::var(name).is_ok_and(|value| value.contains(word));
+    // `--gpus-per-task` implies a binding, but an explicit binding of "none" turns that off.
+    let is_unbound = has("SLURM_GPU_BIND", "none") || has("SLURM_TRES_BIND", "gpu:none");
+    if is_unbound || has("SLURM_GRES_FLAGS", "allow-task-sharing") {
+        return None;
+    }
+    Some(Check::warning(
+        "Slurm",
+        format!(
+            "{cause} is set: Slurm may hide each rank's GPU from the others, which breaks IPC with or without gpumem"
+        ),
+        "Add --gres-flags=allow-task-sharing, or ask for GPUs by node with --gpus-per-node.",
+    ))
 }
 
 /// The control program fails unless it reaches the daemon that this environment names.
@@ -165,10 +177,9 @@ fn is_mps_running() -> Option<bool> {
         .stdout(Stdio::null())
         .stderr(Stdio::null());
     let mut control = command.spawn().ok()?;
-    let _ = control
-        .stdin
-        .take()
-        .map(|mut input| input.write_all(b"get_server_list\n"));
+    if let Some(mut input) = control.stdin.take() {
+        let _ = input.write_all(b"get_server_list\n");
+    }
     Some(control.wait().ok()?.success())
 }
 

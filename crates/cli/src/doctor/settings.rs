@@ -71,7 +71,7 @@ fn ask(changes: &[(&str, &OsStr)]) -> Result<(BTreeMap<String, String>, Vec<Stri
 
 /// `hidden` are the variables that the doctor took out of its own environment.
 pub fn checks(hidden: &[(&str, &OsStr)]) -> (BTreeMap<String, String>, Vec<Check>) {
-    // The library's own default is for the preload library alone, and `gpumem run` replaces it.
+    // The cache is on by default only under a bare preload. Show it as `gpumem run` sets it, which is off.
     let is_unset = env::var_os(MALLOC_CACHE).is_none_or(|value| value.is_empty());
     let as_run = is_unset.then_some((MALLOC_CACHE, OsStr::new("off")));
     let (settings, mut warnings) = match ask(&[hidden, as_run.as_slice()].concat()) {
@@ -84,6 +84,7 @@ pub fn checks(hidden: &[(&str, &OsStr)]) -> (BTreeMap<String, String>, Vec<Check
         .get(LOG)
         .is_some_and(|level| ["off", "error"].contains(&&*level.to_lowercase()))
     {
+        // That level hides the warnings, so ask again with a level that shows them.
         warnings = ask(&[(LOG, OsStr::new("warn"))]).unwrap_or_default().1;
     }
     let bad_value =
@@ -116,15 +117,16 @@ fn unusable_socket_folder(settings: &BTreeMap<String, String>) -> Option<Check> 
 fn unknown(name: &str, settings: &BTreeMap<String, String>) -> Option<Check> {
     let distance = |known: &String| strsim::damerau_levenshtein(&name.to_uppercase(), known);
     let meant = settings.keys().min_by_key(|known| distance(known))?;
-    let is_unread = |rest: &str| !READ_ELSEWHERE.iter().any(|start| rest.starts_with(start));
-    let fix = if name == meant {
+    if name == meant {
         return None;
-    } else if distance(meant) <= 2 {
-        format!("Rename it to {meant}.")
-    } else {
-        name.strip_prefix("GPUMEM_")
-            .filter(|rest| is_unread(rest))?;
-        "Unset it, or use one of the settings that are listed below.".into()
+    }
+    let is_read_elsewhere = |rest: &str| READ_ELSEWHERE.iter().any(|start| rest.starts_with(start));
+    let fix = match name.strip_prefix("GPUMEM_") {
+        _ if distance(meant) <= 2 => format!("Rename it to {meant}."),
+        Some(rest) if !is_read_elsewhere(rest) => {
+            "Unset it, or use one of the settings that are listed below.".into()
+        }
+        _ => return None,
     };
     Some(Check::warning(
         NAME,

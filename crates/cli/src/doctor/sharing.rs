@@ -110,14 +110,14 @@ impl Peer {
 
 impl Drop for Peer {
     fn drop(&mut self) {
-        // Waiting closes its input, which ends it.
+        // `wait` first closes the peer's input, which makes the peer exit.
         let _ = self.child.wait();
     }
 }
 
 /// The second process.
 pub fn serve(device: i32) -> Result<ExitCode> {
-    // If it hangs in the driver, it still goes when the doctor gives up.
+    // The peer must end when the doctor gives up, even if it hangs in the driver.
     set_parent_process_death_signal(Some(Signal::KILL))?;
     let (driver, core) = match join(device) {
         Ok(libraries) => libraries,

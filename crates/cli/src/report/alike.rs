@@ -17,6 +17,18 @@ pub struct Alike<'a> {
     pub label: String,
 }
 
+impl<'a> Alike<'a> {
+    /// Lets the first trace of `group`, which must not be empty, stand for all.
+    fn of(group: &[&'a Summary]) -> Alike<'a> {
+        let trace = group[0];
+        let label = match group.len() {
+            1 => trace.label.clone(),
+            _ => format!("{}, like {}", names(group), trace.label),
+        };
+        Alike { trace, label }
+    }
+}
+
 pub fn some_of(names: impl ExactSizeIterator<Item = String>) -> String {
     let more = names.len().saturating_sub(LISTED) as u64;
     let more = (more > 0).then(|| format!("and {} more", count(more)));
@@ -28,6 +40,7 @@ pub fn names(traces: &[&Summary]) -> String {
     let mut ranks = Vec::from_iter(traces.iter().filter_map(|trace| trace.rank));
     ranks.sort_unstable();
     ranks.dedup();
+    // Ranges of ranks need several traces, each with a rank of its own.
     if ranks.len() < traces.len().max(2) {
         return some_of(traces.iter().map(|trace| trace.label.clone()));
     }
@@ -68,29 +81,17 @@ fn are_alike(one: &Summary, other: &Summary) -> bool {
             it.figures.devices.len(),
         )
     };
-    let pinned = |it: &Summary| {
-        it.figures
-            .pinned
-            .as_ref()
-            .map_or(0, |it| it.peak_in_use_bytes)
-    };
     outcome(one) == outcome(other)
         && one.program == other.program
         && !differ(one.peak(), other.peak())
         && !differ(one.grown(), other.grown())
-        && !differ(pinned(one), pinned(other))
+        && !differ(one.pinned_peak(), other.pinned_peak())
 }
 
 /// Where processes are merged, those that ran out of memory come first, and then the highest.
 pub fn merge(traces: &[Summary]) -> Vec<Alike<'_>> {
     if traces.len() <= MOST_UNMERGED {
-        return traces
-            .iter()
-            .map(|trace| Alike {
-                trace,
-                label: trace.label.clone(),
-            })
-            .collect();
+        return traces.iter().map(|trace| Alike::of(&[trace])).collect();
     }
     let mut sorted = Vec::from_iter(traces);
     sorted.sort_by_key(|trace| (trace.out_of_memory.is_empty(), Reverse(trace.peak())));
@@ -101,15 +102,5 @@ pub fn merge(traces: &[Summary]) -> Vec<Alike<'_>> {
             None => groups.push(vec![trace]),
         }
     }
-    let describe = |group: Vec<_>| match group[..] {
-        [trace] => Alike {
-            trace,
-            label: names(&group),
-        },
-        _ => Alike {
-            trace: group[0],
-            label: format!("{}, like {}", names(&group), group[0].label),
-        },
-    };
-    groups.into_iter().map(describe).collect()
+    groups.iter().map(|group| Alike::of(group)).collect()
 }

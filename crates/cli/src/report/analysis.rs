@@ -12,11 +12,10 @@ use super::growth::Progress;
 use super::holders::{AccountIndex, Holders, Holding, Memory, Place};
 use super::levels::{Block, DeviceFigures};
 use super::mappings::Mappings;
-use super::reader::Timed;
 use super::site::Site;
-use super::stacks::{SiteIndex, Stacks};
+use super::stacks::{NO_STACK, SiteIndex, Stacks};
 use super::timeline::Level;
-use super::totals::Ledger;
+use super::totals::{Ledger, Returned};
 use crate::format::{Event, Operation, Reading, Source};
 
 /// Blocks in use or cached at one time.
@@ -111,6 +110,21 @@ fn place_of(event: &Event) -> Place {
     }
 }
 
+/// Gives the block that `event` describes, in use and with no holder yet.
+fn block_of(time: u64, event: &Event) -> Block {
+    let size = (event.size as u64).min(MAX_BLOCK_BYTES);
+    Block {
+        size,
+        waste: size.saturating_sub(event.requested as u64),
+        since: time,
+        place: place_of(event),
+        source: event.source,
+        cached: false,
+        account: AccountIndex::NONE,
+        site: NO_STACK,
+    }
+}
+
 impl Analysis {
     pub fn new(is_caching: bool) -> Analysis {
         Analysis {
@@ -126,36 +140,43 @@ impl Analysis {
     }
 
     /// Tells `changed` the new level of each place that the event touches.
-    pub fn add(
-        &mut self,
-        &Timed {
-            time, ref event, ..
-        }: &Timed,
-        mut changed: impl FnMut(Place, Level),
-    ) {
+    pub fn add(&mut self, time: u64, event: &Event, changed: impl FnMut(Place, Level)) {
+        use Operation::*;
         self.figures.events += 1;
         self.tally.add(event, self.progress.launches);
         match event.operation {
-            Operation::Other => return,
-            Operation::Stage => return self.count_staged(event),
-            _ if self.count_ipc(event.operation) => {
-                self.at(place_of(event));
-                return;
+            AllocateMiss | AllocateHit | Free | FreeToCache | Release => {
+                self.change_block(time, event, changed)
             }
-            _ => {}
+            Export | MapMiss | MapHit | Unmap => self.count_ipc(event),
+            Stage => self.count_staged(event),
+            Other => {}
         }
+    }
+
+    fn change_block(&mut self, time: u64, event: &Event, mut changed: impl FnMut(Place, Level)) {
         // Whatever was at the address has gone, even if the trace missed its free.
         let was_alias = self.end_alias(event.address);
         let old = self.remove(time, event.address);
-        if matches!(event.operation, Operation::Free | Operation::FreeToCache) {
-            self.figures.unmatched_frees += u64::from(old.is_none() && !was_alias);
-        }
-        let new = self.count_call(time, event, old.as_ref());
+        let new = match event.operation {
+            Operation::Release => {
+                self.source_of(event, old.as_ref());
+                None
+            }
+            Operation::Free | Operation::FreeToCache => {
+                self.figures.unmatched_frees += u64::from(old.is_none() && !was_alias);
+                self.count_free(time, event, old)
+            }
+            _ => self.count_allocation(time, event),
+        };
         if let Some(new) = new {
             self.insert(event.address, new);
         }
         let (before, after) = (old.map(|block| block.place), new.map(|block| block.place));
-        for place in before.filter(|_| before != after).into_iter().chain(after) {
+        if let Some(place) = before.filter(|_| before != after) {
+            changed(place, self.at(place).sample(time));
+        }
+        if let Some(place) = after {
             changed(place, self.at(place).sample(time));
         }
     }
@@ -201,7 +222,10 @@ impl Analysis {
     }
 
     fn count_staged(&mut self, event: &Event) {
-        let of_block = self.blocks.get(&event.address).map_or(0, |it| it.site);
+        let of_block = self
+            .blocks
+            .get(&event.address)
+            .map_or(NO_STACK, |it| it.site);
         let site = self.mappings.site_at(event.address).unwrap_or(of_block);
         let (buffers, bytes) = self.staged.entry((site, event.source)).or_default();
         *buffers += 1;
@@ -221,7 +245,12 @@ impl Analysis {
         let ledger = self.ledgers.entry(reading.device).or_default();
         let change = ledger.read(time, now, reading, &known);
         let peaks = self.places[&place].peaks;
-        for (account, bytes, is_whole) in change.returned {
+        for Returned {
+            account,
+            bytes,
+            is_whole,
+        } in change.returned
+        {
             match is_whole {
                 true => self.holders.subtract(account, bytes, peaks, now),
                 false => self.holders.shrink(account, bytes, peaks),
@@ -253,10 +282,10 @@ impl Analysis {
 
     /// Gives the device a chart even if nothing was ever allocated on it.
     pub fn in_use_on(&mut self, device: i32) -> u64 {
-        match self.has_room_at(Place::on(device)) {
-            true => self.at(Place::on(device)).unfreed_bytes,
-            false => 0,
+        if !self.has_room_at(Place::on(device)) {
+            return 0;
         }
+        self.at(Place::on(device)).unfreed_bytes
     }
 
     /// Gives what was in use on the device at the process's first reading, beyond its own buffers.
@@ -274,111 +303,62 @@ impl Analysis {
             .or_insert_with(|| DeviceFigures::new(place.device))
     }
 
-    fn count_ipc(&mut self, operation: Operation) -> bool {
+    fn count_ipc(&mut self, event: &Event) {
         let ipc = &mut self.figures.ipc;
-        match operation {
-            Operation::Export => ipc.exports += 1,
-            Operation::MapMiss | Operation::MapHit => ipc.maps += 1,
-            Operation::Unmap => ipc.unmaps += 1,
-            _ => return false,
-        }
-        ipc.map_hits += u64::from(operation == Operation::MapHit);
-        true
-    }
-
-    /// Gives the block that is at the event's address afterwards.
-    fn count_call(&mut self, time: u64, event: &Event, old: Option<&Block>) -> Option<Block> {
-        let size = (event.size as u64).min(MAX_BLOCK_BYTES);
-        let block = Block {
-            size,
-            waste: size.saturating_sub(event.requested as u64),
-            since: time,
-            place: place_of(event),
-            source: event.source,
-            cached: false,
-            account: AccountIndex::NONE,
-            site: 0,
-        };
-        // The free of a pitched block, or of a graph's, may not know what it frees.
-        let freed = old.filter(|_| !event.operation.is_allocation());
-        let source = self
-            .sources
-            .entry(freed.unwrap_or(&block).source)
-            .or_default();
         match event.operation {
-            Operation::AllocateMiss | Operation::AllocateHit => {
-                source.allocations += 1;
-                source.hits += u64::from(event.operation == Operation::AllocateHit);
-                source.allocated_bytes = source.allocated_bytes.saturating_add(size);
-                source.rounding_waste_bytes =
-                    source.rounding_waste_bytes.saturating_add(block.waste);
-                let site = self.stacks.site_of(event.stack);
-                if self.mappings.add(event, site) {
-                    // Another mapping's block stands for this memory.
-                    self.progress.allocated(time);
-                    return None;
-                }
-                let account = self.holders.account(event.stack, site, block.place);
-                Some(Block {
-                    account,
-                    site,
-                    ..block
-                })
-            }
-            Operation::Free | Operation::FreeToCache => {
-                source.frees += 1;
-                self.progress.freed();
-                let kept = Block {
-                    cached: true,
-                    ..*old.unwrap_or(&block)
-                };
-                (event.operation == Operation::FreeToCache).then_some(kept)
-            }
-            _ => None,
+            Operation::Export => ipc.exports += 1,
+            Operation::Unmap => ipc.unmaps += 1,
+            _ => ipc.maps += 1,
         }
+        ipc.map_hits += u64::from(event.operation == Operation::MapHit);
+        // A device on which the process only maps its peers' memory is listed too.
+        self.at(place_of(event));
     }
 
+    /// Gives the figures that a free or a release counts in, and lists that allocator if it is new. The
+    /// free of a pitched block, or of a graph's, may not know its source, so the `freed` block decides.
+    fn source_of(&mut self, event: &Event, freed: Option<&Block>) -> &mut SourceFigures {
+        let source = freed.map_or(event.source, |block| block.source);
+        self.sources.entry(source).or_default()
+    }
+
+    /// Gives the allocation's new block, or `None` if it maps memory that already has a block.
+    fn count_allocation(&mut self, time: u64, event: &Event) -> Option<Block> {
+        let mut block = block_of(time, event);
+        let source = self.sources.entry(event.source).or_default();
+        source.allocations += 1;
+        source.hits += u64::from(event.operation == Operation::AllocateHit);
+        source.allocated_bytes = source.allocated_bytes.saturating_add(block.size);
+        source.rounding_waste_bytes = source.rounding_waste_bytes.saturating_add(block.waste);
+        block.site = self.stacks.site_of(event.stack);
+        if self.mappings.add(event, block.site) {
+            self.progress.allocated(time);
+            return None;
+        }
+        block.account = self.holders.account(event.stack, block.site, block.place);
+        Some(block)
+    }
+
+    /// Gives the block that a cache keeps after the free, if one does.
+    fn count_free(&mut self, time: u64, event: &Event, freed: Option<Block>) -> Option<Block> {
+        self.source_of(event, freed.as_ref()).frees += 1;
+        self.progress.freed();
+        if event.operation != Operation::FreeToCache {
+            return None;
+        }
+        let mut block = freed.unwrap_or_else(|| block_of(time, event));
+        block.cached = true;
+        Some(block)
+    }
+
+    /// Ends the replay at time `end`, and gives its results.
     pub fn finish(mut self, end: u64) -> Figures {
-        for figures in self.places.values_mut() {
-            figures.timeline.extend_to(end);
-        }
-        for block in self.blocks.values().filter(|block| !block.cached) {
-            self.places
-                .entry(block.place)
-                .and_modify(|figures| figures.note_life(block, end, true));
-        }
         self.progress.finish(end);
-        let lacks_graphs = self.ledgers.values().any(|ledger| ledger.lacks_graphs);
-        for (device, ledger) in self.ledgers {
-            self.places.entry(Place::on(device)).and_modify(|figures| {
-                figures.growing_unexplained_bytes = ledger.growing(&self.progress);
-                figures.totals = ledger.highest;
-            });
-        }
-        // The driver's own memory is counted at the peak of the buffers beside it.
-        let peaks = |place: Place| match place.memory {
-            Memory::Driver => self.places[&Place::on(place.device)].peaks,
-            _ => self.places[&place].peaks,
-        };
-        let staged = self
-            .staged
-            .into_iter()
-            .map(|((site, source), (buffers, bytes))| Staged {
-                site: self.stacks.sites[site as usize].clone(),
-                source: source.name(),
-                buffers,
-                bytes,
-            });
-        let mut holdings = self.holders.finish(peaks, &self.progress, &self.stacks);
-        // Graphs that are never launched take no memory, however many the program captures.
-        for &site in self.graph_sites.iter().filter(|_| lacks_graphs) {
-            let site = &self.stacks.sites[site as usize];
-            let of_site = holdings.iter_mut().filter(|it| it.site == *site);
-            of_site.for_each(|holding| holding.grown = 0);
-        }
+        self.finish_places(end);
+        let holdings = self.take_holdings();
         Figures {
             holdings,
-            staged: staged.collect(),
+            staged: self.list_staged(),
             sites: self.stacks.sites,
             launches: self.progress.launches,
             time_saved_ns: self.tally.saved_nanoseconds(),
@@ -393,6 +373,56 @@ impl Analysis {
                 .collect(),
             ..self.figures
         }
+    }
+
+    /// Draws each chart to the end, with the blocks that were never freed, and gives each device its totals.
+    fn finish_places(&mut self, end: u64) {
+        for figures in self.places.values_mut() {
+            figures.timeline.extend_to(end);
+        }
+        for block in self.blocks.values().filter(|block| !block.cached) {
+            if let Some(figures) = self.places.get_mut(&block.place) {
+                figures.note_life(block, end, true);
+            }
+        }
+        for (&device, ledger) in &self.ledgers {
+            if let Some(figures) = self.places.get_mut(&Place::on(device)) {
+                figures.growing_unexplained_bytes = ledger.growing(&self.progress);
+                figures.totals = ledger.highest.clone();
+            }
+        }
+    }
+
+    fn take_holdings(&mut self) -> Vec<Holding> {
+        // The driver's own memory is counted at the peak of the buffers beside it.
+        let peaks = |place: Place| match place.memory {
+            Memory::Driver => self.places[&Place::on(place.device)].peaks,
+            _ => self.places[&place].peaks,
+        };
+        let holders = std::mem::take(&mut self.holders);
+        let mut holdings = holders.finish(peaks, &self.progress, &self.stacks);
+        // Graphs that are never launched take no memory, however many the program captures.
+        if self.ledgers.values().any(|ledger| ledger.lacks_graphs) {
+            for &site in &self.graph_sites {
+                let site = &self.stacks.sites[site as usize];
+                let of_site = holdings.iter_mut().filter(|it| it.site == *site);
+                of_site.for_each(|holding| holding.grown = 0);
+            }
+        }
+        holdings
+    }
+
+    fn list_staged(&self) -> Vec<Staged> {
+        let mut list = Vec::new();
+        for (&(site, source), &(buffers, bytes)) in &self.staged {
+            list.push(Staged {
+                site: self.stacks.sites[site as usize].clone(),
+                source: source.name(),
+                buffers,
+                bytes,
+            });
+        }
+        list
     }
 }
 

@@ -10,8 +10,7 @@ use super::holders::{Memory, Place};
 use super::levels::DeviceFigures;
 use super::markup::{escape, link_to_line};
 use super::site::Site;
-use super::summary::Summary;
-use super::timeline::Level;
+use super::summary::{Summary, longest_duration};
 use crate::text::{bytes, counted, duration};
 
 /// The charts' own units, across and down.
@@ -96,23 +95,40 @@ impl<'a> Chart<'a> {
     /// least half of the rest of the run.
     fn allocations(&self, lines: &Lines) -> Vec<(u64, usize, bool)> {
         let (trace, timeline) = (self.alike.trace, &self.figures.timeline);
-        let steps = (0..).zip(&timeline.largest);
-        let described = steps.filter_map(|(index, largest)| {
-            let (start, largest) = (index * timeline.step_nanoseconds(), largest.as_ref()?);
-            let line = lines.get(&(
-                self.place.memory,
-                &*trace.figures.sites[largest.site as usize],
-            ))?;
+        let mut allocations = Vec::new();
+        for (index, largest) in (0..).zip(&timeline.largest) {
+            let Some(largest) = largest else {
+                continue;
+            };
+            let site = &*trace.figures.sites[largest.site as usize];
+            let Some(&line) = lines.get(&(self.place.memory, site)) else {
+                continue;
+            };
+            let start = index * timeline.step_nanoseconds();
             let stays =
                 largest.is_unfreed || largest.nanoseconds >= (trace.duration_ns - start) / 2;
-            Some((start, *line, stays))
-        });
-        described.collect()
+            allocations.push((start, line, stays));
+        }
+        allocations
+    }
+
+    /// Gives the start of each step at which the level changes, with the bytes in use and the bytes held.
+    fn changes(&self) -> Vec<[u64; 3]> {
+        let timeline = &self.figures.timeline;
+        let mut changes = Vec::new();
+        for (index, level) in (0..).zip(&timeline.steps) {
+            changes.push([
+                index * timeline.step_nanoseconds(),
+                level.in_use,
+                level.held,
+            ]);
+        }
+        changes.dedup_by_key(|&mut [_, in_use, held]| (in_use, held));
+        changes
     }
 }
 
 pub fn write_all(out: &mut impl Write, findings: &Findings, lines: &Lines) -> io::Result<()> {
-    let traces = findings.traces;
     let charts = findings.alike.iter().flat_map(Chart::all_of);
     let charts = Vec::from_iter(charts.filter(|chart| chart.height() > 0));
     if charts.is_empty() {
@@ -122,13 +138,7 @@ pub fn write_all(out: &mut impl Write, findings: &Findings, lines: &Lines) -> io
         let alike = charts.iter().filter(|chart| chart.place.memory == memory);
         Axis::of_bytes(alike.map(Chart::height).max().unwrap_or(0))
     };
-    let time = Axis::of_time(
-        traces
-            .iter()
-            .map(|trace| trace.duration_ns)
-            .max()
-            .unwrap_or(0),
-    );
+    let time = Axis::of_time(longest_duration(findings.traces));
     writeln!(
         out,
         r#"<h2>Memory over time</h2>
@@ -139,8 +149,8 @@ pub fn write_all(out: &mut impl Write, findings: &Findings, lines: &Lines) -> io
         write_chart(out, chart, &time, &axis_of(chart.place.memory), lines)?;
     }
     writeln!(out, "</div>")?;
-    if let more @ 1.. = charts.len().saturating_sub(MAX_CHARTS) as u64 {
-        let more = counted(more, "more chart");
+    if charts.len() > MAX_CHARTS {
+        let more = counted((charts.len() - MAX_CHARTS) as u64, "more chart");
         writeln!(
             out,
             r#"<p class="muted">The page leaves out {more}. Make a page of fewer traces to see them.</p>"#
@@ -166,16 +176,7 @@ fn write_chart(
         bytes(device.peak_in_use_bytes),
         duration(device.peak_time_ns)
     );
-    let step = device.timeline.step_nanoseconds();
-    let mut changes: Vec<(u64, Level)> = (0..)
-        .zip(&device.timeline.steps)
-        .map(|(index, &level)| (index * step, level))
-        .collect();
-    changes.dedup_by_key(|(_, level)| *level);
-    let data: Vec<_> = changes
-        .iter()
-        .map(|(at, level)| [*at, level.in_use, level.held])
-        .collect();
+    let data = chart.changes();
     write!(
         out,
         r#"<figure><figcaption><b>{name}</b><output>{peak}</output></figcaption>
@@ -185,26 +186,7 @@ fn write_chart(
         serde_json::to_string(&data)?,
         serde_json::to_string(&chart.allocations(lines))?,
     )?;
-    for tick in memory.ticks() {
-        write!(
-            out,
-            r#"<div class="y" style="bottom:{:.1}%"><span>{}</span></div>"#,
-            100.0 * memory.share(tick),
-            bytes(tick)
-        )?;
-    }
-    for tick in time.ticks() {
-        let text = if tick == 0 {
-            "0".into()
-        } else {
-            duration(tick)
-        };
-        write!(
-            out,
-            r#"<span class="x" style="left:{:.1}%">{text}</span>"#,
-            100.0 * time.share(tick)
-        )?;
-    }
+    write_ticks(out, time, memory)?;
     write!(
         out,
         r#"<svg viewBox="0 0 {EXTENT} {EXTENT}" preserveAspectRatio="none" role="img" aria-label="{name}: {peak}">"#
@@ -230,6 +212,30 @@ fn write_chart(
     write!(out, "</div>")?;
     write_holders(out, trace, chart.place, lines)?;
     writeln!(out, "</figure>")
+}
+
+fn write_ticks(out: &mut impl Write, time: &Axis, memory: &Axis) -> io::Result<()> {
+    for tick in memory.ticks() {
+        write!(
+            out,
+            r#"<div class="y" style="bottom:{:.1}%"><span>{}</span></div>"#,
+            100.0 * memory.share(tick),
+            bytes(tick)
+        )?;
+    }
+    for tick in time.ticks() {
+        let text = if tick == 0 {
+            "0".into()
+        } else {
+            duration(tick)
+        };
+        write!(
+            out,
+            r#"<span class="x" style="left:{:.1}%">{text}</span>"#,
+            100.0 * time.share(tick)
+        )?;
+    }
+    Ok(())
 }
 
 fn write_failures(
@@ -279,6 +285,9 @@ fn write_holders(
             holding.place == place && holding.at_peak > 0 && holding.site.at.is_some()
         })
         .collect();
+    if holders.is_empty() {
+        return Ok(());
+    }
     holders.sort_by_key(|holding| std::cmp::Reverse(holding.at_peak));
     let links = holders.iter().take(LISTED_HOLDERS).map(|holding| {
         let link = link_to_line(
@@ -287,8 +296,6 @@ fn write_holders(
         );
         format!("{link} {}", bytes(holding.at_peak))
     });
-    match Vec::from_iter(links).join(" · ") {
-        links if links.is_empty() => Ok(()),
-        links => write!(out, r#"<p class="muted">At the peak: {links}</p>"#),
-    }
+    let links = Vec::from_iter(links).join(" · ");
+    write!(out, r#"<p class="muted">At the peak: {links}</p>"#)
 }

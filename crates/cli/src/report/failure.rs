@@ -38,6 +38,17 @@ pub struct Failure {
     pub stack: CallStack,
 }
 
+impl From<Neighbour> for OtherProcess {
+    fn from(neighbour: Neighbour) -> OtherProcess {
+        OtherProcess {
+            pid: neighbour.pid,
+            name: neighbour.name,
+            bytes: neighbour.bytes,
+            is_same_job: neighbour.is_same_job,
+        }
+    }
+}
+
 impl Failure {
     pub fn new(
         time_ns: u64,
@@ -45,17 +56,6 @@ impl Failure {
         neighbours: Option<Vec<Neighbour>>,
         analysis: &mut Analysis,
     ) -> Failure {
-        let describe = |Neighbour {
-                            pid,
-                            bytes,
-                            is_same_job,
-                            name,
-                        }| OtherProcess {
-            pid,
-            name,
-            bytes,
-            is_same_job,
-        };
         let has_device = failure.device >= 0;
         let in_use_bytes = if has_device {
             analysis.in_use_on(failure.device)
@@ -74,7 +74,8 @@ impl Failure {
             held_by_peers_bytes: failure.held_by_peers,
             allocated_later: false,
             in_use_at_first: analysis.in_use_at_first(failure.device),
-            other_processes: neighbours.map(|all| all.into_iter().map(describe).collect()),
+            other_processes: neighbours
+                .map(|all| all.into_iter().map(OtherProcess::from).collect()),
             site: stacks.sites[stacks.site_of(failure.stack) as usize].clone(),
             stack: stacks.call_stack(failure.stack),
         }

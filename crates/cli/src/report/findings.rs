@@ -58,7 +58,7 @@ impl<'a> Findings<'a> {
                 sentences: Vec::new(),
                 figures,
             },
-            notes: notes(traces).chain(notes_on_binaries).collect(),
+            notes: [notes(traces), notes_on_binaries].concat(),
             growth: traces
                 .iter()
                 .map(|trace| trace.growth)
@@ -136,49 +136,58 @@ impl<'a> Findings<'a> {
 
     /// Gives each process's last failure, which is the one that may have ended it, merged by line.
     pub fn failures(&self) -> Vec<Failures<'a>> {
-        let last = |trace: &'a Summary| trace.out_of_memory.last();
-        let sites = self.traces.iter().filter_map(|trace| {
-            let failure = last(trace)?;
-            Some(((&failure.site, failure.allocated_later), trace))
-        });
-        let merged = by_text(sites).into_iter();
-        let mut all = Vec::from_iter(merged.filter_map(|(_, traces)| {
-            Some(Failures {
-                failure: last(traces[0])?,
-                traces,
-            })
-        }));
+        let mut all = Vec::<Failures>::new();
+        for trace in self.traces {
+            let Some(failure) = trace.out_of_memory.last() else {
+                continue;
+            };
+            let is_alike = |other: &Failure| {
+                other.site == failure.site && other.allocated_later == failure.allocated_later
+            };
+            match all.iter_mut().find(|known| is_alike(known.failure)) {
+                Some(known) => known.traces.push(trace),
+                None => all.push(Failures {
+                    traces: vec![trace],
+                    failure,
+                }),
+            }
+        }
         all.sort_by_key(|it| it.failure.allocated_later);
         all
     }
 }
 
-fn notes(traces: &[Summary]) -> impl Iterator<Item = String> {
+/// Gives each distinct note once, with the traces that it applies to as its subject.
+fn notes(traces: &[Summary]) -> Vec<String> {
     let each = traces
         .iter()
         .flat_map(|trace| trace.notes().into_iter().map(move |note| (note, trace)));
-    by_text(each)
-        .into_iter()
-        .map(|(note, traces)| match traces[..] {
+    let mut sentences = Vec::new();
+    for (note, traces) in by_text(each) {
+        sentences.push(match traces[..] {
             [trace] => format!("{} {note}.", trace.file),
             _ => format!(
                 "Each of the {} traces of {} {note}.",
                 count(traces.len() as u64),
                 names(&traces)
             ),
-        })
+        });
+    }
+    sentences
 }
 
+/// Gives each distinct reason why traces lack calls, with those traces and the remedy.
 fn incomplete(traces: &[Summary]) -> Vec<String> {
     let each = traces.iter().flat_map(|trace| {
         let gaps = trace.incomplete.iter();
         gaps.map(move |gap| ((gap.sentence(), gap.remedy), trace))
     });
-    let sentence = |((why, remedy), traces): ((String, &str), Vec<&Summary>)| {
-        format!(
-            "The trace of {} is incomplete: {why}. {remedy}",
-            names(&traces)
-        )
-    };
-    by_text(each).into_iter().map(sentence).collect()
+    let mut sentences = Vec::new();
+    for ((why, remedy), traces) in by_text(each) {
+        let names = names(&traces);
+        sentences.push(format!(
+            "The trace of {names} is incomplete: {why}. {remedy}"
+        ));
+    }
+    sentences
 }

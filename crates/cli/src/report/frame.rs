@@ -18,18 +18,17 @@ pub struct Frame {
     pub role: Role,
 }
 
-impl From<PythonFrame> for Frame {
-    fn from(frame: PythonFrame) -> Frame {
+impl Frame {
+    pub fn python(frame: PythonFrame, role: Role) -> Frame {
         Frame {
             file: Some(frame.file),
             line: Some(frame.line),
             function: Some(frame.function),
+            role,
             ..Frame::default()
         }
     }
-}
 
-impl Frame {
     pub fn is_python(&self) -> bool {
         self.binary.is_none()
     }

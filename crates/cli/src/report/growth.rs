@@ -149,7 +149,8 @@ impl Highs {
     pub fn trend(&self, bytes: u64, progress: &Progress) -> Trend {
         let (first, end, risen) = (self.first, progress.end, self.risen_bytes(bytes, progress));
         let is_in_last_quarter = |first: u64, end: u64| end - first < end / 4;
-        // A library may make hundreds of allocations as it starts, so the work must agree.
+        // A library may make hundreds of allocations as it starts, so the holder must be late in the
+        // frees and launches too.
         let is_late = !progress.is_out_of_memory
             && is_in_last_quarter(first.calls, end.calls)
             && is_in_last_quarter(first.work, end.work);
@@ -160,24 +161,10 @@ impl Highs {
         }
     }
 
+    /// Gives what the holder grew to, or 0 if its highs do not look like growth.
     fn risen_bytes(&self, bytes: u64, progress: &Progress) -> u64 {
         let (first, last, end) = (self.first, self.last, progress.end);
-        let window = u128::from(end.calls - first.calls) + 1;
-        let quarter = |slice: u64| u128::from(slice << self.shift) * 4 / window;
-        let quarters = self
-            .set_slices()
-            .fold(0u8, |all, slice| all | 1 << quarter(slice));
-        let quiet = end.time.saturating_sub(last.time);
-        let is_burst = first.work == last.work;
-        let enough = match is_burst {
-            true => QUIET_NANOSECONDS_AFTER_BURST,
-            false => QUIET_NANOSECONDS,
-        };
-        let has_stopped = quiet >= enough && quiet / QUIET_FACTOR > last.time - first.time;
-        if self.slices.count_ones() < MIN_SLICES
-            || quarters.count_ones() < MIN_QUARTERS
-            || has_stopped
-        {
+        if !self.is_spread_until(end) || self.has_stopped_by(end) {
             return 0;
         }
         if progress.is_out_of_memory {
@@ -186,9 +173,34 @@ impl Highs {
         let was_set_up = last.work - first.work < (end.work - first.work).div_ceil(4);
         let before = &self.before_frees;
         let was_cleaned_up =
-            !is_burst && before.calls == end.calls && before.blocks >= MIN_BLOCKS_IF_FREED;
+            !self.is_burst() && before.calls == end.calls && before.blocks >= MIN_BLOCKS_IF_FREED;
         let bytes = if was_cleaned_up { before.bytes } else { bytes };
         let was_freed = bytes <= self.highest / 2;
         if was_set_up || was_freed { 0 } else { bytes }
+    }
+
+    /// Whether there are enough highs, in enough quarters of the calls from the first high to `end`.
+    fn is_spread_until(&self, end: Moment) -> bool {
+        let window = u128::from(end.calls - self.first.calls) + 1;
+        let mut quarters = 0u8;
+        for slice in self.set_slices() {
+            quarters |= 1 << (u128::from(slice << self.shift) * 4 / window);
+        }
+        self.slices.count_ones() >= MIN_SLICES && quarters.count_ones() >= MIN_QUARTERS
+    }
+
+    /// Whether the holder has been without a new high for so long that it no longer counts as growing.
+    fn has_stopped_by(&self, end: Moment) -> bool {
+        let quiet = end.time.saturating_sub(self.last.time);
+        let enough = match self.is_burst() {
+            true => QUIET_NANOSECONDS_AFTER_BURST,
+            false => QUIET_NANOSECONDS,
+        };
+        quiet >= enough && quiet / QUIET_FACTOR > self.last.time - self.first.time
+    }
+
+    /// Whether all the highs came with no free or launch between them.
+    fn is_burst(&self) -> bool {
+        self.first.work == self.last.work
     }
 }

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::growth::{Highs, Moment, Progress, Trend};
 use super::site::Site;
-use super::stacks::{CallStack, SiteIndex, Stacks};
+use super::stacks::{CallStack, NO_STACK, SiteIndex, Stacks};
 
 /// Pairs of a stack and a device. Further ones are counted with their site alone.
 const MAX_STACK_ACCOUNTS: usize = 1 << 17;
@@ -94,6 +94,28 @@ pub struct Holders {
     indexes: FxHashMap<(Holder, Place), AccountIndex>,
 }
 
+/// What the accounts of one site's stacks add up to.
+#[derive(Clone, Default)]
+struct StackSums {
+    trend: Trend,
+    /// The id of the stack that grew the most, or else that held the most.
+    heaviest: u32,
+    /// What that stack grew to, and what it held.
+    weight: (u64, u64),
+}
+
+impl StackSums {
+    fn add(&mut self, stack: u32, account: &Account, progress: &Progress) {
+        let trend = account.highs.trend(account.bytes, progress);
+        self.trend.grown = self.trend.grown.saturating_add(trend.grown);
+        self.trend.is_undecided |= trend.is_undecided;
+        let weight = (trend.grown, account.at_peak.max(account.bytes));
+        if (weight, stack) > (self.weight, self.heaviest) {
+            (self.weight, self.heaviest) = (weight, stack);
+        }
+    }
+}
+
 impl Account {
     fn catch_up(&mut self, peaks: PeakCount) {
         if self.peaks != peaks {
@@ -109,12 +131,12 @@ impl Holders {
         }
         let has_room = self.accounts.len() < MAX_STACK_ACCOUNTS;
         let is_known = self.indexes.contains_key(&(Holder::Site(site), place));
-        let site = if has_room || is_known { site } else { 0 };
+        let site = if has_room || is_known { site } else { NO_STACK };
         let of_site = self.open(Holder::Site(site), place, None);
-        match has_room && site != 0 {
-            true => self.open(Holder::Stack(stack), place, Some(of_site)),
-            false => of_site,
+        if !has_room || site == NO_STACK {
+            return of_site;
         }
+        self.open(Holder::Stack(stack), place, Some(of_site))
     }
 
     fn open(&mut self, holder: Holder, place: Place, site: Option<AccountIndex>) -> AccountIndex {
@@ -171,41 +193,36 @@ impl Holders {
         progress: &Progress,
         stacks: &Stacks,
     ) -> Vec<Holding> {
-        // For each site's account: its stacks' trend, and the weight and id of the heaviest.
-        let mut of_stacks = vec![(Trend::default(), ((0, 0), 0)); self.accounts.len()];
+        let mut sums = vec![StackSums::default(); self.accounts.len()];
         for account in &mut self.accounts {
             account.catch_up(peaks(account.place));
             if let (Holder::Stack(stack), Some(AccountIndex(site))) = (account.holder, account.site)
             {
-                let trend = account.highs.trend(account.bytes, progress);
-                let (sum, heaviest) = &mut of_stacks[site as usize];
-                sum.grown = sum.grown.saturating_add(trend.grown);
-                sum.is_undecided |= trend.is_undecided;
-                let weight = (trend.grown, account.at_peak.max(account.bytes));
-                *heaviest = (weight, stack).max(*heaviest);
+                sums[site as usize].add(stack, account, progress);
             }
         }
         let mut holdings = Vec::new();
-        for (account, (by_stack, (_, stack))) in self.accounts.iter().zip(of_stacks) {
-            if let Holder::Site(site) = account.holder {
-                // Allocations with no stack come from any number of lines.
-                let whole = match site {
-                    0 => Trend::default(),
-                    _ => account.highs.trend(account.bytes, progress),
-                };
-                let grown = whole.grown.max(by_stack.grown);
-                let holding = Holding {
-                    site: stacks.sites[site as usize].clone(),
-                    place: account.place,
-                    at_peak: account.at_peak,
-                    at_end: account.bytes,
-                    blocks: account.blocks,
-                    grown,
-                    is_undecided: grown == 0 && (whole.is_undecided || by_stack.is_undecided),
-                    stack: CallStack::default(),
-                };
-                holdings.push((holding, stack));
-            }
+        for (account, sums) in self.accounts.iter().zip(sums) {
+            let Holder::Site(site) = account.holder else {
+                continue;
+            };
+            // Allocations with no stack come from any number of lines, so their sum has no trend.
+            let whole = match site {
+                NO_STACK => Trend::default(),
+                _ => account.highs.trend(account.bytes, progress),
+            };
+            let grown = whole.grown.max(sums.trend.grown);
+            let holding = Holding {
+                site: stacks.sites[site as usize].clone(),
+                place: account.place,
+                at_peak: account.at_peak,
+                at_end: account.bytes,
+                blocks: account.blocks,
+                grown,
+                is_undecided: grown == 0 && (whole.is_undecided || sums.trend.is_undecided),
+                stack: CallStack::default(),
+            };
+            holdings.push((holding, sums.heaviest));
         }
         holdings.sort_by_key(|(holding, _)| {
             Reverse((holding.grown, holding.at_peak.max(holding.at_end)))

@@ -47,7 +47,10 @@ pub fn write(out: &mut impl Write, findings: &Findings) -> io::Result<()> {
     let sites = findings
         .all_lines()
         .map(|(memory, line)| (memory, line.key));
-    let lines: Lines = sites.zip(0..).filter(|_| findings.has_stacks()).collect();
+    let lines = match findings.has_stacks() {
+        true => sites.zip(0..).collect(),
+        false => Lines::new(),
+    };
     write_failures(out, findings, &lines)?;
     write!(out, "<dl>")?;
     for headline in tables::headlines(findings) {
@@ -91,7 +94,7 @@ fn write_failures(out: &mut impl Write, findings: &Findings, lines: &Lines) -> i
     write!(out, r#"<div id="failures">"#)?;
     let all = findings.failures();
     for (index, failures) in all.iter().enumerate() {
-        // The first screen has room for one, and the others follow where they are asked for.
+        // The first screen has room for one failure, so the others are folded away.
         if index == 1 {
             let more = all[1..].iter().map(|it| it.traces.len() as u64).sum();
             write!(

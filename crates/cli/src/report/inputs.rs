@@ -77,20 +77,29 @@ fn tagged_traces(name: &Path, tag: &str) -> Vec<PathBuf> {
 /// Gives a note for each named file that has such later ones beside it, which are not read.
 pub fn later_traces(names: &[PathBuf], inputs: &[Input]) -> Vec<String> {
     let read: HashSet<_> = inputs.iter().map(|input| input.identity).collect();
-    let note = |name: &PathBuf| {
-        let named = inspect(name).ok()?;
-        let beside = [".pid", ".rank"].map(|tag| tagged_traces(name, tag));
-        let beside = beside.iter().flatten().flat_map(|path| inspect(path));
-        let is_later = |other: &Input| other.process.started > named.process.started;
-        let unread = beside.filter(|other| is_later(other) && !read.contains(&other.identity));
-        let latest = unread.max_by_key(|other| other.process.started)?;
-        Some(format!(
-            "{} is not the latest trace of that name: a later process wrote {}, which this report leaves out.",
-            name.display(),
-            latest.path.display()
-        ))
-    };
-    names.iter().filter_map(note).collect()
+    let mut notes = Vec::new();
+    for name in names {
+        if let Some(latest) = latest_unread_beside(name, &read) {
+            notes.push(format!(
+                "{} is not the latest trace of that name: a later process wrote {}, which this report leaves out.",
+                name.display(),
+                latest.path.display()
+            ));
+        }
+    }
+    notes
+}
+
+/// Gives the latest trace that was started after the one at `name`, under the same name with a tag, and
+/// whose identity is not among those `read`.
+fn latest_unread_beside(name: &Path, read: &HashSet<(u64, u64)>) -> Option<Input> {
+    let started = inspect(name).ok()?.process.started;
+    let beside = [tagged_traces(name, ".pid"), tagged_traces(name, ".rank")].concat();
+    beside
+        .iter()
+        .filter_map(|path| inspect(path).ok())
+        .filter(|other| other.process.started > started && !read.contains(&other.identity))
+        .max_by_key(|other| other.process.started)
 }
 
 fn traces_in(folder: &Path, wanted: impl Fn(&Path) -> bool) -> Result<Vec<PathBuf>> {

@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use super::alike::{names, some_of};
 use super::failure::{Failure, OtherProcess};
 use super::findings::{Failures, Findings};
-use super::groups::{self, Group};
+use super::groups::{Group, Held};
 use super::holders::Memory;
+use super::summary::Summary;
 use crate::format::OutOfMemory;
 use crate::text::{Table, bytes, count, counted, duration};
 
@@ -92,54 +93,56 @@ impl Findings<'_> {
     }
 }
 
+/// Drops a function's template arguments, and keeps the end of a name that is still too long.
 fn shortened(name: &str) -> String {
-    let name = name
-        .split_once('<')
-        .map(|(start, _)| start)
-        .filter(|start| !start.is_empty())
-        .unwrap_or(name);
+    let name = match name.split_once('<') {
+        Some((start, _)) if !start.is_empty() => start,
+        _ => name,
+    };
     match name.char_indices().nth_back(FUNCTION_CHARACTERS) {
         Some((index, before)) => format!("…{}", &name[index + before.len_utf8()..]),
         None => name.into(),
     }
 }
 
+/// Gives the last four cells of a holder's row: at peak, at end, blocks, and the remarks.
 fn figures<Key>(group: &Group<Key>) -> [String; 4] {
-    let growing = (group.total.growing_bytes > 0).then(|| "growing".to_owned());
-    let at_end = group
-        .differing
-        .iter()
-        .any(|process| process.held.differs_at_end(&group.typical));
-    let figure = |held: &groups::Held| {
-        bytes(if at_end {
-            held.at_end_bytes
-        } else {
-            held.at_peak_bytes
-        })
-    };
-    let differing = (!group.differing.is_empty()).then(|| {
-        let each = group
-            .differing
-            .iter()
-            .map(|process| format!("{}: {}", process.process, figure(&process.held)));
-        let when = if at_end { "" } else { " at peak" };
-        format!(
-            "{}{when} (others {})",
-            some_of(each),
-            figure(&group.typical)
-        )
-    });
+    let mut remarks = Vec::new();
+    if group.total.growing_bytes > 0 {
+        remarks.push("growing".to_owned());
+    }
+    if !group.differing.is_empty() {
+        remarks.push(describe_differing(group));
+    }
     [
         bytes(group.total.at_peak_bytes),
         bytes(group.total.at_end_bytes),
         count(group.total.blocks_at_end),
-        Vec::from_iter(growing.into_iter().chain(differing)).join("; "),
+        remarks.join("; "),
     ]
 }
 
-/// What failed and where, and then the state of the device.
+/// Names the processes that differ, with what they hold at the end, or at the peak if only that differs.
+fn describe_differing<Key>(group: &Group<Key>) -> String {
+    let differing = || group.differing.iter();
+    let at_end = differing().any(|it| it.held.differs_at_end(&group.typical));
+    let figure = |held: &Held| match at_end {
+        true => bytes(held.at_end_bytes),
+        false => bytes(held.at_peak_bytes),
+    };
+    let each = some_of(differing().map(|it| format!("{}: {}", it.process, figure(&it.held))));
+    let when = if at_end { "" } else { " at peak" };
+    format!("{each}{when} (others {})", figure(&group.typical))
+}
+
+/// Gives two paragraphs: what failed and where, and then who had the memory.
 pub fn describe_failure(Failures { traces, failure }: &Failures) -> [String; 2] {
     let trace = traces[0];
+    let (label, time, place) = (
+        &trace.label,
+        duration(failure.time_ns),
+        failure.site.place(),
+    );
     let also = match traces.len() {
         1 => String::new(),
         all => format!(
@@ -152,63 +155,48 @@ pub fn describe_failure(Failures { traces, failure }: &Failures) -> [String; 2] 
         0 => "a call".into(),
         size => format!("a request for {}", bytes(size)),
     };
-    if failure.device == OutOfMemory::HOST {
-        let (time, place) = (duration(failure.time_ns), failure.site.place());
-        let pinned = trace
-            .figures
-            .pinned
-            .as_ref()
-            .map_or(0, |it| it.peak_in_use_bytes);
-        return [
-            format!(
-                "{}, at {time}: {request} of pinned host memory failed at {place}.{also}",
-                trace.label
-            ),
+    let library = &failure.site.library;
+    match failure.device {
+        OutOfMemory::HOST => [
+            format!("{label}, at {time}: {request} of pinned host memory failed at {place}.{also}"),
             format!(
                 "This process had pinned {} at most. Check the node's memory and the job's limit.",
-                bytes(pinned)
+                bytes(trace.pinned_peak())
             ),
-        ];
-    }
-    if failure.device == OutOfMemory::NO_DEVICE {
-        return [
-            format!("{}, at {}: {request} failed at {}.{also}", trace.label, duration(failure.time_ns), failure.site.place()),
+        ],
+        OutOfMemory::NO_DEVICE => [
+            format!("{label}, at {time}: {request} failed at {place}.{also}"),
             "It had no context, so other processes may have filled the device before this one started.".into(),
-        ];
+        ],
+        device => [
+            format!("{label}, device {device}, at {time}: {request} failed at {place} ({library}).{also}"),
+            describe_device(trace, failure),
+        ],
     }
-    let what = format!(
-        "{}, device {}, at {}: {request} failed at {} ({}).{also}",
-        trace.label,
-        failure.device,
-        duration(failure.time_ns),
-        failure.site.place(),
-        failure.site.library,
-    );
+}
+
+/// Says who held the device's memory at the failure, and how the process fared before and after it.
+fn describe_device(trace: &Summary, failure: &Failure) -> String {
+    let capacity = bytes(failure.capacity_bytes);
     let device = match failure.free_bytes {
-        Some(free) => format!(
-            "The device had {} free of {}.",
-            bytes(free),
-            bytes(failure.capacity_bytes)
-        ),
-        None => format!("The device has {}.", bytes(failure.capacity_bytes)),
+        Some(free) => format!("The device had {} free of {capacity}.", bytes(free)),
+        None => format!("The device has {capacity}."),
     };
     let earlier = match trace.out_of_memory_count - 1 {
         0 => String::new(),
         earlier => format!(" {} had failed before.", counted(earlier, "request")),
     };
-    let ending = if failure.allocated_later {
-        " The process went on to allocate."
-    } else {
-        ""
+    let ending = match failure.allocated_later {
+        true => " The process went on to allocate.",
+        false => "",
     };
-    let state = format!(
+    format!(
         "{device} This process had {} in use, gpumem's caches held {} until they gave way, and peers still mapped {} that it had freed.{}{earlier}{ending}",
         bytes(failure.in_use_bytes),
         bytes(failure.cached_bytes),
         bytes(failure.held_by_peers_bytes),
         describe_others(failure),
-    );
-    [what, state]
+    )
 }
 
 fn describe_others(failure: &Failure) -> String {

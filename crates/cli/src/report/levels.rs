@@ -46,9 +46,10 @@ pub struct DeviceFigures {
     rounding_waste: u64,
     #[serde(skip)]
     pages: Pages,
-    /// The managed memory that is in use, and that is cached.
     #[serde(skip)]
-    managed: [u64; 2],
+    managed_in_use: u64,
+    #[serde(skip)]
+    managed_cached: u64,
     #[serde(skip)]
     in_graphs: u64,
     #[serde(skip)]
@@ -79,7 +80,8 @@ impl DeviceFigures {
             change(&mut self.rounding_waste, block.waste);
         }
         match block.source {
-            Source::Managed => change(&mut self.managed[usize::from(block.cached)], block.size),
+            Source::Managed if block.cached => change(&mut self.managed_cached, block.size),
+            Source::Managed => change(&mut self.managed_in_use, block.size),
             Source::Graph if !block.cached => change(&mut self.in_graphs, block.size),
             Source::Pool => change(&mut self.in_pools, block.size),
             _ => {}
@@ -132,8 +134,8 @@ impl DeviceFigures {
 
     pub fn known(&self, pool_calls: u64) -> Known {
         Known {
-            buffers: self.unfreed_bytes - self.managed[0],
-            cached: self.cached_bytes - self.managed[1],
+            buffers: self.unfreed_bytes - self.managed_in_use,
+            cached: self.cached_bytes - self.managed_cached,
             page_waste: self.pages.waste,
             in_graphs: self.in_graphs,
             in_pools: self.in_pools,

@@ -47,6 +47,14 @@ pub fn file_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }
 
+/// Whether a program's name is that of an interpreter, such as "python" or "python3.12".
+fn is_python(program: &str) -> bool {
+    let Some(version) = program.strip_prefix("python") else {
+        return false;
+    };
+    version.chars().next().is_none_or(|it| it.is_ascii_digit())
+}
+
 pub fn role(binary: &Binary) -> Role {
     let name = file_name(&binary.path);
     let matches = |pattern: &&str| match pattern.starts_with('/') {
@@ -54,10 +62,7 @@ pub fn role(binary: &Binary) -> Role {
         false => name.starts_with(pattern),
     };
     if binary.is_program {
-        let version = name.strip_prefix("python");
-        let is_python = version
-            .is_some_and(|version| !version.starts_with(|next: char| !next.is_ascii_digit()));
-        return if is_python {
+        return if is_python(name) {
             Role::Intermediary
         } else {
             Role::Program

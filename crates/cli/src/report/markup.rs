@@ -35,10 +35,10 @@ pub fn write_table(
         ""
     };
     let class = |column| {
-        if !table.figures.contains(&column) {
-            ""
-        } else {
+        if table.figures.contains(&column) {
             r#" class="figure""#
+        } else {
+            ""
         }
     };
     write!(
@@ -52,15 +52,12 @@ pub fn write_table(
     write!(out, "<tbody>")?;
     for (index, row) in table.rows.iter().enumerate() {
         write!(out, "\n<tr>")?;
+        let is_growing = row.last().is_some_and(|it| it.starts_with("growing"));
         for (column, cell) in row.iter().enumerate() {
             let line = line_of(index).filter(|_| column == 0);
             write!(out, "<td{}>{}", class(column), link_to_line(line, cell))?;
-            // A narrow screen does not reach the last column, so the first one says this too.
-            if column == 0
-                && row
-                    .last()
-                    .is_some_and(|remark| remark.starts_with("growing"))
-            {
+            // A narrow screen does not reach the last column, so the first column shows growth too.
+            if column == 0 && is_growing {
                 write!(out, r#" <b class="growing">growing</b>"#)?;
             }
         }

@@ -25,7 +25,7 @@ pub mod reader;
 mod site;
 pub mod stacks;
 pub mod summary;
-pub mod symbols;
+mod symbols;
 mod tables;
 pub mod terminal;
 mod timeline;
@@ -40,6 +40,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use rustc_hash::FxHashMap;
 
 use crate::format::{MAX_STACKS, Record};
 use crate::text;
@@ -126,13 +127,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     }
 
     if let Some((export, path)) = export.zip(options.perfetto.as_deref()) {
-        if !export.has_calls() {
-            let limit = text::count(perfetto::MAX_EVENTS);
-            anstream::eprintln!(
-                "gpumem: with over {limit} events, the export shows memory but not each call"
-            );
-        }
-        export.finish().with_context(|| cannot_write(path))?;
+        finish_export(export, path)?;
     }
     if let Some((mut page, path)) = page.zip(options.html.as_deref()) {
         html::write(&mut page, &findings)
@@ -176,7 +171,7 @@ fn check_outputs(options: &Options, traces: usize) -> Result<()> {
         options.html.is_none() || options.html != options.perfetto,
         "--html and --perfetto name the same file"
     );
-    // `--html *.trace` is an easy slip.
+    // The shell turns `--html *.trace` into an output that is the first trace.
     for path in options.html.iter().chain(&options.perfetto) {
         ensure!(
             !inputs::is_trace(path),
@@ -203,6 +198,16 @@ fn start_export(path: &Path, inputs: &[Input]) -> Result<Export> {
     Ok(Export::new(Box::new(create(path)?), origin, events))
 }
 
+fn finish_export(export: Export, path: &Path) -> Result<()> {
+    if !export.has_calls() {
+        let limit = text::count(perfetto::MAX_EVENTS);
+        anstream::eprintln!(
+            "gpumem: with over {limit} events, the export shows memory but not each call"
+        );
+    }
+    export.finish().with_context(|| cannot_write(path))
+}
+
 /// The bar draws only on a terminal.
 fn progress_bar(inputs: &[Input]) -> Result<ProgressBar> {
     let style = ProgressStyle::with_template("Reading {wide_bar} {percent}%, {eta} left")?;
@@ -225,33 +230,40 @@ fn find_wrappers(
 ) -> Result<Vec<String>> {
     let mut unmatched = options.skip.clone();
     for input in inputs {
-        let name = || input.path.display().to_string();
-        let (mut reader, mut stacks) =
-            (open(input, progress).with_context(name)?, Stacks::default());
-        let mut first_sizes = rustc_hash::FxHashMap::default();
-        while let Some(record) = reader.read().with_context(name)? {
-            match record {
-                Record::Event { event, .. } if (1..=MAX_STACKS).contains(&event.stack) => {
-                    first_sizes.entry(event.stack).or_insert(event.requested);
-                }
-                definition => stacks.define(definition, naming),
-            }
-        }
+        let (stacks, first_sizes) = read_stacks(input, naming, progress)
+            .with_context(|| input.path.display().to_string())?;
         for (id, callers) in stacks.all() {
-            unmatched.retain(|pattern| {
-                !callers
-                    .iter()
-                    .any(|frame| wrappers::matches(pattern, frame))
-            });
-            if let Some(&size) = first_sizes.get(&id).filter(|_| !options.keep_wrappers) {
-                let chain =
-                    Site::innermost(&callers, &naming.wrappers).chain(&callers, &naming.wrappers);
+            unmatched.retain(|pattern| !callers.iter().any(|it| wrappers::matches(pattern, it)));
+            if !options.keep_wrappers
+                && let Some(&size) = first_sizes.get(&id)
+            {
+                let site = Site::innermost(&callers, &naming.wrappers);
+                let chain = site.chain(&callers, &naming.wrappers);
                 naming.wrappers.learn(&chain, size);
             }
         }
     }
     let note = |pattern| format!("--skip {pattern} matches no function in the traces' stacks.");
     Ok(unmatched.into_iter().map(note).collect())
+}
+
+/// Gives a trace's stacks, and the first size that was asked for at each of them.
+fn read_stacks(
+    input: &Input,
+    naming: &mut Naming,
+    progress: &ProgressBar,
+) -> Result<(Stacks, FxHashMap<u32, usize>)> {
+    let mut reader = open(input, progress)?;
+    let (mut stacks, mut first_sizes) = (Stacks::default(), FxHashMap::default());
+    while let Some(record) = reader.read()? {
+        match record {
+            Record::Event { event, .. } if (1..=MAX_STACKS).contains(&event.stack) => {
+                first_sizes.entry(event.stack).or_insert(event.requested);
+            }
+            definition => stacks.define(definition, naming),
+        }
+    }
+    Ok((stacks, first_sizes))
 }
 
 fn read_all(
@@ -278,17 +290,19 @@ fn read_all(
 
 /// The inputs are in order of rank and then of start, each with its summary.
 fn note_on_runs(inputs: &[Input], traces: &[Summary]) -> Option<String> {
-    let ends = (inputs.iter().zip(traces)).zip(inputs.iter().skip(1));
-    let mut of_one_rank = ends.filter(|((one, _), next)| one.process.rank == next.process.rank);
-    let ((earlier, _), later) = of_one_rank.find(|((one, trace), next)| {
-        let end = one.process.started.saturating_add(trace.duration_ns);
-        one.process.rank.is_some() && end < next.process.started
-    })?;
-    Some(format!(
-        "{} began after {} of the same rank had ended, so this report may add up several runs; name the files of one.",
-        later.path.display(),
-        earlier.path.display()
-    ))
+    for ((earlier, trace), later) in inputs.iter().zip(traces).zip(inputs.iter().skip(1)) {
+        let is_same_rank =
+            earlier.process.rank.is_some() && earlier.process.rank == later.process.rank;
+        let end = earlier.process.started.saturating_add(trace.duration_ns);
+        if is_same_rank && end < later.process.started {
+            return Some(format!(
+                "{} began after {} of the same rank had ended, so this report may add up several runs; name the files of one.",
+                later.path.display(),
+                earlier.path.display()
+            ));
+        }
+    }
+    None
 }
 
 /// A rank's children, or a second run, have the same rank.

@@ -27,7 +27,7 @@ fn installed_in(folder: &Path) -> HashSet<PathBuf> {
 impl Packages {
     pub fn has(&mut self, file: &str) -> bool {
         let file = Path::new(file);
-        // The usual folders are known by their names, and have thousands of records.
+        // `site.rs` knows the usual folders by their names, which saves reading thousands of records.
         let is_usual = |part: &std::ffi::OsStr| part == "site-packages" || part == "dist-packages";
         if !file.is_absolute() || file.iter().any(is_usual) {
             return false;

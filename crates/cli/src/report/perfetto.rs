@@ -103,14 +103,8 @@ impl Export {
 }
 
 impl Track<'_> {
-    pub fn call(
-        &mut self,
-        &Timed {
-            time,
-            thread,
-            ref event,
-        }: &Timed,
-    ) {
+    pub fn call(&mut self, timed: &Timed) {
+        let (time, thread, event) = (timed.time, timed.thread, &timed.event);
         if !self.export.has_calls() {
             return;
         }

@@ -75,7 +75,7 @@ impl<R: Read> Reader<R> {
     pub fn read(&mut self) -> io::Result<Option<Record>> {
         let record = self.next_record()?;
         match record {
-            // Destructors may still free memory after this.
+            // Reading goes on after the exit, because destructors may still free memory.
             Some(Record::Exit { .. }) => self.ending = Ending::Exited,
             Some(Record::Process(_)) => return self.stop(Ending::Damaged),
             _ => {}

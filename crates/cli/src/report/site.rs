@@ -81,18 +81,26 @@ pub fn callers<'a>(stack: impl Iterator<Item = &'a Rc<Frame>>) -> Vec<Rc<Frame>>
         })
         .cloned()
         .collect();
-    let innermost = frames
-        .iter()
-        .take_while(|frame| frame.binary == frames[0].binary);
-    let allocator = innermost
-        .enumerate()
-        .filter(|(_, frame)| is_allocator(frame))
-        .last();
-    // A library's own allocator stays, so that the memory is still that library's.
-    if let Some((index, frame)) = allocator {
-        frames.drain(..index + usize::from(!matches!(frame.role, Role::Known(_))));
+    let innermost_binary = frames
+        .chunk_by(|one, next| one.binary == next.binary)
+        .next();
+    let allocator =
+        innermost_binary.and_then(|it| it.iter().rposition(|frame| is_allocator(frame)));
+    if let Some(index) = allocator {
+        // A known library's own allocator stays in the stack, so that the memory is still that library's.
+        let stays = matches!(frames[index].role, Role::Known(_));
+        frames.drain(..if stays { index } else { index + 1 });
     }
     frames
+}
+
+/// Chooses the innermost Python frame of the user's, or else outside the frameworks, or else of all.
+fn python_line<'a>(frames: &[&'a Rc<Frame>]) -> Option<&'a Rc<Frame>> {
+    let python = || frames.iter().copied().filter(|frame| frame.is_python());
+    python()
+        .find(|frame| is_users(frame))
+        .or_else(|| python().find(|frame| !is_in(frame, FRAMEWORKS)))
+        .or_else(|| python().next())
 }
 
 impl Site {
@@ -129,12 +137,9 @@ impl Site {
         };
         let unnamed = Vec::from_iter(callers.iter().filter(|frame| !wrappers.is_named(frame)));
         let native = || unnamed.iter().copied().filter(|frame| !frame.is_python());
-        let python = || unnamed.iter().copied().filter(|frame| frame.is_python());
-        let python = python()
-            .find(|frame| is_users(frame))
-            .or_else(|| python().find(|frame| !is_in(frame, FRAMEWORKS)))
-            .or_else(|| python().next());
-        // Native code further out than the library that allocated may be what runs the Python code.
+        let python = python_line(&unnamed);
+        // Beneath Python, only the binary that allocated can have the user's native line. Native code
+        // further out may be what runs the Python code.
         let line = native().find(|frame| {
             is_users(frame) && (python.is_none() || frame.binary == innermost.binary)
         });

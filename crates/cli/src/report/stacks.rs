@@ -16,6 +16,9 @@ use crate::format::{MAX_BINARIES, MAX_DEPTH, MAX_FRAMES, MAX_STACKS, Record, Sta
 /// Indexes [`Stacks::sites`]. The first site stands for every allocation that has no stack.
 pub type SiteIndex = u32;
 
+/// The site that stands for every allocation that has no stack.
+pub const NO_STACK: SiteIndex = 0;
+
 /// What turns the stacks of all traces into lines.
 #[derive(Default)]
 pub struct Naming {
@@ -59,7 +62,7 @@ impl Default for Stacks {
             frames: FxHashMap::default(),
             stacks: FxHashMap::default(),
             sites: vec![unknown.clone()],
-            site_indexes: [(unknown, 0)].into(),
+            site_indexes: [(unknown, NO_STACK)].into(),
         }
     }
 }
@@ -87,32 +90,27 @@ impl Stacks {
                     true => Role::Installed,
                     false => Role::Program,
                 };
-                self.frames.insert(
-                    id,
-                    [Rc::new(Frame {
-                        role,
-                        ..frame.into()
-                    })]
-                    .into(),
-                );
+                let frame = Frame::python(frame, role);
+                self.frames.insert(id, [Rc::new(frame)].into());
             }
-            Record::Stack(id, stack)
-                if is_new(&self.stacks, id, MAX_STACKS)
-                    && stack.frames.len() <= 2 * MAX_DEPTH
-                    && stack
-                        .frames
-                        .iter()
-                        .all(|frame| self.frames.contains_key(frame)) =>
-            {
-                let site = Rc::new(Site::of(&self.callers(&stack), &naming.wrappers));
-                let index = *self.site_indexes.entry(site).or_insert_with_key(|site| {
-                    self.sites.push(site.clone());
-                    self.sites.len() as SiteIndex - 1
-                });
-                self.stacks.insert(id, (stack, index));
+            Record::Stack(id, stack) if is_new(&self.stacks, id, MAX_STACKS) => {
+                self.define_stack(id, stack, &naming.wrappers);
             }
             _ => {}
         }
+    }
+
+    fn define_stack(&mut self, id: u32, stack: Stack, wrappers: &Wrappers) {
+        let is_known = |frame| self.frames.contains_key(frame);
+        if stack.frames.len() > 2 * MAX_DEPTH || !stack.frames.iter().all(is_known) {
+            return;
+        }
+        let site = Rc::new(Site::of(&self.callers(&stack), wrappers));
+        let index = *self.site_indexes.entry(site).or_insert_with_key(|site| {
+            self.sites.push(site.clone());
+            self.sites.len() as SiteIndex - 1
+        });
+        self.stacks.insert(id, (stack, index));
     }
 
     fn callers(&self, stack: &Stack) -> Vec<Rc<Frame>> {
@@ -127,15 +125,16 @@ impl Stacks {
     }
 
     pub fn site_of(&self, stack: u32) -> SiteIndex {
-        self.stacks.get(&stack).map_or(0, |&(_, site)| site)
+        self.stacks.get(&stack).map_or(NO_STACK, |&(_, site)| site)
     }
 
     pub fn call_stack(&self, stack: u32) -> CallStack {
-        self.stacks
-            .get(&stack)
-            .map_or_else(CallStack::default, |(stack, _)| CallStack {
-                frames: self.callers(stack),
-                is_cut: stack.is_cut,
-            })
+        let Some((stack, _)) = self.stacks.get(&stack) else {
+            return CallStack::default();
+        };
+        CallStack {
+            frames: self.callers(stack),
+            is_cut: stack.is_cut,
+        }
     }
 }

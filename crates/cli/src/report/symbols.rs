@@ -10,8 +10,7 @@ use addr2line::{Loader, gimli};
 use object::{Object, ReadCache};
 
 use super::frame::Frame;
-use super::libraries::file_name;
-use super::libraries::{self, Role};
+use super::libraries::{self, Role, file_name};
 use crate::format::Binary;
 
 const SYSTEM_DEBUG_FOLDER: &str = "/usr/lib/debug";
@@ -63,9 +62,10 @@ impl Symbols {
             return index;
         }
         let role = libraries::role(&binary);
-        let loader = (role != Role::Intermediary)
-            .then(|| self.load(&binary))
-            .flatten();
+        let loader = match role {
+            Role::Intermediary => None,
+            _ => self.load(&binary),
+        };
         let index = BinaryIndex(self.binaries.len());
         self.binaries.push(Opened {
             name: file_name(&binary.path).into(),
@@ -186,7 +186,7 @@ impl Opened {
                     function: name.or_else(symbol),
                     file: file.map(Into::into),
                     line,
-                    // The compiler may have made several calls of one line.
+                    // One line may compile to several calls, which are equal frames without the offset.
                     offset: bare.offset.filter(|_| line.is_none()),
                     ..bare.clone()
                 });
@@ -202,15 +202,19 @@ impl Opened {
     }
 }
 
+fn demangle_cpp(name: &str) -> Option<String> {
+    if !name.starts_with("_Z") {
+        return None;
+    }
+    let options = cpp_demangle::DemangleOptions::new()
+        .no_params()
+        .no_return_type();
+    let symbol = cpp_demangle::Symbol::new(name).ok()?;
+    symbol.demangle_with_options(&options).ok()
+}
+
 fn demangle(name: &str) -> String {
-    let cpp = || {
-        let options = cpp_demangle::DemangleOptions::new()
-            .no_params()
-            .no_return_type();
-        let symbol = cpp_demangle::Symbol::new(name.starts_with("_Z").then_some(name)?).ok()?;
-        symbol.demangle_with_options(&options).ok()
-    };
-    let readable = addr2line::demangle(name, gimli::DW_LANG_Rust).or_else(cpp);
+    let readable = addr2line::demangle(name, gimli::DW_LANG_Rust).or_else(|| demangle_cpp(name));
     readable
         .as_deref()
         .unwrap_or(name)

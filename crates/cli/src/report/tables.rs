@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use super::alike::{Alike, names};
 use super::findings::Findings;
 use super::levels::DeviceFigures;
-use super::summary::{Growth, Summary};
+use super::summary::{Growth, Summary, longest_duration};
 use crate::format::Source;
 use crate::text::{Table, bytes, count, counted, duration, percent};
 
@@ -44,20 +44,12 @@ fn has_cache(source: &str) -> bool {
 }
 
 pub fn subtitle(traces: &[Summary]) -> String {
+    let events = total(traces.iter().map(|trace| trace.figures.events));
     format!(
         "{}, {}, {}",
         counted(traces.len() as u64, "trace"),
-        counted(
-            total(traces.iter().map(|trace| trace.figures.events)),
-            "event"
-        ),
-        duration(
-            traces
-                .iter()
-                .map(|trace| trace.duration_ns)
-                .max()
-                .unwrap_or(0)
-        )
+        counted(events, "event"),
+        duration(longest_duration(traces))
     )
 }
 
@@ -300,9 +292,10 @@ fn memory(alike: &[Alike]) -> Table {
         for (name, place) in
             devices.chain(trace.figures.pinned.iter().map(|it| ("pinned".into(), it)))
         {
-            // An incomplete trace that shows nothing does not show that there was nothing.
-            let size = |size| {
-                or_unknown(Some(size).filter(|&size| size > 0 || trace.incomplete.is_empty()))
+            // A 0 in an incomplete trace may only mean that the calls were missed.
+            let size = |size| match size {
+                0 if !trace.incomplete.is_empty() => "unknown".into(),
+                _ => bytes(size),
             };
             rows.push(vec![
                 label.clone(),

@@ -32,28 +32,7 @@ pub fn write(out: &mut impl Write, findings: &Findings) -> io::Result<()> {
         writeln!(out, "  {}", wrap(sentence, WIDTH).join("\n    "))?;
     }
     writeln!(out)?;
-    let failures = findings.failures();
-    for failures in failures.iter().take(LISTED_FAILURES) {
-        let [what, state] = describe_failure(failures);
-        writeln!(out, "{ALERT}Out of memory:{ALERT:#} {}", printable(&what))?;
-        writeln!(out, "  {}", wrap(&state, WIDTH).join("\n  "))?;
-        for frame in failures.failure.stack.python_first() {
-            writeln!(out, "    {}", printable(&frame.in_full()))?;
-        }
-        writeln!(out)?;
-    }
-    if let more @ 1.. = failures
-        .iter()
-        .skip(LISTED_FAILURES)
-        .map(|it| it.traces.len() as u64)
-        .sum()
-    {
-        writeln!(
-            out,
-            "Memory also ran out in {}.\n",
-            counted(more, "other trace")
-        )?;
-    }
+    write_failures(out, findings)?;
     for note in &findings.notes {
         write_paragraph(out, NOTE, "Note:", note)?;
     }
@@ -71,6 +50,29 @@ pub fn write(out: &mut impl Write, findings: &Findings) -> io::Result<()> {
     for table in tables::tables(findings) {
         writeln!(out)?;
         write_table(out, &table)?;
+    }
+    Ok(())
+}
+
+fn write_failures(out: &mut impl Write, findings: &Findings) -> io::Result<()> {
+    let failures = findings.failures();
+    for failures in failures.iter().take(LISTED_FAILURES) {
+        let [what, state] = describe_failure(failures);
+        writeln!(out, "{ALERT}Out of memory:{ALERT:#} {}", printable(&what))?;
+        writeln!(out, "  {}", wrap(&state, WIDTH).join("\n  "))?;
+        for frame in failures.failure.stack.python_first() {
+            writeln!(out, "    {}", printable(&frame.in_full()))?;
+        }
+        writeln!(out)?;
+    }
+    let unlisted = failures.iter().skip(LISTED_FAILURES);
+    let more: u64 = unlisted.map(|it| it.traces.len() as u64).sum();
+    if more > 0 {
+        writeln!(
+            out,
+            "Memory also ran out in {}.\n",
+            counted(more, "other trace")
+        )?;
     }
     Ok(())
 }

@@ -85,8 +85,16 @@ pub struct Ledger {
 #[derive(Default)]
 pub struct Change {
     pub taken: u64,
-    /// Each of these is an account, bytes of its newest block, and whether that was the whole block.
-    pub returned: Vec<(AccountIndex, u64, bool)>,
+    /// The earlier charges that the driver has given back, newest first.
+    pub returned: Vec<Returned>,
+}
+
+/// Bytes of one earlier charge that the driver has given back.
+pub struct Returned {
+    pub account: AccountIndex,
+    pub bytes: u64,
+    /// Whether nothing is left of that charge.
+    pub is_whole: bool,
 }
 
 fn known(bytes: u64) -> Option<u64> {
@@ -112,6 +120,7 @@ impl Ledger {
         let has_left = reading.ended_context && self.has_process_figure;
         let process = known(reading.process).or(has_left.then_some(0));
         if process.is_some() && !self.has_process_figure {
+            // The earlier readings measured the whole device, and cannot be compared with this one.
             *self = Ledger {
                 has_process_figure: true,
                 ..Ledger::default()
@@ -122,11 +131,12 @@ impl Ledger {
         self.others_at_first = self
             .others_at_first
             .or(device.map(|it| it.saturating_sub(explained)));
-        let Some(held) = (if self.has_process_figure {
+        let held = if self.has_process_figure {
             process
         } else {
             device
-        }) else {
+        };
+        let Some(held) = held else {
             return Change::default();
         };
         let own = held.saturating_sub(explained);
@@ -144,7 +154,7 @@ impl Ledger {
         self.last_own = own;
         // A free that is captured and never launched leaves memory that the trace takes for freed.
         self.note_unexplained(own - charged + spare_in_graphs, now);
-        let totals = Totals {
+        self.keep_if_highest(Totals {
             time_ns: time,
             capacity_bytes: reading.capacity,
             device_bytes: device,
@@ -155,7 +165,11 @@ impl Ledger {
             unused_in_pools_bytes: unused,
             contexts_and_modules_bytes: process.map(|_| charged),
             unexplained_bytes: process.map(|_| own - charged),
-        };
+        });
+        change
+    }
+
+    fn keep_if_highest(&mut self, totals: Totals) {
         let level = |totals: &Totals| totals.process_bytes.or(totals.device_bytes);
         if self
             .highest
@@ -164,7 +178,6 @@ impl Ledger {
         {
             self.highest = Some(totals);
         }
-        change
     }
 
     /// Gives what the driver had reserved at this reading. The reading at exit does not say, so the last
@@ -186,12 +199,18 @@ impl Ledger {
             change.taken = taken.min(own.saturating_sub(self.last_own.max(self.most_own)));
         }
         self.most_own = self.most_own.max(own);
-        while let Some((account, bytes)) = self.charges.last_mut().filter(|_| self.charged > own) {
+        while self.charged > own
+            && let Some((account, bytes)) = self.charges.last_mut()
+        {
             let returned = (*bytes).min(self.charged - own);
             *bytes -= returned;
             self.charged -= returned;
             self.most_own = own;
-            change.returned.push((*account, returned, *bytes == 0));
+            change.returned.push(Returned {
+                account: *account,
+                bytes: returned,
+                is_whole: *bytes == 0,
+            });
             self.charges.pop_if(|(_, bytes)| *bytes == 0);
         }
         change
@@ -203,7 +222,7 @@ impl Ledger {
     }
 
     fn note_unexplained(&mut self, bytes: u64, now: Moment) {
-        // Other processes may have caused a rise in the device's figure.
+        // One rise counts only in the process's own figure, since other processes move the device's.
         self.has_just_risen = self.has_process_figure
             && self.highest.is_some()
             && bytes >= self.most_unexplained + LATE_RISE;

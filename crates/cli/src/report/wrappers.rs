@@ -26,6 +26,15 @@ struct Uses {
     sizes: HashMap<String, HashSet<usize>>,
 }
 
+#[derive(PartialEq, Eq)]
+enum Kind {
+    /// The function does work of its own, so an allocation may stand at its line.
+    Ordinary,
+    /// The function looks like a wrapper but has few callers. It is skipped only on the way to a wrapper.
+    InnerLayer,
+    Wrapper,
+}
+
 #[derive(Default)]
 pub struct Wrappers {
     /// The functions that the user has named with `--skip`.
@@ -35,14 +44,15 @@ pub struct Wrappers {
 
 /// Gives "Buffer::fill" for "Buffer<float>::fill<2>(int)".
 fn plain_name(name: &str) -> String {
-    let mut depth = 0;
-    let is_outside = |&character: &char| {
-        depth += i32::from(character == '<');
-        let is_outside = depth == 0;
-        depth -= i32::from(character == '>' && depth > 0);
-        is_outside
-    };
-    let plain = String::from_iter(name.chars().filter(is_outside));
+    let (mut plain, mut depth) = (String::new(), 0);
+    for character in name.chars() {
+        match character {
+            '<' => depth += 1,
+            '>' if depth > 0 => depth -= 1,
+            _ if depth == 0 => plain.push(character),
+            _ => {}
+        }
+    }
     match plain.rsplit_once('(') {
         Some((before, _)) if !before.is_empty() && plain.ends_with(')') => before.into(),
         _ => plain,
@@ -108,28 +118,32 @@ impl Wrappers {
         }
     }
 
-    /// Gives `None` unless the frame's function looks like a wrapper, and then whether it has many callers.
-    fn has_many_callers(&self, frame: &Frame) -> Option<bool> {
-        let uses = self.uses.get(&function_of(frame)?)?;
+    fn kind_of(&self, frame: &Frame) -> Kind {
+        let Some(uses) = function_of(frame).and_then(|function| self.uses.get(&function)) else {
+            return Kind::Ordinary;
+        };
         let passes_size_on =
             uses.sizes.len() <= FEW_LINES && uses.sizes.values().any(|sizes| sizes.len() > 1);
-        (passes_size_on || is_named_as_allocator(frame))
-            .then_some(uses.callers.len() == MANY_CALLERS)
+        if !passes_size_on && !is_named_as_allocator(frame) {
+            Kind::Ordinary
+        } else if uses.callers.len() < MANY_CALLERS {
+            Kind::InnerLayer
+        } else {
+            Kind::Wrapper
+        }
     }
 
-    /// Gives the first frame of `chain` that is beyond its wrappers, if the chain has any.
+    /// Gives the first frame of `chain` that is beyond its wrappers, or `None` if the chain has no wrapper
+    /// or ends in one.
     pub fn look_through<'a>(&self, chain: &[&'a Rc<Frame>]) -> Option<&'a Rc<Frame>> {
-        let first = chain
-            .iter()
-            .position(|frame| self.has_many_callers(frame) != Some(false))?;
-        self.has_many_callers(chain[first])?;
-        let is_outer_layer = |frame: &Frame| {
-            is_named_as_allocator(frame) && self.has_many_callers(frame) == Some(true)
-        };
-        chain[first + 1..]
-            .iter()
-            .find(|frame| !is_outer_layer(frame))
-            .copied()
+        let frames = chain.iter().copied();
+        let mut frames = frames.skip_while(|frame| self.kind_of(frame) == Kind::InnerLayer);
+        if self.kind_of(frames.next()?) != Kind::Wrapper {
+            return None;
+        }
+        let is_outer_layer =
+            |frame: &Frame| is_named_as_allocator(frame) && self.kind_of(frame) == Kind::Wrapper;
+        frames.find(|frame| !is_outer_layer(frame))
     }
 }
 
