@@ -43,6 +43,8 @@ pub struct Options {
     configure: Vec<OsString>,
 }
 
+/// Unpacks, configures, compiles, relinks and installs MPICH. A second run skips the steps that are
+/// done.
 pub fn run(options: &Options) -> Result<ExitCode> {
     let lib = plain(&Layout::find()?.lib)?;
     let (prefix, build) = (plain(&options.prefix)?, plain(&options.build)?);
@@ -98,6 +100,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
+/// Gives the absolute path as text. Fails if the path has a character that needs quoting, because
 /// MPICH's makefiles pass paths to the shell unquoted.
 fn plain(path: &Path) -> Result<String> {
     let path = path::absolute(path).context("a folder's name is empty")?;
@@ -124,6 +127,7 @@ fn find_cuda(options: &Options) -> Result<PathBuf> {
         .context("no nvcc is on the path: name the CUDA toolkit with --cuda")
 }
 
+/// Gives the folder of MPICH's source. A tar file is unpacked into `build`, once.
 fn unpack(source: &Path, build: &Path) -> Result<PathBuf> {
     let source = (source.canonicalize()).with_context(|| format!("{}", source.display()))?;
     if source.is_dir() {
@@ -165,6 +169,7 @@ fn version_of(source: &Path) -> Result<String> {
     Ok(version.to_owned())
 }
 
+/// Gives the name of gpumem's library that has the ABI of this MPICH version, if there is one.
 fn library_for(version: &str) -> Option<String> {
     let mut numbers = version.split(|it: char| !it.is_ascii_digit());
     match (numbers.next()?, numbers.next()?) {
@@ -176,7 +181,8 @@ fn library_for(version: &str) -> Option<String> {
     }
 }
 
-/// Without CUDA, MPICH would build, and then treat every pointer as the host's.
+/// Fails unless configure has found CUDA. Without CUDA, MPICH would build, and then treat every pointer
+/// as the host's.
 fn expect_cuda(build: &Path) -> Result<()> {
     let found = fs::read_to_string(build.join("src/mpl/include/mplconfig.h")).unwrap_or_default();
     ensure!(
@@ -187,6 +193,8 @@ fn expect_cuda(build: &Path) -> Result<()> {
     Ok(())
 }
 
+/// Runs `command` in `build`, with its output in a log. If the command fails, prints the end of that
+/// log.
 fn step(name: &str, build: &Path, command: &mut Command) -> Result<()> {
     let path = build.join(format!("gpumem-{name}.log"));
     anstream::println!("{name}: see {}", path.display());

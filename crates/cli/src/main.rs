@@ -1,3 +1,5 @@
+//! Parses the command line, runs the subcommand, and prints its error, if any, as one line.
+
 use std::ffi::OsString;
 use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;

@@ -16,15 +16,17 @@ use rustix::fs::{Access, access};
 use crate::layout::{CORE, Layout, PRELOAD};
 use crate::text::printable;
 
-// These exit statuses mean what they mean for `env` and `timeout`.
+/// The exit status when `gpumem run` itself fails. `env` and `timeout` use these three statuses too.
 pub const OWN_FAILURE: u8 = 125;
 const CANNOT_EXECUTE: u8 = 126;
 const NOT_FOUND: u8 = 127;
 
+/// The setting that `--cache` turns on.
 pub const MALLOC_CACHE: &str = "GPUMEM_MALLOC_CACHE";
 const ASAN_OPTIONS: &str = "ASAN_OPTIONS";
 
-/// What the launcher does on `SIGPIPE`. Rust changes that before `main`, and again before `exec`.
+/// The disposition of `SIGPIPE` that the launcher gave this process, which the program must inherit.
+/// Rust changes the disposition before `main`, and again before `exec`.
 static INHERITED_SIGPIPE: AtomicUsize = AtomicUsize::new(libc::SIG_DFL);
 
 #[used]
@@ -62,6 +64,7 @@ pub struct Options {
     command: Vec<OsString>,
 }
 
+/// Replaces this process with the program, with gpumem preloaded. Returns only on failure.
 pub fn run(options: &Options) -> Result<ExitCode> {
     let layout = Layout::find()?;
     let mut command = Command::new(&options.command[0]);
@@ -105,13 +108,14 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     Ok(become_program(&mut command))
 }
 
+/// Replaces this process with the benchmark program. Returns only on failure.
 pub fn bench(arguments: &[OsString]) -> Result<ExitCode> {
     Ok(become_program(
         Command::new(Layout::find()?.bench()?).args(arguments),
     ))
 }
 
-/// Returns only if the program could not be started.
+/// Replaces this process with `command`. If that fails, prints why and gives the exit status to use.
 pub fn become_program(command: &mut Command) -> ExitCode {
     let restore_sigpipe = || {
         // SAFETY: an inherited disposition is "default" or "ignore", and never a function.
@@ -133,7 +137,8 @@ fn has_any_of(path: &Path, separators: &[u8]) -> bool {
     bytes.iter().any(|byte| separators.contains(byte))
 }
 
-/// Existing entries stay in front, because sanitizers and profilers must be first.
+/// Appends `libraries` to an `LD_PRELOAD` list, unless it has them. Existing entries stay in front,
+/// because sanitizers and profilers must be first.
 fn with_preloads(mut list: OsString, libraries: &[PathBuf]) -> OsString {
     for library in libraries {
         let mut entries = list.as_bytes().split(|byte| b" :".contains(byte));
@@ -151,7 +156,8 @@ fn with_preloads(mut list: OsString, libraries: &[PathBuf]) -> OsString {
     list
 }
 
-/// `LD_LIBRARY_PATH` with `folders` in front.
+/// Gives this process's `LD_LIBRARY_PATH` with `folders` in front. Fails for a folder whose name the
+/// loader would split.
 pub fn search_path(folders: &[PathBuf]) -> Result<OsString> {
     let mut entries: Vec<&OsStr> = Vec::new();
     for folder in folders {
@@ -168,7 +174,8 @@ pub fn search_path(folders: &[PathBuf]) -> Result<OsString> {
     Ok(entries.join(OsStr::new(":")))
 }
 
-/// Fails now, and not in a warning that scrolls past at the start of a long job.
+/// Gives the absolute path of the trace, if it can be written. Otherwise the user would learn of the
+/// fault only from a warning that scrolls past at the start of a long job.
 fn writable_trace(path: &Path) -> Result<PathBuf> {
     let path = std::path::absolute(path)?;
     let folder = match path.metadata() {

@@ -2,7 +2,8 @@
 
 pub use gpumem_verdict::figures::{bytes, duration, percent};
 
-/// Text from a file or the environment cannot move the cursor or start a line.
+/// Escapes control characters, so that text from a file or the environment cannot move the cursor or
+/// start a line.
 pub fn printable(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
     for character in text.chars() {
@@ -15,11 +16,12 @@ pub fn printable(text: &str) -> String {
     shown
 }
 
+/// Formats a number with commas, such as "2,000".
 pub fn count(number: u64) -> String {
     indicatif::HumanCount(number).to_string()
 }
 
-/// "1 block", "2,000 blocks".
+/// Formats a number with its noun, such as "1 block" or "2,000 blocks".
 pub fn counted(number: u64, noun: &str) -> String {
     format!(
         "{} {noun}{}",
@@ -28,16 +30,17 @@ pub fn counted(number: u64, noun: &str) -> String {
     )
 }
 
+/// A table that the terminal and the page can both show. Each row has a cell for each name in `header`.
 pub struct Table {
     pub title: String,
     pub header: &'static [&'static str],
-    /// These columns hold figures, and align to the right.
+    /// The columns that hold figures, which align to the right.
     pub figures: std::ops::Range<usize>,
     pub rows: Vec<Vec<String>>,
 }
 
 impl Table {
-    /// The header, then the rows.
+    /// Gives the header and then the rows as printable lines of text, with their columns aligned.
     pub fn lines(&self) -> Vec<String> {
         let header = Vec::from_iter(self.header.iter().map(|&name| name.to_owned()));
         let mut rows = vec![header];

@@ -231,7 +231,7 @@ stored! {
     OutOfMemory {
         device: i32,
         stack: u32,
-        /// 0 if the call names no size.
+        /// The size that was asked for; 0 if the call names no size.
         requested: u64,
         capacity: u64,
         /// The device's free memory after the failure; [`UNKNOWN`] if the call had no context.

@@ -7,17 +7,19 @@ use serde::Serialize;
 
 use crate::text::wrap;
 
+/// The fix for a broken installation.
 pub const REINSTALL: &str =
     "Install gpumem again, so that the command and its libraries come from one build.";
 pub const BOLD: Style = Style::new().bold();
 const INDENT: usize = 26;
 const WIDTH: usize = 100 - INDENT;
 
+/// How a check ended. Only `Failed` makes the doctor's exit status a failure.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Verdict {
     Ok,
-    /// Usual, and a fault only for some uses.
+    /// The finding is usual, and a fault only for some uses.
     Note,
     /// gpumem works, but slower or with less.
     Warning,
@@ -25,6 +27,7 @@ pub enum Verdict {
     Skipped,
 }
 
+/// What one check found, and what the user can do about it. The fields are part of `--json`.
 #[derive(Debug, Serialize)]
 pub struct Check {
     name: String,
@@ -51,10 +54,12 @@ impl Check {
         Check::new(Verdict::Warning, name, detail).fix(fix)
     }
 
+    /// Makes a failed check. If `why` is an error, its causes are printed too.
     pub fn failed(name: &str, why: impl std::fmt::Display, fix: impl Into<String>) -> Check {
         Check::new(Verdict::Failed, name, format!("{why:#}")).fix(fix)
     }
 
+    /// Adds advice on what to do.
     pub fn fix(self, fix: impl Into<String>) -> Check {
         Check {
             fix: Some(fix.into()),
@@ -62,6 +67,7 @@ impl Check {
         }
     }
 
+    /// Prints the check as a row, with its detail and its fix wrapped.
     pub fn write(&self, out: &mut impl Write) -> io::Result<()> {
         let (word, colour) = match self.status {
             Verdict::Ok => ("ok", AnsiColor::Green.on_default()),

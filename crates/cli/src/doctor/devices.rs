@@ -10,30 +10,34 @@ use crate::text;
 
 const ATTRIBUTE_COMPUTE_MODE: i32 = 20;
 
+/// Whether a device can export memory by a fabric handle.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Fabric {
     NotAdvertised,
     NotPermitted,
-    /// Advertised, but refused for another reason.
+    /// The device advertises fabric handles, and refuses one for a reason other than permission.
     Refused,
     Working,
 }
 
+/// What the driver says of one device. The fields are part of `--json`.
 #[derive(Debug, Clone, Serialize)]
 pub struct Device {
     pub ordinal: i32,
     name: String,
     uuid: String,
     memory_bytes: usize,
+    /// Whether the device supports virtual memory management.
     pub vmm: bool,
     fabric: Fabric,
     /// The devices whose memory this one can reach.
     pub peers: Vec<i32>,
-    /// The compute mode keeps a second process out.
+    /// Whether the compute mode keeps a second process out.
     pub exclusive: bool,
 }
 
+/// Describes every visible device. CUDA must be initialised, but needs no context.
 pub fn probe(driver: Driver) -> Result<Vec<Device>> {
     let count = driver.get(|count| driver.cuDeviceGetCount(count))?;
     (0..count)
@@ -74,6 +78,8 @@ fn probe_one(driver: Driver, ordinal: i32, count: i32) -> Result<Device> {
     })
 }
 
+/// Creates and exports a small block, because a device advertises fabric handles even where they are
+/// refused.
 fn try_fabric(driver: Driver, ordinal: i32) -> Result<Fabric> {
     let kind = sys::CU_MEM_HANDLE_TYPE_FABRIC;
     let properties = CUmemAllocationProp {
@@ -105,6 +111,7 @@ fn try_fabric(driver: Driver, ordinal: i32) -> Result<Fabric> {
     })
 }
 
+/// Gives a row for each device, and the checks of VMM, fabric handles and peer access.
 pub fn checks(devices: &[Device]) -> Vec<Check> {
     let describe = |device: &Device| {
         let detail = format!(
@@ -122,7 +129,7 @@ pub fn checks(devices: &[Device]) -> Vec<Check> {
     checks
 }
 
-/// "every device" or "device 0, 2"; `None` if there is none.
+/// Names the `wanted` devices as "every device" or "device 0, 2". Gives `None` if there is none.
 fn which(devices: &[Device], wanted: impl Fn(&Device) -> bool) -> Option<String> {
     let found: Vec<_> = devices
         .iter()

@@ -13,9 +13,11 @@ const SYSTEM_NOT_READY: i32 = 802;
 const SYSTEM_DRIVER_MISMATCH: i32 = 803;
 const COMPAT_NOT_SUPPORTED: i32 = 804;
 const TRY_SIMULATOR: &str = "With no GPU, try `gpumem doctor --sim` and `gpumem run --sim`.";
+/// The fix for a failure of the driver or the device that has no more specific one.
 pub const LOOK_AT_THE_GPU: &str =
     "See whether `nvidia-smi` shows the GPU idle and healthy, and look for NVRM or Xid in `dmesg`.";
 
+/// Loads `libcuda.so.1`, or gives a failed check that says where to get it.
 pub fn load() -> Result<Driver, Check> {
     Driver::load().map_err(|error| {
         let fix = if Path::new("/proc/driver/nvidia/version").exists() {
@@ -29,6 +31,8 @@ pub fn load() -> Result<Driver, Check> {
     })
 }
 
+/// Initialises CUDA and checks its version. An `Err` is a failure after which the driver must not be
+/// used.
 pub fn start(driver: Driver, simulated: bool) -> Result<Check, Check> {
     let broken = |error: anyhow::Error| {
         Check::failed(

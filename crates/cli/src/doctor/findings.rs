@@ -10,17 +10,18 @@ use super::devices::Device;
 use super::settings::{TRACE, computed_default};
 use crate::text::{counted, printable};
 
+/// A message from the thread that runs the checks.
 pub enum Finding {
     Check(Check),
     Simulated,
     Device(Device),
     Settings(BTreeMap<String, String>),
-    /// What runs next, to be named if it never ends.
+    /// The name of the check that runs next, which is reported if it never ends.
     Starting(&'static str),
     Finished,
 }
 
-/// The shape of `--json`.
+/// All that the doctor has found. This is also the shape of `--json`.
 #[derive(Debug, Default, Serialize)]
 pub struct Findings {
     pub ok: bool,
@@ -31,6 +32,7 @@ pub struct Findings {
 }
 
 impl Findings {
+    /// Counts the checks that ended with `status`.
     pub fn count(&self, status: Verdict) -> u64 {
         self.checks
             .iter()
@@ -38,7 +40,7 @@ impl Findings {
             .count() as u64
     }
 
-    /// What follows the checks, which are printed as they come.
+    /// Prints what follows the checks: the table of peer access, the settings, and the totals.
     pub fn write_rest(&self, out: &mut impl Write) -> io::Result<()> {
         if self.devices.len() > 1 {
             self.write_peers(out)?;

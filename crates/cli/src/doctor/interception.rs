@@ -15,6 +15,7 @@ use crate::layout::Layout;
 
 pub const NAME: &str = "interception";
 
+/// Checks that gpumem sees a free that is made straight to the driver. A context must be current.
 pub fn check(driver: Driver, core: Core) -> Check {
     let fix = "Leave GPUMEM_INTERCEPT on. If a library is named above, run without it. Otherwise \
                gpumem does not know this driver: report its version.";
@@ -38,6 +39,8 @@ pub fn check(driver: Driver, core: Core) -> Check {
     }
 }
 
+/// Gives the library's reason if it is not intercepting, and `None` if it is. Fails if the library
+/// claims to intercept but misses a free.
 fn why_not_intercepting(driver: Driver, core: Core) -> Result<Option<String>> {
     static FREED: AtomicUsize = AtomicUsize::new(0);
     extern "C" fn note_free(base: usize, _size: usize, _user: usize) {
@@ -59,7 +62,8 @@ fn why_not_intercepting(driver: Driver, core: Core) -> Result<Option<String>> {
     Ok(None)
 }
 
-/// The library tells of a partial loss only in its log, so a child process starts it and is heard.
+/// Gives the library's warning if it intercepts only some calls. The library says that only in its log,
+/// so a child process starts the library, and this one reads the child's standard error.
 fn partial_loss() -> Option<String> {
     let mut child = Command::new(env::current_exe().ok()?);
     let output = child
@@ -73,6 +77,7 @@ fn partial_loss() -> Option<String> {
         .find(|warning| warning.contains("intercepting"))
 }
 
+/// Starts the library, as the hidden subcommand `doctor-start`.
 pub fn start() -> Result<ExitCode> {
     Core::load(&Layout::find()?)?.gpumem_is_intercepting()?;
     Ok(ExitCode::SUCCESS)

@@ -6,9 +6,11 @@ use super::check::Check;
 use crate::text;
 
 const NAME: &str = "limits";
-/// The driver holds dozens for each device, and gpumem one for each peer.
+/// A lower limit on open files earns a warning. The driver holds dozens for each device, and gpumem one
+/// for each peer.
 const FEW_DESCRIPTORS: u64 = 256;
 
+/// Gives a warning for each limit that is too low, or else one check that lists the limits.
 pub fn checks() -> Vec<Check> {
     let [files, addresses, locked] = [Resource::Nofile, Resource::As, Resource::Memlock]
         .map(|resource| getrlimit(resource).current);

@@ -12,6 +12,7 @@ pub const ALLOCATION: &str = "ncclMemAlloc";
 pub const TWO_PROCESSES: &str = "two processes";
 pub const DESCRIPTORS: &str = "descriptors";
 
+/// Checks that a block from `ncclMemAlloc` can be written, read and freed. A context must be current.
 pub fn allocation(driver: Driver, core: Core) -> Check {
     let use_block = || {
         let mut address = 0;
@@ -29,6 +30,8 @@ pub fn allocation(driver: Driver, core: Core) -> Check {
     }
 }
 
+/// Checks that a second process can map `cudaMalloc` and `ncclMemAlloc` memory of `device`, whose
+/// context must be current.
 pub fn sharing(driver: Driver, core: Core, device: &Device) -> Vec<Check> {
     // Under MPS an exclusive device does take a second process, so the peer is started in any case.
     let mut peer = match Peer::start(device.ordinal) {

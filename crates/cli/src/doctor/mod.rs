@@ -1,5 +1,12 @@
-//! `gpumem doctor`. The checks run on a thread of their own, so that a driver that hangs is
-//! reported instead of waited for.
+//! `gpumem doctor`: checks that gpumem can work on this node, and says how to fix what fails.
+//!
+//! The checks go from the installation to the settings, the MPI, the limits, the driver and the
+//! devices, and end by using gpumem on one device. A failure skips the checks that depend on it. The
+//! checks run on a thread of their own and send their findings to the main thread, so that a driver
+//! that hangs is reported instead of waited for.
+//!
+//! The doctor sees only its own environment and node. It starts no MPI job, and learns about an MPI
+//! from the tools that are on the path.
 
 mod check;
 mod devices;
@@ -45,6 +52,8 @@ pub struct Options {
     timeout: u32,
 }
 
+/// Runs and prints all checks. The exit status is a failure only if a check failed; warnings do not
+/// count.
 pub fn run(options: &Options) -> Result<ExitCode> {
     if options.sim {
         // The loader reads its search path only when a process starts, so the doctor starts itself again.
@@ -91,6 +100,9 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     })
 }
 
+/// Gathers the findings, and prints each check as it arrives unless JSON is wanted. Also returns
+/// whether the examination finished; if it did not, the findings end with a failure that names the
+/// check.
 fn collect(receiver: &Receiver<Finding>, options: &Options) -> Result<(Findings, bool)> {
     let mut findings = Findings::default();
     let add = |findings: &mut Findings, check: Check| {
@@ -126,9 +138,11 @@ fn collect(receiver: &Receiver<Finding>, options: &Options) -> Result<(Findings,
     Ok((findings, finished))
 }
 
+/// The thread that runs the checks.
 struct Examination {
     sender: Sender<Finding>,
     device: usize,
+    /// The user's `GPUMEM_TRACE`, which the doctor has taken out of its own environment.
     trace: Option<OsString>,
 }
 
@@ -144,7 +158,7 @@ impl Examination {
             .for_each(|check| self.send(Finding::Check(check)));
     }
 
-    /// Reports a failure, which ends the checks that depend on this one.
+    /// Gives the value of `result`, or reports its failed check and gives `None`.
     fn unless_failed<T>(&self, result: Result<T, Check>) -> Option<T> {
         result.map_err(|check| self.report([check])).ok()
     }
@@ -182,6 +196,7 @@ impl Examination {
         self.send(Finding::Finished);
     }
 
+    /// Loads the core, and checks that it belongs with this command.
     fn library(&self) -> Result<Core, Check> {
         const NAME: &str = "library";
         let failed = |error: anyhow::Error| Check::failed(NAME, error, REINSTALL);
@@ -203,7 +218,8 @@ impl Examination {
         Ok(core)
     }
 
-    /// Gives the device for the live checks, with its context current.
+    /// Checks the driver and the devices. Gives the device for the live checks, with its context
+    /// current.
     fn machine(&self) -> Result<(Driver, devices::Device), Check> {
         self.send(Finding::Starting("driver"));
         let driver = driver::load()?;

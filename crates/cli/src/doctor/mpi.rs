@@ -10,9 +10,11 @@ use gpumem_callers::{Caller, Family, Opens, version_in};
 use super::check::{Check, Verdict};
 
 pub const NAME: &str = "MPI";
+/// The fix for a timeout in these checks, which wait only for other programs.
 pub const FIND_THE_SLOW_TOOL: &str = "See which of mpichversion, ompi_info, ucx_info, fi_info and nvidia-cuda-mps-control is slow, or raise --timeout.";
 const HANDLE_CACHE: &str = "CH4_IPC_GPU_HANDLE_CACHE";
 
+/// Gives a program's standard output, or `None` if the program is missing or fails.
 fn output_of(program: &str, arguments: &[&str]) -> Option<String> {
     let mut command = Command::new(program);
     let output = command.args(arguments).stdin(Stdio::null()).output().ok()?;
@@ -25,6 +27,7 @@ fn value_after<'a>(text: &'a str, label: &str) -> Option<&'a str> {
         .find_map(|line| Some(line.split_once(label)?.1.trim()))
 }
 
+/// Checks each MPI library whose tool is on the path, and then Slurm and MPS. `settings` are gpumem's.
 pub fn checks(settings: &BTreeMap<String, String>) -> Vec<Check> {
     let mut checks: Vec<Check> = [mpich(), open_mpi(), ucx(), libfabric()]
         .into_iter()
@@ -51,7 +54,7 @@ fn without_cuda(name: &str, version: &str) -> Check {
     Check::warning(name, detail, format!("Use a build of {name} with CUDA."))
 }
 
-/// Prints the library's row in the table of callers.
+/// Makes a check that quotes the library's row in the table of callers.
 fn row(name: &str, version: &str, caller: &Caller) -> Check {
     let verdict = match caller.is_known_mpi() {
         true => Verdict::Ok,
@@ -169,7 +172,8 @@ fn slurm() -> Option<Check> {
     ))
 }
 
-/// The control program fails unless it reaches the daemon that this environment names.
+/// Whether an MPS daemon answers; `None` if its control program cannot be run. That program fails
+/// unless it reaches the daemon that this environment names.
 fn is_mps_running() -> Option<bool> {
     let mut command = Command::new("nvidia-cuda-mps-control");
     command

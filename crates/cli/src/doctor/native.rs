@@ -12,15 +12,17 @@ use crate::sys::{CUmemAllocationProp, CUmemFabricHandle, CUuuid};
 pub type IpcHandle = [u8; 64];
 pub type FreeHook = extern "C" fn(base: usize, size: usize, user: usize);
 
-/// Never unloaded: both libraries have threads of their own.
+/// Loads a library for good. The driver and the core have threads of their own, so neither may be
+/// unloaded.
 fn load(name: impl AsRef<OsStr>) -> Result<&'static Library> {
     // SAFETY: these are the libraries that a program would load, with their own constructors.
     let library = unsafe { Library::open(Some(name), RTLD_NOW | RTLD_GLOBAL) }?;
     Ok(Box::leak(Box::new(library)))
 }
 
-/// Declares methods that call the C functions of their names. Writing one asserts that it matches
-/// the header and that no argument can break memory safety, unless it is marked `unsafe`.
+/// Declares methods that call the C functions of their names, and fail if the library lacks the symbol.
+/// Whoever adds a declaration vouches that it matches the header and, unless it is marked `unsafe`,
+/// that no argument can break memory safety.
 macro_rules! calls {
     ($($(#[$unsafe:ident])? fn $name:ident($($arg:ident: $type:ty),*) -> $result:ty;)*) => {$(
         pub $($unsafe)? fn $name(self, $($arg: $type),*) -> Result<$result> {
@@ -44,6 +46,7 @@ pub struct Code(pub i32);
 #[must_use]
 pub struct Status(i32);
 
+/// The loaded `libcuda.so.1`.
 #[derive(Clone, Copy)]
 pub struct Driver(&'static Library);
 
@@ -75,11 +78,13 @@ impl Driver {
         load("libcuda.so.1").map(Driver)
     }
 
+    /// Whether the driver exports the symbol `name`.
     pub fn has(self, name: &str) -> bool {
         // SAFETY: the address is not used.
         unsafe { self.0.get::<*const c_void>(name.as_bytes()) }.is_ok()
     }
 
+    /// Gives a code's name and number, such as "CUDA_ERROR_NO_DEVICE (100)".
     pub fn describe(self, code: Code) -> String {
         let mut name = 0;
         match self.cuGetErrorName(code, &mut name) {
@@ -92,6 +97,7 @@ impl Driver {
         }
     }
 
+    /// Turns any code but success into an error that describes it.
     pub fn ok(self, result: Result<Code>) -> Result<()> {
         match result? {
             Code(0) => Ok(()),
@@ -99,7 +105,7 @@ impl Driver {
         }
     }
 
-    /// The value that `call` writes through its first argument.
+    /// Runs `call`, and gives the value that it writes through its argument.
     pub fn get<T: Default>(self, call: impl FnOnce(&mut T) -> Result<Code>) -> Result<T> {
         let mut value = T::default();
         self.ok(call(&mut value))?;
@@ -113,16 +119,19 @@ impl Driver {
         Ok(CStr::from_bytes_until_nul(&name)?.to_string_lossy().into())
     }
 
+    /// Makes the device's primary context current on this thread. The context is never released.
     pub fn enter(self, device: i32) -> Result<()> {
         let context = self.get(|context| self.cuDevicePrimaryCtxRetain(context, device))?;
         self.ok(self.cuCtxSetCurrent(context))
     }
 
+    /// Sets `size` bytes of device memory to `byte`, and waits until that is done.
     pub fn fill(self, address: usize, size: usize, byte: u8) -> Result<()> {
         self.ok(self.cuMemsetD8_v2(address, byte, size))?;
         self.ok(self.cuCtxSynchronize())
     }
 
+    /// Whether each of `size` bytes of device memory is `byte`.
     pub fn holds_only(self, address: usize, size: usize, byte: u8) -> Result<bool> {
         let mut copy = vec![!byte; size];
         // SAFETY: the vector has that size.
@@ -131,6 +140,7 @@ impl Driver {
     }
 }
 
+/// The loaded `libgpumem.so.1`.
 #[derive(Clone, Copy)]
 pub struct Core(&'static Library);
 
@@ -160,6 +170,7 @@ impl Core {
             .into())
     }
 
+    /// Gives the message of this thread's last failure in the library.
     pub fn last_error(self) -> Result<String> {
         // SAFETY: the library gives a C string that lasts until this thread's next failure.
         Ok(unsafe { CStr::from_ptr(self.gpumem_last_error()?) }
@@ -167,6 +178,7 @@ impl Core {
             .into())
     }
 
+    /// Turns any status but success into an error with the library's message.
     pub fn ok(self, result: Result<Status>) -> Result<()> {
         match result? {
             Status(0) => Ok(()),
@@ -174,6 +186,7 @@ impl Core {
         }
     }
 
+    /// Gives the library's settings, with one `NAME=value` on each line.
     pub fn settings(self) -> Result<String> {
         let mut text = vec![0; 1 << 16];
         // SAFETY: the vector has that capacity.

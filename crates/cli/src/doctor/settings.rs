@@ -18,10 +18,11 @@ use crate::run::MALLOC_CACHE;
 const NAME: &str = "settings";
 pub const TRACE: &str = "GPUMEM_TRACE";
 pub const LOG: &str = "GPUMEM_LOG";
-/// The Python package, the simulator and the build read these, and the library does not.
+/// The variables that start with `GPUMEM_` and one of these are no mistakes. The Python package, the
+/// simulator and the build read them, although the library does not.
 const READ_ELSEWHERE: [&str; 5] = ["LIBDIR", "TRITON", "SIM_", "TEST_", "BUILD_"];
 
-/// Describes the default of a setting where that is no one value.
+/// Describes a setting's default, if that depends on the machine or on how the program is started.
 pub fn computed_default(name: &str) -> Option<&'static str> {
     Some(match name {
         "GPUMEM_CACHE_MAX" => {
@@ -34,18 +35,20 @@ pub fn computed_default(name: &str) -> Option<&'static str> {
     })
 }
 
+/// Prints the library's settings, as the hidden subcommand `doctor-settings`.
 pub fn print() -> Result<ExitCode> {
     io::stdout().write_all(Core::load(&Layout::find()?)?.settings()?.as_bytes())?;
     Ok(ExitCode::SUCCESS)
 }
 
+/// Gives the messages of the warnings in gpumem's log.
 pub fn warnings_in(log: &str) -> Vec<String> {
     log.lines()
         .filter_map(|line| Some(line.split_once("] warning: ")?.1.to_owned()))
         .collect()
 }
 
-/// The settings and the warnings, in this environment with `changes`.
+/// Gives the library's settings and its warnings about them, in this environment with `changes`.
 fn ask(changes: &[(&str, &OsStr)]) -> Result<(BTreeMap<String, String>, Vec<String>)> {
     let output = Command::new(env::current_exe()?)
         .arg("doctor-settings")
@@ -69,7 +72,8 @@ fn ask(changes: &[(&str, &OsStr)]) -> Result<(BTreeMap<String, String>, Vec<Stri
     ))
 }
 
-/// `hidden` are the variables that the doctor took out of its own environment.
+/// Gives the settings in effect, and a warning for each bad value or unknown name. `hidden` are the
+/// variables that the doctor took out of its own environment.
 pub fn checks(hidden: &[(&str, &OsStr)]) -> (BTreeMap<String, String>, Vec<Check>) {
     // The cache is on by default only under a bare preload. Show it as `gpumem run` sets it, which is off.
     let is_unset = env::var_os(MALLOC_CACHE).is_none_or(|value| value.is_empty());
@@ -99,7 +103,8 @@ pub fn checks(hidden: &[(&str, &OsStr)]) -> (BTreeMap<String, String>, Vec<Check
     (settings, checks)
 }
 
-/// The live check cannot tell: within one network namespace, sharing works without the folder.
+/// Warns if `GPUMEM_SOCKET_DIR` cannot be written to. The live check would not notice, because sharing
+/// within one network namespace works without the folder.
 fn unusable_socket_folder(settings: &BTreeMap<String, String>) -> Option<Check> {
     let folder = settings
         .get("GPUMEM_SOCKET_DIR")
@@ -114,6 +119,7 @@ fn unusable_socket_folder(settings: &BTreeMap<String, String>) -> Option<Check> 
     ))
 }
 
+/// Warns if the variable `name` looks like one of gpumem's settings but is none.
 fn unknown(name: &str, settings: &BTreeMap<String, String>) -> Option<Check> {
     let distance = |known: &String| strsim::damerau_levenshtein(&name.to_uppercase(), known);
     let meant = settings.keys().min_by_key(|known| distance(known))?;

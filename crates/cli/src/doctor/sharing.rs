@@ -11,28 +11,33 @@ use serde::{Deserialize, Serialize};
 use super::native::{Core, Driver, IpcHandle};
 use crate::layout::Layout;
 
+/// The size of each buffer in the live checks.
 pub const BUFFER_BYTES: usize = 2 << 20;
 
+/// The call that a shared buffer comes from.
 #[derive(Clone, Copy)]
 pub enum Allocator {
     Nccl,
     Malloc,
 }
 
-/// One line of JSON. The answer is `null`, or what went wrong.
+/// A request to the peer, sent as one line of JSON. The peer answers with `null`, or with what went
+/// wrong.
 #[derive(Serialize, Deserialize)]
 struct Request {
     handle: Vec<u8>,
-    /// The buffer's bytes, which the peer replaces with their complement.
+    /// The value of every byte of the buffer. The peer replaces each with its complement.
     byte: u8,
 }
 
+/// The second process. Dropping this ends the process and waits for it.
 pub struct Peer {
     child: Child,
     answers: BufReader<ChildStdout>,
 }
 
 impl Peer {
+    /// Starts the peer, and waits until it has a context on `device`.
     pub fn start(device: i32) -> Result<Peer> {
         let mut child = Command::new(env::current_exe()?)
             .args(["doctor-peer", &device.to_string()])
@@ -62,8 +67,8 @@ impl Peer {
         }
     }
 
-    /// Twice, because the second buffer usually has the address of the first, and must not be
-    /// taken for it.
+    /// Has the peer read and write a buffer from `allocator`. This is done twice, because the second
+    /// buffer usually has the address of the first, and must not be taken for it.
     pub fn share(&mut self, driver: Driver, core: Core, allocator: Allocator) -> Result<()> {
         for byte in [0x5a, 0x3c] {
             let mut address = 0;
@@ -115,7 +120,7 @@ impl Drop for Peer {
     }
 }
 
-/// The second process.
+/// Runs the peer until its input ends, as the hidden subcommand `doctor-peer`.
 pub fn serve(device: i32) -> Result<ExitCode> {
     // The peer must end when the doctor gives up, even if it hangs in the driver.
     set_parent_process_death_signal(Some(Signal::KILL))?;

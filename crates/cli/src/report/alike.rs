@@ -6,14 +6,16 @@ use super::groups::differ;
 use super::summary::Summary;
 use crate::text::count;
 
+/// A list names this many processes, or ranges of ranks, and counts the rest.
 const LISTED: usize = 3;
 /// A report of up to this many processes shows each by itself.
 const MOST_UNMERGED: usize = 8;
 
 /// Processes that ended in the same way, with peaks and growth within a tenth of each other.
 pub struct Alike<'a> {
-    /// The one with the highest peak stands for all.
+    /// The process with the highest peak, which stands for all.
     pub trace: &'a Summary,
+    /// The name of the whole group, such as "ranks 0-7, like rank 3".
     pub label: String,
 }
 
@@ -29,13 +31,14 @@ impl<'a> Alike<'a> {
     }
 }
 
+/// Joins the first few `names` and counts the rest, as in "a, b, c, and 5 more".
 pub fn some_of(names: impl ExactSizeIterator<Item = String>) -> String {
     let more = names.len().saturating_sub(LISTED) as u64;
     let more = (more > 0).then(|| format!("and {} more", count(more)));
     Vec::from_iter(names.take(LISTED).chain(more)).join(", ")
 }
 
-/// Gives "rank 3", "ranks 0-7, 9", or "40 ranks (0, 2, 4, …)".
+/// Names processes as "rank 3", "ranks 0-7, 9", or "40 ranks (0, 2, 4, …)".
 pub fn names(traces: &[&Summary]) -> String {
     let mut ranks = Vec::from_iter(traces.iter().filter_map(|trace| trace.rank));
     ranks.sort_unstable();
@@ -88,7 +91,8 @@ fn are_alike(one: &Summary, other: &Summary) -> bool {
         && !differ(one.pinned_peak(), other.pinned_peak())
 }
 
-/// Where processes are merged, those that ran out of memory come first, and then the highest.
+/// Groups the processes of a large job, with those that ran out of memory first and then the highest.
+/// In a small job each process is a group of its own, in the order given.
 pub fn merge(traces: &[Summary]) -> Vec<Alike<'_>> {
     if traces.len() <= MOST_UNMERGED {
         return traces.iter().map(|trace| Alike::of(&[trace])).collect();

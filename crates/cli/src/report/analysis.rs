@@ -1,4 +1,5 @@
-//! Replays one trace's events against the blocks that it has seen.
+//! Replays one trace's events, and keeps the blocks that are alive, each device's level and each site's
+//! share.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
@@ -18,13 +19,15 @@ use super::timeline::Level;
 use super::totals::{Ledger, Returned};
 use crate::format::{Event, Operation, Reading, Source};
 
-/// Blocks in use or cached at one time.
+/// The most blocks that may be in use or cached at one time, and the most mappings.
 pub const MAX_BLOCKS: usize = 1_500_000;
+/// The most devices in one trace. Pinned memory counts as one.
 pub const MAX_DEVICES: usize = 128;
 /// Larger sizes count as this, so that no sum over a trace's blocks can overflow.
 const MAX_BLOCK_BYTES: u64 = 1 << 43;
 const LISTED_BLOCKS: usize = 10;
 
+/// The calls of one allocator in one trace.
 #[derive(Debug, Default, Serialize)]
 pub struct SourceFigures {
     pub allocations: u64,
@@ -34,6 +37,7 @@ pub struct SourceFigures {
     pub rounding_waste_bytes: u64,
 }
 
+/// The calls that shared memory between processes in one trace.
 #[derive(Debug, Default, Serialize)]
 pub struct IpcFigures {
     pub exports: u64,
@@ -42,6 +46,7 @@ pub struct IpcFigures {
     pub unmaps: u64,
 }
 
+/// A device buffer that is still in use where the trace ends.
 #[derive(Debug, Serialize)]
 pub struct Unfreed {
     pub address: String,
@@ -61,11 +66,13 @@ pub struct Staged {
     pub bytes: u64,
 }
 
+/// The results of one trace's replay. The fields that are not skipped are part of `--json`.
 #[derive(Debug, Default, Serialize)]
 pub struct Figures {
     pub events: u64,
-    /// Of memory allocated before the trace began.
+    /// The frees of memory whose allocation is not in the trace.
     pub unmatched_frees: u64,
+    /// A low estimate of what the caches saved, or `None` if no miss was timed.
     pub time_saved_ns: Option<i64>,
     pub devices: Vec<DeviceFigures>,
     /// Pinned and registered host memory, if the trace has any.
@@ -77,23 +84,27 @@ pub struct Figures {
     pub staged: Vec<Staged>,
     #[serde(skip)]
     pub verdict: Verdict,
+    /// What each site holds in each place, with the growing first and then the largest.
     #[serde(skip)]
     pub holdings: Vec<Holding>,
-    /// The timelines' allocations name these.
+    /// The trace's sites, which the timelines' allocations name by index.
     #[serde(skip)]
     pub sites: Vec<Rc<Site>>,
 }
 
+/// The state of one trace's replay.
 #[derive(Default)]
 pub struct Analysis {
     figures: Figures,
-    /// Memory that is mapped several times has one block, at one of its addresses.
+    /// The blocks in use or cached, by address. Memory that is mapped several times has one block, at
+    /// one of its addresses.
     blocks: FxHashMap<usize, Block>,
     mappings: Mappings,
     places: BTreeMap<Place, DeviceFigures>,
+    /// The comparison with the driver's readings, by device.
     ledgers: BTreeMap<i32, Ledger>,
     sources: BTreeMap<Source, SourceFigures>,
-    /// The buffers and the bytes that an MPI staged.
+    /// The number of buffers that an MPI staged, and their bytes.
     staged: BTreeMap<(SiteIndex, Source), (u64, u64)>,
     /// The sites that have put an allocation into a graph.
     graph_sites: BTreeSet<SiteIndex>,
@@ -126,6 +137,7 @@ fn block_of(time: u64, event: &Event) -> Block {
 }
 
 impl Analysis {
+    /// Starts a replay. `is_caching` says whether the process ran under `--cache`.
     pub fn new(is_caching: bool) -> Analysis {
         Analysis {
             tally: Tally::new(is_caching),
@@ -133,13 +145,14 @@ impl Analysis {
         }
     }
 
+    /// Whether `event` stays within the limits. The caller must stop at the first event that does not.
     pub fn has_room_for(&self, event: &Event) -> bool {
         (self.blocks.len() < MAX_BLOCKS || self.blocks.contains_key(&event.address))
             && (self.mappings.count() < MAX_BLOCKS || event.handle == 0)
             && self.has_room_at(place_of(event))
     }
 
-    /// Tells `changed` the new level of each place that the event touches.
+    /// Replays the next event, and tells `changed` the new level of each place whose memory it changes.
     pub fn add(&mut self, time: u64, event: &Event, changed: impl FnMut(Place, Level)) {
         use Operation::*;
         self.figures.events += 1;
@@ -154,6 +167,7 @@ impl Analysis {
         }
     }
 
+    /// Replays an allocation, a free or a release.
     fn change_block(&mut self, time: u64, event: &Event, mut changed: impl FnMut(Place, Level)) {
         // Whatever was at the address has gone, even if the trace missed its free.
         let was_alias = self.end_alias(event.address);
@@ -232,6 +246,8 @@ impl Analysis {
         *bytes = bytes.saturating_add(event.size as u64);
     }
 
+    /// Compares a reading with the blocks so far, and charges the driver's own memory to the call that
+    /// took it.
     pub fn read(&mut self, time: u64, reading: &Reading) {
         if reading.ended_context {
             self.tally.end_context();
@@ -280,7 +296,8 @@ impl Analysis {
         allocations.saturating_add(self.progress.launches)
     }
 
-    /// Gives the device a chart even if nothing was ever allocated on it.
+    /// Gives the bytes in use on `device`, and lists that device even if nothing was ever allocated on
+    /// it.
     pub fn in_use_on(&mut self, device: i32) -> u64 {
         if !self.has_room_at(Place::on(device)) {
             return 0;
@@ -297,6 +314,7 @@ impl Analysis {
         self.places.len() < MAX_DEVICES || self.places.contains_key(&place)
     }
 
+    /// Gives the figures of `place`, and lists that place if it is new.
     fn at(&mut self, place: Place) -> &mut DeviceFigures {
         self.places
             .entry(place)

@@ -13,7 +13,7 @@ use super::site::Site;
 use super::summary::{Summary, longest_duration};
 use crate::text::{bytes, counted, duration};
 
-/// The charts' own units, across and down.
+/// The width and the height of a chart, in the units of its SVG.
 const EXTENT: f64 = 1000.0;
 const LISTED_HOLDERS: usize = 3;
 const MAX_CHARTS: usize = 24;
@@ -21,13 +21,14 @@ const MAX_CHARTS: usize = 24;
 /// The index of each site among the findings' lines.
 pub type Lines<'a> = HashMap<(Memory, &'a Site), usize>;
 
+/// An axis from 0 to `end`, with a mark at each multiple of `tick`.
 struct Axis {
     end: u64,
     tick: u64,
 }
 
 impl Axis {
-    /// The first of `ticks` that divides `end` into at most `parts`.
+    /// Makes an axis with the first of `ticks` that divides `end` into at most `parts`.
     fn new(end: u64, parts: u64, mut ticks: impl Iterator<Item = u64>) -> Axis {
         let end = end.max(1);
         let tick = ticks
@@ -85,7 +86,8 @@ impl<'a> Chart<'a> {
         all.filter(|failure| Place::on(failure.device) == self.place)
     }
 
-    /// A device that ran out is drawn up to its capacity.
+    /// Gives the bytes that the chart must have room for. A device that ran out is drawn up to its
+    /// capacity.
     fn height(&self) -> u64 {
         let capacities = self.failures().map(|failure| failure.capacity_bytes);
         capacities.fold(self.figures.peak_held_bytes, u64::max)
@@ -128,6 +130,7 @@ impl<'a> Chart<'a> {
     }
 }
 
+/// Writes the section of charts, unless no process held any memory.
 pub fn write_all(out: &mut impl Write, findings: &Findings, lines: &Lines) -> io::Result<()> {
     let charts = findings.alike.iter().flat_map(Chart::all_of);
     let charts = Vec::from_iter(charts.filter(|chart| chart.height() > 0));

@@ -9,6 +9,7 @@ use super::site::Site;
 use super::stacks::CallStack;
 use crate::format::{Neighbour, OutOfMemory, UNKNOWN};
 
+/// Another process that had memory on the device at a failure.
 #[derive(Debug, Serialize)]
 pub struct OtherProcess {
     pub pid: u32,
@@ -17,20 +18,24 @@ pub struct OtherProcess {
     pub is_same_job: bool,
 }
 
+/// One failed request. The fields that are not skipped are part of `--json`.
 #[derive(Debug, Serialize)]
 pub struct Failure {
     pub time_ns: u64,
+    /// The device, or [`OutOfMemory::NO_DEVICE`] or [`OutOfMemory::HOST`].
     pub device: i32,
-    /// 0 for a call that names no size, such as a launch.
+    /// The size that was asked for; 0 for a call that names no size, such as a launch.
     pub requested_bytes: u64,
     pub capacity_bytes: u64,
     pub free_bytes: Option<u64>,
     pub in_use_bytes: u64,
     pub cached_bytes: u64,
     pub held_by_peers_bytes: u64,
+    /// Whether the process allocated again, so that this failure did not end it.
     pub allocated_later: bool,
-    /// This is `None` if the driver did not list the device's processes.
+    /// The device's other processes; `None` if the driver did not list them.
     pub other_processes: Option<Vec<OtherProcess>>,
+    /// What the device held at this process's first reading, beyond the process's own buffers.
     #[serde(skip)]
     in_use_at_first: Option<u64>,
     #[serde(flatten)]
@@ -50,6 +55,7 @@ impl From<Neighbour> for OtherProcess {
 }
 
 impl Failure {
+    /// Describes a failure at the point that `analysis` has reached. The caller sets `allocated_later`.
     pub fn new(
         time_ns: u64,
         failure: &OutOfMemory,
@@ -91,8 +97,8 @@ impl Failure {
         )
     }
 
-    /// Whether other jobs held over half of the device. Without a list, all counts as theirs that was
-    /// there when this process began and still is.
+    /// Whether other jobs held over half of the device. If the driver did not list its processes, the
+    /// memory that was in use when this process began, and still is, counts as other jobs'.
     pub fn was_crowded_out(&self) -> bool {
         let others = match &self.other_processes {
             Some(all) => all

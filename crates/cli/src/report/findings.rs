@@ -10,9 +10,11 @@ use super::holders::Memory;
 use super::summary::{Growth, Summary};
 use crate::text::{bytes, count};
 
-/// The lines beyond these are still counted in their libraries.
+/// The most lines that are listed for each sort of memory. Further lines still count in their
+/// libraries.
 const MAX_LINES: usize = 200;
 
+/// The verdict on the whole job, in sentences and in figures.
 #[derive(Serialize)]
 pub struct Judgement {
     pub sentences: Vec<String>,
@@ -20,18 +22,21 @@ pub struct Judgement {
     pub figures: Verdict,
 }
 
+/// All that a report shows.
 #[derive(Serialize)]
 pub struct Findings<'a> {
     /// One sentence for each reason why the traces lack calls.
     pub incomplete: Vec<String>,
     pub verdict: Judgement,
     pub notes: Vec<String>,
+    /// The worst growth of any trace.
     pub growth: Growth,
     pub lines: Vec<Line<'a>>,
     pub pinned_lines: Vec<Line<'a>>,
     pub driver_lines: Vec<Line<'a>>,
     pub libraries: Vec<Group<'a, Library<'a>>>,
     pub traces: &'a [Summary],
+    /// The processes, grouped for the tables and the charts.
     #[serde(skip)]
     pub alike: Vec<Alike<'a>>,
 }
@@ -43,6 +48,7 @@ pub struct Failures<'a> {
 }
 
 impl<'a> Findings<'a> {
+    /// Merges the summaries of a job's processes. `notes_on_binaries` follow the traces' own notes.
     pub fn new(traces: &'a [Summary], notes_on_binaries: Vec<String>) -> Findings<'a> {
         let [lines, pinned_lines, driver_lines] = [Memory::Buffers, Memory::Pinned, Memory::Driver]
             .map(|memory| {
@@ -75,7 +81,8 @@ impl<'a> Findings<'a> {
         findings
     }
 
-    /// A leak or a full device matters more than speed, so it leads the verdict.
+    /// Gives the verdict's sentences. A leak or a full device matters more than speed, so it comes
+    /// first.
     fn sentences(&self) -> Vec<String> {
         let (mut faults, mut advice) = (Vec::new(), Vec::new());
         if let Some((_, line)) = self.growing().next() {
@@ -107,6 +114,7 @@ impl<'a> Findings<'a> {
         [faults, self.verdict.figures.sentences(advice)].concat()
     }
 
+    /// Gives the lines that hold one sort of memory, with the growing first and then the largest.
     pub fn lines_of(&self, memory: Memory) -> &[Line<'a>] {
         match memory {
             Memory::Buffers => &self.lines,
@@ -115,12 +123,13 @@ impl<'a> Findings<'a> {
         }
     }
 
+    /// Gives the lines of every sort of memory. The page numbers its lines in this order.
     pub fn all_lines(&self) -> impl Iterator<Item = (Memory, &Line<'a>)> {
         let memories = [Memory::Buffers, Memory::Pinned, Memory::Driver].into_iter();
         memories.flat_map(|memory| self.lines_of(memory).iter().map(move |line| (memory, line)))
     }
 
-    /// Gives the lines that grew the most first, whatever their sort of memory.
+    /// Gives the growing lines of every sort of memory, with those that grew the most first.
     pub fn growing(&self) -> impl Iterator<Item = (Memory, &Line<'a>)> {
         let mut all = Vec::from_iter(
             self.all_lines()
@@ -130,11 +139,12 @@ impl<'a> Findings<'a> {
         all.into_iter()
     }
 
+    /// Whether any line has a call stack. Without one, the tables of holders would say nothing.
     pub fn has_stacks(&self) -> bool {
         self.all_lines().any(|(_, line)| line.key.at.is_some())
     }
 
-    /// Gives each process's last failure, which is the one that may have ended it, merged by line.
+    /// Gives each process's last failure, merged by line. The failures that ended a process come first.
     pub fn failures(&self) -> Vec<Failures<'a>> {
         let mut all = Vec::<Failures>::new();
         for trace in self.traces {

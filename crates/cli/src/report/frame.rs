@@ -5,12 +5,13 @@ use serde::Serialize;
 use super::libraries::{Role, file_name};
 use crate::format::PythonFrame;
 
+/// One call in a stack. The fields that are not skipped are part of `--json`.
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub struct Frame {
     pub file: Option<String>,
     pub line: Option<u32>,
     pub function: Option<String>,
-    /// A Python frame has none.
+    /// The file name of the program or library; `None` for a Python frame.
     pub binary: Option<String>,
     /// The return address in the binary, if no line is known.
     pub offset: Option<u64>,
@@ -19,6 +20,7 @@ pub struct Frame {
 }
 
 impl Frame {
+    /// Makes the frame of a Python call.
     pub fn python(frame: PythonFrame, role: Role) -> Frame {
         Frame {
             file: Some(frame.file),
@@ -33,7 +35,7 @@ impl Frame {
         self.binary.is_none()
     }
 
-    /// "solver.c:42", or "libsolver.so+0x1a2b".
+    /// Gives the short name of the call's place, such as "solver.c:42" or "libsolver.so+0x1a2b".
     pub fn place(&self) -> String {
         self.place_with(file_name)
     }
@@ -46,7 +48,7 @@ impl Frame {
         }
     }
 
-    /// "/src/solver.c:42 in step".
+    /// Gives the whole path and the function, such as "/src/solver.c:42 in step".
     pub fn in_full(&self) -> String {
         let place = self.place_with(|path| path);
         match &self.function {

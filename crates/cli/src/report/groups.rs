@@ -10,18 +10,20 @@ use super::site::Site;
 use super::stacks::CallStack;
 use super::summary::Summary;
 
-/// A process differs if it is further from the median than one part in this many.
+/// Two sizes differ if they are further apart than one part in this many of the larger.
 const TOLERANCE: u64 = 10;
 
+/// What a line or a library holds. Sizes are those that were asked for.
 #[derive(Debug, Clone, Copy, Default, Serialize)]
 pub struct Held {
     pub at_peak_bytes: u64,
     pub at_end_bytes: u64,
     pub blocks_at_end: u64,
-    /// 0 unless it keeps growing.
+    /// What the holder had grown to; 0 unless it keeps growing.
     pub growing_bytes: u64,
 }
 
+/// A process in which a holder's figures are far from the median.
 #[derive(Debug, Serialize)]
 pub struct Differing<'a> {
     pub process: &'a str,
@@ -30,24 +32,29 @@ pub struct Differing<'a> {
     pub held: Held,
 }
 
+/// One holder, which `Key` names, in all of a job's processes.
 #[derive(Debug, Serialize)]
 pub struct Group<'a, Key> {
     #[serde(flatten)]
     pub key: Key,
     #[serde(flatten)]
     pub total: Held,
-    /// Each of its figures is the median over the processes.
+    /// The median of each figure over the processes.
     pub typical: Held,
+    /// The processes that differ from `typical`, the furthest first.
     pub differing: Vec<Differing<'a>>,
+    /// A line's stack that grew the most, or else that held the most.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stack: Option<&'a CallStack>,
 }
 
+/// The key of a group of all that one library allocated.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct Library<'a> {
     pub library: &'a str,
 }
 
+/// The group of all that one site allocated.
 pub type Line<'a> = Group<'a, &'a Site>;
 
 impl Held {
@@ -59,6 +66,7 @@ impl Held {
         add(&mut self.growing_bytes, holding.grown);
     }
 
+    /// Gives the larger of the bytes at the peak and at the end.
     pub fn most(&self) -> u64 {
         self.at_peak_bytes.max(self.at_end_bytes)
     }
@@ -72,14 +80,17 @@ impl Held {
     }
 }
 
+/// Whether two sizes are more than a tenth apart.
 pub fn differ(one: u64, other: u64) -> bool {
     one.abs_diff(other) > one.max(other) / TOLERANCE
 }
 
+/// Merges the holdings of one sort of memory by site, with the growing first and then the largest.
 pub fn by_line(traces: &[Summary], memory: Memory) -> Vec<Line<'_>> {
     merge(traces, memory, |holding| &*holding.site)
 }
 
+/// Merges the holdings of device buffers by library, with the growing first and then the largest.
 pub fn by_library(traces: &[Summary]) -> Vec<Group<'_, Library<'_>>> {
     let mut groups = merge(traces, Memory::Buffers, |holding| Library {
         library: &holding.site.library,
@@ -88,7 +99,7 @@ pub fn by_library(traces: &[Summary]) -> Vec<Group<'_, Library<'_>>> {
     groups
 }
 
-/// Gives the growing first, and then the largest.
+/// Makes a group of the holdings that have each `key`, with the growing first and then the largest.
 fn merge<'a, Key: Ord>(
     traces: &'a [Summary],
     memory: Memory,
@@ -112,6 +123,7 @@ fn merge<'a, Key: Ord>(
     groups
 }
 
+/// Sums up `members`, each of which is a holding with the index of its trace.
 fn group<'a, Key>(
     traces: &'a [Summary],
     key: Key,

@@ -3,19 +3,23 @@
 //! Progress is counted in calls and not in time, because starting up takes most of a short run.
 //! `docs/reference/report.md` states the rule.
 
-/// Growth needs new highs in this many different slices of the calls since the first.
+/// Growth needs new highs in this many different slices of the calls since the holder's first high.
 const MIN_SLICES: u32 = 4;
-/// These slices must lie in this many of the four quarters.
+/// The slices with a high must lie in this many of the four quarters of those calls.
 const MIN_QUARTERS: u32 = 3;
-/// Growth has stopped after this long with no new high, if that is also several times as long as it
-/// lasted. Copies and the host's work leave no record, so only time tells of them.
+/// Growth has stopped after this long with no new high, if that is also [`QUIET_FACTOR`] times as long
+/// as the growth lasted. Copies and the host's work leave no record, so only time shows that they went
+/// on.
 const QUIET_NANOSECONDS: u64 = 60_000_000_000;
-/// Allocations with no free or launch between them are more likely a program setting up.
+/// The shorter time for allocations with no free or launch between them, which are likely to be a
+/// set-up.
 const QUIET_NANOSECONDS_AFTER_BURST: u64 = 1_000_000_000;
 const QUIET_FACTOR: u64 = 4;
-/// What a program frees as it cleans up was growth only if it had come to this many blocks.
+/// Memory that a program frees as it cleans up counts as growth only if it had reached this many
+/// blocks.
 const MIN_BLOCKS_IF_FREED: u64 = 16;
 
+/// A point in the run, by three measures that never fall.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Moment {
     time: u64,
@@ -25,11 +29,13 @@ pub struct Moment {
     work: u64,
 }
 
+/// The judgement on one holder's highs.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Trend {
     /// What the holder had grown to, or 0 if it was not growing.
     pub grown: u64,
-    /// The holder rose to the end, but began so late, or was stopped so soon, that this may be no leak.
+    /// Whether the holder rose to the end, but began so late, or was stopped so soon, that it may be no
+    /// leak.
     pub is_undecided: bool,
 }
 
@@ -37,11 +43,14 @@ pub struct Trend {
 #[derive(Default)]
 pub struct Progress {
     now: Moment,
+    /// The kernels and graphs launched so far.
     pub launches: u64,
-    /// The frees with which a program cleans up come after this.
+    /// The last allocation or launch. The frees with which a program cleans up come after this moment.
     end: Moment,
+    /// Whether a request has failed, and no allocation or launch has followed.
     is_out_of_memory: bool,
-    /// Other jobs held most of the device when it ran out, so this one may have been only setting up.
+    /// Whether other jobs held most of the device at that failure, so that this job may have been only
+    /// setting up.
     was_crowded_out: bool,
 }
 
@@ -51,6 +60,7 @@ impl Progress {
         self.now.work = self.now.work.saturating_add(count);
     }
 
+    /// Counts an allocation, and gives its moment.
     pub fn allocated(&mut self, time: u64) -> Moment {
         self.now.time = time;
         self.now.calls = self.now.calls.saturating_add(1);
@@ -58,10 +68,12 @@ impl Progress {
         self.now
     }
 
+    /// Counts a free.
     pub fn freed(&mut self) {
         self.add_work(1);
     }
 
+    /// Records that the process has launched `total` kernels and graphs so far.
     pub fn launched(&mut self, total: u64) {
         if total > self.launches {
             self.add_work(total - self.launches);
@@ -70,20 +82,23 @@ impl Progress {
         }
     }
 
-    /// Gives the moment of a reading, which does not move the run's end on.
+    /// Gives the moment of a reading at `time`. A reading does not count as progress.
     pub fn at(&self, time: u64) -> Moment {
         Moment { time, ..self.end }
     }
 
+    /// Gives the moment of the last allocation or launch.
     pub fn end(&self) -> Moment {
         self.end
     }
 
+    /// Records a failed request. Unless an allocation or a launch follows, the run ends at `time`.
     pub fn ran_out_of_memory(&mut self, time: u64, was_crowded_out: bool) {
         (self.end.time, self.is_out_of_memory) = (time, true);
         self.was_crowded_out = was_crowded_out;
     }
 
+    /// Ends the run at `time`, unless it has ended by running out of memory.
     pub fn finish(&mut self, time: u64) {
         if !self.is_out_of_memory {
             self.end.time = time;
@@ -103,9 +118,10 @@ pub struct Highs {
     before_frees: Snapshot,
 }
 
-/// What a holder had at the last allocation or launch that came before a free of its own.
+/// What a holder had before its first free since the last allocation or launch.
 #[derive(Default)]
 struct Snapshot {
+    /// The number of calls up to that allocation or launch.
     calls: u64,
     bytes: u64,
     blocks: u64,
@@ -116,6 +132,8 @@ impl Highs {
         (0..64).filter(|slice| self.slices >> slice & 1 == 1)
     }
 
+    /// Records that the holder has `bytes` at the moment `now`, which counts only if that is a new
+    /// high.
     pub fn note(&mut self, bytes: u64, now: Moment) {
         if bytes <= self.highest {
             return;
@@ -134,7 +152,8 @@ impl Highs {
         self.slices |= 1 << (since_first >> self.shift);
     }
 
-    /// The holder has these, and is about to free one.
+    /// Records the `bytes` and `blocks` that the holder has just before it frees one. The moment is
+    /// that of the last allocation or launch, and only the first free after it is recorded.
     pub fn note_free(&mut self, bytes: u64, blocks: u64, Moment { calls, .. }: Moment) {
         if self.before_frees.calls != calls {
             self.before_frees = Snapshot {
@@ -145,7 +164,7 @@ impl Highs {
         }
     }
 
-    /// The holder ends with `bytes`.
+    /// Judges whether the holder was growing, given that it has `bytes` at the end of the run.
     pub fn trend(&self, bytes: u64, progress: &Progress) -> Trend {
         let (first, end, risen) = (self.first, progress.end, self.risen_bytes(bytes, progress));
         let is_in_last_quarter = |first: u64, end: u64| end - first < end / 4;

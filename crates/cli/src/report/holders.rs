@@ -1,4 +1,7 @@
 //! What each site holds on each device: now, at the device's peak, and whether it keeps growing.
+//!
+//! Each block counts in two accounts, that of its stack and that of its site. A leak at one stack thus
+//! shows even if the site's other stacks come and go.
 
 use std::cmp::Reverse;
 use std::rc::Rc;
@@ -9,24 +12,28 @@ use super::growth::{Highs, Moment, Progress, Trend};
 use super::site::Site;
 use super::stacks::{CallStack, NO_STACK, SiteIndex, Stacks};
 
-/// Pairs of a stack and a device. Further ones are counted with their site alone.
+/// Beyond this many accounts, a new stack counts only in its site's account, and a new site as having
+/// no stack.
 const MAX_STACK_ACCOUNTS: usize = 1 << 17;
 /// Of one trace's sites, this many keep a stack to show.
 const SHOWN_STACKS: usize = 200;
 
-/// Counts a device's new peaks. An account learns of one when it next changes.
+/// The number of new peaks that a place has reached. An account that finds this changed knows that its
+/// own bytes are those of the latest peak, so a new peak need not visit every account.
 pub type PeakCount = u64;
 
+/// The sorts of memory that have tables of their own.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Memory {
     /// The program's buffers on a device.
     Buffers,
+    /// Pinned and registered host memory.
     Pinned,
     /// What the driver takes on a device for contexts, modules and kernels' stacks.
     Driver,
 }
 
-/// Each place has a level and a peak of its own.
+/// One sort of memory on one device. Each place has a level and a peak of its own.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Place {
     pub memory: Memory,
@@ -34,11 +41,13 @@ pub struct Place {
 }
 
 impl Place {
+    /// The one place of all pinned host memory.
     pub const PINNED: Place = Place {
         memory: Memory::Pinned,
         device: -1,
     };
 
+    /// Gives the place of the program's buffers on `device`.
     pub fn on(device: i32) -> Place {
         Place {
             memory: Memory::Buffers,
@@ -47,11 +56,13 @@ impl Place {
     }
 }
 
+/// Names an account of one [`Holders`].
 #[derive(Clone, Copy)]
 pub struct AccountIndex(u32);
 
 impl AccountIndex {
-    /// A cached block may never have been anybody's.
+    /// The account of a cached block whose allocation is not in the trace. It must not be passed to
+    /// [`Holders`].
     pub const NONE: AccountIndex = AccountIndex(u32::MAX);
 }
 
@@ -61,10 +72,11 @@ enum Holder {
     Stack(u32),
 }
 
+/// What one stack or one site holds in one place.
 struct Account {
     holder: Holder,
     place: Place,
-    /// A stack's account is part of its site's.
+    /// For a stack's account, the account of its site, which changes with it.
     site: Option<AccountIndex>,
     bytes: u64,
     blocks: u64,
@@ -73,7 +85,7 @@ struct Account {
     highs: Highs,
 }
 
-/// Sizes are those asked for.
+/// What one site holds in one place, once the trace is read. Sizes are those that were asked for.
 #[derive(Debug)]
 pub struct Holding {
     pub site: Rc<Site>,
@@ -81,13 +93,15 @@ pub struct Holding {
     pub at_peak: u64,
     pub at_end: u64,
     pub blocks: u64,
-    /// 0 unless it keeps growing.
+    /// What the site had grown to; 0 unless it keeps growing.
     pub grown: u64,
+    /// Whether the site rose to the end, but too briefly for that to be called growth.
     pub is_undecided: bool,
     /// The site's stack that grew, or else that held the most.
     pub stack: CallStack,
 }
 
+/// The accounts of one trace. Each change takes the current [`PeakCount`] of the account's place.
 #[derive(Default)]
 pub struct Holders {
     accounts: Vec<Account>,
@@ -117,6 +131,8 @@ impl StackSums {
 }
 
 impl Account {
+    /// Notes the account's bytes as those at the peak, if the place has had a new peak since the last
+    /// change.
     fn catch_up(&mut self, peaks: PeakCount) {
         if self.peaks != peaks {
             (self.at_peak, self.peaks) = (self.bytes, peaks);
@@ -125,6 +141,7 @@ impl Account {
 }
 
 impl Holders {
+    /// Gives the account for blocks from `stack` in `place`, and opens it if it is new.
     pub fn account(&mut self, stack: u32, site: SiteIndex, place: Place) -> AccountIndex {
         if let Some(&index) = self.indexes.get(&(Holder::Stack(stack), place)) {
             return index;
@@ -155,6 +172,7 @@ impl Holders {
         })
     }
 
+    /// Applies `change` to the account, and to its site's account if it is a stack's.
     fn change(&mut self, index: AccountIndex, peaks: PeakCount, change: impl Fn(&mut Account)) {
         let mut next = Some(index);
         while let Some(AccountIndex(index)) = next {
@@ -165,6 +183,7 @@ impl Holders {
         }
     }
 
+    /// Adds a block of `bytes`, which was allocated at the moment `now`.
     pub fn add(&mut self, index: AccountIndex, bytes: u64, peaks: PeakCount, now: Moment) {
         self.change(index, peaks, |account| {
             account.bytes += bytes;
@@ -173,6 +192,7 @@ impl Holders {
         });
     }
 
+    /// Removes a block of `bytes` that was added earlier. `end` is the last allocation or launch.
     pub fn subtract(&mut self, index: AccountIndex, bytes: u64, peaks: PeakCount, end: Moment) {
         self.change(index, peaks, |account| {
             account.highs.note_free(account.bytes, account.blocks, end);
@@ -186,7 +206,8 @@ impl Holders {
         self.change(index, peaks, |account| account.bytes -= bytes);
     }
 
-    /// Gives the growing first, and then the largest.
+    /// Gives a holding for each site and place, with the growing first and then the largest. `peaks`
+    /// gives each place's final count.
     pub fn finish(
         mut self,
         peaks: impl Fn(Place) -> PeakCount,

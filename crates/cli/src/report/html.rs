@@ -1,4 +1,5 @@
-//! The report as one page that needs no other file, and no script but for pointing at the charts.
+//! The report as one page that needs no other file. Its script only adds pointing at the charts,
+//! opening a line by its link, and sorting the tables.
 
 use std::io::{self, Write};
 
@@ -12,9 +13,11 @@ use super::stacks::CallStack;
 use super::tables;
 use crate::text::{bytes, counted};
 
+/// The most traces that one page may have. The caller refuses more.
 pub const MAX_TRACES: usize = 1024;
 const LISTED_LINES: usize = 12;
 
+/// Writes the whole page. All text that comes from a trace is escaped.
 pub fn write(out: &mut impl Write, findings: &Findings) -> io::Result<()> {
     let traces = findings.traces;
     let program = escape(traces.first().map_or("", |trace| &trace.program));
@@ -121,6 +124,7 @@ fn write_failures(out: &mut impl Write, findings: &Findings, lines: &Lines) -> i
     writeln!(out, "{end}</div>")
 }
 
+/// Writes each line's call stack, folded, as the target of the links to that line.
 fn write_lines(out: &mut impl Write, findings: &Findings) -> io::Result<()> {
     writeln!(out, "<h2>Call stacks</h2>")?;
     for (index, (memory, line)) in findings.all_lines().enumerate() {

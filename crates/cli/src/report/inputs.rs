@@ -13,19 +13,21 @@ use super::reader::Reader;
 use crate::format::{MAGIC, Process};
 use crate::text;
 
-/// About 1.2 billion events.
+/// The largest trace that is read, which has about 1.2 billion events.
 const MAX_TRACE_BYTES: u64 = 64 << 30;
 
+/// A trace file whose first record has been read.
 pub struct Input {
     pub path: PathBuf,
-    /// A trace that is still growing is read up to here.
+    /// The file's size when it was found. A trace that is still growing is read only up to there.
     pub bytes: u64,
     pub process: Process,
-    /// This is the file's device and inode.
+    /// The file's device and inode.
     identity: (u64, u64),
 }
 
-/// In order of rank, and each file once.
+/// Gives the traces that `names` stand for, each file once, in order of rank and then of start. Fails
+/// if a name stands for no trace.
 pub fn find(names: &[PathBuf]) -> Result<Vec<Input>> {
     let mut inputs = Vec::new();
     let mut seen = HashSet::new();
@@ -41,7 +43,8 @@ pub fn find(names: &[PathBuf]) -> Result<Vec<Input>> {
     Ok(inputs)
 }
 
-/// A folder stands for the traces in it, and a missing `job.trace` for `job.rank*.trace`.
+/// Gives the paths that one name stands for: a folder for the traces in it, and a missing `job.trace`
+/// for `job.rank*.trace`.
 fn expand(name: &Path) -> Result<Vec<PathBuf>> {
     if name.is_dir() {
         let found = traces_in(name, |_| true)?;
@@ -118,6 +121,7 @@ fn traces_in(folder: &Path, wanted: impl Fn(&Path) -> bool) -> Result<Vec<PathBu
     Ok(paths)
 }
 
+/// Whether `path` is a regular file that starts as a trace does.
 pub fn is_trace(path: &Path) -> bool {
     let mut magic = [0; MAGIC.len()];
     path.is_file()

@@ -16,7 +16,7 @@ const LISTED_STAGED: usize = 12;
 const FUNCTION_CHARACTERS: usize = 32;
 
 impl Findings<'_> {
-    /// Says in a table's title that its figures are sums, where they are.
+    /// Adds to a table's title that its figures are sums, if the report has several processes.
     fn summed(&self, title: &str) -> String {
         match self.traces.len() as u64 {
             1 => title.into(),
@@ -24,7 +24,7 @@ impl Findings<'_> {
         }
     }
 
-    /// The table's rows are the first of [`Self::lines_of`].
+    /// Lists up to `most` lines that hold one sort of memory. Row N shows line N of [`Self::lines_of`].
     pub fn line_table(&self, memory: Memory, most: usize) -> Table {
         let held = self
             .lines_of(memory)
@@ -52,6 +52,7 @@ impl Findings<'_> {
         }
     }
 
+    /// Lists the lines whose buffers an MPI staged, the largest first.
     pub fn staged_table(&self) -> Table {
         let mut sums = BTreeMap::<_, (u64, u64)>::new();
         for staged in self.traces.iter().flat_map(|trace| &trace.figures.staged) {
@@ -77,6 +78,7 @@ impl Findings<'_> {
         }
     }
 
+    /// Lists the libraries that hold device buffers.
     pub fn library_table(&self) -> Table {
         let rows = self.libraries.iter().map(|group| {
             [group.key.library.into()]
@@ -199,6 +201,8 @@ fn describe_device(trace: &Summary, failure: &Failure) -> String {
     )
 }
 
+/// Says what other processes held, in a sentence that starts with a space. It is empty if that is
+/// unknown.
 fn describe_others(failure: &Failure) -> String {
     let describe = |other: &OtherProcess| {
         let name = if other.name.is_empty() {

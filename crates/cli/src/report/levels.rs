@@ -9,34 +9,41 @@ use super::timeline::{Allocation, Level, Timeline};
 use super::totals::{Known, Totals};
 use crate::format::Source;
 
+/// A buffer that is in use, or that the program has freed and a cache keeps.
 #[derive(Clone, Copy)]
 pub struct Block {
+    /// The size in bytes, after rounding.
     pub size: u64,
+    /// The part of `size` that rounding added.
     pub waste: u64,
+    /// The time of the allocation.
     pub since: u64,
     pub place: Place,
     pub source: Source,
     pub cached: bool,
-    /// These two say whose the block is while it is in use.
+    /// The account that the block counts in while it is in use.
     pub account: AccountIndex,
     pub site: SiteIndex,
 }
 
+/// The level and the peaks of one place. The fields that are not skipped are part of `--json`.
 #[derive(Debug, Default, Serialize)]
 pub struct DeviceFigures {
     pub device: i32,
     pub peak_in_use_bytes: u64,
     pub peak_time_ns: u64,
+    /// The peak of the buffers in use together with the cached blocks.
     pub peak_held_bytes: u64,
     pub peak_rounding_waste_bytes: u64,
-    /// This is the peak of the rounding waste together with what the driver's pages add.
+    /// The peak of the rounding waste together with what the driver's pages add.
     pub peak_waste_with_pages_bytes: u64,
+    /// What is in use now, and after the replay what was never freed.
     pub unfreed_bytes: u64,
     pub unfreed_blocks: u64,
     pub cached_bytes: u64,
-    /// This is `None` if the trace has no reading of the device.
+    /// The driver's highest reading; `None` if the trace has no reading of the device.
     pub totals: Option<Totals>,
-    /// This is `None` unless memory that no call explains was growing when the trace ended.
+    /// The memory that no call explains, if it was still growing when the trace ended.
     pub growing_unexplained_bytes: Option<u64>,
     #[serde(skip)]
     pub peaks: PeakCount,
@@ -57,6 +64,7 @@ pub struct DeviceFigures {
 }
 
 impl Block {
+    /// Gives the size that the program asked for.
     pub fn requested(&self) -> u64 {
         self.size - self.waste
     }
@@ -88,6 +96,7 @@ impl DeviceFigures {
         }
     }
 
+    /// Counts a new block. The peaks change only at the next [`Self::sample`].
     pub fn add(&mut self, address: usize, block: &Block) {
         self.change(block, |sum, part| *sum += part);
         if block.source.when_freed() == Source::Malloc {
@@ -95,6 +104,7 @@ impl DeviceFigures {
         }
     }
 
+    /// Takes away a block, which must be as it was when it was added.
     pub fn subtract(&mut self, address: usize, block: &Block) {
         self.change(block, |sum, part| *sum -= part);
         if block.source.when_freed() == Source::Malloc {
@@ -115,6 +125,7 @@ impl DeviceFigures {
         self.timeline.allocated(block.since, allocation);
     }
 
+    /// Records the current level in the peaks and the chart, and gives that level.
     pub fn sample(&mut self, time: u64) -> Level {
         let level = Level {
             in_use: self.unfreed_bytes,
@@ -132,6 +143,8 @@ impl DeviceFigures {
         level
     }
 
+    /// Gives what the trace explains of the driver's figure. That leaves out managed memory, which the
+    /// driver counts for no process.
     pub fn known(&self, pool_calls: u64) -> Known {
         Known {
             buffers: self.unfreed_bytes - self.managed_in_use,

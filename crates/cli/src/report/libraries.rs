@@ -2,9 +2,10 @@
 
 use crate::format::Binary;
 
+/// The part that a frame's binary or Python file plays in an allocation.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Role {
-    /// It only passes calls on, and never holds memory for itself.
+    /// A binary that only passes calls on, and never holds memory for itself. Its frames are not shown.
     Intermediary,
     /// A library that users call and do not write, by the name that they know it by.
     Known(&'static str),
@@ -12,11 +13,13 @@ pub enum Role {
     Installed,
     /// Any other library, which may be the user's own.
     Other,
+    /// The program itself, or a Python file that belongs to no package.
     #[default]
     Program,
 }
 
-/// A name that starts with a slash is a folder on the path, and any other starts a file name.
+/// The patterns of intermediaries. Here and in [`KNOWN`], a pattern that starts with a slash is a
+/// folder on the binary's path, and any other is the start of its file name.
 #[rustfmt::skip]
 const INTERMEDIARIES: &[&str] = &[
     "libgpumem", "libcuda.so", "libcudart", "libcupti", "libucm", "libc.so", "libc-", "libpthread",
@@ -43,6 +46,7 @@ const KNOWN: &[(&str, &[&str])] = &[
     ("CuPy", &["/cupy/", "/cupy_backends/"]),
 ];
 
+/// Gives the part of `path` after its last slash.
 pub fn file_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }
@@ -55,6 +59,7 @@ fn is_python(program: &str) -> bool {
     version.chars().next().is_none_or(|it| it.is_ascii_digit())
 }
 
+/// Judges a binary's role from its path alone.
 pub fn role(binary: &Binary) -> Role {
     let name = file_name(&binary.path);
     let matches = |pattern: &&str| match pattern.starts_with('/') {

@@ -14,6 +14,7 @@ use crate::format::{Event, Source};
 /// A handle, and the size that is mapped of it.
 type Backing = (u64, usize);
 
+/// The live mappings of one trace.
 #[derive(Default)]
 pub struct Mappings {
     by_address: FxHashMap<usize, (Backing, SiteIndex)>,

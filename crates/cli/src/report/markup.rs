@@ -4,6 +4,7 @@ use std::io::{self, Write};
 
 use crate::text::{Table, printable};
 
+/// Makes any text safe in an HTML element, or in an attribute in double quotes.
 pub fn escape(text: &str) -> String {
     let text = printable(text).replace('&', "&amp;");
     text.replace('<', "&lt;")
@@ -19,7 +20,8 @@ pub fn link_to_line(line: Option<usize>, text: &str) -> String {
     }
 }
 
-/// `line_of` gives the line, if any, to which a row's first cell links.
+/// Writes a table with its title, unless it has no rows. `line_of` gives for a row's index the line, if
+/// any, to which the row's first cell links.
 pub fn write_table(
     out: &mut impl Write,
     table: &Table,

@@ -1,6 +1,22 @@
-//! `gpumem report`: two passes over each trace, in memory that does not grow with its length.
+//! `gpumem report`: says from a job's traces who holds the memory, what grows, and what ran out.
 //!
-//! The first pass reads only the stacks and their first sizes, to learn which functions are wrappers. The second replays the events.
+//! Each trace is read twice. The first pass reads only the stacks and their first sizes, to learn from
+//! all traces which functions are wrappers. The second pass replays the events. The modules form a
+//! pipeline:
+//!
+//! 1. `inputs` finds the files, and `reader` gives their records.
+//! 2. `stacks` turns each stack into a `site`, which is the user's line and the library that allocated.
+//!    It uses `symbols`, `libraries`, `packages` and `wrappers`.
+//! 3. `analysis` replays one trace. `levels` follows each device's memory, `holders` each site's,
+//!    `growth` judges their trends, and `totals` compares them with the driver's readings. The result
+//!    is a `summary`.
+//! 4. `findings` merges the summaries, by line in `groups` and by process in `alike`.
+//! 5. `terminal` and `html` show the findings, with the words of `lead` and `tables`. `perfetto` is
+//!    written during the replay.
+//!
+//! A trace may be damaged or still growing, so no record may cause a panic. Memory grows with the live
+//! blocks and the distinct stacks, which have limits, and not with the events.
+//! `docs/reference/report.md` states the rules and the limits.
 
 mod alike;
 pub mod analysis;
@@ -54,8 +70,10 @@ use summary::{Growth, Summary};
 use symbols::Symbols;
 use wrappers::Wrappers;
 
+/// The size of the shortest event record, by which a trace's events are estimated from its size.
 const EVENT_BYTES: u64 = 56;
 const BUFFER_BYTES: usize = 1 << 18;
+/// The exit statuses of `--fail-on-growth`.
 const GROWTH_FOUND: u8 = 3;
 const GROWTH_UNKNOWN: u8 = 4;
 
@@ -87,6 +105,8 @@ pub struct Options {
     fail_on_growth: bool,
 }
 
+/// Reads the traces and writes every output that `options` ask for. Bad options fail before any trace
+/// is read through.
 pub fn run(options: &Options) -> Result<ExitCode> {
     let inputs = inputs::find(&options.traces)?;
     check_outputs(options, inputs.len())?;
@@ -145,6 +165,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     })
 }
 
+/// Gives the exit status for `--fail-on-growth`, and prints the reason unless that is success.
 fn judge(findings: &Findings) -> ExitCode {
     let (status, verdict) = match (findings.growth, findings.growing().next()) {
         (Growth::None, _) => return ExitCode::SUCCESS,
@@ -208,7 +229,7 @@ fn finish_export(export: Export, path: &Path) -> Result<()> {
     export.finish().with_context(|| cannot_write(path))
 }
 
-/// The bar draws only on a terminal.
+/// Makes a bar for both passes over the traces. The bar draws only on a terminal.
 fn progress_bar(inputs: &[Input]) -> Result<ProgressBar> {
     let style = ProgressStyle::with_template("Reading {wide_bar} {percent}%, {eta} left")?;
     let bar = ProgressBar::new(inputs.iter().map(|input| 2 * input.bytes).sum());
@@ -220,8 +241,8 @@ fn open(input: &Input, progress: &ProgressBar) -> Result<Reader<impl Read>> {
     Reader::new(BufReader::with_capacity(BUFFER_BYTES, file))
 }
 
-/// Learns from all traces together, so that the ranks agree. Gives a note for each `--skip` that
-/// matches no function.
+/// Makes the first pass, which teaches `naming` the wrappers of all traces together so that the ranks
+/// agree. Gives a note for each `--skip` that matches no function.
 fn find_wrappers(
     inputs: &[Input],
     options: &Options,
@@ -266,6 +287,7 @@ fn read_stacks(
     Ok((stacks, first_sizes))
 }
 
+/// Makes the second pass, which gives one summary for each input.
 fn read_all(
     inputs: &[Input],
     naming: &mut Naming,
@@ -288,7 +310,8 @@ fn read_all(
         .collect()
 }
 
-/// The inputs are in order of rank and then of start, each with its summary.
+/// Gives a note if one rank has two traces that do not overlap in time. `inputs` must be in order of
+/// rank and then of start, and `traces` must be their summaries.
 fn note_on_runs(inputs: &[Input], traces: &[Summary]) -> Option<String> {
     for ((earlier, trace), later) in inputs.iter().zip(traces).zip(inputs.iter().skip(1)) {
         let is_same_rank =
@@ -305,7 +328,7 @@ fn note_on_runs(inputs: &[Input], traces: &[Summary]) -> Option<String> {
     None
 }
 
-/// A rank's children, or a second run, have the same rank.
+/// Makes the traces' labels differ where they are equal, as those of a rank and its child are.
 fn tell_apart(traces: &mut [Summary]) {
     let mut uses = HashMap::<String, usize>::new();
     for trace in &*traces {

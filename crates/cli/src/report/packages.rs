@@ -25,6 +25,8 @@ fn installed_in(folder: &Path) -> HashSet<PathBuf> {
 }
 
 impl Packages {
+    /// Whether the `RECORD` of a package on this machine lists `file`. It is false for a file under
+    /// `site-packages` or `dist-packages`, whose path already shows that it is installed.
     pub fn has(&mut self, file: &str) -> bool {
         let file = Path::new(file);
         // `site.rs` knows the usual folders by their names, which saves reading thousands of records.

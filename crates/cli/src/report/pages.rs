@@ -6,11 +6,12 @@ use rustc_hash::FxHashMap;
 
 const PAGE: u64 = 2 << 20;
 
+/// The pages of one device that blocks fill only in part.
 #[derive(Debug, Default)]
 pub struct Pages {
     /// The bytes that blocks cover in each page that no one block fills.
     covered: FxHashMap<u64, u64>,
-    /// The rest of those pages.
+    /// The bytes of those pages that no block covers.
     pub waste: u64,
 }
 
@@ -24,7 +25,8 @@ fn partial_pages(address: u64, size: u64) -> impl Iterator<Item = (u64, u64)> {
         .filter(|&(_, bytes)| bytes > 0)
 }
 
-/// The blocks of a trace that missed a free may overlap, and cover more than the page.
+/// Gives the unused bytes of a page of which blocks cover `covered`. The blocks of a trace that missed
+/// a free may overlap, and cover more than the page.
 fn waste_beside(covered: u64) -> u64 {
     if covered == 0 {
         0
@@ -34,6 +36,7 @@ fn waste_beside(covered: u64) -> u64 {
 }
 
 impl Pages {
+    /// Counts a new block.
     pub fn add(&mut self, address: u64, size: u64) {
         for (page, bytes) in partial_pages(address, size) {
             let covered = self.covered.entry(page).or_default();
@@ -42,6 +45,7 @@ impl Pages {
         }
     }
 
+    /// Takes away a block, which must have been added with the same address and size.
     pub fn remove(&mut self, address: u64, size: u64) {
         for (page, bytes) in partial_pages(address, size) {
             if let Entry::Occupied(mut entry) = self.covered.entry(page) {

@@ -14,12 +14,14 @@ use super::reader::{Timed, label};
 use super::timeline::Level;
 use crate::format::{Operation, Process};
 
-/// A browser tab cannot load many more. A larger export has only counters, and fewer samples.
+/// The most events for which an export shows each call, because a browser tab cannot load many more. A
+/// larger export has only counters, with fewer samples.
 pub const MAX_EVENTS: u64 = 500_000;
 
+/// One JSON file for all traces. A failure to write is reported only by [`Export::finish`].
 pub struct Export {
     out: Box<dyn Write>,
-    /// The first failure; nothing is written after it.
+    /// The first failure to write, after which nothing more is written.
     status: io::Result<()>,
     /// The earliest trace's start, which is the export's time 0.
     origin: u64,
@@ -28,10 +30,12 @@ pub struct Export {
     tracks: u32,
 }
 
+/// The part of an export that shows one process.
 pub struct Track<'a> {
     export: &'a mut Export,
-    /// Not the real pid, which processes of different nodes can share.
+    /// The number that stands for the process's pid. Processes of different nodes can share a real pid.
     id: u32,
+    /// The time from the export's time 0 to the trace's.
     offset: u64,
     thread_ends: FxHashMap<u32, u64>,
     counters: BTreeMap<Place, Counter>,
@@ -44,6 +48,7 @@ struct Counter {
     last: Level,
 }
 
+/// A time in nanoseconds, which prints as the microseconds that the format wants.
 struct Microseconds(u64);
 
 impl fmt::Display for Microseconds {
@@ -53,6 +58,8 @@ impl fmt::Display for Microseconds {
 }
 
 impl Export {
+    /// Starts the file. `origin` is its time 0 in nanoseconds since 1970, and `events` estimates the
+    /// events of all traces.
     pub fn new(mut out: Box<dyn Write>, origin: u64, events: u64) -> Export {
         Export {
             status: write!(out, r#"{{"displayTimeUnit":"ns","traceEvents":["#),
@@ -63,10 +70,12 @@ impl Export {
         }
     }
 
+    /// Whether the export is small enough to show each call.
     pub fn has_calls(&self) -> bool {
         self.stride == 1
     }
 
+    /// Starts the track of the next process.
     pub fn track(&mut self, process: &Process) -> Track<'_> {
         let separator = if self.tracks == 0 { "" } else { "," };
         self.tracks += 1;
@@ -95,6 +104,7 @@ impl Export {
         }
     }
 
+    /// Ends and flushes the file, or gives the first failure to write it.
     pub fn finish(mut self) -> io::Result<()> {
         self.write(format_args!("\n]}}\n"));
         self.status?;
@@ -103,6 +113,7 @@ impl Export {
 }
 
 impl Track<'_> {
+    /// Writes a slice for one call, if the export shows calls.
     pub fn call(&mut self, timed: &Timed) {
         let (time, thread, event) = (timed.time, timed.thread, &timed.event);
         if !self.export.has_calls() {
@@ -130,7 +141,7 @@ impl Track<'_> {
         ));
     }
 
-    /// Perfetto shows a process's labels beside its name.
+    /// Marks a gap at `time`, and adds it to the labels that Perfetto shows beside the process's name.
     pub fn incomplete(&mut self, time: u64, why: &str) {
         let text = format!("incomplete: {why}");
         let labels =
@@ -139,6 +150,7 @@ impl Track<'_> {
         self.mark(time, &text, json!({}));
     }
 
+    /// Marks a failed request.
     pub fn out_of_memory(&mut self, failure: &Failure) {
         let details = json!({
             "device": failure.device,
@@ -161,6 +173,8 @@ impl Track<'_> {
         ));
     }
 
+    /// Records a place's new level. A thinned export writes the highest of every few levels, so no peak
+    /// is lost.
     pub fn level(&mut self, time: u64, place: Place, level: Level) {
         let counter = self.counters.entry(place).or_default();
         counter.changes += 1;
@@ -172,6 +186,7 @@ impl Track<'_> {
         }
     }
 
+    /// Writes each place's last level, at the trace's `end`.
     pub fn finish(mut self, end: u64) {
         for (place, counter) in std::mem::take(&mut self.counters) {
             if !counter.changes.is_multiple_of(self.export.stride) {

@@ -7,38 +7,48 @@ use serde::Serialize;
 
 use crate::format::{Event, MAGIC, PREAMBLE_BYTES, PREFIX_BYTES, Process, Record, VERSION};
 
+/// How a trace ends.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Ending {
+    /// The process reached a normal exit, and every record is whole.
     Exited,
-    /// Whole records, but no exit: the process was killed, or still runs.
+    /// Every record is whole, but there is no exit: the process was killed, or still runs.
     Unfinished,
+    /// The file ends inside a record.
     CutShort,
+    /// A record is malformed, and the rest of the file was not read.
     Damaged,
-    /// Beyond what the analysis keeps in memory.
+    /// The trace has more blocks or devices than the analysis keeps, and the rest was not read.
     OverLimit,
 }
 
+/// An event, with its time and its thread.
 pub struct Timed {
     pub time: u64,
     pub thread: u32,
     pub event: Event,
 }
 
+/// The position in one trace. Damage ends the reading, and is not an error.
 pub struct Reader<R> {
     input: R,
     body: Vec<u8>,
+    /// The trace's first record, or the default if the file ends before that.
     pub process: Process,
     /// The end of the last whole record.
     pub offset: u64,
+    /// The latest time of any record so far, which never falls even in a damaged trace.
     pub time: u64,
-    /// Records that only a later release understands.
+    /// The number of records that only a later release understands.
     pub skipped: u64,
-    /// Final once `read` has given `None`.
+    /// How the trace ends. This is final once [`Self::read`] has given `None`.
     pub ending: Ending,
 }
 
 impl<R: Read> Reader<R> {
+    /// Reads up to the end of the process record. Fails if `input` is no trace, or has a version that
+    /// this release cannot read.
     pub fn new(mut input: R) -> Result<Reader<R>> {
         let mut preamble = [0; PREAMBLE_BYTES];
         let length = fill(&mut input, &mut preamble)?;
@@ -71,7 +81,7 @@ impl<R: Read> Reader<R> {
         Ok(reader)
     }
 
-    /// Gives every record after the first, and moves `time` on to it.
+    /// Gives the next record and moves `time` on to it, or gives `None` at the end of what is whole.
     pub fn read(&mut self) -> io::Result<Option<Record>> {
         let record = self.next_record()?;
         match record {
@@ -129,7 +139,7 @@ impl<R: Read> Reader<R> {
     }
 }
 
-/// Reads until `buffer` is full or the input ends.
+/// Reads until `buffer` is full or the input ends, and gives the number of bytes read.
 fn fill(input: &mut impl Read, buffer: &mut [u8]) -> io::Result<usize> {
     let mut length = 0;
     while length < buffer.len() {

@@ -8,7 +8,8 @@ use super::frame::Frame;
 use super::libraries::Role;
 use super::wrappers::Wrappers;
 
-/// A static runtime has these functions inside the program.
+/// The starts of the allocators' own function names. A static runtime puts these functions inside the
+/// program.
 const ALLOCATORS: &[&str] = &[
     "cudaMalloc",
     "cuMemAlloc",
@@ -34,12 +35,15 @@ const INSTALLED: &[&str] = &[
     "<eval_with_key>",
     "/torchinductor_",
 ];
+/// The folders of Python frameworks, whose lines are chosen only if a stack has no other Python line.
 const FRAMEWORKS: &[&str] = &["/torch/", "/jax/", "/tensorflow/", "/cupy/"];
 
+/// The place at which the report shows an allocation. Allocations with equal sites are one line.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub struct Site {
+    /// The innermost caller of the allocator, such as "NCCL" or "the program".
     pub library: String,
-    /// None if the allocation has no stack.
+    /// The frame that is shown; `None` if the allocation has no stack.
     pub at: Option<Rc<Frame>>,
     /// The Python line too, where `at` is a line of native code.
     pub python: Option<Rc<Frame>>,
@@ -65,6 +69,7 @@ fn is_in(frame: &Frame, folders: &[&str]) -> bool {
     folders.iter().any(|folder| file.contains(folder))
 }
 
+/// Whether the frame has a source file of the user's own, and not of a library or a launcher script.
 fn is_users(frame: &Frame) -> bool {
     let is_launcher =
         |file: &String| frame.is_python() && file.contains("/bin/") && !file.ends_with(".py");
@@ -73,7 +78,8 @@ fn is_users(frame: &Frame) -> bool {
         && !is_in(frame, INSTALLED)
 }
 
-/// The frames that tell a user something: neither an intermediary's nor inside the allocator.
+/// Gives the frames of `stack` that tell a user something: neither an intermediary's nor inside the
+/// allocator.
 pub fn callers<'a>(stack: impl Iterator<Item = &'a Rc<Frame>>) -> Vec<Rc<Frame>> {
     let mut frames: Vec<_> = stack
         .filter(|frame| {
@@ -104,7 +110,7 @@ fn python_line<'a>(frames: &[&'a Rc<Frame>]) -> Option<&'a Rc<Frame>> {
 }
 
 impl Site {
-    /// As [`Self::innermost`], but beyond the functions that allocate for many callers.
+    /// Chooses the site of an allocation: the user's innermost line that is not in a wrapper.
     pub fn of(callers: &[Rc<Frame>], wrappers: &Wrappers) -> Site {
         let mut site = Site::innermost(callers, wrappers);
         if let Some(caller) = wrappers.look_through(&site.chain(callers, wrappers)) {
@@ -113,7 +119,8 @@ impl Site {
         site
     }
 
-    /// Gives the site's own frame, and the frames of the same sort beyond it.
+    /// Gives the frames at which the site could stand instead, from its own frame outwards. They are in
+    /// the same language as that frame, are the user's if it is, and are not named by `--skip`.
     pub fn chain<'a>(&self, callers: &'a [Rc<Frame>], wrappers: &Wrappers) -> Vec<&'a Rc<Frame>> {
         let Some(at) = &self.at else {
             return Vec::new();
@@ -130,7 +137,8 @@ impl Site {
             .collect()
     }
 
-    /// Chooses the innermost line of the user's, leaving out only the functions that the user has named.
+    /// Chooses the user's innermost line, leaving out the functions named by `--skip` but no other
+    /// wrapper. If the stack has no such line, the most telling of its other frames stands in.
     pub fn innermost(callers: &[Rc<Frame>], wrappers: &Wrappers) -> Site {
         let Some(innermost) = callers.first() else {
             return Site::default();
@@ -159,7 +167,7 @@ impl Site {
         }
     }
 
-    /// "solver.c:42", or "extension.cpp:7 from train.py:90".
+    /// Gives the site's short name, such as "solver.c:42" or "extension.cpp:7 from train.py:90".
     pub fn place(&self) -> String {
         let places: Vec<_> = self
             .at
@@ -174,6 +182,7 @@ impl Site {
         }
     }
 
+    /// Gives the name of the site's function, which is empty if it is not known.
     pub fn function(&self) -> &str {
         self.at
             .as_ref()
@@ -182,7 +191,8 @@ impl Site {
     }
 }
 
-/// PyTorch's backward pass runs on threads that have no Python frames.
+/// Whether the frame is a step of PyTorch's backward pass, which runs on threads that have no Python
+/// frames.
 fn is_backward_step(frame: &Frame) -> bool {
     frame.function.as_ref().is_some_and(|name| {
         name.starts_with("torch::autograd::generated::") && name.ends_with("::apply")

@@ -13,7 +13,7 @@ use super::symbols::{BinaryIndex, Frames, Symbols};
 use super::wrappers::Wrappers;
 use crate::format::{MAX_BINARIES, MAX_DEPTH, MAX_FRAMES, MAX_STACKS, Record, Stack};
 
-/// Indexes [`Stacks::sites`]. The first site stands for every allocation that has no stack.
+/// An index into [`Stacks::sites`].
 pub type SiteIndex = u32;
 
 /// The site that stands for every allocation that has no stack.
@@ -27,23 +27,27 @@ pub struct Naming {
     pub wrappers: Wrappers,
 }
 
+/// The definitions that one trace has made so far.
 pub struct Stacks {
     binaries: FxHashMap<u32, BinaryIndex>,
     frames: FxHashMap<u32, Frames>,
     stacks: FxHashMap<u32, (Stack, SiteIndex)>,
+    /// The distinct sites of the trace's stacks.
     pub sites: Vec<Rc<Site>>,
     site_indexes: HashMap<Rc<Site>, SiteIndex>,
 }
 
+/// The frames of one stack that are worth showing: the native ones and then Python's, each from the
+/// innermost outwards.
 #[derive(Debug, Clone, Default, serde::Serialize)]
 pub struct CallStack {
     pub frames: Vec<Rc<Frame>>,
-    /// Its outermost frames were beyond the limit on depth.
+    /// Whether the outermost frames were beyond the limit on depth.
     pub is_cut: bool,
 }
 
 impl CallStack {
-    /// Gives Python's frames before the native ones, since those are the ones that its users know.
+    /// Gives Python's frames before the native ones, since a Python user knows those best.
     pub fn python_first(&self) -> impl Iterator<Item = &Rc<Frame>> {
         let of_sort = |is_python| {
             self.frames
@@ -72,7 +76,8 @@ fn is_new<T>(known: &FxHashMap<u32, T>, id: u32, limit: u32) -> bool {
 }
 
 impl Stacks {
-    /// Ignores a record whose id is taken or beyond its limit, or that names an unknown id.
+    /// Records a binary, a frame or a stack. Ignores any other record, and one whose id is taken or
+    /// beyond its limit, or that names an unknown id.
     pub fn define(&mut self, record: Record, naming: &mut Naming) {
         let symbols = &mut naming.symbols;
         match record {
@@ -124,10 +129,12 @@ impl Stacks {
             .map(|(&id, (stack, _))| (id, self.callers(stack)))
     }
 
+    /// Gives the site of the stack with this id, or [`NO_STACK`] if the id is unknown.
     pub fn site_of(&self, stack: u32) -> SiteIndex {
         self.stacks.get(&stack).map_or(NO_STACK, |&(_, site)| site)
     }
 
+    /// Gives the frames of the stack with this id, or no frames if the id is unknown.
     pub fn call_stack(&self, stack: u32) -> CallStack {
         let Some((stack, _)) = self.stacks.get(&stack) else {
             return CallStack::default();

@@ -14,19 +14,20 @@ use super::stacks::Naming;
 use crate::format::{Cause, Gap, Record};
 use crate::text;
 
-/// A trace's first failures are kept, and its last.
+/// The most failures that are kept of one trace: the first ones, and the last.
 const KEPT_FAILURES: usize = 16;
 
-/// The worst of several verdicts is the greatest.
+/// Whether memory keeps growing. The variants are in order, so the worst of several is the greatest.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Growth {
     None,
-    /// None was found, but the trace does not show everything.
+    /// No growth was found, but the trace cannot rule it out.
     Unknown,
     Found,
 }
 
+/// A reason why a trace lacks calls, and what the user can do about it.
 #[derive(Debug, Serialize)]
 pub struct Missed {
     pub cause: &'static str,
@@ -65,14 +66,16 @@ impl Missed {
         }
     }
 
+    /// Says what the trace lacks and why, as a clause that starts in lower case.
     pub fn sentence(&self) -> String {
         format!("{} ({})", self.effect, self.why)
     }
 }
 
+/// The results for one process. The fields that are not skipped are part of `--json`.
 #[derive(Debug, Serialize)]
 pub struct Summary {
-    /// Empty unless the trace lacks calls.
+    /// The reasons why the trace lacks calls, one for each cause.
     pub incomplete: Vec<Missed>,
     pub file: String,
     pub program: String,
@@ -85,14 +88,15 @@ pub struct Summary {
     pub ending: Ending,
     pub bytes_read: u64,
     pub skipped_records: u64,
-    /// What was left at exit, growing or not. Known only for a process that reached its exit.
+    /// What was left in device buffers at exit, growing or not; `None` if the process did not reach its
+    /// exit.
     pub leaked_bytes: Option<u64>,
     pub growth: Growth,
     pub out_of_memory_count: u64,
     pub out_of_memory: Vec<Failure>,
     #[serde(flatten)]
     pub figures: Figures,
-    /// Tells the process from the report's others.
+    /// The name that tells the process from the report's others, such as "rank 3".
     #[serde(skip)]
     pub label: String,
     #[serde(skip)]
@@ -111,7 +115,7 @@ fn has_blocks_without_stacks(figures: &Figures) -> bool {
         .any(|holding| holding.site.at.is_none() && holding.blocks > 0)
 }
 
-/// The largest holder whose growth began too late to be judged.
+/// Gives the largest site that rose to the end, but too briefly for that to be called growth.
 fn undecided(figures: &Figures) -> Option<&Site> {
     let holding = figures.holdings.iter().find(|it| it.is_undecided)?;
     Some(&holding.site)
@@ -287,6 +291,7 @@ impl Summary {
         pinned.map_or(0, |it| it.peak_in_use_bytes)
     }
 
+    /// Gives the sum of what the process's growing sites had grown to.
     pub fn grown(&self) -> u64 {
         let each = self.figures.holdings.iter().map(|holding| holding.grown);
         each.fold(0, u64::saturating_add)

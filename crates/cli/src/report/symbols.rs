@@ -14,22 +14,25 @@ use super::libraries::{self, Role, file_name};
 use crate::format::Binary;
 
 const SYSTEM_DEBUG_FOLDER: &str = "/usr/lib/debug";
-/// C++ templates can make a name of any length.
+/// A function's name is cut to this length, because C++ templates can make a name of any length.
 const MAX_NAME_CHARACTERS: usize = 200;
 
 /// What one return address stands for: the functions that were inlined there, innermost first.
 pub type Frames = Rc<[Rc<Frame>]>;
 
+/// Names a binary that one [`Symbols`] has opened.
 #[derive(Clone, Copy)]
 pub struct BinaryIndex(usize);
 
-/// It serves all of a report's traces, so a binary that the ranks share is read once.
+/// The binaries of all of a report's traces. A binary that the ranks share is read once.
 #[derive(Default)]
 pub struct Symbols {
     folders: Vec<PathBuf>,
     indexes: HashMap<Binary, BinaryIndex>,
     binaries: Vec<Opened>,
+    /// The paths at which another build was found than the one that ran.
     changed: BTreeSet<String>,
+    /// The recorded paths of the binaries that were found nowhere.
     missing: BTreeSet<String>,
 }
 
@@ -40,6 +43,7 @@ struct Opened {
     resolved: HashMap<u64, Frames>,
 }
 
+/// How well a file matches the binary that ran, from the worst to the best.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Likeness {
     Missing,
@@ -49,7 +53,7 @@ enum Likeness {
 }
 
 impl Symbols {
-    /// `folders` are searched as well as the paths in the trace.
+    /// Makes an empty set that searches `folders` as well as the paths in the traces.
     pub fn new(folders: Vec<PathBuf>) -> Symbols {
         Symbols {
             folders,
@@ -57,6 +61,8 @@ impl Symbols {
         }
     }
 
+    /// Finds the file of `binary`. If no file of the same build exists, its calls resolve to bare
+    /// offsets and [`Self::notes`] says so.
     pub fn open(&mut self, binary: Binary) -> BinaryIndex {
         if let Some(&index) = self.indexes.get(&binary) {
             return index;
@@ -90,6 +96,7 @@ impl Symbols {
         None
     }
 
+    /// Lists the paths at which the binary or its debug file may be.
     fn candidates(&self, binary: &Binary) -> Vec<PathBuf> {
         let named = self
             .folders
@@ -113,6 +120,7 @@ impl Symbols {
         paths
     }
 
+    /// Gives at least one frame for the return address at `offset` in `binary`.
     pub fn resolve(&mut self, binary: BinaryIndex, offset: u64) -> Frames {
         let opened = &mut self.binaries[binary.0];
         if let Some(frames) = opened.resolved.get(&offset) {
@@ -123,6 +131,7 @@ impl Symbols {
         frames
     }
 
+    /// Gives a sentence for each binary that has changed, and one for all that are missing.
     pub fn notes(&self) -> Vec<String> {
         let advice = "give the folder of the build that ran with --binaries";
         let changed = self.changed.iter().map(|path| {

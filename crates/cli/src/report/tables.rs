@@ -11,6 +11,7 @@ use crate::text::{Table, bytes, count, counted, duration, percent};
 
 const LISTED_BLOCKS: usize = 10;
 
+/// One of the figures that sum up a job, with a short explanation in `detail`.
 pub struct Headline {
     pub name: &'static str,
     pub value: String,
@@ -31,6 +32,7 @@ fn devices(traces: &[Summary]) -> impl Iterator<Item = (&Summary, &DeviceFigures
     })
 }
 
+/// Whether gpumem can cache the allocator of this name, so that its hit rate means something.
 fn has_cache(source: &str) -> bool {
     [
         Source::Nccl,
@@ -43,6 +45,7 @@ fn has_cache(source: &str) -> bool {
     .contains(&source)
 }
 
+/// Gives the size of the job, such as "4 traces, 1,200 events, 3.5 s".
 pub fn subtitle(traces: &[Summary]) -> String {
     let events = total(traces.iter().map(|trace| trace.figures.events));
     format!(
@@ -84,6 +87,8 @@ fn is_incomplete(traces: &[Summary]) -> bool {
     traces.iter().any(|trace| !trace.incomplete.is_empty())
 }
 
+/// Gives the figures that sum up the job. A figure that the traces cannot give is "unknown", and never
+/// 0.
 pub fn headlines(findings: &Findings) -> Vec<Headline> {
     let traces = findings.traces;
     vec![
@@ -180,6 +185,8 @@ fn time_saved(traces: &[Summary]) -> Headline {
     }
 }
 
+/// Gives the time that the caches saved in a process, unless that is unknown or its trace is
+/// incomplete.
 fn saved_by(trace: &Summary) -> Option<i64> {
     trace
         .figures
@@ -199,6 +206,7 @@ fn signed_duration(nanoseconds: Option<i64>) -> String {
     }
 }
 
+/// Gives the tables about processes and devices, without those that have no rows.
 pub fn tables(findings: &Findings) -> Vec<Table> {
     let alike = &findings.alike[..];
     let mut tables = vec![

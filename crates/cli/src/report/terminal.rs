@@ -22,6 +22,8 @@ const LISTED_FAILURES: usize = 4;
 const LISTED_STACKS: usize = 3;
 const LISTED_FRAMES: usize = 6;
 
+/// Writes the whole report, with ANSI styles that `out` may strip. All text that comes from a trace is
+/// escaped.
 pub fn write(out: &mut impl Write, findings: &Findings) -> io::Result<()> {
     let traces = findings.traces;
     for sentence in &findings.incomplete {
@@ -108,7 +110,8 @@ fn write_holders(out: &mut impl Write, findings: &Findings) -> io::Result<()> {
     Ok(())
 }
 
-/// Where there are Python frames, the native ones beneath them are a framework's.
+/// Writes a stack's innermost frames. If it has Python frames, only those are written, since the native
+/// ones beneath them are a framework's.
 fn write_stack(out: &mut impl Write, stack: &CallStack) -> io::Result<()> {
     let has_python = stack.frames.iter().any(|frame| frame.is_python());
     let shown = stack

@@ -4,14 +4,16 @@ use super::stacks::SiteIndex;
 
 const MAX_STEPS: u64 = 512;
 
+/// The bytes in one place at one time.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Level {
     pub in_use: u64,
-    /// In use, or kept by a cache.
+    /// The bytes in use together with those that a cache keeps.
     pub held: u64,
 }
 
 impl Level {
+    /// Gives the higher of each of the two figures.
     pub fn max(self, other: Level) -> Level {
         Level {
             in_use: self.in_use.max(other.in_use),
@@ -24,12 +26,14 @@ impl Level {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Allocation {
     pub is_unfreed: bool,
-    /// This is the block's size times its life.
+    /// The block's size times its life.
     pub weight: u128,
+    /// The block's life.
     pub nanoseconds: u64,
     pub site: SiteIndex,
 }
 
+/// One place's level over time, in at most [`MAX_STEPS`] steps of equal length.
 #[derive(Debug, Default)]
 pub struct Timeline {
     /// A step lasts two to the power of this many nanoseconds.
@@ -42,10 +46,12 @@ pub struct Timeline {
 }
 
 impl Timeline {
+    /// Gives the current length of a step.
     pub fn step_nanoseconds(&self) -> u64 {
         1 << self.shift
     }
 
+    /// Records the level from `time` on. `time` must not be earlier than in any call before.
     pub fn set(&mut self, time: u64, level: Level) {
         self.extend_to(time);
         if let Some(step) = self.steps.last_mut() {
@@ -61,7 +67,8 @@ impl Timeline {
         }
     }
 
-    /// `time` never falls.
+    /// Carries the last level on to `time`, and widens the steps if they do not reach that far. `time`
+    /// must not be earlier than in any call before.
     pub fn extend_to(&mut self, time: u64) {
         while time >> self.shift >= MAX_STEPS {
             self.shift += 1;

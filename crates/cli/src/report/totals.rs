@@ -9,8 +9,9 @@ use super::growth::{Highs, Moment, Progress};
 use super::holders::AccountIndex;
 use crate::format::{Reading, UNKNOWN};
 
-/// A rise of this much after the last allocation or launch cannot be told from a leak.
+/// Unexplained memory that rises by this much at the last reading cannot be told from a leak.
 const LATE_RISE: u64 = 32 << 20;
+/// Unexplained memory counts as growing if this many of the last eight readings were new highs.
 const STEADY_HIGHS: u32 = 6;
 /// Larger sizes count as this, so that no sum can overflow.
 const MAX_BYTES: u64 = 1 << 43;
@@ -25,7 +26,7 @@ pub struct Totals {
     /// What all processes held on the device.
     pub device_bytes: Option<u64>,
     pub process_bytes: Option<u64>,
-    /// This leaves out managed memory, which the driver counts for no process.
+    /// The buffers in use, without managed memory, which the driver counts for no process.
     pub buffers_bytes: u64,
     pub cached_bytes: u64,
     pub page_waste_bytes: u64,
@@ -39,7 +40,7 @@ pub struct Known {
     pub buffers: u64,
     pub cached: u64,
     pub page_waste: u64,
-    /// This is the part of `buffers` that graphs have allocated.
+    /// The part of `buffers` that graphs have allocated.
     pub in_graphs: u64,
     /// The part of `buffers` and `cached` that is stream-ordered memory.
     pub in_pools: u64,
@@ -55,20 +56,26 @@ struct Reserved {
     calls: u64,
 }
 
+/// The readings of one device. They are judged by the process's own figure where NVML gives it, and
+/// otherwise by the whole device's.
 #[derive(Default)]
 pub struct Ledger {
     /// The reading at which the process, or failing that the device, held the most.
     pub highest: Option<Totals>,
-    /// What the device held at the first reading that gave that, beyond all that the trace explains.
+    /// What the device held beyond all that the trace explains, at the first reading that had the
+    /// device's figure.
     pub others_at_first: Option<u64>,
-    /// At the last reading, the driver had less than half of what graphs had allocated.
+    /// Whether the driver had reserved less than half of what graphs had allocated, at the last
+    /// reading.
     pub lacks_graphs: bool,
     /// The driver's own memory that calls have taken, oldest first, each with its caller's account.
     charges: Vec<(AccountIndex, u64)>,
+    /// The sum of `charges`.
     charged: u64,
-    /// The driver's own memory at the last reading, and its most after a measured call. Memory that a
-    /// call returns unseen and takes again is thus charged only once.
+    /// The driver's own memory at the last reading.
     last_own: u64,
+    /// The most of the driver's own memory after a measured call. Only a rise beyond this is charged,
+    /// so memory that the driver returns unseen and takes again is charged once.
     most_own: u64,
     has_process_figure: bool,
     /// What the last reading that asked CUDA found reserved.
@@ -76,14 +83,16 @@ pub struct Ledger {
     highs: Highs,
     unexplained: u64,
     most_unexplained: u64,
+    /// Whether the unexplained memory rose by [`LATE_RISE`] at the last reading.
     has_just_risen: bool,
-    /// This has a bit for each of the last eight readings at which the unexplained memory was at a new high.
+    /// One bit for each of the last eight readings, set if the unexplained memory was at a new high.
     recent_highs: u8,
 }
 
 /// What a reading changes in the accounts of the driver's own memory.
 #[derive(Default)]
 pub struct Change {
+    /// The bytes to charge to the call that the reading measured.
     pub taken: u64,
     /// The earlier charges that the driver has given back, newest first.
     pub returned: Vec<Returned>,
@@ -97,12 +106,14 @@ pub struct Returned {
     pub is_whole: bool,
 }
 
+/// Gives a reading's size, or `None` if the driver did not give it.
 fn known(bytes: u64) -> Option<u64> {
     (bytes != UNKNOWN).then_some(bytes.min(MAX_BYTES))
 }
 
 impl Ledger {
-    /// If the change has bytes that were taken, the caller passes them on to [`Self::charge`].
+    /// Splits a reading by owner, given what is `traced` on the device. If the change has bytes that
+    /// were taken, the caller must pass them to [`Self::charge`] with the account of the measured call.
     pub fn read(&mut self, time: u64, now: Moment, reading: &Reading, traced: &Known) -> Change {
         let Some(reserved) = self.reserved_at(reading, traced) else {
             return Change::default();
@@ -193,6 +204,8 @@ impl Ledger {
         })
     }
 
+    /// Works out what a measured call took or returned. `own` is the driver's own memory after the
+    /// call, and `taken` is how far the device's free memory fell during it.
     fn settle(&mut self, own: u64, taken: u64) -> Change {
         let mut change = Change::default();
         if self.charges.len() < MAX_CHARGES {
@@ -216,6 +229,7 @@ impl Ledger {
         change
     }
 
+    /// Records the account to which the bytes that [`Self::read`] found taken were charged.
     pub fn charge(&mut self, account: AccountIndex, bytes: u64) {
         self.charges.push((account, bytes));
         self.charged += bytes;

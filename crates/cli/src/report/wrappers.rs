@@ -10,17 +10,21 @@ use std::rc::Rc;
 
 use super::frame::Frame;
 
+/// A wrapper is called from at least this many different lines.
 const MANY_CALLERS: usize = 4;
 /// A function with more allocating lines than this does work of its own.
 const FEW_LINES: usize = 2;
+/// Only this many of a stack's innermost functions can be wrappers.
 const MAX_LAYERS: usize = 8;
 
 /// A function's name without its template arguments, and its binary or its Python file.
 type Function = (String, String);
 
-/// Each set stops growing once it has decided its question.
+/// How one function is used on the way to allocations. Each set stops growing at the size that decides
+/// whether the function is a wrapper.
 #[derive(Default)]
 struct Uses {
+    /// The lines that call the function.
     callers: HashSet<String>,
     /// The sizes that were asked for through each of the function's lines.
     sizes: HashMap<String, HashSet<usize>>,
@@ -35,6 +39,8 @@ enum Kind {
     Wrapper,
 }
 
+/// The functions that the report looks through. Call [`Self::learn`] for all stacks before
+/// [`Self::look_through`].
 #[derive(Default)]
 pub struct Wrappers {
     /// The functions that the user has named with `--skip`.
@@ -71,7 +77,8 @@ fn is_named_as_allocator(frame: &Frame) -> bool {
     name.to_ascii_lowercase().contains("alloc")
 }
 
-/// A C++ function also matches without its namespaces, its template arguments and its parameters.
+/// Whether a `--skip` pattern matches the frame's function. A C++ function also matches without its
+/// namespaces, its template arguments and its parameters.
 pub fn matches(pattern: &glob::Pattern, frame: &Frame) -> bool {
     let Some(name) = frame.function.as_deref() else {
         return false;
@@ -90,6 +97,7 @@ fn insert_up_to<T: Eq + Hash>(most: usize, set: &mut HashSet<T>, item: T) {
 }
 
 impl Wrappers {
+    /// Starts with the functions that the user has `named` with `--skip`.
     pub fn new(named: Vec<glob::Pattern>) -> Wrappers {
         Wrappers {
             named,
@@ -97,11 +105,13 @@ impl Wrappers {
         }
     }
 
+    /// Whether the user has named the frame's function with `--skip`.
     pub fn is_named(&self, frame: &Frame) -> bool {
         self.named.iter().any(|pattern| matches(pattern, frame))
     }
 
-    /// `chain` has the frames that an allocation of `size` bytes could stand at, from the innermost outwards.
+    /// Records an allocation of `size` bytes. `chain` has the frames at which it could stand, from the
+    /// innermost outwards.
     pub fn learn(&mut self, chain: &[&Rc<Frame>], size: usize) {
         for pair in chain.windows(2).take(MAX_LAYERS) {
             let Some(function) = function_of(pair[0]) else {
