@@ -26,7 +26,7 @@ const LISTED_NEIGHBOURS: usize = 64;
 
 static STARTED: OnceLock<(Option<Nvml>, Instant)> = OnceLock::new();
 static POOLS: Mutex<Vec<(Pool, Device)>> = Mutex::new(Rank::Leaf, Vec::new());
-/// This has a bit for each device that has had a reading.
+/// One bit for each device that has had a reading.
 static DEVICES_READ: AtomicU64 = AtomicU64::new(0);
 static CALLS_SINCE_CHANGE: Mutex<BTreeMap<usize, u64>> = Mutex::new(Rank::Leaf, BTreeMap::new());
 /// What the process held after the last measured call that changed the device's free memory.
@@ -61,10 +61,8 @@ pub fn note_graph_memory() {
 
 /// Gives the current context's device, and what is in use on it.
 fn used_here() -> Option<(Device, u64)> {
-    let (device, _relaxed) = (
-        Context::current_device().ok()?,
-        RelaxedCapture::enter().ok()?,
-    );
+    let device = Context::current_device().ok()?;
+    let _relaxed = RelaxedCapture::enter().ok()?;
     let (mut free, mut total) = (0, 0);
     api::cuMemGetInfo_v2(&mut free, &mut total).ok()?;
     Some((device, total.saturating_sub(free) as u64))
@@ -78,11 +76,8 @@ fn processes(device: Device, has_context: bool) -> Option<(u64, Vec<ProcessInfo>
     let _leave = process::OnDrop(|| {
         THREADS_IN_NVML.fetch_sub(1, Relaxed);
     });
-    let mut all = STARTED
-        .get()?
-        .0
-        .as_ref()?
-        .processes(&devices::get(device).ok()?.uuid)?;
+    let (nvml, _) = STARTED.get()?;
+    let mut all = nvml.as_ref()?.processes(&devices::get(device).ok()?.uuid)?;
     // NVML may give the ids of another PID namespace, but a device's only process is this one.
     if let ([only], true) = (&all[..], has_context) {
         let _ = PID_IN_NVML.set(only.pid);
@@ -179,16 +174,12 @@ fn count_call(size: usize) {
     if is_largest {
         LARGEST.store(size, Relaxed);
     }
-    let Some((_, started)) = STARTED
-        .get()
-        .filter(|_| is_largest || trace::is_milestone(calls))
-    else {
+    let is_due = is_largest || trace::is_milestone(calls);
+    let Some((_, started)) = STARTED.get().filter(|_| is_due) else {
         return;
     };
-    let (began, spent) = (
-        Instant::now(),
-        Duration::from_nanos(SPENT_NANOSECONDS.load(Relaxed)),
-    );
+    let began = Instant::now();
+    let spent = Duration::from_nanos(SPENT_NANOSECONDS.load(Relaxed));
     if spent <= ALLOWANCE + (began - *started) / PARTS_OF_THE_RUN
         && let Some((current, used)) = used_here()
     {
@@ -246,13 +237,9 @@ pub fn is_first_launch(handle: usize) -> bool {
 pub fn note_new_context(device: Device) {
     if trace::is_on() {
         trace::note_caller();
-        trace::record_reading(
-            Reading {
-                taken: UNKNOWN,
-                ..read(device, None, true)
-            },
-            true,
-        );
+        let mut reading = read(device, None, true);
+        reading.taken = UNKNOWN;
+        trace::record_reading(reading, true);
     }
 }
 
@@ -270,19 +257,15 @@ pub fn note_array(array: usize, context: Option<Context>) {
 pub fn end_arrays_of(contexts: &[Context]) {
     let mut arrays = ARRAYS.lock();
     arrays.retain(|&array, context| {
-        if contexts.contains(context) {
-            Timer::UNTIMED.record(
-                Operation::Free,
-                Source::Array,
-                Device(-1),
-                &(array..array),
-                0,
-            );
+        let (has_ended, range) = (contexts.contains(context), array..array);
+        if has_ended {
+            Timer::UNTIMED.record(Operation::Free, Source::Array, Device(-1), &range, 0);
         }
-        !contexts.contains(context)
+        !has_ended
     });
 }
 
+/// Tells the summary and the trace that a context has ended. Call this after the frees of its buffers.
 pub fn note_ended_context(device: Device) {
     trace::end_context();
     if trace::is_on() {
@@ -303,7 +286,8 @@ fn name_and_parent(pid: u32) -> Option<(String, u32)> {
     Some((field("Name:")?.to_owned(), field("PPid:")?.parse().ok()?))
 }
 
-/// A job's ranks run the same program, and are the launcher's children, or those of a script for each.
+/// Whether `pid` is a rank of this job: it runs the same program, and has the same parent or
+/// grandparent.
 fn is_same_job(pid: u32) -> Option<bool> {
     let ((name, parent), (own_name, own_parent)) =
         (name_and_parent(pid)?, name_and_parent(std::process::id())?);
@@ -322,17 +306,12 @@ pub fn neighbours(device: Device) -> Option<Vec<Neighbour>> {
     }
     others.retain(|it| it.bytes != 0 && it.bytes != UNKNOWN);
     others.sort_by_key(|it| std::cmp::Reverse(it.bytes));
+    others.truncate(LISTED_NEIGHBOURS);
     let describe = |it: &ProcessInfo| Neighbour {
         pid: it.pid,
         bytes: it.bytes,
         is_same_job: is_same_job(it.pid) == Some(true),
         name: name_and_parent(it.pid).unwrap_or_default().0,
     };
-    Some(
-        others
-            .iter()
-            .take(LISTED_NEIGHBOURS)
-            .map(describe)
-            .collect(),
-    )
+    Some(others.iter().map(describe).collect())
 }

@@ -128,10 +128,8 @@ fn capture_caller() {
     if process::is_forked_child() {
         return;
     }
-    let (loaded, python) = (
-        stacks::LISTING.list_if_changed(),
-        python::Interpreter::found(),
-    );
+    let loaded = stacks::LISTING.list_if_changed();
+    let python = python::Interpreter::found();
     with_recorder(|recorder| CALLER.set(recorder.capture_stack(loaded, python)));
 }
 
@@ -204,7 +202,8 @@ pub fn is_milestone(count: u64) -> bool {
     count.trailing_zeros() + 3 >= count.ilog2()
 }
 
-/// The records tell how far a killed process had come.
+/// Counts a launch, and writes the count now and then, so that a killed process's trace shows how far
+/// it came.
 #[cold]
 fn count_traced_launch() {
     let count = LAUNCHES.fetch_add(1, Relaxed) + 1;

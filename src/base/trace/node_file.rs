@@ -48,7 +48,7 @@ fn lock_alone(file: &File) -> bool {
     flock(file, FlockOperation::NonBlockingLockExclusive).is_ok() && is_linked(file)
 }
 
-/// A job whose last process was killed leaves its file behind.
+/// Removes this user's files that were left behind by jobs whose last process was killed.
 fn remove_abandoned(prefix: &str) {
     // The last process to exit has no lock for a moment, just after it has written its line.
     let is_old = |file: &File| {
@@ -71,7 +71,7 @@ fn remove_abandoned(prefix: &str) {
 }
 
 impl NodeFile {
-    /// Gives `None` for a process that has to report by itself.
+    /// Joins the file of the job at `place`. Gives `None` for a process that has to report by itself.
     pub fn join(place: Placement) -> Option<NodeFile> {
         if place.ranks < 2 || process::max_file_bytes() < LEAST_FILE_LIMIT {
             return None;

@@ -92,7 +92,8 @@ impl Recorder {
         self.freeing.push((this_thread(), event));
     }
 
-    /// The buffers that one call has freed share its time.
+    /// Writes this thread's begun frees, which share `duration`. Without a duration they failed, and
+    /// are dropped.
     pub fn end_frees(&mut self, duration: Option<Duration>, launches: u64) {
         let thread = this_thread();
         let ended = Vec::from_iter(self.freeing.extract_if(.., |free| free.0 == thread));
@@ -100,15 +101,9 @@ impl Recorder {
             return;
         };
         self.launches(launches);
-        for &(_, event) in &ended {
-            let nanoseconds = duration.as_nanos() as u64 / ended.len() as u64;
-            self.push_event(
-                thread,
-                Event {
-                    nanoseconds,
-                    ..event
-                },
-            );
+        for &(_, mut event) in &ended {
+            event.nanoseconds = duration.as_nanos() as u64 / ended.len() as u64;
+            self.push_event(thread, event);
         }
     }
 
@@ -153,7 +148,8 @@ impl Recorder {
         }
     }
 
-    /// A child that has left its parent's trace has the exit handler twice.
+    /// Writes the exit record, once. A child that has left its parent's trace has the exit handler
+    /// twice.
     pub fn exit(&mut self, launches: u64) {
         if !std::mem::replace(&mut self.has_exited, true) {
             self.launches(launches);

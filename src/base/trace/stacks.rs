@@ -23,7 +23,7 @@ pub struct Stacks {
     native_frames: Map<NativeFrame, u32>,
     python_frames: Map<FrameKey, u32>,
     stacks: Map<Stack, u32>,
-    /// These two are kept for their memory.
+    /// The stack being taken, as addresses and as ids. Both are fields only so that their memory is reused.
     addresses: Vec<(usize, u64)>,
     current: Stack,
 }
@@ -88,10 +88,8 @@ impl Stacks {
     }
 
     fn next_frame_id(&self) -> Option<u32> {
-        next_id(
-            self.native_frames.len() + self.python_frames.len(),
-            MAX_FRAMES,
-        )
+        let used = self.native_frames.len() + self.python_frames.len();
+        next_id(used, MAX_FRAMES)
     }
 
     fn native_id(&mut self, frame: NativeFrame, out: &mut Writer) -> Option<u32> {

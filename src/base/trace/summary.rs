@@ -29,7 +29,7 @@ struct Summary {
 /// One line of `GPUMEM_SUMMARY_FILE`.
 #[derive(serde::Serialize)]
 struct Line<'a> {
-    /// This counts seconds since 1970.
+    /// The start of CUDA in the reporting process, in seconds since 1970.
     started: u64,
     host: &'a str,
     uid: u32,
@@ -100,24 +100,20 @@ pub fn end_context() {
     }
 }
 
-/// Where one call frees several buffers, the last of them gets its time.
+/// Holds back a free until its time is known. If one call frees several buffers, the last gets that
+/// time.
 pub fn begin_free(event: Event, launches: u64) {
     if let Some(earlier) = FREEING.replace(Some(event)) {
         add(&earlier, launches);
     }
 }
 
-/// The free took `duration`, or failed if there is none.
+/// Counts this thread's free, which took `duration`. Without a duration the free failed, and is
+/// dropped.
 pub fn end_free(duration: Option<Duration>, launches: u64) {
-    if let (Some(event), Some(duration)) = (FREEING.take(), duration) {
-        let nanoseconds = duration.as_nanos() as u64;
-        add(
-            &Event {
-                nanoseconds,
-                ..event
-            },
-            launches,
-        );
+    if let (Some(mut event), Some(duration)) = (FREEING.take(), duration) {
+        event.nanoseconds = duration.as_nanos() as u64;
+        add(&event, launches);
     }
 }
 
@@ -137,10 +133,8 @@ extern "C" fn report() {
     if let Some(path) = &settings().summary_file
         && let Err(error) = append(path, &process, &verdict)
     {
-        log::warn!(
-            "GPUMEM_SUMMARY_FILE: cannot append to {}: {error}",
-            path.display()
-        );
+        let path = path.display();
+        log::warn!("GPUMEM_SUMMARY_FILE: cannot append to {path}: {error}");
     }
 }
 
@@ -164,18 +158,13 @@ fn sentences(verdict: &Verdict) -> Vec<String> {
     if verdict.out_of_memory == 0 {
         return verdict.sentences(Vec::new());
     }
-    let mut all = verdict.sentences(vec!["run with --trace to see who held the memory"]);
-    all.insert(
-        0,
-        format!(
-            "Memory ran out for {} of this job's requests.",
-            verdict.out_of_memory
-        ),
-    );
-    all
+    let failures = verdict.out_of_memory;
+    let failed = format!("Memory ran out for {failures} of this job's requests.");
+    let advice = vec!["run with --trace to see who held the memory"];
+    [vec![failed], verdict.sentences(advice)].concat()
 }
 
-/// The block is one write, so that other output does not split it.
+/// Prints the block with one write, so that other output does not split it.
 fn print(process: &Process, verdict: &Verdict, ranks: u64) {
     let processes = match verdict.processes {
         counted if counted < ranks => format!("{counted} of the {ranks} ranks"),
@@ -190,7 +179,7 @@ fn print(process: &Process, verdict: &Verdict, ranks: u64) {
     ));
 }
 
-/// The line is one write, so that the lines of jobs that end together do not mix.
+/// Appends the line with one write, so that the lines of jobs that end together do not mix.
 fn append(path: &Path, process: &Process, verdict: &Verdict) -> io::Result<()> {
     let job = ["SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"]
         .iter()

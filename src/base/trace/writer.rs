@@ -46,13 +46,8 @@ impl Writer {
     pub fn flush(&mut self) -> Result<(), String> {
         let written = self.write_pending();
         self.pending.clear();
-        written.map_err(|errno| {
-            format!(
-                "cannot write {}: {}",
-                self.path.display(),
-                io::Error::from(errno)
-            )
-        })
+        let path = self.path.display();
+        written.map_err(|errno| format!("cannot write {path}: {}", io::Error::from(errno)))
     }
 
     fn write_pending(&mut self) -> Result<(), Errno> {
