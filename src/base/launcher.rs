@@ -43,9 +43,14 @@ pub fn placement() -> Option<Placement> {
     })
 }
 
-/// Gives this process's place among torchrun's workers on this node, if there are several. They share a
-/// summary, but are not an MPI's ranks, so they say nothing about who will receive an IPC handle.
-pub fn torchrun_placement() -> Option<Placement> {
+/// As [`placement`], where torchrun's workers count too. They share a summary and the host's memory, but are
+/// not an MPI's ranks, so they say nothing about who will receive an IPC handle.
+pub fn placement_or_workers() -> Option<Placement> {
+    // Where srun or mpiexec has started torchrun, their variables describe torchrun itself.
+    torchrun_placement().or_else(placement)
+}
+
+fn torchrun_placement() -> Option<Placement> {
     // The run's id is "none" by default, so the master's address tells two jobs apart.
     let run = std::env::var_os("TORCHELASTIC_RUN_ID")?;
     let job = hash((run, ["MASTER_ADDR", "MASTER_PORT"].map(std::env::var_os)));

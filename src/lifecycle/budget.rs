@@ -98,7 +98,7 @@ pub fn of_host() -> &'static Budget {
 }
 
 fn local_ranks() -> usize {
-    launcher::placement().map_or(1, |place| place.ranks.max(1))
+    launcher::placement_or_workers().map_or(1, |place| place.ranks.max(1))
 }
 
 /// As [`Budget::note_allocation`], if a cache is in use.

@@ -165,6 +165,12 @@ CASE(the_ranks_of_a_node_divide_its_budget,
     CHECK(!driver_holds(cached(PINNED, SIZE).ptr));
 }
 
+CASE(torchruns_workers_divide_the_nodes_budget,
+     .env = {"TORCHELASTIC_RUN_ID=none", "LOCAL_RANK=0", "LOCAL_WORLD_SIZE=1000000"})
+{
+    CHECK(!driver_holds(cached(PINNED, SIZE).ptr));
+}
+
 CASE(a_managed_block_has_nothing_of_its_last_owner)
 {
     const CUmem_advise advice[] = {CU_MEM_ADVISE_SET_READ_MOSTLY, CU_MEM_ADVISE_SET_ACCESSED_BY,

@@ -56,8 +56,7 @@ pub fn start() -> bool {
     if settings().summary || settings().summary_file.is_some() {
         SUMMARY.get_or_init(|| {
             process::at_exit(report);
-            // Where srun or mpiexec has started torchrun, their variables describe torchrun itself.
-            let place = launcher::torchrun_placement().or_else(launcher::placement);
+            let place = launcher::placement_or_workers();
             Summary {
                 started: Instant::now(),
                 ranks: place.map_or(1, |place| place.ranks as u64),
