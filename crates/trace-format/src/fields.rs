@@ -1,6 +1,11 @@
 //! The fields that records are made of: little-endian integers, texts, lists, and structs of those.
 
-use crate::{MAX_TEXT_BYTES, TooShort};
+/// A longer text is cut to this many bytes, and a longer list to this many items.
+pub const MAX_TEXT_BYTES: usize = 1024;
+
+/// The error for a record of a known kind that ends before its fields do.
+#[derive(Debug, PartialEq, Eq)]
+pub struct TooShort;
 
 /// A value with a fixed encoding.
 pub trait Field: Sized {

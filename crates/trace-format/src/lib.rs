@@ -10,6 +10,7 @@
 mod fields;
 
 use fields::Field;
+pub use fields::{MAX_TEXT_BYTES, TooShort};
 
 /// The first bytes of every trace.
 pub const MAGIC: [u8; 8] = *b"GPUMEMTR";
@@ -21,8 +22,6 @@ pub const PREAMBLE_BYTES: usize = 12;
 pub const PREFIX_BYTES: usize = 4;
 /// Stands for a size that the driver did not give.
 pub const UNKNOWN: u64 = u64::MAX;
-/// A longer text is cut to this many bytes, and a longer list to this many items.
-pub const MAX_TEXT_BYTES: usize = 1024;
 /// A stack keeps this many of its innermost native frames, and as many Python frames.
 pub const MAX_DEPTH: usize = 128;
 /// The highest id of a stack. Ids of all kinds count from 1, and 0 means none.
@@ -325,10 +324,6 @@ pub enum Record {
         reading: Reading,
     },
 }
-
-/// The error for a record of a known kind that ends before its fields do.
-#[derive(Debug, PartialEq, Eq)]
-pub struct TooShort;
 
 /// Appends the magic and the version, with which a trace starts.
 pub fn encode_preamble(out: &mut Vec<u8>) {
