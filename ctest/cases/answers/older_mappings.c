@@ -117,6 +117,30 @@ IN_A_FREED_BUFFERS_PLACE(vmm_memory_gets_no_handle_where_the_driver_has_opened_a
     peer_finish(peer);
 }
 
+IN_A_FREED_BUFFERS_PLACE(mapped_vmm_memory_is_not_taken_for_the_buffer_that_it_replaced)
+{
+    struct peer peer = start_second_rank();
+    ON_PEER(peer, start_cuda, &peer);
+    struct message old = message_new(OPEN_MPI, cuda_alloc(128 * MIB), KIB, 1);
+    ON_PEER(peer, open_and_read, &old);
+    replace_with_vmm(old.ptr);
+    WAIT_UNTIL(describe(OPEN_MPI, old.ptr).code == CUDA_SUCCESS);
+    struct message first = message_new(OPEN_MPI, old.ptr, KIB, 2);
+    ON_PEER(peer, open_and_read, &first);
+
+    /* The stopped receiver keeps its mapping of the first segment. */
+    peer_stop(peer);
+    CUdeviceptr base = (CUdeviceptr)old.ptr;
+    CHECK_OK(cuMemUnmap(base, PAGE));
+    CHECK_OK(cuMemAddressFree(base, PAGE));
+    CHECK_OK(cuMemAddressReserve(&base, PAGE, 0, base + 4 * PAGE, 0));
+    CHECK_EQ(base, (CUdeviceptr)old.ptr + 4 * PAGE);
+    vmm_map((char *)base, PAGE, SHAREABLE);
+    CHECK_OK(describe(OPEN_MPI, (char *)base).code);
+    peer_resume(peer);
+    peer_finish(peer);
+}
+
 /* smcuda asks for a handle of each buffer that it receives into, and nobody opens that handle. */
 IN_A_FREED_BUFFERS_PLACE(vmm_memory_gets_a_handle_where_nobody_has_opened_the_last_one)
 {

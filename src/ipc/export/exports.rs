@@ -189,7 +189,8 @@ impl Exports {
         let Some(export) = self.by_slot.remove(&slot) else {
             return PeerMappings::None;
         };
-        let peers = (self.slots).release(export.handle.id, export.device, export.range.clone());
+        let (id, is_malloc) = (export.handle.id, matches!(export.source, Source::Malloc(_)));
+        let peers = (self.slots).release(id, export.device, export.range.clone(), is_malloc);
         self.given
             .end(slot, export.range, peers != PeerMappings::None);
         peers
@@ -210,7 +211,8 @@ impl Exports {
         let has_lost_some = !gone.is_empty();
         for range in gone {
             if let Some(exported) = self.segments.remove(&range.start) {
-                self.slots.release(exported.id, exported.device, range);
+                self.slots
+                    .release(exported.id, exported.device, range, false);
             }
         }
         if has_lost_some {

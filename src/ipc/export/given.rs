@@ -4,7 +4,7 @@ use std::collections::{HashSet, VecDeque};
 use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
 
-use rangemap::{RangeMap, RangeSet};
+use rangemap::RangeSet;
 
 use crate::base::sync::Map;
 use crate::driver::PAGE;
@@ -41,9 +41,7 @@ pub struct Given {
     /// The hashes of the driver's handles whose mappings were taken from a peer: newer, and older.
     ended: [HashSet<u64>; 2],
     hasher: RandomState,
-    /// The freed `cudaMalloc` buffers that an importer had mapped through gpumem, each with its base.
-    freed_while_mapped: RangeMap<usize, usize>,
-    /// The freed `cudaMalloc` buffers whose handles an MPI had, and so may have opened through the driver.
+    /// The freed `cudaMalloc` buffers whose handles an MPI had, and that it may so still map.
     /// A buffer that shares a page is left out, since it cannot cover a VMM segment.
     pub freed: RangeSet<usize>,
 }
@@ -86,9 +84,6 @@ impl Given {
     /// Forgets the handles of a released export. A run stays as a remnant.
     pub fn end(&mut self, slot: u32, range: Range<usize>, was_mapped: bool) {
         if let Some(bytes) = self.malloc.remove(&slot) {
-            if was_mapped {
-                self.freed_while_mapped.insert(range.clone(), range.start);
-            }
             if range.len() > PAGE / 2 {
                 self.freed.insert(range);
             }
@@ -101,22 +96,6 @@ impl Given {
         if self.remnants.len() > MAX_REMNANTS {
             self.remnants.pop_front();
         }
-    }
-
-    /// Whether an importer still maps a freed `cudaMalloc` buffer that lay in `range`.
-    pub fn replaces_mapped_buffer(
-        &mut self,
-        range: &Range<usize>,
-        mut is_mapped: impl FnMut(usize) -> bool,
-    ) -> bool {
-        let is_any_mapped = self
-            .freed_while_mapped
-            .overlapping(range)
-            .any(|(_, &base)| is_mapped(base));
-        if !is_any_mapped {
-            self.freed_while_mapped.remove(range.clone());
-        }
-        is_any_mapped
     }
 
     fn note_ended(&mut self, driver_handle: [u8; 64]) {

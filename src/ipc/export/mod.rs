@@ -120,22 +120,16 @@ pub fn overlaps_another_given(run: &Range<usize>) -> bool {
 /// Whether a peer's MPI may still map freed `cudaMalloc` memory at the addresses of a live allocation. Given a
 /// handle there, the MPI would first close that mapping, and so wait for its kernels.
 pub fn replaces_mapped_buffer(range: &Range<usize>) -> bool {
-    let ask = |Exports { given, slots, .. }: &mut Exports| {
-        let is_mapped = |base| slots.still_mapped().any(|it| it == base);
-        (
-            given.replaces_mapped_buffer(range, is_mapped),
-            given.freed.overlaps(range),
-        )
-    };
-    let (is_mapped, was_given) = state::change(ask).unwrap_or_default();
-    if is_mapped || (was_given && ranks::may_have_untracked_mapping()) {
-        return true;
+    if state::change(|exports| exports.given.freed.overlaps(range)) != Some(true) {
+        return false;
     }
+    let is_mapped = state::change(|exports| exports.slots.maps_malloc_in(range)) == Some(true)
+        || ranks::may_have_untracked_mapping();
     // Nobody can open a freed buffer any more, so the ranks need not be asked about it again.
-    if was_given {
+    if !is_mapped {
         state::change(|exports| exports.given.freed.remove(range.clone()));
     }
-    false
+    is_mapped
 }
 
 /// Tells importers that they can no longer rely on the shared table alone.
