@@ -301,6 +301,26 @@ CASE(blocks_can_be_freed_once_the_interception_is_lost, .needs = SIMULATOR)
     WAIT_UNTIL(!driver_has_mapped(third));
 }
 
+CASE(a_peers_new_context_reaches_a_block_once_the_interception_is_lost, .needs = SIMULATOR, .devices = 2)
+{
+    struct cudaMemAccessDesc access = {.location = {.type = cudaMemLocationTypeDevice, .id = 1},
+                                       .flags = cudaMemAccessFlagsProtReadWrite};
+    cudaMemPool_t pool;
+    use_device(0);
+    CHECK_OK(cudaDeviceGetDefaultMemPool(&pool, 0));
+    CHECK_OK(cudaMemPoolSetAccess(pool, &access, 1));
+    char *ptr = block(PAGE, NULL);
+    CHECK_OK(SIM(displace)("cuMemMap"));
+    CHECK(!gpumem_is_intercepting());
+    CHECK_LOGGED("warning", "displaced");
+    for (int is_own = 0; is_own < 2; is_own++) {
+        is_own ? (void)new_context(1) : use_device(1);
+        CUstream stream = new_stream();
+        CHECK_OK(SIM(write_later)(stream, (uintptr_t)ptr, KIB, 7, 0));
+        CHECK_OK(cuStreamSynchronize(stream));
+    }
+}
+
 /* The program repeats a call that fails, as it could under stock. */
 #define TWICE(call) CHECK((call) == CUDA_SUCCESS || (call) == CUDA_SUCCESS)
 

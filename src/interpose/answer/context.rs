@@ -4,7 +4,7 @@
 use crate::alloc::pool::{self, peers, reset};
 use crate::driver::api::*;
 use crate::driver::sys::*;
-use crate::interpose::call::{Call, code_of, result_of};
+use crate::interpose::call::{Arguments, Call, code_of, result_of};
 use crate::interpose::track::context;
 
 pub fn enable_peer_access(call: &Call<cuCtxEnablePeerAccess>) -> i32 {
@@ -35,18 +35,34 @@ pub fn reset_primary(call: &Call<cuDevicePrimaryCtxReset>) -> i32 {
     code_of(reset::reset(call.arguments.0, reset))
 }
 
-/// The pool's blocks and events end with the context, so a pool in use needs this call even without trust.
-pub fn release_untrusted(call: &Call<cuDevicePrimaryCtxRelease>) -> i32 {
+/// Runs `handler` without trust only for a pool in use, whose blocks need every context's beginning and end.
+fn if_in_use<A: Arguments>(call: &Call<A>, handler: fn(&Call<A>) -> i32) -> i32 {
     match pool::is_in_use() {
-        true => release_primary(call),
+        true => handler(call),
         false => call.forward(),
     }
 }
 
-/// As [`release_untrusted`], for a reset.
+pub fn create_untrusted(call: &Call<cuCtxCreate_v2>) -> i32 {
+    if_in_use(call, context::create)
+}
+
+pub fn create_with_affinity_untrusted(call: &Call<cuCtxCreate_v3>) -> i32 {
+    if_in_use(call, context::create_with_affinity)
+}
+
+pub fn create_with_parameters_untrusted(call: &Call<cuCtxCreate_v4>) -> i32 {
+    if_in_use(call, context::create_with_parameters)
+}
+
+pub fn retain_untrusted(call: &Call<cuDevicePrimaryCtxRetain>) -> i32 {
+    if_in_use(call, context::retain_primary)
+}
+
+pub fn release_untrusted(call: &Call<cuDevicePrimaryCtxRelease>) -> i32 {
+    if_in_use(call, release_primary)
+}
+
 pub fn reset_untrusted(call: &Call<cuDevicePrimaryCtxReset>) -> i32 {
-    match pool::is_in_use() {
-        true => reset_primary(call),
-        false => call.forward(),
-    }
+    if_in_use(call, reset_primary)
 }
