@@ -26,14 +26,16 @@ enum Fact {
     SeesTheSameDevices,
     /// The rank's MPI has opened a buffer through the driver, and may keep it mapped after its free.
     HasUntrackedMapping,
+    /// The rank has a context other than a primary one, in which the driver opens every `cudaMalloc` handle.
+    HasOwnContext,
 }
 
 const FAILED: &str = "cannot listen for the node's other ranks";
 
 fn address(place: Placement, rank: usize, fact: Fact) -> Result<SocketAddrUnix> {
     let mut uuids = match fact {
-        Fact::RunsGpumem | Fact::HasUntrackedMapping => Vec::new(),
         Fact::SeesTheSameDevices => devices::all()?.iter().map(|info| info.uuid).collect(),
+        _ => Vec::new(),
     };
     uuids.sort_unstable();
     let (user, mut name) = (rustix::process::geteuid().as_raw(), DefaultHasher::new());
@@ -62,10 +64,16 @@ pub fn join() {
     JOINED.call_once(|| announce(&[Fact::RunsGpumem, Fact::SeesTheSameDevices]));
 }
 
-/// Call this before the driver opens a handle for an MPI that keeps its mappings.
+/// Call this before an open returns whose close would wait for the GPU, at a time that gpumem cannot foresee.
 pub fn announce_untracked_mapping() {
     static ANNOUNCED: Once = Once::new();
     ANNOUNCED.call_once(|| announce(&[Fact::HasUntrackedMapping]));
+}
+
+/// Call this when the program has created a context, or a green one.
+pub fn announce_own_context() {
+    static ANNOUNCED: Once = Once::new();
+    ANNOUNCED.call_once(|| announce(&[Fact::HasOwnContext]));
 }
 
 fn vouches(place: Placement, rank: usize, fact: Fact) -> bool {
@@ -101,13 +109,20 @@ pub fn all_run_gpumem() -> bool {
     holds_for_all(Fact::RunsGpumem)
 }
 
+fn holds_for_another(fact: Fact) -> bool {
+    launcher::placement().is_some_and(|place| {
+        (0..place.ranks).any(|rank| rank != place.rank && vouches(place, rank, fact))
+    })
+}
+
 /// Whether another rank's MPI may have a mapping of which the exporter does not know.
 pub fn may_have_untracked_mapping() -> bool {
-    let Some(place) = launcher::placement().filter(|_| all_run_gpumem()) else {
-        return true;
-    };
-    let mut others = (0..place.ranks).filter(|&rank| rank != place.rank);
-    others.any(|rank| vouches(place, rank, Fact::HasUntrackedMapping))
+    !all_run_gpumem() || holds_for_another(Fact::HasUntrackedMapping)
+}
+
+/// Whether another rank has a context in which it would keep a `cudaMalloc` buffer mapped after its free.
+pub fn has_one_with_own_context() -> bool {
+    holds_for_another(Fact::HasOwnContext)
 }
 
 /// Whether every rank can also map memory of `owner`, whichever device it uses.

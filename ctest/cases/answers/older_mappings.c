@@ -155,6 +155,51 @@ IN_A_FREED_BUFFERS_PLACE(vmm_memory_gets_a_handle_where_nobody_has_opened_the_la
     peer_finish(peer);
 }
 
+IN_A_FREED_BUFFERS_PLACE(a_late_close_is_not_taken_for_that_of_the_next_mapping_at_its_address)
+{
+    struct peer peer = start_second_rank();
+    ON_PEER(peer, start_cuda, &peer);
+    struct message old = message_new(OPEN_MPI, cuda_alloc(2 * PAGE), KIB, 1);
+    struct message next = message_new(OPEN_MPI, cuda_alloc(128 * MIB), KIB, 2);
+    ON_PEER(peer, open_and_read, &old);
+    CHECK_OK(cudaFree(old.ptr));
+    ON_PEER(peer, wait_until_unmapped, &old);
+    ON_PEER(peer, receive_beside_a_kernel, &next);
+    CHECK(next.opened == old.opened);
+    CHECK_OK(cudaFree(next.ptr));
+    ON_PEER(peer, close_it, &old);
+    ON_PEER(peer, step_open_the_gate, &old);
+    peer_finish(peer);
+}
+
+/* The receiver cannot tell which of two opens a close at their address means, so the wrong one may wait. */
+IN_A_FREED_BUFFERS_PLACE(vmm_memory_gets_no_handle_once_the_drivers_mapping_has_taken_an_open_address)
+{
+    struct peer peer = start_second_rank();
+    ON_PEER(peer, start_cuda, &peer);
+    struct message old = message_new(OPEN_MPI, cuda_alloc(2 * PAGE), KIB, 1);
+    struct message small = message_new(OPEN_MPI, cuda_alloc(KIB), KIB, 2);
+    ON_PEER(peer, open_and_read, &old);
+    replace_with_vmm(old.ptr);
+    ON_PEER(peer, wait_until_unmapped, &old);
+    ON_PEER(peer, open_and_read, &small);
+    CHECK(small.opened == old.opened);
+    check_refused(OPEN_MPI, old.ptr);
+    peer_finish(peer);
+}
+
+CASE(ucx_gets_no_handle_of_a_block_in_a_small_buffers_page, .needs = SIMULATOR,
+     .env = {"GPUMEM_MALLOC_CACHE=off"})
+{
+    use_device(0);
+    struct message old = message_new(UCX, cuda_alloc(KIB), KIB, 1);
+    CHECK_OK(cudaFree(old.ptr));
+    char *block = nccl_alloc(PAGE);
+    CHECK(block == old.ptr);
+    check_refused(UCX, block);
+    CHECK_OK(describe(UCX, nccl_alloc(PAGE)).code);
+}
+
 /* Frees the message's stream-ordered block, if it has one, and describes a new one to its caller. */
 static void replace_pool_block(void *state)
 {
@@ -210,6 +255,25 @@ WITH_THE_POOL_ALONE(no_freed_buffers_mapping_makes_open_mpi_wait_for_a_pool_bloc
 WITH_THE_POOL_ALONE(no_freed_buffers_mapping_makes_ucx_wait_for_a_pool_block)
 {
     check_pool_block_in_a_freed_buffers_place(UCX);
+}
+
+static void create_a_context(void *unused)
+{
+    (void)unused;
+    use_device(0);
+    new_context(0);
+}
+
+/* The driver would open the block in that context, and keep it mapped after its free. */
+WITH_THE_POOL_ALONE(the_driver_serves_the_pool_once_another_rank_has_a_context_of_its_own)
+{
+    struct peer peer = start_second_rank();
+    struct message message = {.caller = OPEN_MPI, .size = PAGE};
+    ON_PEER(peer, start_cuda, &peer);
+    CHECK(new_pool_block_has_a_handle(&message));
+    ON_PEER(peer, create_a_context, &peer);
+    CHECK(!new_pool_block_has_a_handle(&message));
+    peer_finish(peer);
 }
 
 /* A receiver that gets no answer from the sender lets the driver open the handle. */

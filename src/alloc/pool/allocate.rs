@@ -16,7 +16,7 @@ use crate::base::program;
 use crate::driver::loader::output;
 use crate::driver::stream::{Lane, RelaxedCapture};
 use crate::driver::{Context, Pool, StreamRef, api, devices, sys};
-use crate::ipc::export;
+use crate::ipc::{export, ranks};
 use crate::lifecycle::budget::{self, Budget};
 use crate::lifecycle::{pressure, release, upkeep};
 use crate::order::{captures, contexts, frees};
@@ -244,6 +244,10 @@ impl Job {
         peers::link()?;
         // A failure costs credit too, or each request could pay for one.
         sizes::note_new_block(self.asked);
+        // Stock never maps such memory, and that rank would keep a block mapped after its free.
+        if self.duty < Duty::Required && ranks::has_one_with_own_context() {
+            return Ok(None);
+        }
         let mut failure: Option<Error> = None;
         let create = |size| {
             let base = self

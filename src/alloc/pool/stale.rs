@@ -26,7 +26,8 @@ pub fn note_handle(buffer: &Range<usize>) {
     }
 }
 
-pub(super) fn may_be_mapped(range: &Range<usize>) -> bool {
+/// Whether a receiver may still map a small buffer that lay in one of the pages of `range`.
+pub fn may_be_mapped(range: &Range<usize>) -> bool {
     let pages = range.start / PAGE..range.end.div_ceil(PAGE);
     PAGES.lock().range(pages).next().is_some()
 }

@@ -164,7 +164,8 @@ fn buffer_for(handles: Handles, address: usize, segment: &Attributes) -> Option<
                 && !export::overlaps_another_given(&buffer.range)
                 && !closes_older_mapping()
         }
-        Handles::Blocks => !closes_older_mapping(),
+        // UCX also closes a small buffer's mapping there, which Open MPI leaves alone.
+        Handles::Blocks => !pool::stale::may_be_mapped(&buffer.range) && !closes_older_mapping(),
         // An offset from the reservation's start could lead beyond a gap, where the handle maps nothing.
         Handles::FirstSegments => {
             buffer.range.start == segment.range.start

@@ -27,10 +27,10 @@ pub use ledger::{Holder, Leases, Terms, Until};
 use mapping::{CheckedBy, Refusal};
 use memory::ImportedMemory;
 
-use super::export;
 use super::protocol::description::Description;
 use super::protocol::handle::IpcHandle;
 use super::protocol::messages::Operation;
+use super::{export, ranks};
 use crate::base::error::{Result, invalid};
 use crate::driver::{Context, Device};
 use crate::order::launches;
@@ -122,8 +122,16 @@ pub fn map_remnant(handle: &IpcHandle, device: Device, terms: Terms) -> Result<R
 
 /// Notes an open that was left to the driver, so that its close goes there too.
 pub fn note_drivers_open(address: usize, context: Context) {
+    // An MPI's next close here is taken for its older open, so that a later one goes to the driver and waits.
+    if has_mpi_lease(&leases_at(address)) {
+        ranks::announce_untracked_mapping();
+    }
     let terms = Terms::of(Holder::Driver(context), Until::Unmap);
     CACHE.lock().add_lease(address, terms, None, false);
+}
+
+fn has_mpi_lease(leases: &Leases) -> bool {
+    (leases.iter()).any(|(lease, _)| matches!(lease.holder, Holder::Mpi(_)))
 }
 
 pub fn leases_at(address: usize) -> Leases {
@@ -192,7 +200,9 @@ pub fn unmap(address: usize, holder: Holder) -> Result<()> {
 fn catch_up_on_closes(address: usize, holder: Holder) {
     let cache = CACHE.lock();
     let is_late = cache.to_close.iter().any(|it| it.range.start == address);
+    // A close names only an address. While the MPI has another open there, it may mean a mapping long gone.
     let allowance = match holder {
+        Holder::Mpi(_) if has_mpi_lease(&cache.ledger.at(address)) => usize::MAX,
         Holder::Mpi(_) if is_late => BEYOND_STOCK_BYTES,
         Holder::Mpi(_) if !cache.has_mapping_at(address) => usize::MAX,
         _ => cache.idle_limit.bytes,
