@@ -99,14 +99,15 @@ pub fn open_malloc(
     context: Context,
     device: Device,
 ) -> Option<usize> {
-    let (handle, keeps_mappings) = (
-        find_export(bytes, opens, context),
-        opens == Opens::WhileBytesMatch,
-    );
-    // The next buffer in a small one's place gets the same handle, so its mapping must stay.
-    let is_small = |handle| import::size_of(&handle, device).is_ok_and(|it| it <= LARGEST_SMALL);
-    if keeps_mappings && handle.is_some_and(is_small) {
-        return None;
+    let keeps_mappings = opens == Opens::WhileBytesMatch;
+    let mut handle = find_export(bytes, opens, context);
+    if keeps_mappings && let Some(found) = &handle {
+        match import::size_of(found, device) {
+            // The next buffer in a small one's place gets the same handle, so its mapping must stay.
+            Ok(..=LARGEST_SMALL) => return None,
+            Ok(_) => {}
+            Err(_) => handle = None,
+        }
     }
     match handle.map(|handle| open_for_mpi(&handle, device)) {
         Some(Ok(address)) => return Some(address),
