@@ -33,6 +33,8 @@ use loader::{entry_points, output};
 /// The size of the pages in which the driver takes device memory. Small `cuMemAlloc` buffers share one, and
 /// no device has a finer granularity of VMM memory.
 pub const PAGE: usize = 2 << 20;
+/// The largest allocation that shares a page with others.
+pub const LARGEST_SMALL: usize = PAGE / 2;
 
 entry_points! { unobserved;
     fn cuDriverGetVersion(version: &mut i32);

@@ -3,12 +3,11 @@
 use std::time::Instant;
 
 use super::share;
-use crate::alloc::cache::LARGEST_SMALL;
 use crate::base::config::settings;
 use crate::base::error::{Error, Result, invalid};
 use crate::caller::{Caller, Opens};
 use crate::driver::sys::CUDA_ERROR_INVALID_CONTEXT;
-use crate::driver::{Context, Device, devices, pointer};
+use crate::driver::{Context, Device, LARGEST_SMALL, devices, pointer};
 use crate::ipc::export::{self, Receivers};
 use crate::ipc::import::{self, Holder, Terms, Until};
 use crate::ipc::neighbours::exporters;

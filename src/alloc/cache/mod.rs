@@ -17,7 +17,7 @@ mod table;
 use std::sync::OnceLock;
 
 pub use demand::Demand;
-pub use pages::{ALIGNMENT, LARGEST_SMALL, bytes_taken};
+pub use pages::{ALIGNMENT, bytes_taken};
 pub use pending::Fate;
 pub use table::{BinKey, Block, Usage};
 use table::{Slot, Table};

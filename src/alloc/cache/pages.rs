@@ -4,10 +4,8 @@
 use slab::Slab;
 
 use crate::base::sync::{Map, new_map};
-use crate::driver::PAGE;
+use crate::driver::{LARGEST_SMALL, PAGE};
 
-/// The largest allocation that shares a page with others.
-pub const LARGEST_SMALL: usize = PAGE / 2;
 pub const ALIGNMENT: usize = 512;
 
 /// The memory that the driver gives an allocation of `size` bytes.

@@ -1,8 +1,8 @@
 //! How a request is rounded, and the `CCCL_ALLOC_*` settings.
 
-use crate::alloc::cache::{ALIGNMENT, LARGEST_SMALL};
+use crate::alloc::cache::ALIGNMENT;
 use crate::base::config::{self, parse};
-use crate::driver::PAGE;
+use crate::driver::{LARGEST_SMALL, PAGE};
 
 /// The largest size that is binned. No memory is this large, and no sum of such sizes overflows.
 const LARGEST: usize = 1 << 46;

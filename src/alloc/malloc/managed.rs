@@ -6,11 +6,11 @@ use std::sync::OnceLock;
 
 use super::bins::Bins;
 use super::blocks::{self, BlockRequest};
-use crate::alloc::cache::{Backend, Block, Cache, LARGEST_SMALL, Usage};
+use crate::alloc::cache::{Backend, Block, Cache, Usage};
 use crate::base::config::settings;
 use crate::base::error::Result;
-use crate::driver::api;
 use crate::driver::stream::RelaxedCapture;
+use crate::driver::{LARGEST_SMALL, api};
 use crate::lifecycle::owner::{Freed, KeepOutcome, Owner, Registration};
 use crate::lifecycle::upkeep;
 use crate::order::contexts::KeepAlive;

@@ -9,9 +9,8 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use crate::alloc::cache::LARGEST_SMALL;
 use crate::base::sync::{Mutex, Rank};
-use crate::driver::PAGE;
+use crate::driver::{LARGEST_SMALL, PAGE};
 
 /// The smallest size at which a block has a page to itself.
 pub(super) const OWN_PAGE: usize = LARGEST_SMALL + 1;

@@ -5,10 +5,10 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use slab::Slab;
 
 use super::order::{FENCED, Free, Order, READY, StreamId};
-use crate::alloc::cache::{Fate, LARGEST_SMALL};
+use crate::alloc::cache::Fate;
 use crate::base::sync::{Map, Rank, SpinGuard, SpinMutex, new_map};
 use crate::driver::stream::{Lane, LastingEvent};
-use crate::driver::{Context, Device, PAGE, Pool};
+use crate::driver::{Context, Device, LARGEST_SMALL, PAGE, Pool};
 use crate::order::fence::Epoch;
 
 /// Names a pool that gpumem serves. Unlike the pool's handle, an id is never reused.

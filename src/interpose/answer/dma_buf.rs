@@ -4,12 +4,11 @@
 
 use std::os::fd::{BorrowedFd, IntoRawFd};
 
-use crate::alloc::cache::LARGEST_SMALL;
 use crate::base::config;
 use crate::caller;
 use crate::driver::api::cuMemGetHandleForAddressRange;
 use crate::driver::sys::{CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, CUDA_SUCCESS};
-use crate::driver::{Context, pointer};
+use crate::driver::{Context, LARGEST_SMALL, pointer};
 use crate::interpose::call::Call;
 use crate::lifecycle::dma_bufs::{self, DmaBufKey};
 use crate::patch::{self, Trust};

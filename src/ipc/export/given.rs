@@ -7,7 +7,7 @@ use std::ops::Range;
 use rangemap::RangeSet;
 
 use crate::base::sync::Map;
-use crate::driver::PAGE;
+use crate::driver::LARGEST_SMALL;
 use crate::ipc::protocol::description::{Description, Transport};
 use crate::ipc::protocol::handle::IpcHandle;
 use crate::registry::overlap;
@@ -42,7 +42,7 @@ pub struct Given {
     ended: [HashSet<u64>; 2],
     hasher: RandomState,
     /// The freed `cudaMalloc` buffers whose handles an MPI had, and that it may so still map.
-    /// A buffer that shares a page is left out, since it cannot cover a VMM segment.
+    /// A buffer that shares a page is left out, since `alloc/pool/stale.rs` remembers its whole page.
     pub freed: RangeSet<usize>,
 }
 
@@ -84,7 +84,7 @@ impl Given {
     /// Forgets the handles of a released export. A run stays as a remnant.
     pub fn end(&mut self, slot: u32, range: Range<usize>, was_mapped: bool) {
         if let Some(bytes) = self.malloc.remove(&slot) {
-            if range.len() > PAGE / 2 {
+            if range.len() > LARGEST_SMALL {
                 self.freed.insert(range);
             }
             self.by_driver_handle.remove(&bytes);
