@@ -2,9 +2,9 @@
  *
  *   latency [ROW...]
  *
- * A row is host, queries, or KIND after kept/ (16 MiB), small/ (2 MiB), new/ (2 MiB, reallocated),
- * same/ (as new/, but kept), held/ (in MiB, not a time) or over/ (a ratio to cudaMalloc memory, at
- * three sizes). With none, it prints the table of the relinked MPICH. */
+ * A row is host, stream (host messages without replies), queries, or KIND after kept/ (16 MiB), sizes/ (8 B to
+ * 1 GiB), new/ (2 MiB, reallocated), same/ (as new/, but kept), held/ (in MiB, not a time) or over/ (a ratio to
+ * cudaMalloc memory, at three sizes). With none, it prints the table of the relinked MPICH. */
 #include "buffers.h"
 
 #include <cuda.h>
@@ -57,6 +57,57 @@ static void host_messages(void)
     }
     free(words);
     report("host", sizeof *words, &samples);
+}
+
+/* Rank 0 posts 64 host messages at a time, so the sample is the cost of one message and not its delay. */
+static void host_stream(void)
+{
+    enum { WINDOW = 64, WINDOWS = 20 };
+    struct samples samples = {0};
+    MPI_Request requests[WINDOW];
+    MPI_Status statuses[WINDOW];
+    uint64_t(*lines)[8] = calloc(WINDOW, sizeof *lines);
+    while (samples.count < WARM_UP + SAMPLES) {
+        double began = MPI_Wtime();
+        for (int window = 0; window < WINDOWS; window++) {
+            for (int i = 0; i < WINDOW; i++) {
+                MUST(rank == 0 ? MPI_Isend(lines[i], 8, MPI_BYTE, 1, i, MPI_COMM_WORLD, &requests[i])
+                               : MPI_Irecv(lines[i], 8, MPI_BYTE, 0, i, MPI_COMM_WORLD, &requests[i]));
+            }
+            MUST(MPI_Waitall(WINDOW, requests, statuses));
+            MUST(MPI_Barrier(MPI_COMM_WORLD));
+        }
+        samples.seconds[samples.count++] = (MPI_Wtime() - began) / WINDOW / WINDOWS;
+    }
+    free(lines);
+    report("host, streamed", 8, &samples);
+}
+
+/* Messages follow each other with no pause, as in a tuned program, since a GPU that has been idle is slow to start. */
+static void every_size(enum kind kind)
+{
+    const size_t sizes[] = {8, 32 * KIB, 2 * MIB, 16 * MIB, (on_simulator() ? 32 : 1024) * MIB};
+    for (size_t index = 0; index < COUNT(sizes); index++) {
+        const size_t size = sizes[index], checked = size < MIB ? size : MIB;
+        const int batch = size > 16 * MIB || on_simulator() ? 1 : 20;
+        struct samples samples = {0};
+        /* Stock MPICH would serve the next size from a stale mapping, so these are never freed. */
+        struct buffer out = buffer_new(kind, size), in = buffer_new(kind, size);
+        if (rank == 0) {
+            write_pattern(out.ptr, checked, index + 1);
+        }
+        while (samples.count < WARM_UP + SAMPLES) {
+            double began = MPI_Wtime();
+            for (int i = 0; i < batch; i++) {
+                round_trip(out.ptr, in.ptr, size);
+            }
+            samples.seconds[samples.count++] = (MPI_Wtime() - began) / batch / 2;
+        }
+        if (rank == 0) {
+            check_pattern(in.ptr, checked, index + 1);
+        }
+        report(kind_names[kind], size, &samples);
+    }
 }
 
 /* Writing and checking the data lie outside the timed part. */
@@ -217,6 +268,8 @@ static void row(const char *name)
         return;
     } else if (strcmp(name, "host") == 0) {
         host_messages();
+    } else if (strcmp(name, "stream") == 0) {
+        host_stream();
     } else if (strcmp(name, "queries") == 0) {
         void *entry = dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuPointerGetAttribute");
         for (int threads = 1; threads <= 8 && rank == 0; threads *= 8) {
@@ -225,8 +278,8 @@ static void row(const char *name)
         }
     } else if (kind < KINDS && strncmp(name, "kept/", 5) == 0) {
         device_messages(kind, 16 * MIB);
-    } else if (kind < KINDS && strncmp(name, "small/", 6) == 0) {
-        device_messages(kind, 2 * MIB);
+    } else if (kind < KINDS && strncmp(name, "sizes/", 6) == 0) {
+        every_size(kind);
     } else if (kind < KINDS && strncmp(name, "new/", 4) == 0) {
         exchange(title, kind, true);
     } else if (kind < KINDS && strncmp(name, "same/", 5) == 0) {

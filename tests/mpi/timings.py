@@ -95,12 +95,20 @@ def preload_bench(options: argparse.Namespace) -> bool:
     for way in timed_ways(options):
         if way.is_relinked:
             continue
-        rows = ["host", "small/cudaMalloc", "kept/cudaMalloc", "held/cudaMalloc"]
+        rows = ["kept/cudaMalloc", "held/cudaMalloc"]
         rows += ["queries"] if way.title == "UCX" else []
         # Stock MPICH fails in each of these.
-        rows += ["new/cudaMalloc", "over/ncclMemAlloc", "kept/ncclMemAlloc", "kept/vmm"]
-        rows += ["kept/stock-ncclMemAlloc", "new/ncclMemAlloc", "new/vmm"]
-        rows += ["held/stock-ncclMemAlloc"]
+        rows += ["new/cudaMalloc", "kept/vmm", "kept/stock-ncclMemAlloc", "new/ncclMemAlloc"]
+        rows += ["new/vmm", "held/stock-ncclMemAlloc"]
+        passed &= against_stock(way, ["programs/latency", *rows], options.rounds)
+    return passed
+
+
+def tuned(options: argparse.Namespace) -> bool:
+    """Print the times of a program that keeps its buffers, with and without `gpumem run`."""
+    passed = True
+    for way in timed_ways(options):
+        rows = ["host", "stream", "sizes/cudaMalloc", "over/ncclMemAlloc"]
         passed &= against_stock(way, ["programs/latency", *rows], options.rounds)
     return passed
 

@@ -10,8 +10,6 @@ WITH_CACHE = ["gpumem", "run", "--cache", "--"]
 PRELOADED = ["gpumem", "run", "--"]
 OVER_UCX = {"OMPI_MCA_pml": "ucx", "OMPI_MCA_btl": "self"}
 OVER_SMCUDA = {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,smcuda", "OMPI_MCA_osc": "^ucx"}
-# UCX otherwise exports and closes a dma-buf for each buffer that is new to it.
-NO_DMABUF = {"UCX_CUDA_COPY_DMABUF": "no"}
 CUDA_FIRST = {"CUDA_BEFORE_MPI": "1"}
 
 
@@ -42,8 +40,6 @@ def ways(options: argparse.Namespace, timed: bool = False) -> list[Way]:
     found = []
     for mpi in options.openmpi or []:
         found += [Way("UCX", mpi, OVER_UCX | yields)]
-        if timed:
-            found += [Way("UCX, UCX_CUDA_COPY_DMABUF=no", mpi, OVER_UCX | NO_DMABUF | yields)]
         found += [Way("smcuda", mpi, OVER_SMCUDA | CUDA_FIRST | yields)]
     for mpi in options.mpich or []:
         title = f"MPICH {mpi.version}{' over UCX' if mpi.is_on_ucx else ''}"
