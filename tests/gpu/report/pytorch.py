@@ -12,6 +12,8 @@ from pathlib import Path
 
 WORKER = Path(__file__).with_name("worker.py")
 ROUNDS = 30
+# NCCL puts two ranks on one GPU if each has a host id of its own.
+OVER_SOCKETS = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_RAS_ENABLE": "0"}
 
 
 def start(*launcher, **env):
@@ -42,13 +44,28 @@ def quartiles(values):
 
 def report(name):
     command = ["gpumem", "report", f"{name}.trace"]
-    subprocess.run([*command, "--html", f"{name}.html"], check=True)
+    text = subprocess.check_output([*command, "--html", f"{name}.html"], text=True)
+    print(text.partition("\nProcesses")[0], flush=True)
     return json.loads(subprocess.check_output([*command, "--json"]))
+
+
+def check_healthy(name):
+    healthy = report(name)
+    assert (healthy["growth"], healthy["incomplete"]) == ("none", [])
+    totals = healthy["traces"][0]["devices"][0]["totals"]
+    owned = 1 - totals["unexplained_bytes"] / totals["process_bytes"]
+    print(f"{name}: {owned:.1%} of what NVML counts for the process has an owner")
+    assert owned >= 0.98, totals
 
 
 def main():
     run = ["gpumem", "run"]
     training = [start(), start(*run), start(*run, "--trace", "healthy.trace")]
+    training += [start(*run, "--summary")]
+    ranks = [
+        start(*run, "--trace", f"rank{it}.trace", RANK=it, NCCL_HOSTID=it, **OVER_SOCKETS)
+        for it in "01"
+    ]
     uncached = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     allocating = [
         start(*run, "--cache", *trace, **uncached) for trace in ([], ["--trace", "each.trace"])
@@ -57,13 +74,19 @@ def main():
 
     for worker in [*training, *allocating, leaking]:
         ask(worker, "allocate")
+    print("train_together", file=ranks[0].stdin, flush=True)
+    ask(ranks[1], "train_together")
+    for worker in ranks:
+        worker.communicate()
 
     for function in ["train", "train_small"]:
-        stock, untraced, traced = take_turns(function, training)
+        stock, untraced, traced, summarised = take_turns(function, training)
         print(f"{function}: a step takes {1e3 * statistics.median(stock):.2f} ms without gpumem")
         for name, others in [("untraced", untraced), ("stock", stock)]:
             ratios = [a / b for a, b in zip(traced, others, strict=True)]
             print(f"{function}: traced over {name}:", quartiles(ratios))
+        ratios = [a / b for a, b in zip(summarised, untraced, strict=True)]
+        print(f"{function}: with a summary over without:", quartiles(ratios))
     untraced, traced = take_turns("allocate", allocating)
     added = [1e6 * (a - b) for a, b in zip(traced, untraced, strict=True)]
     print(
@@ -75,12 +98,9 @@ def main():
         worker.communicate()
     leaking.communicate("leak\n")
 
-    healthy, leak = report("healthy"), report("leak")
-    assert (healthy["growth"], healthy["incomplete"]) == ("none", [])
-    totals = healthy["traces"][0]["devices"][0]["totals"]
-    owned = 1 - totals["unexplained_bytes"] / totals["process_bytes"]
-    print(f"{owned:.1%} of what NVML counts for the process has an owner")
-    assert owned >= 0.98, totals
+    for name in ["healthy", "rank0", "rank1"]:
+        check_healthy(name)
+    leak = report("leak")
     source = WORKER.read_text()
     line = source[: source.index("# leaks")].count("\n") + 1
     growing = [(it["at"]["line"], it["library"]) for it in leak["lines"] if it["growing_bytes"]]

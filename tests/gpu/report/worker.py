@@ -1,5 +1,6 @@
 """Trains a small transformer. Each line of input names a function, and gets its result."""
 
+import os
 import sys
 import time
 
@@ -41,6 +42,15 @@ class Trainer:
         for _ in range(ALLOCATIONS):
             torch.empty(1 << 19, device=DEVICE)
         return (time.perf_counter() - began) / ALLOCATIONS
+
+    def train_together(self):
+        """Trains as one of two ranks, over NCCL."""
+        place = {"rank": int(os.environ["RANK"]), "world_size": 2}
+        torch.distributed.init_process_group("nccl", f"file://{os.getcwd()}/ranks", **place)
+        self.model = torch.nn.parallel.DistributedDataParallel(self.model)
+        seconds = [self.train() for _ in range(4)]
+        torch.distributed.destroy_process_group()
+        return seconds[-1]
 
     def leak(self):
         history = []
