@@ -3,7 +3,7 @@
 //! An MPI does not say who will receive a handle, so every rank must be able to. Each rank that can
 //! listens on a name made from its job, its number and what it vouches for. A connection to that name
 //! is the proof, and needs no answer, so a busy or stopped rank delays nobody. A rank says in the same way
-//! that its MPI has a mapping of which the exporter does not know.
+//! how its MPI may keep a freed buffer mapped.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Once;
@@ -28,6 +28,8 @@ enum Fact {
     HasUntrackedMapping,
     /// The rank has a context other than a primary one, in which the driver opens every `cudaMalloc` handle.
     HasOwnContext,
+    /// The rank's UCX has a handle of an `ncclMemAlloc` block, and so maps the buffers that it sends that block to.
+    SendsBlocks,
 }
 
 const FAILED: &str = "cannot listen for the node's other ranks";
@@ -74,6 +76,19 @@ pub fn announce_untracked_mapping() {
 pub fn announce_own_context() {
     static ANNOUNCED: Once = Once::new();
     ANNOUNCED.call_once(|| announce(&[Fact::HasOwnContext]));
+}
+
+static SENDS_BLOCKS: Once = Once::new();
+
+/// Call this before UCX gets the handle of an `ncclMemAlloc` block.
+pub fn announce_sent_block() {
+    SENDS_BLOCKS.call_once(|| announce(&[Fact::SendsBlocks]));
+}
+
+/// Whether this rank's UCX may map `cudaMalloc` buffers for messages that stock stages. Closing such a mapping
+/// must not wait for the GPU, since a kernel may be waiting for the next of those messages.
+pub fn sends_blocks() -> bool {
+    SENDS_BLOCKS.is_completed()
 }
 
 fn vouches(place: Placement, rank: usize, fact: Fact) -> bool {
@@ -123,6 +138,11 @@ pub fn may_have_untracked_mapping() -> bool {
 /// Whether another rank has a context in which it would keep a `cudaMalloc` buffer mapped after its free.
 pub fn has_one_with_own_context() -> bool {
     holds_for_another(Fact::HasOwnContext)
+}
+
+/// Whether [`sends_blocks`] holds for another rank, which then keeps freed buffers mapped until its GPU is idle.
+pub fn has_one_that_sends_blocks() -> bool {
+    holds_for_another(Fact::SendsBlocks)
 }
 
 /// Whether every rank can also map memory of `owner`, whichever device it uses.

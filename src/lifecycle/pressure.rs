@@ -5,11 +5,13 @@ use std::time::{Duration, Instant};
 use super::budget::{self, Pause};
 use super::owner::{self, Memory};
 use super::{dma_bufs, readings};
+use crate::base::config::settings;
 use crate::base::error::{Error, Result};
+use crate::base::sync::{Mutex, Rank};
 use crate::base::trace::{self, OutOfMemory};
 use crate::driver::{Context, Device, devices};
 use crate::ipc::neighbours::memory::{self as neighbours, GaveWay};
-use crate::ipc::{export, import};
+use crate::ipc::{export, import, ranks};
 use crate::registry::{self, State};
 
 /// Peers get this long to let go of freed memory before an allocation fails for want of it.
@@ -141,30 +143,81 @@ pub fn try_remedies<T>(request: Request, mut allocate: impl FnMut() -> Result<T>
         release_caches_on(device);
         outcome = allocate();
     }
+    let mut retry = |outcome: &mut Result<T>| {
+        release_caches_on(device);
+        *outcome = allocate();
+        !is_short(outcome)
+    };
     for store in owner::stores() {
         if is_short(&outcome) {
-            store.wait_for_work(device, request.size, &mut || {
-                release_caches_on(device);
-                outcome = allocate();
-                !is_short(&outcome)
-            });
+            store.wait_for_work(device, request.size, &mut || retry(&mut outcome));
         }
     }
+    // Stock would have staged that rank's messages, and so had the memory that the rank maps.
+    if is_short(&outcome) && export::last_notice().is_some() && ranks::has_one_that_sends_blocks() {
+        let retry = &mut || retry(&mut outcome);
+        wait_for_freed(device, request.size, Unfinished::default, retry);
+    }
     if is_short(&outcome) && cached_bytes(device) > 0 {
-        release_caches_on(device);
-        outcome = allocate();
+        retry(&mut outcome);
     }
     let peers_are_done_by = export::last_notice().map(|told| told + PEER_TIMEOUT);
     while is_short(&outcome) && peers_are_done_by.is_some_and(|deadline| Instant::now() < deadline)
     {
         std::thread::sleep(Duration::from_millis(2));
-        release_caches_on(device);
-        outcome = allocate();
+        retry(&mut outcome);
     }
     if is_short(&outcome) {
         name_peers_that_hold_memory(device);
     }
     outcome
+}
+
+/// Freed memory that the program's own GPU work may still use.
+#[derive(Default)]
+pub struct Unfinished {
+    pub bytes: usize,
+    /// A number that changes when the oldest of that work ends.
+    pub oldest: Option<u64>,
+}
+
+/// Waits for freed memory that stock would have had room in: what is `unfinished`, and what a peer still maps.
+/// `retry` repeats the allocation of `size` bytes, and says whether that has ended the need.
+pub fn wait_for_freed(
+    device: Device,
+    size: usize,
+    unfinished: impl Fn() -> Unfinished,
+    retry: &mut dyn FnMut() -> bool,
+) {
+    /// What a wait that timed out was waiting for. No call waits for the same thing again.
+    #[derive(PartialEq)]
+    enum Awaited {
+        Work(u64),
+        /// Peers were last told of a free at this time.
+        Peers(Option<Instant>),
+    }
+    static STALLED: Mutex<Option<Awaited>> = Mutex::new(Rank::Leaf, None);
+    let peers = || Awaited::Peers(export::last_notice());
+    let awaited = || Some(unfinished().oldest.map_or_else(peers, Awaited::Work));
+    let (began, timeout) = (Instant::now(), settings().pool_timeout);
+    loop {
+        let mapped: usize = export::held_by_peers(device).iter().map(|it| it.1).sum();
+        let coming = unfinished().bytes + mapped;
+        let free = budget::free_memory(device).unwrap_or(0) + cached_bytes(device);
+        if retry() || coming == 0 || size > free + coming || awaited() == *STALLED.lock() {
+            return;
+        }
+        // The work could itself be waiting for this thread.
+        if began.elapsed() >= timeout {
+            *STALLED.lock() = awaited();
+            return log::warn!(
+                "{device} is out of memory: the GPU work that holds up freed memory did not end \
+                 within GPUMEM_POOL_TIMEOUT ({timeout:?})"
+            );
+        }
+        export::hurry_importers();
+        std::thread::sleep(Duration::from_millis(1));
+    }
 }
 
 /// Nothing else would tell the user why memory that the program has freed is missing.

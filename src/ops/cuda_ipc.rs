@@ -102,8 +102,9 @@ pub fn open_malloc(
     let mut handle = find_export(bytes, opens, context);
     if keeps_mappings && let Some(found) = &handle {
         match import::size_of(found, device) {
-            // The next buffer in a small one's place gets the same handle, so its mapping must stay.
-            Ok(..=LARGEST_SMALL) => return None,
+            // The next buffer in a small one's place gets the same handle, so stock's mapping of it can stay.
+            // A buffer of another size there would force a close, which a tracked mapping prevents.
+            Ok(..=LARGEST_SMALL) if !ranks::sends_blocks() => return None,
             Ok(_) => {}
             Err(_) => handle = None,
         }
@@ -148,9 +149,9 @@ pub enum Closed {
     Unmatched,
 }
 
-/// Ends one open of `address`, and says whether the driver must close it. `is_mpi` is asked only where both
-/// an MPI and somebody else have opened the address.
-pub fn close(address: usize, context: Context, is_mpi: impl FnOnce() -> bool) -> Closed {
+/// Ends one open of `address`, and says whether the driver must close it. `is_mpi` is slow, and is asked
+/// only where the ledger does not say who is closing.
+pub fn close(address: usize, context: Context, is_mpi: impl Fn() -> bool) -> Closed {
     let leases = import::leases_at(address);
     let holders = || leases.iter().map(|(lease, _)| lease.holder);
     let mpi = holders().find(|holder| matches!(holder, Holder::Mpi(_)));
@@ -179,6 +180,12 @@ pub fn close(address: usize, context: Context, is_mpi: impl FnOnce() -> bool) ->
         let _ = import::unmap(address, holder);
     }
     match holder {
+        Holder::Driver(opener) if ranks::sends_blocks() && is_mpi() => {
+            match import::close_when_idle(address, opener) {
+                Ok(()) => Closed::ByGpumem,
+                Err(_) => Closed::ForDriver,
+            }
+        }
         Holder::Driver(_) => Closed::ForDriver,
         _ => Closed::ByGpumem,
     }

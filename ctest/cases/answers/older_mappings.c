@@ -200,6 +200,91 @@ CASE(ucx_gets_no_handle_of_a_block_in_a_small_buffers_page, .needs = SIMULATOR,
     CHECK_OK(describe(UCX, nccl_alloc(PAGE)).code);
 }
 
+/* The rules below rest on this behaviour of the driver, which the simulator must share. */
+CASE(the_driver_refuses_a_buffer_that_shares_bytes_with_an_open_one, .env = {"GPUMEM_MALLOC_CACHE=off"})
+{
+    struct peer peer = peer_start(NULL);
+    use_device(0);
+    cuda_alloc(512 * KIB);
+    struct message old = message_new(PROGRAM, cuda_alloc(512 * KIB), KIB, 1);
+    ON_PEER(peer, open_and_read, &old);
+    CHECK_OK(cudaFree(old.ptr));
+    struct message next = message_new(PROGRAM, cuda_alloc(700 * KIB), KIB, 2);
+    CHECK(next.ptr == old.ptr);
+    ON_PEER(peer, try_open, &next);
+    CHECK_EQ(next.code, CUDA_ERROR_ALREADY_MAPPED);
+    ON_PEER(peer, close_it, &old);
+    ON_PEER(peer, open_and_read, &next);
+    peer_finish(peer);
+}
+
+/* Stock UCX stages a message from a block. With a handle it maps the buffer that it sends the block to. */
+static void send_a_block_over_ucx(void *unused)
+{
+    (void)unused;
+    use_device(0);
+    CHECK_OK(describe(UCX, nccl_alloc(PAGE)).code);
+}
+
+#define BESIDE_A_SENDER_OF_BLOCKS(id, ...) CASE(id, .env = {TWO_RANKS, "GPUMEM_MALLOC_CACHE=off"}, ##__VA_ARGS__)
+
+static void check_that_no_new_buffer_waits(struct peer peer, const size_t sizes[4])
+{
+    for (uint32_t round = 0; round < 4; round++) {
+        struct message message = message_new(UCX, cuda_alloc(sizes[round]), KIB, round);
+        ON_PEER(peer, receive_beside_a_kernel, &message);
+        if (round == 0) {
+            ON_PEER(peer, send_a_block_over_ucx, &peer);
+        }
+        CHECK_OK(cudaFree(message.ptr));
+    }
+    ON_PEER(peer, step_open_the_gate, &peer);
+    peer_finish(peer);
+}
+
+BESIDE_A_SENDER_OF_BLOCKS(a_sender_of_blocks_does_not_wait_to_close_a_large_buffer)
+{
+    struct peer peer = start_second_rank();
+    ON_PEER(peer, start_cuda, &peer);
+    check_that_no_new_buffer_waits(peer, (size_t[]){128 * MIB, 128 * MIB, 256 * MIB, 3 * MIB});
+}
+
+/* The first buffer is the driver's to open, since no block has been sent yet. */
+BESIDE_A_SENDER_OF_BLOCKS(a_sender_of_blocks_does_not_wait_to_close_a_small_buffer)
+{
+    struct peer peer = start_second_rank();
+    ON_PEER(peer, start_cuda, &peer);
+    cuda_alloc(KIB);
+    check_that_no_new_buffer_waits(peer, (size_t[]){512 * KIB, 512 * KIB, 700 * KIB, 300 * KIB});
+}
+
+static void open_the_gate_after_a_second(void *unused)
+{
+    sleep_ms(1000);
+    step_open_the_gate(unused);
+}
+
+BESIDE_A_SENDER_OF_BLOCKS(an_allocation_waits_for_what_a_busy_sender_of_blocks_maps, .exclusive = true)
+{
+    struct peer peer = start_second_rank();
+    ON_PEER(peer, send_a_block_over_ucx, &peer);
+    size_t size = free_device_bytes() / 10 * 6 / PAGE * PAGE;
+    struct message message = message_new(UCX, cuda_alloc(size), KIB, 1);
+    ON_PEER(peer, receive_beside_a_kernel, &message);
+    CHECK_OK(cudaFree(message.ptr));
+    PEER_BEGIN(peer, open_the_gate_after_a_second, &peer);
+    CHECK_OK(cudaFree(cuda_alloc(size)));
+    PEER_WAIT(peer, &peer);
+    peer_finish(peer);
+}
+
+CASE(ucx_gets_no_handle_where_the_driver_cannot_tell_that_the_gpu_is_idle, .needs = SIMULATOR,
+     .env = {"GPUMEM_SIM_DRIVER=12040"})
+{
+    use_device(0);
+    check_refused(UCX, nccl_alloc(PAGE));
+}
+
 /* Frees the message's stream-ordered block, if it has one, and describes a new one to its caller. */
 static void replace_pool_block(void *state)
 {

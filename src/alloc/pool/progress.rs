@@ -1,16 +1,12 @@
 //! Follows the streams' progress: ends the waiting of freed blocks, and notes the program's events.
 
-use std::time::{Duration, Instant};
-
 use super::order::{Free, StreamId};
 use super::state::{After, Stage, is_any_leaving, is_in_use, state};
 use crate::alloc::cache::{Cache, Fate};
 use crate::base::config::settings;
-use crate::base::sync::{Mutex, Rank};
 use crate::driver::stream::RelaxedCapture;
 use crate::driver::{Context, Device, Pool, StreamRef, sys};
-use crate::ipc::export;
-use crate::lifecycle::{budget, pressure};
+use crate::lifecycle::pressure::Unfinished;
 use crate::order::contexts::{self, KeepAlive};
 use crate::order::{captures, fence, frees};
 
@@ -18,7 +14,6 @@ const HIGH_MARKS: [i32; 2] = [
     sys::CU_MEMPOOL_ATTR_USED_MEM_HIGH,
     sys::CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH,
 ];
-const PAUSE: Duration = Duration::from_millis(1);
 
 /// As [`poll`], but only if some pending block is not simply to stay in the cache.
 #[inline(always)]
@@ -97,46 +92,11 @@ fn end_waiting(cache: &Cache, free: Free) -> Option<Device> {
     (fate != Fate::Stays).then_some(device)
 }
 
-/// Waits for freed blocks that the driver's pool would have had room in: those with unfinished work,
-/// and those that a peer still maps. `retry` repeats the allocation, and says whether that ended the need.
-pub(super) fn wait_for_room(
-    cache: &Cache,
-    device: Device,
-    size: usize,
-    retry: &mut dyn FnMut() -> bool,
-) {
-    /// What a wait that timed out was waiting for. No call waits for the same thing again.
-    #[derive(PartialEq)]
-    enum Awaited {
-        /// The oldest pending free has this number.
-        Work(u64),
-        /// Peers were last told of a free at this time.
-        Peers(Option<Instant>),
-    }
-    static STALLED: Mutex<Option<Awaited>> = Mutex::new(Rank::Leaf, None);
-    let awaited = || {
-        let oldest = state().order.oldest().map(|free| free.number).min();
-        Some(oldest.map_or_else(|| Awaited::Peers(export::last_notice()), Awaited::Work))
-    };
-    let (began, timeout) = (Instant::now(), settings().pool_timeout);
-    loop {
-        let mapped: usize = export::held_by_peers(device).iter().map(|it| it.1).sum();
-        let coming = cache.table().totals(device).pending_bytes + mapped;
-        let free = budget::free_memory(device).unwrap_or(0) + pressure::cached_bytes(device);
-        if retry() || coming == 0 || size > free + coming || awaited() == *STALLED.lock() {
-            return;
-        }
-        // The work could itself be waiting for this thread.
-        if began.elapsed() >= timeout {
-            *STALLED.lock() = awaited();
-            return log::warn!(
-                "{device} is out of memory: the work on stream-ordered memory that the program has \
-                 freed did not end within GPUMEM_POOL_TIMEOUT ({timeout:?})"
-            );
-        }
-        export::hurry_importers();
-        std::thread::sleep(PAUSE);
-    }
+/// Gives the freed blocks on `device` whose work has not been seen to end.
+pub(super) fn unfinished(cache: &Cache, device: Device) -> Unfinished {
+    let oldest = state().order.oldest().map(|free| free.number).min();
+    let bytes = cache.table().totals(device).pending_bytes;
+    Unfinished { bytes, oldest }
 }
 
 /// Gives the stream's id, unless the stream may be capturing: asking would invalidate the capture.

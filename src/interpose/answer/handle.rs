@@ -20,6 +20,7 @@ use crate::interpose::mpich_cache::identify_caller;
 use crate::interpose::track::{foreign, staging};
 use crate::ipc::{IpcHandle, export, ranks};
 use crate::ops::{cuda_ipc, query, share};
+use crate::order::launches;
 use crate::patch::{self, Trust};
 use crate::registry::{self, Entry, Kind, State, imported, vmm};
 
@@ -130,6 +131,9 @@ fn of_vmm(address: usize) -> Option<IpcHandle> {
     }
     let handle = unless_failed(share::export_buffer(&buffer))?;
     sync_memops::note_handle(caller, address);
+    if caller.handles == Handles::Blocks {
+        ranks::announce_sent_block();
+    }
     Some(match caller.is_known_mpi() {
         true => handle.lasting(segment.mapping.start.checked_sub(buffer.range.start)?),
         false => handle,
@@ -143,8 +147,12 @@ fn buffer_for(handles: Handles, address: usize, segment: &Attributes) -> Option<
     // These tests come first, since finding a buffer takes a query for each of its segments.
     let is_candidate = match handles {
         Handles::None => false,
-        // UCX shares fabric memory by itself, and between nodes too.
-        Handles::Blocks => is_block && segment.handle_types & CU_MEM_HANDLE_TYPE_FABRIC == 0,
+        // UCX shares fabric memory by itself, and between nodes too. It also maps the buffers that it sends a
+        // block to, and gpumem must be able to close those without a wait.
+        Handles::Blocks => {
+            let is_fabric = segment.handle_types & CU_MEM_HANDLE_TYPE_FABRIC != 0;
+            is_block && !is_fabric && launches::can_hold_back()
+        }
         Handles::SmallSteadyRuns => is_block || is_small_run(recorded, segment),
         Handles::AllRuns => true,
         Handles::FirstSegments => segment.mapping.start == segment.range.start,

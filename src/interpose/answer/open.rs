@@ -64,7 +64,12 @@ fn open_or(call: &Open, by_driver: fn(&Open) -> i32) -> i32 {
             code_for(&error)
         }
         None => {
-            let code = by_driver(call);
+            let mut code = by_driver(call);
+            // A mapping that the MPI has closed may still be waiting for an idle GPU.
+            if code == CUDA_ERROR_ALREADY_MAPPED {
+                import::close_backlog();
+                code = by_driver(call);
+            }
             if let Some(address) = call.written(place) {
                 import::note_drivers_open(address, context);
             }

@@ -107,18 +107,12 @@ pub fn close_ended_others() {
     mirror::unmap_released_segments();
 }
 
-/// Closes the chosen `cudaMalloc` mappings on a thread of the program, whatever the GPU is doing.
-pub fn close_malloc_waiting(chosen: impl Fn(&ImportedMemory) -> bool) {
-    let _alone = MALLOC_IMPORTS.lock();
-    let is_chosen = |it: &ImportedMemory| it.is_malloc() && chosen(it);
-    let ended = CACHE.lock().take_ended(usize::MAX, is_chosen);
-    ended.into_iter().for_each(close);
-}
-
-/// As [`close_malloc_waiting`], for all that the exporters have freed.
+/// Closes the ended `cudaMalloc` mappings on a thread of the program, whatever the GPU is doing.
 pub fn close_backlog() {
     CACHE.lock().catch_up_with_all();
-    close_malloc_waiting(|_| true);
+    let _alone = MALLOC_IMPORTS.lock();
+    let ended = (CACHE.lock()).take_ended(usize::MAX, ImportedMemory::is_malloc);
+    ended.into_iter().for_each(close);
 }
 
 /// Closes the ended `cudaMalloc` mappings while the GPU is idle. If `is_urgent`, waits briefly for it to be

@@ -12,7 +12,6 @@ use super::mirror::Import;
 use crate::base::config::settings;
 use crate::base::error::{Error, Result};
 use crate::base::process::PrivateFd;
-use crate::driver::PAGE;
 use crate::driver::device::format_uuid;
 use crate::driver::stream::{RelaxedCapture, Stream};
 use crate::driver::sys::CUDA_ERROR_ALREADY_MAPPED;
@@ -56,11 +55,15 @@ pub fn open(
     let opened = match description.transport().ok_or_else(malformed_reply)? {
         Transport::Malloc(driver_handle) => {
             count_missed_captures(device)?;
-            // The background thread cannot close mappings then. An MPI's own closes do, as on stock.
-            if !launches::can_hold_back() && !matches!(terms.holder, Some(Holder::Mpi(_))) {
+            if matches!(terms.holder, Some(Holder::Mpi(_))) {
+                // Stock closes the freed buffer now too, and the background thread would be slower at it.
+                CACHE.lock().catch_up(exporter.id);
+                closing::close_malloc_when_idle(false);
+            } else if !launches::can_hold_back() {
+                // The background thread cannot close mappings then. An MPI's own closes do, as on stock.
                 closing::close_backlog();
             }
-            open_malloc(&exporter, &description, || {
+            open_malloc(|| {
                 ImportedMemory::open_malloc(&exporter, handle, &description, driver_handle, device)
             })
         }
@@ -116,13 +119,9 @@ fn count_missed_captures(device: Device) -> Result<()> {
     Ok(())
 }
 
-/// Runs `open`. If the driver refuses because a freed buffer that overlaps is still open here, closes that
-/// mapping and tries again. Nothing is closed before a refusal, because a close waits for the GPU.
-fn open_malloc(
-    exporter: &Exporter,
-    description: &Description,
-    open: impl Fn() -> Result<ImportedMemory>,
-) -> Result<ImportedMemory> {
+/// Runs `open`. If the driver refuses because a freed buffer that overlaps is still open here, closes the ended
+/// mappings and tries again. That waits for the GPU, so it is not done before a refusal.
+fn open_malloc(open: impl Fn() -> Result<ImportedMemory>) -> Result<ImportedMemory> {
     let mut deadline = None;
     loop {
         let alone = closing::MALLOC_IMPORTS.lock();
@@ -141,10 +140,7 @@ fn open_malloc(
                 )));
             }
         }
-        let buffer = description.range();
-        let pages = buffer.start / PAGE * PAGE..buffer.end.next_multiple_of(PAGE);
-        CACHE.lock().catch_up(exporter.id);
-        closing::close_malloc_waiting(|memory| memory.was_malloc_at(exporter.id, &pages));
+        closing::close_backlog();
     }
 }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::exporter::{Client, Exporter, ImportRecord};
 use super::mirror::View;
 use super::pool;
-use crate::base::error::Result;
+use crate::base::error::{Error, Result};
 use crate::driver::loader::release_with_retry;
 use crate::driver::sharing::{self, Pool};
 use crate::driver::stream::RelaxedCapture;
@@ -30,8 +30,8 @@ pub struct ImportedMemory {
 }
 
 enum Backing {
-    /// The context, the exporter's id and the exporter's addresses. A close waits for the context's work.
-    Malloc(Context, u64, Range<usize>),
+    /// A close waits for the work of this context.
+    Malloc(Context),
     Pool(Context, Pool),
     Vmm(View),
     /// The mapping has gone with its context.
@@ -72,10 +72,18 @@ impl ImportedMemory {
         let context = contexts::primary(device)?;
         let _entered = context.enter()?;
         let base = sharing::open_ipc_handle(driver_handle)?;
-        let backing = Backing::Malloc(context, exporter.id, description.range());
         let range = base..base.saturating_add(description.range().len());
-        let mut memory = ImportedMemory::new(range, backing, record)?;
+        let mut memory = ImportedMemory::new(range, Backing::Malloc(context), record)?;
         memory.driver_handle = Some(driver_handle);
+        Ok(memory)
+    }
+
+    /// Takes over one of the driver's own opens of `cudaMalloc` memory.
+    pub fn opened_by_driver(base: usize, context: Context) -> Result<ImportedMemory> {
+        let found = pointer::attributes(base)?.ok_or(Error::StaleHandle)?;
+        let range = base..found.range.end;
+        let mut memory = ImportedMemory::unchecked(range, Backing::Malloc(context), None);
+        memory.buffer_id = Some(found.buffer_id);
         Ok(memory)
     }
 
@@ -124,11 +132,6 @@ impl ImportedMemory {
         matches!(self.backing, Backing::Malloc(..))
     }
 
-    /// Says whether this is `cudaMalloc` memory that `exporter` had somewhere in `range`.
-    pub fn was_malloc_at(&self, exporter: u64, range: &Range<usize>) -> bool {
-        matches!(&self.backing, Backing::Malloc(_, id, at) if *id == exporter && registry::overlap(at, range))
-    }
-
     pub fn view(&self) -> Option<&View> {
         match &self.backing {
             Backing::Vmm(view) => Some(view),
@@ -139,7 +142,7 @@ impl ImportedMemory {
     /// Gives the context whose end takes the mapping with it.
     pub fn context(&self) -> Option<Context> {
         match self.backing {
-            Backing::Malloc(context, ..) | Backing::Pool(context, _) => Some(context),
+            Backing::Malloc(context) | Backing::Pool(context, _) => Some(context),
             Backing::Vmm(_) | Backing::Forgotten => None,
         }
     }
@@ -164,7 +167,7 @@ impl Drop for ImportedMemory {
         );
         let _relaxed = (!matches!(backing, Backing::Forgotten)).then(RelaxedCapture::enter);
         match backing {
-            Backing::Malloc(context, ..) => registry::departing(self.range.clone(), || {
+            Backing::Malloc(context) => registry::departing(self.range.clone(), || {
                 release_with_retry(|| {
                     let _entered = context.enter()?;
                     sharing::close_ipc_handle(base)

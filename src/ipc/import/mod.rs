@@ -20,6 +20,7 @@ mod pool;
 use std::ops::Range;
 
 use cache::{Amount, CACHE};
+pub use closing::close_backlog;
 use exporter::Client;
 use first_map::Part;
 pub use first_map::size_of;
@@ -130,6 +131,15 @@ pub fn note_drivers_open(address: usize, context: Context) {
     CACHE.lock().add_lease(address, terms, None, false);
 }
 
+/// Takes over the close of a mapping that the driver has opened in `context`, so that nobody waits for it.
+pub fn close_when_idle(address: usize, context: Context) -> Result<()> {
+    let memory = ImportedMemory::opened_by_driver(address, context)?;
+    CACHE.lock().to_close.push(memory);
+    closing::close_malloc_when_idle(false);
+    closing::leave_the_rest();
+    Ok(())
+}
+
 fn has_mpi_lease(leases: &Leases) -> bool {
     (leases.iter()).any(|(lease, _)| matches!(lease.holder, Holder::Mpi(_)))
 }
@@ -203,6 +213,7 @@ fn catch_up_on_closes(address: usize, holder: Holder) {
     // A close names only an address. While the MPI has another open there, it may mean a mapping long gone.
     let allowance = match holder {
         Holder::Mpi(_) if has_mpi_lease(&cache.ledger.at(address)) => usize::MAX,
+        Holder::Mpi(_) if ranks::sends_blocks() => usize::MAX,
         Holder::Mpi(_) if is_late => BEYOND_STOCK_BYTES,
         Holder::Mpi(_) if !cache.has_mapping_at(address) => usize::MAX,
         _ => cache.idle_limit.bytes,
@@ -234,7 +245,7 @@ pub fn trim() {
     CACHE.lock().evict_beyond(Amount::NONE);
     close_released();
     if !launches::can_hold_back() {
-        closing::close_malloc_waiting(|_| true);
+        closing::close_backlog();
     }
 }
 

@@ -37,7 +37,8 @@ impl Gpu {
     }
 
     /// Maps the buffer that a ticket names, for use from the device `user`. Bytes that the owner has
-    /// mapped already, even as an earlier buffer, keep their address.
+    /// mapped already, even as an earlier buffer, keep their address. An open buffer that
+    /// shares only some of the bytes makes an IPC open fail.
     pub fn import_region(
         &mut self,
         ticket: &Ticket,
@@ -57,6 +58,14 @@ impl Gpu {
             opened.count += 1;
             return Ok(opened.address);
         }
+        let bytes = |it: &Ticket| it.offset as usize..it.offset as usize + it.size;
+        let is_in_the_way = |(opener, other): &(Handle, Ticket)| {
+            let (old, new) = (bytes(other), bytes(ticket));
+            let overlaps = old.start < new.end && new.start < old.end;
+            *opener == owner && other.block == ticket.block && overlaps
+        };
+        let is_blocked = kind == Kind::Opened && self.memory.opened.keys().any(is_in_the_way);
+        ensure(!is_blocked, ALREADY_MAPPED)?;
         let (block, device) = self.import_block(ticket)?;
         ensure(self.can_reach(user, device), PEER_ACCESS_UNSUPPORTED)?;
         let offset = ticket.offset as usize;
