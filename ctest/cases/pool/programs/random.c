@@ -2,6 +2,7 @@
  * before its free, so memory that is reused too soon shows as a wrong word. */
 #include "transcript.h"
 
+#include <dlfcn.h>
 #include <pthread.h>
 
 enum { SLOTS = 24, STREAMS = 6, BLOCKING = 2, LEGACY = 5, SAMPLES = 3, MOST_HELD_STEPS = 40 };
@@ -70,6 +71,10 @@ static void *free_on_own_stream(void *block)
     REQUIRE(cuCtxSetCurrent(context));
     REQUIRE(cuStreamWaitEvent(CU_STREAM_PER_THREAD, event, 0));
     REQUIRE(cuMemFreeAsync(((struct block *)block)->ptr, CU_STREAM_PER_THREAD));
+    /* Driver 580 can deadlock, without gpumem too, if a thread ends while its stream has work. */
+    if (dlsym(RTLD_DEFAULT, "gpumem_sim_hold") == NULL) {
+        REQUIRE(cuStreamSynchronize(CU_STREAM_PER_THREAD));
+    }
     return NULL;
 }
 
@@ -80,7 +85,7 @@ static void free_in_a_short_thread(struct block *block)
     REQUIRE(cuCtxGetCurrent(&context));
     REQUIRE(cuEventRecord(event, streams[block->stream]));
     REQUIRE(pthread_create(&thread, NULL, free_on_own_stream, block));
-    /* On a GPU the thread's end waits for its stream. */
+    /* On a GPU the thread waits for its stream. */
     let_go();
     REQUIRE(pthread_join(thread, NULL));
 }
