@@ -12,12 +12,13 @@ use crate::driver::{Context, LARGEST_SMALL, pointer};
 use crate::interpose::call::Call;
 use crate::lifecycle::dma_bufs::{self, DmaBufKey};
 use crate::patch::{self, Trust};
+use crate::registry::events::{self, Source};
 use crate::registry::{self, Kind, State};
 
 pub fn export(call: &Call<cuMemGetHandleForAddressRange>) -> i32 {
     let (place, ..) = call.arguments;
     let Some((key, base)) = key_of(call) else {
-        return call.forward();
+        return events::time_call(Source::Ipc, || call.forward());
     };
     if let Some(fd) = dma_bufs::duplicate(&key) {
         // SAFETY: the call is still being handled.
