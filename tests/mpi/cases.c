@@ -253,6 +253,8 @@ static void given_back(enum kind kind)
     buffer_free(first);
     for (size_t i = 0; i < COUNT(buffers); i++) {
         buffers[i] = buffer_new(kind, 4 * MIB);
+        /* smcuda also copies the first message from each of the program's VMM buffers. */
+        transfer(0, 1, buffers[i].ptr, buffers[i].size);
         transfer(0, 1, buffers[i].ptr, buffers[i].size);
     }
     uint64_t own = mappings_in_use(), all;

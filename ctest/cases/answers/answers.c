@@ -83,7 +83,12 @@ struct message describe(enum caller caller, char *ptr)
     CHECK_OK(CALL_BY(caller, cuPointerGetAttribute, &it.is_capable,
                      CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE, ptr));
     bool names_base = caller == MPICH_4_0 || caller == MPICH_5_0 || caller == LIBFABRIC;
-    it.code = CALL_BY(caller, cuIpcGetMemHandle, &it.handle, names_base ? it.base : ptr, 0);
+    char *named = names_base ? it.base : ptr;
+    it.code = CALL_BY(caller, cuIpcGetMemHandle, &it.handle, named, 0);
+    /* These libraries get no handle for a first message from the program's VMM memory. */
+    if (it.code != CUDA_SUCCESS && (caller == OPEN_MPI || caller == OPEN_MPI_6 || caller == LIBFABRIC)) {
+        it.code = CALL_BY(caller, cuIpcGetMemHandle, &it.handle, named, 0);
+    }
     return it;
 }
 

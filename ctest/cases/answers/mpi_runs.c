@@ -169,6 +169,18 @@ CASE(a_third_rank_gets_the_memory_that_a_receiver_still_maps, .needs = SIMULATOR
     peer_finish(third);
 }
 
+CASE(only_a_second_message_from_the_programs_segment_gets_a_handle)
+{
+    CUipcMemHandle handle;
+    use_device(0);
+    char *run = buffer_new(VMM, 2 * PAGE).ptr;
+    CHECK_OK(CALL_BY(OPEN_MPI, cuIpcGetMemHandle, &handle, nccl_alloc(PAGE), 0));
+    CHECK_EQ(CALL_BY(OPEN_MPI, cuIpcGetMemHandle, &handle, run, 0), CUDA_ERROR_INVALID_VALUE);
+    CHECK_OK(CALL_BY(OPEN_MPI, cuIpcGetMemHandle, &handle, run, 0));
+    CHECK_OK(CALL_BY(OPEN_MPI, cuIpcGetMemHandle, &handle, run + PAGE, 0));
+    CHECK_OK(CALL_BY(MPICH_4_0, cuIpcGetMemHandle, &handle, buffer_new(VMM, PAGE).ptr, 0));
+}
+
 CASE(a_message_from_a_large_arena_takes_the_mpis_other_way, .needs = SIMULATOR)
 {
     enum { SEGMENTS = 500 };
@@ -177,7 +189,7 @@ CASE(a_message_from_a_large_arena_takes_the_mpis_other_way, .needs = SIMULATOR)
     for (size_t i = 0; i < COUNT(staging); i++) {
         uint64_t before = SIM(calls)(NULL);
         check_refused(staging[i], middle);
-        CHECK(SIM(calls)(NULL) - before < SEGMENTS / 10);
+        CHECK(SIM(calls)(NULL) - before < SEGMENTS / 5);
     }
     CHECK_OK(describe(MPICH_4_0, middle).code);
 }

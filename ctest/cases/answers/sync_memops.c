@@ -126,6 +126,7 @@ CASE(open_mpis_message_sets_nothing_and_is_staged_behind_a_pending_copy, .env = 
     CHECK_OK(cudaMallocAsync((void **)&messages[1].ptr, SIZE, NULL));
     for (size_t i = 0; i < COUNT(messages); i++) {
         CHECK_OK(cudaDeviceSynchronize());
+        CHECK_OK(describe(OPEN_MPI, messages[i].ptr).code);
         begin_message(&messages[i]);
         CHECK_OK(messages[i].code);
         check_calls_do_not_wait(messages[i].ptr);

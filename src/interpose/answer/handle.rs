@@ -4,6 +4,7 @@
 //! cannot show that a handle stays right and that its receiver can open it.
 
 use std::sync::Once;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::sync_memops;
 use crate::alloc::{malloc, pool};
@@ -153,7 +154,9 @@ fn buffer_for(handles: Handles, address: usize, segment: &Attributes) -> Option<
             let is_fabric = segment.handle_types & CU_MEM_HANDLE_TYPE_FABRIC != 0;
             is_block && !is_fabric && launches::can_hold_back()
         }
-        Handles::SmallSteadyRuns => is_block || is_small_run(recorded, segment),
+        Handles::SmallSteadyRuns => {
+            is_block || (is_sent_again(segment) && is_small_run(recorded, segment))
+        }
         Handles::AllRuns => true,
         Handles::FirstSegments => segment.mapping.start == segment.range.start,
     };
@@ -182,6 +185,16 @@ fn buffer_for(handles: Handles, address: usize, segment: &Attributes) -> Option<
         _ => true,
     };
     (is_right && matches!(buffer.kind, Kind::Nccl | Kind::Vmm)).then_some(buffer)
+}
+
+/// Notes a message from `segment`, and says whether the segment has had one before or is exported already.
+/// Mapping a segment takes longer than most copies through the host, so it pays only for a kept buffer.
+fn is_sent_again(segment: &Attributes) -> bool {
+    /// The ids of the segments that were sent last. One that is displaced has another message staged.
+    static SENT: [AtomicU64; 1024] = [const { AtomicU64::new(0) }; 1024];
+    let slot = &SENT[segment.buffer_id as usize % SENT.len()];
+    slot.swap(segment.buffer_id, Relaxed) == segment.buffer_id
+        || export::is_exported(&segment.mapping)
 }
 
 fn is_small_run(recorded: Option<Entry>, segment: &Attributes) -> bool {
