@@ -155,7 +155,7 @@ fn buffer_for(handles: Handles, address: usize, segment: &Attributes) -> Option<
             is_block && !is_fabric && launches::can_hold_back()
         }
         Handles::SmallSteadyRuns => {
-            is_block || (is_sent_again(segment) && is_small_run(recorded, segment))
+            is_block || (is_sent_again(segment) && is_small_run(recorded.as_ref(), segment))
         }
         Handles::AllRuns => true,
         Handles::FirstSegments => segment.mapping.start == segment.range.start,
@@ -163,7 +163,8 @@ fn buffer_for(handles: Handles, address: usize, segment: &Attributes) -> Option<
     if !is_candidate {
         return None;
     }
-    let buffer = query::buffer(address).ok()??;
+    let block = recorded.filter(|it| is_block && it.state == State::Live);
+    let buffer = block.or_else(|| query::buffer(address).ok()?)?;
     // Given a handle at the addresses of freed `cudaMalloc` memory, these MPIs first close their mapping of
     // that. The close waits for the receiver's kernels, where stock's copy through the host does not.
     let closes_older_mapping = || export::replaces_mapped_buffer(&buffer.range);
@@ -197,7 +198,7 @@ fn is_sent_again(segment: &Attributes) -> bool {
         || export::is_exported(&segment.mapping)
 }
 
-fn is_small_run(recorded: Option<Entry>, segment: &Attributes) -> bool {
+fn is_small_run(recorded: Option<&Entry>, segment: &Attributes) -> bool {
     if recorded.is_some_and(|run| run.range.len() <= SMALL_RUN_SEGMENTS * PAGE) {
         return true;
     }
