@@ -28,7 +28,7 @@ enum Fact {
     HasUntrackedMapping,
     /// The rank has a context other than a primary one, in which the driver opens every `cudaMalloc` handle.
     HasOwnContext,
-    /// The rank's UCX has a handle of an `ncclMemAlloc` block, and so maps the buffers that it sends that block to.
+    /// The rank's messages make some rank map `cudaMalloc` memory, where stock would have staged them.
     SendsBlocks,
 }
 
@@ -80,13 +80,14 @@ pub fn announce_own_context() {
 
 static SENDS_BLOCKS: Once = Once::new();
 
-/// Call this before UCX gets the handle of an `ncclMemAlloc` block.
+/// Call this before an MPI that keeps its mappings gets the handle of a stream-ordered block, and before UCX gets
+/// that of an `ncclMemAlloc` block, since UCX maps the buffer that it sends a block to.
 pub fn announce_sent_block() {
     SENDS_BLOCKS.call_once(|| announce(&[Fact::SendsBlocks]));
 }
 
-/// Whether this rank's UCX may map `cudaMalloc` buffers for messages that stock stages. Closing such a mapping
-/// must not wait for the GPU, since a kernel may be waiting for the next of those messages.
+/// Whether this rank has sent such a block. The MPI's closes must then not wait for the GPU, since a kernel may
+/// be waiting for a message that stock would deliver without any close.
 pub fn sends_blocks() -> bool {
     SENDS_BLOCKS.is_completed()
 }
@@ -140,9 +141,9 @@ pub fn has_one_with_own_context() -> bool {
     holds_for_another(Fact::HasOwnContext)
 }
 
-/// Whether [`sends_blocks`] holds for another rank, which then keeps freed buffers mapped until its GPU is idle.
+/// Whether [`sends_blocks`] holds for any rank. The ranks then keep freed buffers mapped until their GPUs are idle.
 pub fn has_one_that_sends_blocks() -> bool {
-    holds_for_another(Fact::SendsBlocks)
+    sends_blocks() || holds_for_another(Fact::SendsBlocks)
 }
 
 /// Whether every rank can also map memory of `owner`, whichever device it uses.

@@ -153,7 +153,7 @@ pub fn try_remedies<T>(request: Request, mut allocate: impl FnMut() -> Result<T>
             store.wait_for_work(device, request.size, &mut || retry(&mut outcome));
         }
     }
-    // Stock would have staged that rank's messages, and so had the memory that the rank maps.
+    // Stock would have staged that rank's messages, and so had the memory that a peer maps.
     if is_short(&outcome) && export::last_notice().is_some() && ranks::has_one_that_sends_blocks() {
         let retry = &mut || retry(&mut outcome);
         wait_for_freed(device, request.size, Unfinished::default, retry);

@@ -342,6 +342,24 @@ WITH_THE_POOL_ALONE(no_freed_buffers_mapping_makes_ucx_wait_for_a_pool_block)
     check_pool_block_in_a_freed_buffers_place(UCX);
 }
 
+WITH_THE_POOL_ALONE(no_receiver_waits_to_close_a_pool_block_that_a_reset_has_ended)
+{
+    struct peer peer = start_second_rank();
+    struct message block = {.caller = OPEN_MPI, .size = 128 * MIB};
+    ON_PEER(peer, start_cuda, &peer);
+    CHECK(new_pool_block_has_a_handle(&block));
+    ON_PEER(peer, receive_beside_a_kernel, &block);
+    CHECK_OK(cudaFreeAsync(block.ptr, NULL));
+    CHECK_OK(cudaDeviceSynchronize());
+    CHECK_OK(cudaDeviceReset());
+    struct message next = message_new(OPEN_MPI, cuda_alloc(128 * MIB), KIB, 1);
+    /* A GPU's driver may choose another address, and the receiver must close the block all the same. */
+    next.base = block.base;
+    ON_PEER(peer, receive_beside_a_kernel, &next);
+    ON_PEER(peer, step_open_the_gate, &next);
+    peer_finish(peer);
+}
+
 static void create_a_context(void *unused)
 {
     (void)unused;

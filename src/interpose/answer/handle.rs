@@ -108,6 +108,9 @@ fn of_malloc(buffer: &Entry, address: usize) -> Result<Option<[u8; 64]>, i32> {
             return Err(CUDA_ERROR_INVALID_VALUE);
         }
         sync_memops::note_handle(caller, address);
+        if caller.opens == Opens::WhileBytesMatch {
+            ranks::announce_sent_block();
+        }
     }
     match caller.is_known_mpi() {
         true => Ok(given.or_else(|| unless_failed(cuda_ipc::export_malloc(buffer, caller)))),

@@ -213,14 +213,14 @@ fn catch_up_on_closes(address: usize, holder: Holder) {
     // A close names only an address. While the MPI has another open there, it may mean a mapping long gone.
     let allowance = match holder {
         Holder::Mpi(_) if has_mpi_lease(&cache.ledger.at(address)) => usize::MAX,
-        Holder::Mpi(_) if ranks::sends_blocks() => usize::MAX,
         Holder::Mpi(_) if is_late => BEYOND_STOCK_BYTES,
         Holder::Mpi(_) if !cache.has_mapping_at(address) => usize::MAX,
         _ => cache.idle_limit.bytes,
     };
     let is_behind = cache.backlog() > allowance;
     drop(cache);
-    if is_behind || !launches::can_hold_back() {
+    let may_wait = || !matches!(holder, Holder::Mpi(_)) || !ranks::has_one_that_sends_blocks();
+    if (is_behind && may_wait()) || !launches::can_hold_back() {
         closing::close_backlog();
     }
 }
