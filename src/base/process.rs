@@ -173,10 +173,7 @@ pub fn spawn<F: FnOnce() + Send + 'static>(name: &'static str, body: F) -> Resul
         null_mut()
     }
 
-    static EXIT_HANDLER: Once = Once::new();
-    // This handler is registered after the driver's own, so it runs before them.
-    EXIT_HANDLER.call_once(|| at_exit(wait_for_threads_to_leave_driver));
-
+    stop_threads_at_exit();
     let argument = Box::into_raw(Box::new((name, body)));
     // SAFETY: the box goes to the thread, or is dropped if there is none.
     unsafe {
@@ -187,6 +184,26 @@ pub fn spawn<F: FnOnce() + Send + 'static>(name: &'static str, body: F) -> Resul
         libc::pthread_detach(thread);
     }
     Ok(())
+}
+
+/// Has the background threads leave the driver at exit, before the exit handlers that are registered by now, such
+/// as the driver's own. The threads go on serving other processes during the handlers that are registered later.
+pub fn stop_threads_at_exit() {
+    static EXIT_HANDLER: Once = Once::new();
+    EXIT_HANDLER.call_once(|| at_exit(wait_for_threads_to_leave_driver));
+}
+
+/// Puts off a `pthread_cancel` of this thread while the result lives. A cancellation unwinds the stack by force,
+/// which would abort the process at gpumem's frames.
+#[inline(always)]
+pub fn defer_cancellation() -> impl Drop {
+    const PTHREAD_CANCEL_DISABLE: i32 = 1;
+    unsafe extern "C" {
+        safe fn pthread_setcancelstate(state: i32, earlier: &mut i32) -> i32;
+    }
+    let mut earlier = 0;
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut earlier);
+    OnDrop(move || _ = pthread_setcancelstate(earlier, &mut 0))
 }
 
 /// Starts a joinable thread with every signal blocked.

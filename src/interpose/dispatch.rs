@@ -23,6 +23,9 @@ pub fn dispatch<A: Arguments>(
     if call.unobserved.is_on() || process::is_forked_child() {
         return pass_on(call);
     }
+    // An MPI makes several pointer queries for each message, and their answers take only nanoseconds.
+    let is_query = name.to_bytes().starts_with(b"cuPointerGet");
+    let _uncancellable = (!is_query).then(process::defer_cancellation);
     let handle = || match patch::trusts(Trust::MEMORY) {
         true => handler(call),
         false => dispatch_untrusted(name, call, handler, untrusted),

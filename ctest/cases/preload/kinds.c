@@ -1,6 +1,7 @@
 /* Pinned, managed and pitched memory keep what the cudaMalloc cache keeps. */
 #include "preload.h"
 
+#include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
 #include <sys/mman.h>
@@ -24,6 +25,27 @@ static struct buffer cached(enum kind kind, size_t size)
     struct buffer buffer = buffer_new(kind, size);
     buffer_free(buffer);
     return buffer;
+}
+
+static void *allocate_with_a_cancellation_pending(void *unused)
+{
+    use_device(0);
+    CHECK_OK(pthread_cancel(pthread_self()));
+    EACH_KIND(kind) {
+        cached(kind, LARGE);
+    }
+    pthread_testcancel();
+    return unused;
+}
+
+CASE(a_thread_is_cancelled_only_outside_gpumem)
+{
+    pthread_t thread;
+    void *result;
+    use_device(0);
+    CHECK_OK(pthread_create(&thread, NULL, allocate_with_a_cancellation_pending, NULL));
+    CHECK_OK(pthread_join(thread, &result));
+    CHECK(result == PTHREAD_CANCELED);
 }
 
 static atomic_bool has_finished;

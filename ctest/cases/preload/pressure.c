@@ -205,6 +205,39 @@ CASE(another_process_gives_way_when_it_is_asked, .exclusive = true,
     peer_kill(peer);
 }
 
+static void wait_for_good(void)
+{
+    for (;;) {
+        pause();
+    }
+}
+
+/* The handler stands for an MPI_Finalize that waits for the other ranks. */
+static void step_fill_both_caches_behind_a_handler(void *unused)
+{
+    (void)unused;
+    use_device(0);
+    CHECK_OK(atexit(wait_for_good));
+    fill_both_caches();
+}
+
+static void step_exit(void *unused)
+{
+    (void)unused;
+    exit(0);
+}
+
+CASE(a_process_gives_way_during_its_exit_handlers, .exclusive = true, .env = {"GPUMEM_CACHE_IDLE=1h"})
+{
+    struct peer peer = peer_start(NULL);
+    use_device(0);
+    ON_PEER(peer, step_fill_both_caches_behind_a_handler, &(int){0});
+    PEER_BEGIN(peer, step_exit, &(int){0});
+    sleep_ms(200);
+    cuda_alloc(free_device_bytes() + CACHED);
+    peer_kill(peer);
+}
+
 static void step_leave_too_little_for_a_context(void *unused)
 {
     (void)unused;

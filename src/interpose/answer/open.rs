@@ -1,7 +1,7 @@
 //! The receiver's side of CUDA's own IPC: `cuIpcOpenMemHandle` and `cuIpcCloseMemHandle`.
 
 use crate::base::error::Error;
-use crate::base::{config, program};
+use crate::base::{config, process, program};
 use crate::driver::api::*;
 use crate::driver::sys::*;
 use crate::driver::{Context, Device};
@@ -18,6 +18,10 @@ type Close = Call<cuIpcCloseMemHandle>;
 /// Tells the node's other ranks that this one can open gpumem's handles, before any of them sends a message.
 pub fn initialize(call: &Call<cuInit>) -> i32 {
     let code = call.forward();
+    if code == CUDA_SUCCESS {
+        // A cache's first thread may start long after the program has registered its own exit handlers.
+        process::stop_threads_at_exit();
+    }
     if code == CUDA_SUCCESS && config::is_sharing() && patch::trusts(Trust::SHARING) {
         ranks::join();
     }
