@@ -1,6 +1,9 @@
 //! The `log` back end: one line on standard error for each record, naming the rank.
 
+use std::os::fd::BorrowedFd;
+
 use log::{Level, LevelFilter, Log, Metadata, Record};
+use rustix::io::Errno;
 
 const RANK_VARIABLES: [&str; 5] = [
     "PMI_RANK",
@@ -45,22 +48,25 @@ pub fn write_line(level: Level, text: std::fmt::Arguments) {
 /// Writes to standard error with one call and no lock, so that ranks' lines do not mix and a forked
 /// child cannot hang. A closed pipe or `ulimit -f` loses the text, and does not end the process.
 pub fn write_text(text: &str) {
-    // SAFETY: all-zero is a valid signal set and a valid time, and the buffer is valid for its length.
+    // SAFETY: asking the kernel to write harms no file, whoever has the descriptor.
+    let _ = write_without_signal(unsafe { BorrowedFd::borrow_raw(libc::STDERR_FILENO) }, text);
+}
+
+/// Writes `text` with one call. A closed pipe or `ulimit -f` gives an error instead of a fatal signal.
+pub fn write_without_signal(file: BorrowedFd, text: &str) -> rustix::io::Result<usize> {
+    // SAFETY: all-zero is a valid signal set and a valid time.
     unsafe {
         let (mut fatal, mut before) = std::mem::zeroed();
         libc::sigemptyset(&mut fatal);
         libc::sigaddset(&mut fatal, libc::SIGPIPE);
         libc::sigaddset(&mut fatal, libc::SIGXFSZ);
         libc::pthread_sigmask(libc::SIG_BLOCK, &fatal, &mut before);
-        if libc::write(libc::STDERR_FILENO, text.as_ptr().cast(), text.len()) < 0
-            && matches!(
-                std::io::Error::last_os_error().raw_os_error(),
-                Some(libc::EPIPE | libc::EFBIG)
-            )
-        {
+        let outcome = rustix::io::write(file, text.as_bytes());
+        if matches!(outcome, Err(Errno::PIPE | Errno::FBIG)) {
             libc::sigtimedwait(&fatal, std::ptr::null_mut(), &std::mem::zeroed());
         }
         libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
+        outcome
     }
 }
 

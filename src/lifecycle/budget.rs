@@ -97,6 +97,15 @@ pub fn of_host() -> &'static Budget {
     })
 }
 
+/// Whether a block of `size` bytes is within the cap that `--cache` would have, on the host or else on `device`.
+pub fn could_hold(device: Device, is_on_host: bool, size: usize) -> bool {
+    let on_device = || Some(devices::get(device).ok()?.total_memory / DEVICE_CAP_DIVISOR);
+    match is_on_host {
+        true => size <= of_host().cap,
+        false => (settings().cache_max.or_else(on_device)).is_none_or(|cap| size <= cap),
+    }
+}
+
 fn local_ranks() -> usize {
     launcher::placement_or_workers().map_or(1, |place| place.ranks.max(1))
 }

@@ -19,7 +19,7 @@ pub fn destroy_context<E>(
     let _pauses: Vec<Pause> = devices().map(Pause::on).collect();
     devices().for_each(pressure::release_caches_on);
     let claims = registry::claim_where(|buffer| buffer.context == Some(context));
-    free::run(claims, How::Destroy, || {
+    free::run(claims, How::WithContext, || {
         may_destroy_contexts(|| destroy().map(|()| vec![context]))
     })
 }
@@ -54,7 +54,7 @@ pub fn may_destroy_contexts<E>(destroy: impl FnOnce() -> Result<Vec<Context>, E>
     drop(destroying);
 
     surviving.iter().for_each(free::disown);
-    free::run(gone, How::Destroy, || Ok(()))?;
+    free::run(gone, How::WithContext, || Ok(()))?;
     if let Err(error) = free::notice_missed(&(0..usize::MAX)) {
         let why = format!("a context's end could not be followed: {error}");
         patch::distrust(Trust::ALL, log::Level::Warn, &why);

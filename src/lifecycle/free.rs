@@ -4,13 +4,13 @@ use std::ops::Range;
 
 use super::deferred::Ending;
 use super::owner::{self, Freed, KeepOutcome};
-use super::{deferred, dma_bufs, free_hooks, sync_memops};
+use super::{budget, deferred, dma_bufs, free_hooks, sync_memops};
 use crate::base::error::{Result, retry_once};
 use crate::base::trace;
 use crate::driver::pointer::{self, Location};
 use crate::ipc::export::{self, PeerMappings, PeerUse};
 use crate::patch::{self, Trust};
-use crate::registry::events::{self, Operation, Source, Timer};
+use crate::registry::events::{self, FreeDetail, Operation, Source, Timer};
 use crate::registry::{self, Buffer, Claim, Claimed, Kind, Ownership, State};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -21,8 +21,10 @@ pub enum How {
     LikelyRefused,
     /// The memory goes when a stream gets there.
     InStreamOrder,
-    /// The memory goes whatever its owner would prefer, as it does with its context.
+    /// The memory goes whatever its owner would prefer, as it does in an unmap.
     Destroy,
+    /// As `Destroy`, because the memory's context ends.
+    WithContext,
     /// A cache gives back memory whose free hooks ran when the program freed it, and drops its
     /// own record. Traces showed the memory under this source.
     Evict(Option<Source>),
@@ -39,7 +41,7 @@ pub fn run<E>(
 ) -> Result<(), E> {
     for claim in claims.as_mut() {
         if how == How::LikelyRefused {
-            trace_end(&claim.buffer, how);
+            trace_end(claim, how);
         } else if notify(claim, how) == KeepOutcome::Kept {
             return Ok(());
         }
@@ -95,7 +97,7 @@ fn notify(claim: &mut Claim, how: How) -> KeepOutcome {
     dma_bufs::close(&range);
     let peers = export::release(&range);
     if how != How::LikelyRefused {
-        trace_end(&claim.buffer, how);
+        trace_end(claim, how);
     }
     let outcome = match how {
         _ if peers == PeerMappings::None => KeepOutcome::Declined,
@@ -134,7 +136,8 @@ fn finish(claim: &Claim, how: How) {
 
 /// A range that was claimed with no location is left to its claimant to trace.
 #[inline(always)]
-fn trace_end(Buffer { entry, .. }: &Buffer, how: How) {
+fn trace_end(claim: &Claim, how: How) {
+    let entry = &claim.buffer.entry;
     let (operation, source) = match how {
         How::Evict(source) => (Operation::Release, source),
         _ => (Operation::Free, entry.kind.trace_source()),
@@ -144,13 +147,21 @@ fn trace_end(Buffer { entry, .. }: &Buffer, how: How) {
         && let Some(source) = source
     {
         let (device, range) = (entry.location.device, &entry.range);
-        events::begin_free(operation, source, device, range);
+        let is_on_host = entry.kind == Kind::Pinned;
+        let could_keep =
+            || claim.is_reusable() && budget::could_hold(device, is_on_host, range.len());
+        let detail = match how {
+            How::WithContext => FreeDetail::WithContext,
+            How::Free if !could_keep() => FreeDetail::NotReusable,
+            _ => FreeDetail::Ordinary,
+        };
+        events::begin_free(operation, source, device, range, detail);
     }
 }
 
 /// Drops the records of a buffer that went unseen. Its export stays for [`notice_missed`].
 pub fn forget(claim: &Claim) {
-    trace_end(&claim.buffer, How::Destroy);
+    trace_end(claim, How::Destroy);
     events::end_frees_untimed();
     disown(claim);
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use crate::base::trace::{self, Event};
-pub use crate::base::trace::{Operation, Source};
+pub use crate::base::trace::{FreeDetail, Operation, Source};
 use crate::driver::Device;
 
 /// Times one operation, if it will be recorded.
@@ -66,14 +66,22 @@ fn event(operation: Operation, source: Source, device: Device, held: &Range<usiz
         nanoseconds: 0,
         stack: 0,
         handle: 0,
+        detail: FreeDetail::Ordinary,
     }
 }
 
 /// Announces memory that this thread's next [`time_frees`] gives back to the driver.
 #[inline]
-pub fn begin_free(operation: Operation, source: Source, device: Device, held: &Range<usize>) {
+pub fn begin_free(
+    operation: Operation,
+    source: Source,
+    device: Device,
+    held: &Range<usize>,
+    detail: FreeDetail,
+) {
     if trace::wants_events() {
-        trace::begin_free(event(operation, source, device, held));
+        let event = event(operation, source, device, held);
+        trace::begin_free(Event { detail, ..event });
     }
 }
 

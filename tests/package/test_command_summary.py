@@ -62,6 +62,14 @@ def test_the_forecast_reuses_no_block_across_a_reset(prefix, program, tmp_path):
     assert [(it["allocations"], it["hits"]) for it in sources.values()] == [(40, 0)] * 2
 
 
+def test_the_forecast_reuses_no_block_that_the_cache_would_not(prefix, program, tmp_path):
+    shop, path = Workshop(prefix, tmp_path), tmp_path / "jobs.jsonl"
+    run(shop.command, "run", "--sim", program, "unkeepable", env={"GPUMEM_SUMMARY_FILE": path})
+    shop.trace(program, "unkeepable")
+    for verdict in [*read_lines(path), shop.findings()["verdict"]]:
+        assert verdict["would_save_ns"] == 0
+
+
 def test_a_job_that_keeps_its_memory_is_told_that_it_gains_nothing(launcher, program):
     title, conclusion, shares, advice = run(
         *launcher, "--summary", program, "wrappers"
@@ -86,10 +94,12 @@ def test_the_summary_stays_out_of_a_file_that_has_the_number_of_stderr(launcher,
     assert (tmp_path / "result").read_text() == ""
 
 
-def test_a_closed_pipe_does_not_change_the_exit_status(launcher, program):
+@pytest.mark.parametrize("file", ["off", "/dev/stderr"])
+def test_a_closed_pipe_does_not_change_the_exit_status(launcher, program, file):
     reader, writer = os.pipe()
     os.close(reader)
-    status = subprocess.call([*launcher, "--summary", program, "wrappers"], stderr=writer)
+    command, env = [*launcher, "--summary", program, "wrappers"], {"GPUMEM_SUMMARY_FILE": file}
+    status = subprocess.call(command, stderr=writer, env=os.environ | env)
     os.close(writer)
     assert status == 0
 

@@ -84,12 +84,33 @@ def test_an_earlier_runs_trace_gives_no_all_clear(traced, verdict, tmp_path, sec
     traced(1, 1, env=second)
     [later] = tmp_path.glob("job.*.trace")
     growth, notes = verdict("job.trace")
-    assert growth == "unknown" and f"a later process wrote {later.name}" in notes
+    assert growth == "unknown" and f"or later wrote {later.name}" in notes
     assert verdict(later.name) == verdict("job.trace", later.name) == ("none", "")
 
     (tmp_path / "job.trace").unlink()
     traced(1, 1)
     assert verdict("job.trace") == ("none", "")
+
+
+def test_a_trace_that_was_written_meanwhile_gives_no_all_clear(traced, verdict, tmp_path):
+    traced(1, 1, env={"PMI_RANK": 0})
+    traced(1, 1)
+    assert verdict("job.trace") == ("none", "")
+    (tmp_path / "job.rank0.trace").touch()
+    assert verdict("job.trace")[0] == "unknown"
+
+
+def test_a_gap_in_the_ranks_is_noted(traced, verdict):
+    for rank in (0, 2):
+        traced(1, 1, env={"PMI_RANK": rank})
+    assert "Rank 1 has no trace" in verdict("job.trace")[1]
+
+
+@pytest.mark.parametrize("value", ["off", "0"])
+def test_off_names_no_trace(prefix, program, tmp_path, value):
+    command = [prefix / "bin" / "gpumem", "run", "--sim", program, 1, 1]
+    run(*command, cwd=tmp_path, env={"GPUMEM_TRACE": value})
+    assert not list(tmp_path.iterdir())
 
 
 def test_two_runs_of_a_rank_are_not_added_up_silently(traced, verdict):

@@ -6,7 +6,7 @@ use std::io::{self, Write};
 
 use anyhow::{Context, Result};
 use gpumem_cli::format::{
-    Event, Operation, Process, PythonFrame, Record, Source, Stack, encode_preamble,
+    Event, FreeDetail, Operation, Process, PythonFrame, Record, Source, Stack, encode_preamble,
 };
 
 const LIVE_BLOCKS: usize = 10_000;
@@ -55,6 +55,7 @@ fn main() -> Result<()> {
             nanoseconds: 45_000,
             stack: [slot as u32 / 8 % STACKS + 1, 0][round % 2],
             handle: 0,
+            detail: FreeDetail::Ordinary,
         };
         Record::Event {
             time: index as u64 * 50_000,

@@ -85,6 +85,20 @@ impl Program {
         append(&mut self.bytes, time, event(Free, block, 0));
     }
 
+    fn end_context_of(&mut self, blocks: Vec<usize>) {
+        for block in blocks {
+            let (time, detail) = (self.tick(), FreeDetail::WithContext);
+            append(
+                &mut self.bytes,
+                time,
+                Event {
+                    detail,
+                    ..event(Free, block, 0)
+                },
+            );
+        }
+    }
+
     fn launch(&mut self, count: u64) {
         self.launches += count;
         let (time, count) = (self.tick(), self.launches);
@@ -138,7 +152,21 @@ fn growth_of(run: impl FnOnce(&mut Program)) -> Growth {
 
 #[test]
 fn leaks_grow() {
-    let leaks: [Named; 10] = [
+    let leaks: [Named; 13] = [
+        ("beneath an early, larger block", |job| {
+            let block = job.allocate(1, 1024 * MIB);
+            job.free(block);
+            job.steps(500, 1);
+        }),
+        ("with no other call, until a reset", |job| {
+            let blocks = job.steps(100, 0);
+            job.end_context_of(blocks);
+        }),
+        ("until a reset, after which it goes on", |job| {
+            let blocks = job.steps(100, 1);
+            job.end_context_of(blocks);
+            job.allocate(2, 64);
+        }),
         ("at each step", |job| drop(job.steps(1000, 300))),
         ("at four steps", |job| drop(job.steps(4, 300))),
         ("with no other call", |job| drop(job.steps(10, 0))),
@@ -188,7 +216,23 @@ fn leaks_grow() {
 
 #[test]
 fn healthy_programs_do_not() {
-    let programs: [Named; 11] = [
+    let programs: [Named; 13] = [
+        (
+            "replaces a buffer with one that is a few bytes larger",
+            |job| {
+                let mut block = job.allocate(1, 64 * MIB);
+                for step in 0..1000 {
+                    job.free(block);
+                    block = job.allocate(1, 64 * MIB + step);
+                    job.launch(1);
+                }
+            },
+        ),
+        ("leaves what it has set up to a reset", |job| {
+            let blocks = job.steps(100, 0);
+            job.launch(1000);
+            job.end_context_of(blocks);
+        }),
         ("warms up, and needs one more block late", |job| {
             job.steps(200, 3);
             job.launch(50_000);
@@ -417,7 +461,8 @@ fn any_record() -> impl Strategy<Value = Record> {
     };
     prop_oneof![
         8 => (operation, source, 0..6usize, number(), -1..2, id(), number()).prop_map(|(operation, source, address, size, device, stack, time)| {
-            let event = Event { source, device, stack, nanoseconds: time, handle: size % 3, ..event(operation, address, size as usize) };
+            let detail = [FreeDetail::Ordinary, FreeDetail::NotReusable, FreeDetail::WithContext][time as usize % 3];
+            let event = Event { source, device, stack, detail, nanoseconds: time, handle: size % 3, ..event(operation, address, size as usize) };
             Record::Event { time, thread: 1, event }
         }),
         2 => (0..6usize, 1..3usize, -1..2, id(), prop_oneof![0..3u64, number()], number()).prop_map(|(address, size, device, stack, handle, time)| {

@@ -62,6 +62,18 @@ macro_rules! codes {
 }
 
 codes! {
+    /// What is special about a free.
+    FreeDetail {
+        /// Nothing is, or the event is no free.
+        Ordinary = 0,
+        /// No cache could have kept the block: it is too large, or the program has shared or advised it.
+        NotReusable = 1,
+        /// The block went with its context, and the program never freed it.
+        WithContext = 2,
+    }
+}
+
+codes! {
     /// What an event's call did.
     Operation {
         /// An allocation that went to the driver.
@@ -162,6 +174,7 @@ pub struct Event {
     pub stack: u32,
     /// The handle that a `cuMemMap` mapped from its start; 0 for any other event, or if it is not known.
     pub handle: u64,
+    pub detail: FreeDetail,
 }
 
 /// The process that wrote the trace. This is the first record of every trace.
@@ -351,7 +364,8 @@ impl Record {
                 thread,
                 event,
             } => {
-                put!(out: EVENT, event.operation as u8, event.source as u8, 0u16, event.device);
+                put!(out: EVENT, event.operation as u8, event.source as u8);
+                put!(out: event.detail as u8, 0u8, event.device);
                 put!(out: thread, time, event.address as u64, event.size as u64);
                 put!(out: event.requested as u64, event.nanoseconds);
                 if event.handle != 0 {
@@ -436,7 +450,7 @@ fn take<T: Field>(rest: &mut &[u8]) -> Result<T, TooShort> {
 }
 
 fn decode_event(rest: &mut &[u8]) -> Result<Option<Record>, TooShort> {
-    let [operation, source, _, _] = u32::take(rest)?.to_le_bytes();
+    let [operation, source, detail, _] = u32::take(rest)?.to_le_bytes();
     let (Some(operation), Some(source)) =
         (Operation::from_code(operation), Source::from_code(source))
     else {
@@ -456,6 +470,7 @@ fn decode_event(rest: &mut &[u8]) -> Result<Option<Record>, TooShort> {
             nanoseconds: take(rest)?,
             stack: take(rest).unwrap_or(0),
             handle: take(rest).unwrap_or(0),
+            detail: FreeDetail::from_code(detail).unwrap_or(FreeDetail::Ordinary),
         },
     }))
 }

@@ -2,7 +2,7 @@
 //! policy.
 //!
 //! The model follows the policy in `docs/reference/caches.md` by sizes alone. It has no clock, so it
-//! never releases a block for being idle, and it does not know the cache's cap.
+//! never releases a block for being idle, and it applies the cache's cap only to single blocks.
 
 use std::collections::BTreeMap;
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use gpumem_trace_format::{Event, Operation, Source};
+use gpumem_trace_format::{Event, FreeDetail, Operation, Source};
 
 use crate::costs::Costs;
 use crate::forecast::Forecast;
@@ -41,7 +41,9 @@ impl Footprint {
                 self.forecast.allocate(size, time);
                 self.forecast.make_room(self.live, self.peak);
             }
-            Operation::Free if !is_caching => self.forecast.free(size, time, self.live, self.peak),
+            Operation::Free if !is_caching && event.detail == FreeDetail::Ordinary => {
+                self.forecast.free(size, time, self.live, self.peak)
+            }
             _ => {}
         }
         let spare = self.cached.saturating_add(self.forecast.kept_bytes);

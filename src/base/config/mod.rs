@@ -130,13 +130,14 @@ fn mode(name: &str) -> Option<Mode> {
     read(name, "on, off or auto", Mode::parse)
 }
 
-/// Absolute, so that a later `chdir` does not move it.
+/// Gives an absolute path, so that a later `chdir` does not move it. A value such as `off` or `0` names none.
 pub fn path(name: &str) -> Option<PathBuf> {
     let value = std::env::var_os(name)?;
     let path = value
         .to_str()
         .map_or(&*value, |text| parse::tidy(text).as_ref());
-    std::path::absolute(path).ok()
+    let is_off = path.to_str().and_then(parse::switch) == Some(false);
+    std::path::absolute(path).ok().filter(|_| !is_off)
 }
 
 /// `None` if the variable is unset or empty, and after one warning if it cannot be read.

@@ -19,7 +19,7 @@ use std::time::{Duration, Instant};
 
 use gpumem_trace_format::Gap;
 pub use gpumem_trace_format::{
-    Cause, Event, Neighbour, Operation, OutOfMemory, Reading, Source, UNKNOWN,
+    Cause, Event, FreeDetail, Neighbour, Operation, OutOfMemory, Reading, Source, UNKNOWN,
 };
 
 use crate::base::sync::{CachePadded, Mutex, Rank};

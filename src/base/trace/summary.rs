@@ -2,7 +2,8 @@
 
 use std::cell::Cell;
 use std::fs::File;
-use std::io::{self, Write};
+use std::io;
+use std::os::fd::AsFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::OnceLock;
@@ -195,7 +196,7 @@ fn append(path: &Path, process: &Process, verdict: &Verdict) -> io::Result<()> {
     };
     let line = serde_json::to_string(&line)? + "\n";
     // Opening a pipe that nobody reads would otherwise keep the process from exiting.
-    let mut file = File::options()
+    let file = File::options()
         .append(true)
         .create(true)
         .custom_flags(libc::O_NONBLOCK)
@@ -203,5 +204,8 @@ fn append(path: &Path, process: &Process, verdict: &Verdict) -> io::Result<()> {
     if file.metadata()?.len() + line.len() as u64 > process::max_file_bytes() {
         return Err(io::ErrorKind::FileTooLarge.into());
     }
-    file.write_all(line.as_bytes())
+    match logging::write_without_signal(file.as_fd(), &line)? == line.len() {
+        true => Ok(()),
+        false => Err(io::ErrorKind::WriteZero.into()),
+    }
 }

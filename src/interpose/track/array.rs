@@ -7,7 +7,7 @@ use crate::driver::{Context, Device};
 use crate::interpose::call::{Arguments, Call, code_of, making_room, result_of};
 use crate::lifecycle::pressure::Request;
 use crate::lifecycle::readings;
-use crate::registry::events::{self, Operation, Source, Timer};
+use crate::registry::events::{self, FreeDetail, Operation, Source, Timer};
 
 /// Gives the array's bytes without the driver's padding. A format that is not listed counts one byte a channel.
 fn size_of_array(shape: &CUDA_ARRAY3D_DESCRIPTOR, levels: u32) -> usize {
@@ -96,7 +96,13 @@ pub fn destroy(call: &Call<cuArrayDestroy>) -> i32 {
     if trace::wants_events() {
         readings::note_array(array, None);
         let device = Context::current_device().unwrap_or(Device(0));
-        events::begin_free(Operation::Free, Source::Array, device, &(array..array));
+        events::begin_free(
+            Operation::Free,
+            Source::Array,
+            device,
+            &(array..array),
+            FreeDetail::Ordinary,
+        );
     }
     code_of(events::time_frees(|| result_of(call.forward_waiting())))
 }

@@ -14,7 +14,7 @@ use crate::ipc::export;
 use crate::lifecycle::free::{self, How};
 use crate::lifecycle::pressure::{self, Request};
 use crate::lifecycle::{budget, sync_memops};
-use crate::registry::events::{self, Operation, Source, Timer};
+use crate::registry::events::{self, FreeDetail, Operation, Source, Timer};
 use crate::registry::handles::{self, Origin};
 use crate::registry::vmm::{self, HandleTypes};
 use crate::registry::{self, Buffer, Claim, Kind, imported, overlap};
@@ -204,7 +204,13 @@ fn claim_segments(range: &Range<usize>) -> Vec<Claim> {
     let own = segments.iter().filter(is_own);
     for segment in own.clone() {
         let (device, mapping) = (segment.location.device, &segment.mapping);
-        events::begin_free(Operation::Free, Source::Vmm, device, mapping);
+        events::begin_free(
+            Operation::Free,
+            Source::Vmm,
+            device,
+            mapping,
+            FreeDetail::Ordinary,
+        );
     }
     let mut pieces = registry::merge_adjacent(own.map(|segment| segment.mapping.clone()));
     let mut runs = export::runs_touching(range);

@@ -264,6 +264,15 @@ int main(int argc, char **argv)
             use_scratch(8 * MIB);
             OK(cudaDeviceReset());
         }
+    } else if (IS("unkeepable")) {
+        /* One block is shared by the program itself, and the other is beyond the cache's cap. */
+        size_t free_bytes, total;
+        cudaIpcMemHandle_t handle;
+        OK(cudaMemGetInfo(&free_bytes, &total));
+        for (int step = 0; step < 10; step++) {
+            OK(cudaMalloc(&block, 8 * MIB) || cudaIpcGetMemHandle(&handle, block) || cudaFree(block));
+            OK(cudaMalloc(&block, total / 3) || cudaFree(block));
+        }
     } else if (IS("unlaunched")) {
         for (int step = 0; step < 40; step++) {
             cudaGraph_t graph;

@@ -17,7 +17,7 @@ use super::site::Site;
 use super::stacks::{NO_STACK, SiteIndex, Stacks};
 use super::timeline::Level;
 use super::totals::{Ledger, Returned};
-use crate::format::{Event, Operation, Reading, Source};
+use crate::format::{Event, FreeDetail, Operation, Reading, Source};
 
 /// The most blocks that may be in use or cached at one time, and the most mappings.
 pub const MAX_BLOCKS: usize = 1_500_000;
@@ -169,6 +169,13 @@ impl Analysis {
 
     /// Replays an allocation, a free or a release.
     fn change_block(&mut self, time: u64, event: &Event, mut changed: impl FnMut(Place, Level)) {
+        if event.detail == FreeDetail::WithContext
+            && let Some(block) = self.blocks.get(&event.address).filter(|it| !it.cached)
+        {
+            let (peaks, mut so_far) = (self.places[&block.place].peaks, self.progress.clone());
+            so_far.finish(time);
+            self.holders.judge_now(block.account, peaks, &so_far);
+        }
         // Whatever was at the address has gone, even if the trace missed its free.
         let was_alias = self.end_alias(event.address);
         let old = self.remove(time, event.address);

@@ -18,6 +18,9 @@ const QUIET_FACTOR: u64 = 4;
 /// Memory that a program frees as it cleans up counts as growth only if it had reached this many
 /// blocks.
 const MIN_BLOCKS_IF_FREED: u64 = 16;
+/// A line's new high counts only if it passes the last one that counted by that one divided by this. Sizes
+/// that vary at random set small records all through a run.
+const RISE_DIVISOR: u64 = 16;
 
 /// A point in the run, by three measures that never fall.
 #[derive(Debug, Clone, Copy, Default)]
@@ -40,7 +43,7 @@ pub struct Trend {
 }
 
 /// How far the program has come.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Progress {
     now: Moment,
     /// The kernels and graphs launched so far.
@@ -110,6 +113,8 @@ impl Progress {
 #[derive(Default)]
 pub struct Highs {
     highest: u64,
+    /// The last high that was counted in `slices`.
+    counted: u64,
     first: Moment,
     last: Moment,
     /// One bit for each slice, of two to the power of `shift` calls, that had a new high.
@@ -135,6 +140,15 @@ impl Highs {
     /// Records that the holder has `bytes` at the moment `now`, which counts only if that is a new
     /// high.
     pub fn note(&mut self, bytes: u64, now: Moment) {
+        self.note_beyond(self.counted, bytes, now);
+    }
+
+    /// As [`Self::note`], but a slight rise does not count towards growth.
+    pub fn note_unless_slight(&mut self, bytes: u64, now: Moment) {
+        self.note_beyond(self.counted + self.counted / RISE_DIVISOR, bytes, now);
+    }
+
+    fn note_beyond(&mut self, least: u64, bytes: u64, now: Moment) {
         if bytes <= self.highest {
             return;
         }
@@ -142,6 +156,10 @@ impl Highs {
             self.first = now;
         }
         (self.highest, self.last) = (bytes, now);
+        if bytes <= least {
+            return;
+        }
+        self.counted = bytes;
         let since_first = now.calls - self.first.calls;
         while since_first >> self.shift >= 64 {
             self.slices = self

@@ -17,6 +17,8 @@ use super::stacks::{CallStack, NO_STACK, SiteIndex, Stacks};
 const MAX_STACK_ACCOUNTS: usize = 1 << 17;
 /// Of one trace's sites, this many keep a stack to show.
 const SHOWN_STACKS: usize = 200;
+/// A rising number of blocks counts as growth from this many.
+const MIN_RISING_BLOCKS: u64 = 16;
 
 /// The number of new peaks that a place has reached. An account that finds this changed knows that its
 /// own bytes are those of the latest peak, so a new peak need not visit every account.
@@ -83,6 +85,10 @@ struct Account {
     at_peak: u64,
     peaks: PeakCount,
     highs: Highs,
+    /// The highs of the number of blocks, which show a leak that an earlier, larger block hides.
+    block_highs: Highs,
+    /// What the account had grown to when a context's end took its blocks.
+    grown_earlier: u64,
 }
 
 /// What one site holds in one place, once the trace is read. Sizes are those that were asked for.
@@ -120,7 +126,7 @@ struct StackSums {
 
 impl StackSums {
     fn add(&mut self, stack: u32, account: &Account, progress: &Progress) {
-        let trend = account.highs.trend(account.bytes, progress);
+        let trend = account.trend(progress);
         self.trend.grown = self.trend.grown.saturating_add(trend.grown);
         self.trend.is_undecided |= trend.is_undecided;
         let weight = (trend.grown, account.at_peak.max(account.bytes));
@@ -131,6 +137,16 @@ impl StackSums {
 }
 
 impl Account {
+    fn trend(&self, progress: &Progress) -> Trend {
+        let mut trend = self.highs.trend(self.bytes, progress);
+        let blocks = self.block_highs.trend(self.blocks, progress);
+        if trend.grown == 0 && blocks.grown.min(self.blocks) >= MIN_RISING_BLOCKS {
+            trend.grown = self.bytes;
+        }
+        trend.grown = trend.grown.max(self.grown_earlier);
+        trend
+    }
+
     /// Notes the account's bytes as those at the peak, if the place has had a new peak since the last
     /// change.
     fn catch_up(&mut self, peaks: PeakCount) {
@@ -167,6 +183,8 @@ impl Holders {
                 at_peak: 0,
                 peaks: 0,
                 highs: Highs::default(),
+                block_highs: Highs::default(),
+                grown_earlier: 0,
             });
             AccountIndex(self.accounts.len() as u32 - 1)
         })
@@ -188,7 +206,16 @@ impl Holders {
         self.change(index, peaks, |account| {
             account.bytes += bytes;
             account.blocks += 1;
-            account.highs.note(account.bytes, now);
+            account.highs.note_unless_slight(account.bytes, now);
+            account.block_highs.note_unless_slight(account.blocks, now);
+        });
+    }
+
+    /// Judges the account as if the run had ended with `progress`. Call this before a context's end takes one of
+    /// its blocks, since that does not mend a leak.
+    pub fn judge_now(&mut self, index: AccountIndex, peaks: PeakCount, progress: &Progress) {
+        self.change(index, peaks, |account| {
+            account.grown_earlier = account.trend(progress).grown
         });
     }
 
@@ -230,7 +257,7 @@ impl Holders {
             // Allocations with no stack come from any number of lines, so their sum has no trend.
             let whole = match site {
                 NO_STACK => Trend::default(),
-                _ => account.highs.trend(account.bytes, progress),
+                _ => account.trend(progress),
             };
             let grown = whole.grown.max(sums.trend.grown);
             let holding = Holding {

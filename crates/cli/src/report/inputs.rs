@@ -6,6 +6,7 @@ use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result, ensure};
 
@@ -84,7 +85,7 @@ pub fn later_traces(names: &[PathBuf], inputs: &[Input]) -> Vec<String> {
     for name in names {
         if let Some(latest) = latest_unread_beside(name, &read) {
             notes.push(format!(
-                "{} is not the latest trace of that name: a later process wrote {}, which this report leaves out.",
+                "{} is not the only recent trace of that name: a process that ran with it or later wrote {}, which this report leaves out.",
                 name.display(),
                 latest.path.display()
             ));
@@ -93,15 +94,20 @@ pub fn later_traces(names: &[PathBuf], inputs: &[Input]) -> Vec<String> {
     notes
 }
 
-/// Gives the latest trace that was started after the one at `name`, under the same name with a tag, and
+/// Gives the latest trace that was written after the one at `name` began, under the same name with a tag, and
 /// whose identity is not among those `read`.
 fn latest_unread_beside(name: &Path, read: &HashSet<(u64, u64)>) -> Option<Input> {
     let started = inspect(name).ok()?.process.started;
     let beside = [tagged_traces(name, ".pid"), tagged_traces(name, ".rank")].concat();
+    let began = UNIX_EPOCH + Duration::from_nanos(started);
+    let is_recent = |other: &Input| {
+        let modified = fs::metadata(&other.path).and_then(|file| file.modified());
+        other.process.started > started || modified.is_ok_and(|time| time > began)
+    };
     beside
         .iter()
         .filter_map(|path| inspect(path).ok())
-        .filter(|other| other.process.started > started && !read.contains(&other.identity))
+        .filter(|other| is_recent(other) && !read.contains(&other.identity))
         .max_by_key(|other| other.process.started)
 }
 

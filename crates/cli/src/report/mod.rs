@@ -141,6 +141,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     let mut findings = Findings::new(&traces, naming.symbols.notes());
     findings.notes.extend(unmatched);
     findings.notes.extend(note_on_runs(&inputs, &traces));
+    findings.notes.extend(note_on_missing_ranks(&inputs));
     for note in inputs::later_traces(&options.traces, &inputs) {
         findings.notes.push(note);
         findings.growth = findings.growth.max(Growth::Unknown);
@@ -326,6 +327,16 @@ fn note_on_runs(inputs: &[Input], traces: &[Summary]) -> Option<String> {
         }
     }
     None
+}
+
+/// Gives a note if the traces' ranks have gaps. `inputs` must be in order of rank.
+fn note_on_missing_ranks(inputs: &[Input]) -> Option<String> {
+    let ranks: Vec<_> = inputs.iter().filter_map(|it| it.process.rank).collect();
+    let gap = ranks.windows(2).find(|pair| pair[1] - pair[0] > 1)?;
+    let missing = gap[0] + 1;
+    Some(format!(
+        "Rank {missing} has no trace among these, so this report may cover only a part of the job."
+    ))
 }
 
 /// Makes the traces' labels differ where they are equal, as those of a rank and its child are.

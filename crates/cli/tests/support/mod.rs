@@ -4,7 +4,7 @@
 use std::path::Path;
 use std::process::Command;
 
-use gpumem_cli::format::{Event, Operation, Process, Record, Source, encode_preamble};
+use gpumem_cli::format::{Event, FreeDetail, Operation, Process, Record, Source, encode_preamble};
 use gpumem_cli::report::reader::Reader;
 use gpumem_cli::report::stacks::Naming;
 use gpumem_cli::report::summary::Summary;
@@ -35,6 +35,7 @@ pub fn event(operation: Operation, address: usize, size: usize) -> Event {
         nanoseconds: 0,
         stack: 0,
         handle: 0,
+        detail: FreeDetail::Ordinary,
     }
 }
 
