@@ -72,10 +72,16 @@ pub fn announce_untracked_mapping() {
     ANNOUNCED.call_once(|| announce(&[Fact::HasUntrackedMapping]));
 }
 
+static HAS_OWN_CONTEXT: Once = Once::new();
+
 /// Call this when the program has created a context, or a green one.
 pub fn announce_own_context() {
-    static ANNOUNCED: Once = Once::new();
-    ANNOUNCED.call_once(|| announce(&[Fact::HasOwnContext]));
+    HAS_OWN_CONTEXT.call_once(|| announce(&[Fact::HasOwnContext]));
+}
+
+/// Whether this rank has created such a context, in which no free ends the MPI's mappings.
+pub fn has_own_context() -> bool {
+    HAS_OWN_CONTEXT.is_completed()
 }
 
 static SENDS_BLOCKS: Once = Once::new();

@@ -6,8 +6,8 @@
 use std::time::{Duration, Instant};
 
 use super::owner::{self, KeepOutcome, Memory, Registration, Store};
-use super::release;
 use super::upkeep::WORKER;
+use super::{pressure, release};
 use crate::base::sync::{Mutex, Rank};
 use crate::base::worker::Next;
 use crate::driver::PAGE;
@@ -69,7 +69,7 @@ pub fn keep(buffer: &Buffer, peers: PeerMappings, ending: Ending) -> KeepOutcome
         Some(None) | None if fence::is_possible() => Some(fence::now()),
         _ => return KeepOutcome::Declined,
     };
-    let mut buffer = buffer.clone();
+    let (mut buffer, device) = (buffer.clone(), buffer.entry.location.device);
     let earlier = buffer.ownership.replace(OWNER.ownership(0));
     buffer.entry.state = State::Cached;
     // Without this record, a second free of the buffer would succeed.
@@ -88,6 +88,7 @@ pub fn keep(buffer: &Buffer, peers: PeerMappings, ending: Ending) -> KeepOutcome
         expected_by: (peers == PeerMappings::Idle).then(|| Instant::now() + CLOSE_TIME),
     });
     WORKER.request();
+    pressure::let_neighbours_ask(device);
     KeepOutcome::Kept
 }
 

@@ -153,10 +153,10 @@ pub fn try_remedies<T>(request: Request, mut allocate: impl FnMut() -> Result<T>
             store.wait_for_work(device, request.size, &mut || retry(&mut outcome));
         }
     }
-    // Stock would have staged that rank's messages, and so had the memory that a peer maps.
-    if is_short(&outcome) && export::last_notice().is_some() && ranks::has_one_that_sends_blocks() {
+    // Stock would have staged that rank's messages, and so had the memory that some rank maps.
+    if is_short(&outcome) && ranks::has_one_that_sends_blocks() {
         let retry = &mut || retry(&mut outcome);
-        wait_for_freed(device, request.size, Unfinished::default, retry);
+        wait_for_freed(device, request.size, || close_backlogs(device), retry);
     }
     if is_short(&outcome) && cached_bytes(device) > 0 {
         retry(&mut outcome);
@@ -173,8 +173,22 @@ pub fn try_remedies<T>(request: Request, mut allocate: impl FnMut() -> Result<T>
     outcome
 }
 
-/// Freed memory that the program's own GPU work may still use.
-#[derive(Default)]
+/// Has this process and its neighbours close the freed buffers that they map, and gives what busy GPUs hold up.
+fn close_backlogs(device: Device) -> Unfinished {
+    import::close_released();
+    let ask = || import::backlog().saturating_add(neighbours::ask_to_release(device).backlog);
+    // An owner that has put off its free can make it only after the last close, so it is asked once more.
+    let bytes = match ask() {
+        0 => ask(),
+        bytes => bytes,
+    };
+    Unfinished {
+        bytes,
+        oldest: None,
+    }
+}
+
+/// Freed memory that GPU work keeps from the device.
 pub struct Unfinished {
     pub bytes: usize,
     /// A number that changes when the oldest of that work ends.
@@ -198,13 +212,18 @@ pub fn wait_for_freed(
     }
     static STALLED: Mutex<Option<Awaited>> = Mutex::new(Rank::Leaf, None);
     let peers = || Awaited::Peers(export::last_notice());
-    let awaited = || Some(unfinished().oldest.map_or_else(peers, Awaited::Work));
     let (began, timeout) = (Instant::now(), settings().pool_timeout);
     loop {
         let mapped: usize = export::held_by_peers(device).iter().map(|it| it.1).sum();
-        let coming = unfinished().bytes + mapped;
+        let Unfinished { bytes, oldest } = unfinished();
+        let awaited = || Some(oldest.map_or_else(peers, Awaited::Work));
+        let coming = bytes.saturating_add(mapped);
         let free = budget::free_memory(device).unwrap_or(0) + cached_bytes(device);
-        if retry() || coming == 0 || size > free + coming || awaited() == *STALLED.lock() {
+        if retry()
+            || coming == 0
+            || size > coming.saturating_add(free)
+            || awaited() == *STALLED.lock()
+        {
             return;
         }
         // The work could itself be waiting for this thread.

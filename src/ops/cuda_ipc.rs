@@ -6,7 +6,7 @@ use super::share;
 use crate::base::config::settings;
 use crate::base::error::{Error, Result, invalid};
 use crate::caller::{Caller, Opens};
-use crate::driver::sys::CUDA_ERROR_INVALID_CONTEXT;
+use crate::driver::sys::{CUDA_ERROR_ALREADY_MAPPED, CUDA_ERROR_INVALID_CONTEXT};
 use crate::driver::{Context, Device, LARGEST_SMALL, devices, pointer};
 use crate::ipc::export::{self, Receivers};
 use crate::ipc::import::{self, Holder, Terms, Until};
@@ -90,29 +90,41 @@ fn open_for_mpi(handle: &IpcHandle, device: Device) -> Result<usize> {
     Ok(range.start + handle.offset())
 }
 
+/// Which of an MPI's `cudaMalloc` buffers gpumem opens.
+#[derive(PartialEq, Eq)]
+pub enum Sizes {
+    /// gpumem leaves a small buffer to the driver if it can. The next buffer in a small one's place gets the
+    /// same handle, so stock's mapping of it can stay.
+    Usual,
+    All,
+}
+
 /// Opens a handle of the driver's so that its exporter's free ends the mapping. Gives `None` where
 /// the driver must open it.
 pub fn open_malloc(
     bytes: &[u8; 64],
     opens: Opens,
+    sizes: Sizes,
     context: Context,
     device: Device,
-) -> Option<usize> {
+) -> Option<Result<usize>> {
     let keeps_mappings = opens == Opens::WhileBytesMatch;
     let mut handle = find_export(bytes, opens, context);
-    if keeps_mappings && let Some(found) = &handle {
+    // A small buffer of another size in the same place would force a close, which a sender of blocks must avoid.
+    let skips_small = keeps_mappings && sizes == Sizes::Usual && !ranks::sends_blocks();
+    if skips_small && let Some(found) = &handle {
         match import::size_of(found, device) {
-            // The next buffer in a small one's place gets the same handle, so stock's mapping of it can stay.
-            // A buffer of another size there would force a close, which a tracked mapping prevents.
-            Ok(..=LARGEST_SMALL) if !ranks::sends_blocks() => return None,
+            Ok(..=LARGEST_SMALL) => return None,
             Ok(_) => {}
             Err(_) => handle = None,
         }
     }
     match handle.map(|handle| open_for_mpi(&handle, device)) {
-        Some(Ok(address)) => return Some(address),
-        Some(Err(error)) => log::debug!("leaving an open to the driver: {error}"),
+        Some(Err(error)) if error.driver_code() != Some(CUDA_ERROR_ALREADY_MAPPED) => {
+            log::debug!("leaving an open to the driver: {error}")
+        }
         None => {}
+        outcome => return outcome,
     }
     if keeps_mappings {
         ranks::announce_untracked_mapping();

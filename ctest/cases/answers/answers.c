@@ -39,9 +39,13 @@ void *symbol_of(enum caller caller, const char *name)
         [OTHER_MPI] = "libmpi-other.so",
         [NCCL_LIBRARY] = "libnccl-mock.so",
     };
-    void *library = dlopen(fixture(files[caller]), RTLD_NOW);
-    CHECK(library != NULL);
-    return dlsym(library, name);
+    /* A case may poll through a library, and each name of a fixture takes room in the harness. */
+    static void *_Atomic libraries[COUNT(files)];
+    if (libraries[caller] == NULL) {
+        libraries[caller] = dlopen(fixture(files[caller]), RTLD_NOW);
+    }
+    CHECK(libraries[caller] != NULL);
+    return dlsym(libraries[caller], name);
 }
 
 const char *setting_read_by(enum caller caller)

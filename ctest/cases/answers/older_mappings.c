@@ -172,19 +172,25 @@ IN_A_FREED_BUFFERS_PLACE(a_late_close_is_not_taken_for_that_of_the_next_mapping_
     peer_finish(peer);
 }
 
-/* The receiver cannot tell which of two opens a close at their address means, so the wrong one may wait. */
-IN_A_FREED_BUFFERS_PLACE(vmm_memory_gets_no_handle_once_the_drivers_mapping_has_taken_an_open_address)
+/* The receiver cannot tell which of two opens a close at their address means. */
+IN_A_FREED_BUFFERS_PLACE(a_small_buffer_at_an_open_address_is_not_in_the_way_of_the_next)
 {
     struct peer peer = start_second_rank();
     ON_PEER(peer, start_cuda, &peer);
-    struct message old = message_new(OPEN_MPI, cuda_alloc(2 * PAGE), KIB, 1);
-    struct message small = message_new(OPEN_MPI, cuda_alloc(KIB), KIB, 2);
+    struct message old = message_new(UCX, cuda_alloc(2 * PAGE), KIB, 1);
+    struct message small = message_new(UCX, cuda_alloc(512 * KIB), KIB, 2);
+    cuda_alloc(512 * KIB);
     ON_PEER(peer, open_and_read, &old);
-    replace_with_vmm(old.ptr);
+    CHECK_OK(cudaFree(old.ptr));
     ON_PEER(peer, wait_until_unmapped, &old);
     ON_PEER(peer, open_and_read, &small);
     CHECK(small.opened == old.opened);
-    check_refused(OPEN_MPI, old.ptr);
+    ON_PEER(peer, close_it, &old);
+    ON_PEER(peer, read_again, &small);
+    ON_PEER(peer, open_and_read, &small);
+    CHECK_OK(cudaFree(small.ptr));
+    ON_PEER(peer, close_it, &small);
+    ON_PEER(peer, wait_until_unmapped, &small);
     peer_finish(peer);
 }
 
@@ -258,6 +264,24 @@ BESIDE_A_SENDER_OF_BLOCKS(a_sender_of_blocks_does_not_wait_to_close_a_small_buff
     check_that_no_new_buffer_waits(peer, (size_t[]){512 * KIB, 512 * KIB, 700 * KIB, 300 * KIB});
 }
 
+/* The MPI then closes the mapping that is in the way, as it does on stock. */
+BESIDE_A_SENDER_OF_BLOCKS(an_mpi_gets_the_drivers_refusal_of_a_buffer_that_shares_bytes_with_an_open_one)
+{
+    struct peer peer = start_second_rank();
+    ON_PEER(peer, start_cuda, &peer);
+    cuda_alloc(512 * KIB);
+    struct message old = message_new(UCX, cuda_alloc(512 * KIB), KIB, 1);
+    ON_PEER(peer, open_and_read, &old);
+    ON_PEER(peer, send_a_block_over_ucx, &peer);
+    CHECK_OK(cudaFree(old.ptr));
+    struct message next = message_new(UCX, cuda_alloc(700 * KIB), KIB, 2);
+    ON_PEER(peer, try_open, &next);
+    CHECK_EQ(next.code, CUDA_ERROR_ALREADY_MAPPED);
+    ON_PEER(peer, close_it, &old);
+    ON_PEER(peer, open_and_read, &next);
+    peer_finish(peer);
+}
+
 static void open_the_gate_after_a_second(void *unused)
 {
     sleep_ms(1000);
@@ -276,6 +300,37 @@ BESIDE_A_SENDER_OF_BLOCKS(an_allocation_waits_for_what_a_busy_sender_of_blocks_m
     CHECK_OK(cudaFree(cuda_alloc(size)));
     PEER_WAIT(peer, &peer);
     peer_finish(peer);
+}
+
+static void allocate_and_free(void *size)
+{
+    use_device(0);
+    CHECK_OK(cudaFree(cuda_alloc(*(size_t *)size)));
+}
+
+BESIDE_A_SENDER_OF_BLOCKS(a_third_process_waits_for_what_a_busy_sender_of_blocks_maps, .exclusive = true)
+{
+    struct peer peer = start_second_rank();
+    struct peer third = peer_start(NULL);
+    ON_PEER(peer, send_a_block_over_ucx, &peer);
+    ON_PEER(third, start_cuda, &third);
+    /* The owner puts off the free of a buffer that ends within a page. */
+    size_t size = free_device_bytes() / 10 * 6 / PAGE * PAGE + KIB;
+    struct message message = message_new(UCX, cuda_alloc(size), KIB, 1);
+    ON_PEER(peer, receive_beside_a_kernel, &message);
+    CHECK_OK(cudaFree(message.ptr));
+    PEER_BEGIN(peer, open_the_gate_after_a_second, &peer);
+    ON_PEER(third, allocate_and_free, &size);
+    PEER_WAIT(peer, &peer);
+    peer_finish(peer);
+    peer_finish(third);
+}
+
+CASE(ucx_gets_no_handle_in_a_process_with_a_context_of_its_own)
+{
+    use_device(0);
+    new_context(0);
+    check_refused(UCX, nccl_alloc(PAGE));
 }
 
 CASE(ucx_gets_no_handle_where_the_driver_cannot_tell_that_the_gpu_is_idle, .needs = SIMULATOR,

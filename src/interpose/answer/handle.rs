@@ -152,10 +152,10 @@ fn buffer_for(handles: Handles, address: usize, segment: &Attributes) -> Option<
     let is_candidate = match handles {
         Handles::None => false,
         // UCX shares fabric memory by itself, and between nodes too. It also maps the buffers that it sends a
-        // block to, and gpumem must be able to close those without a wait.
+        // block to, and gpumem must be able to close those at their free, without a wait.
         Handles::Blocks => {
             let is_fabric = segment.handle_types & CU_MEM_HANDLE_TYPE_FABRIC != 0;
-            is_block && !is_fabric && launches::can_hold_back()
+            is_block && !is_fabric && launches::can_hold_back() && !ranks::has_own_context()
         }
         Handles::SmallSteadyRuns => {
             is_block || (is_sent_again(segment) && is_small_run(recorded.as_ref(), segment))

@@ -9,7 +9,7 @@ use crate::interpose::call::Call;
 use crate::interpose::mpich_cache::identify_caller;
 use crate::interpose::track::{foreign, free};
 use crate::ipc::{IpcHandle, import, ranks};
-use crate::ops::cuda_ipc::{self, Closed};
+use crate::ops::cuda_ipc::{self, Closed, Sizes};
 use crate::patch::{self, Trust};
 
 type Open = Call<cuIpcOpenMemHandle_v2>;
@@ -50,36 +50,50 @@ fn open_or(call: &Open, by_driver: fn(&Open) -> i32) -> i32 {
     let Some((context, device)) = sharing_context().filter(|_| is_valid) else {
         return by_driver(call);
     };
+    let open_for_mpi = |sizes| match flags != 0 && program::has_mpi() {
+        true => cuda_ipc::open_malloc(&reserved, identify_caller().opens, sizes, context, device),
+        false => None,
+    };
     let opened = match IpcHandle::is_gpumems(&reserved) {
         true => Some(cuda_ipc::open(&reserved, context, device)),
-        false if flags != 0 && program::has_mpi() => {
-            cuda_ipc::open_malloc(&reserved, identify_caller().opens, context, device).map(Ok)
-        }
-        false => None,
+        false => open_for_mpi(Sizes::Usual),
     };
     match opened {
         Some(Ok(address)) => {
             // SAFETY: the call is still being handled.
             unsafe { place.write(address) };
-            CUDA_SUCCESS
+            return CUDA_SUCCESS;
         }
-        Some(Err(error)) => {
-            log::error!("cuIpcOpenMemHandle: {error}");
-            code_for(&error)
-        }
-        None => {
-            let mut code = by_driver(call);
-            // A mapping that the MPI has closed may still be waiting for an idle GPU.
-            if code == CUDA_ERROR_ALREADY_MAPPED {
-                import::close_backlog();
-                code = by_driver(call);
-            }
-            if let Some(address) = call.written(place) {
-                import::note_drivers_open(address, context);
-            }
-            code
-        }
+        Some(Err(error)) => return refuse(&error),
+        None => {}
     }
+    let mut code = by_driver(call);
+    // A mapping that the MPI has closed may still be waiting for an idle GPU.
+    if code == CUDA_ERROR_ALREADY_MAPPED {
+        import::close_backlog();
+        code = by_driver(call);
+    }
+    let Some(address) = call.written(place) else {
+        return code;
+    };
+    // A close names only an address. If the MPI owes one here already, gpumem could not tell which open the next
+    // close means, so it makes this one its own too. The driver counts opens, and gives the same address.
+    let is_taken_over = import::is_open_in_mpi(address)
+        && matches!(open_for_mpi(Sizes::All), Some(Ok(_)))
+        && import::close_when_idle(address, context).is_ok();
+    if !is_taken_over {
+        import::note_drivers_open(address, context);
+    }
+    code
+}
+
+fn refuse(error: &Error) -> i32 {
+    let code = code_for(error);
+    // An MPI expects this refusal, and closes its older mappings.
+    if code != CUDA_ERROR_ALREADY_MAPPED {
+        log::error!("cuIpcOpenMemHandle: {error}");
+    }
+    code
 }
 
 fn code_for(error: &Error) -> i32 {

@@ -4,7 +4,7 @@
 //! launches meanwhile, so it is done only while the process has no GPU work (see [`launches`]).
 
 use std::cell::Cell;
-use std::sync::atomic::{AtomicBool, Ordering::*};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::*};
 use std::time::{Duration, Instant};
 
 use super::cache::CACHE;
@@ -29,6 +29,7 @@ pub static MALLOC_IMPORTS: Mutex<()> = Mutex::new(Rank::ImportMalloc, ());
 /// This lock is held while VMM and pool mappings close, so whoever gets it knows that none is half closed.
 static CLOSING_OTHERS: Mutex<()> = Mutex::new(Rank::ImportClose, ());
 static DESCRIPTOR_TO_CLOSE: Mutex<Option<PrivateFd>> = Mutex::new(Rank::Leaf, None);
+static BYTES_BEING_CLOSED: AtomicUsize = AtomicUsize::new(0);
 static IS_URGENT: AtomicBool = AtomicBool::new(false);
 static WORKER: Worker = Worker::new("gpumem-import", run_once, Idle::Parks);
 
@@ -111,8 +112,23 @@ pub fn close_ended_others() {
 pub fn close_backlog() {
     CACHE.lock().catch_up_with_all();
     let _alone = MALLOC_IMPORTS.lock();
-    let ended = (CACHE.lock()).take_ended(usize::MAX, ImportedMemory::is_malloc);
+    close_mallocs(usize::MAX);
+}
+
+/// Closes up to `limit` ended `cudaMalloc` mappings. The caller must hold [`MALLOC_IMPORTS`].
+fn close_mallocs(limit: usize) {
+    let mut cache = CACHE.lock();
+    let ended = cache.take_ended(limit, ImportedMemory::is_malloc);
+    BYTES_BEING_CLOSED.store(ended.iter().map(|it| it.range.len()).sum(), Relaxed);
+    drop(cache);
     ended.into_iter().for_each(close);
+    BYTES_BEING_CLOSED.store(0, Relaxed);
+}
+
+/// The bytes of peers' freed `cudaMalloc` memory that this process still maps, and will close on an idle GPU.
+pub fn backlog() -> usize {
+    let cache = CACHE.lock();
+    cache.backlog() + BYTES_BEING_CLOSED.load(Relaxed)
 }
 
 /// Closes the ended `cudaMalloc` mappings while the GPU is idle. If `is_urgent`, waits briefly for it to be
@@ -139,8 +155,7 @@ fn close_one_if_idle(held_back: &mut Option<launches::HeldBack>) -> bool {
     *held_back = held_back.take().or_else(launches::hold_back);
     let is_idle = held_back.as_ref().is_some_and(|held| held.is_idle(&alive));
     if is_idle {
-        let ended = CACHE.lock().take_ended(1, ImportedMemory::is_malloc);
-        ended.into_iter().for_each(close);
+        close_mallocs(1);
     }
     is_idle
 }

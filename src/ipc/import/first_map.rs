@@ -55,7 +55,8 @@ pub fn open(
     let opened = match description.transport().ok_or_else(malformed_reply)? {
         Transport::Malloc(driver_handle) => {
             count_missed_captures(device)?;
-            if matches!(terms.holder, Some(Holder::Mpi(_))) {
+            let is_mpis = matches!(terms.holder, Some(Holder::Mpi(_)));
+            if is_mpis {
                 // Stock closes the freed buffer now too, and the background thread would be slower at it.
                 CACHE.lock().catch_up(exporter.id);
                 closing::close_malloc_when_idle(false);
@@ -63,7 +64,7 @@ pub fn open(
                 // The background thread cannot close mappings then. An MPI's own closes do, as on stock.
                 closing::close_backlog();
             }
-            open_malloc(|| {
+            open_malloc(is_mpis, || {
                 ImportedMemory::open_malloc(&exporter, handle, &description, driver_handle, device)
             })
         }
@@ -120,8 +121,9 @@ fn count_missed_captures(device: Device) -> Result<()> {
 }
 
 /// Runs `open`. If the driver refuses because a freed buffer that overlaps is still open here, closes the ended
-/// mappings and tries again. That waits for the GPU, so it is not done before a refusal.
-fn open_malloc(open: impl Fn() -> Result<ImportedMemory>) -> Result<ImportedMemory> {
+/// mappings and tries again. That waits for the GPU, so it is not done before a refusal. An MPI gets a second
+/// refusal as it is, since it then closes its own mappings.
+fn open_malloc(is_mpis: bool, open: impl Fn() -> Result<ImportedMemory>) -> Result<ImportedMemory> {
     let mut deadline = None;
     loop {
         let alone = closing::MALLOC_IMPORTS.lock();
@@ -133,6 +135,7 @@ fn open_malloc(open: impl Fn() -> Result<ImportedMemory>) -> Result<ImportedMemo
         let now = Instant::now();
         match deadline {
             None => deadline = Some(now + settings().ipc_timeout.min(OVERLAP_PATIENCE)),
+            Some(_) if is_mpis => return Err(error),
             Some(deadline) if now < deadline => std::thread::sleep(Duration::from_micros(200)),
             Some(_) => {
                 return Err(Error::Unsupported(format!(

@@ -20,7 +20,7 @@ mod pool;
 use std::ops::Range;
 
 use cache::{Amount, CACHE};
-pub use closing::close_backlog;
+pub use closing::{backlog, close_backlog};
 use exporter::Client;
 use first_map::Part;
 pub use first_map::size_of;
@@ -124,7 +124,7 @@ pub fn map_remnant(handle: &IpcHandle, device: Device, terms: Terms) -> Result<R
 /// Notes an open that was left to the driver, so that its close goes there too.
 pub fn note_drivers_open(address: usize, context: Context) {
     // An MPI's next close here is taken for its older open, so that a later one goes to the driver and waits.
-    if has_mpi_lease(&leases_at(address)) {
+    if is_open_in_mpi(address) {
         ranks::announce_untracked_mapping();
     }
     let terms = Terms::of(Holder::Driver(context), Until::Unmap);
@@ -138,6 +138,11 @@ pub fn close_when_idle(address: usize, context: Context) -> Result<()> {
     closing::close_malloc_when_idle(false);
     closing::leave_the_rest();
     Ok(())
+}
+
+/// Whether an MPI still owes a close of `address`, even if the mapping that it opened there has gone.
+pub fn is_open_in_mpi(address: usize) -> bool {
+    has_mpi_lease(&leases_at(address))
 }
 
 fn has_mpi_lease(leases: &Leases) -> bool {

@@ -26,7 +26,9 @@ use crate::ipc::{export, import};
 const PATIENCE: Duration = Duration::from_secs(1);
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 
-// Each reply carries one of these values.
+// Each reply carries one of these values in its lowest bits. Above them are the bytes of freed memory that the
+// neighbour maps until its GPU is idle.
+const OUTCOME_BITS: u32 = 2;
 const STILL_RELEASING: u64 = 0;
 const HAD_NOTHING: u64 = 1;
 const HAS_RELEASED: u64 = 2;
@@ -127,7 +129,8 @@ fn answer_askers() -> Next {
             true => HAS_RELEASED,
             false => HAD_NOTHING,
         };
-        let _ = socket::send(&socket, &Reply::granted(&outcome), None);
+        let reply = (import::backlog() as u64) << OUTCOME_BITS | outcome;
+        let _ = socket::send(&socket, &Reply::granted(&reply), None);
         ANSWERED.lock().push((socket, done));
     }
     let mut answered = ANSWERED.lock();
@@ -143,6 +146,8 @@ fn answer_askers() -> Next {
 pub struct Asked {
     _sockets: Vec<PrivateFd>,
     has_gained: bool,
+    /// The bytes of freed memory that the neighbours will unmap once their GPUs are idle.
+    pub backlog: usize,
 }
 
 impl Asked {
@@ -168,12 +173,13 @@ fn ask(uuid: &CUuuid) -> Asked {
     );
     let own = membership(uuid).and_then(|membership| membership.number);
     let sockets = series::send_to_all(&request, uuid, own, own_id);
-    let (mut has_gained, mut deadline) = (false, Instant::now() + PATIENCE);
+    let (mut has_gained, mut backlog, mut deadline) = (false, 0usize, Instant::now() + PATIENCE);
     for socket in &sockets {
         while let Ok((reply, _)) = socket::receive_by::<Reply>(socket, deadline) {
-            let outcome = reply.answer::<u64>();
-            has_gained |= outcome == Ok(HAS_RELEASED);
-            if outcome != Ok(STILL_RELEASING) {
+            let outcome = reply.answer::<u64>().unwrap_or(HAD_NOTHING);
+            has_gained |= outcome % (1 << OUTCOME_BITS) == HAS_RELEASED;
+            backlog = backlog.saturating_add((outcome >> OUTCOME_BITS) as usize);
+            if outcome != STILL_RELEASING {
                 break;
             }
             deadline = Instant::now() + PATIENCE;
@@ -182,6 +188,7 @@ fn ask(uuid: &CUuuid) -> Asked {
     Asked {
         _sockets: sockets,
         has_gained,
+        backlog,
     }
 }
 
