@@ -1,8 +1,10 @@
 """Traces written by the real library under `gpumem run`, and read by `gpumem report`."""
 
 import json
+import os
 import resource
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -96,7 +98,8 @@ def test_a_trace_that_was_written_meanwhile_gives_no_all_clear(traced, verdict, 
     traced(1, 1, env={"PMI_RANK": 0})
     traced(1, 1)
     assert verdict("job.trace") == ("none", "")
-    (tmp_path / "job.rank0.trace").touch()
+    # The kernel's own time for a file can be a tick behind.
+    os.utime(tmp_path / "job.rank0.trace", (time.time(),) * 2)
     assert verdict("job.trace")[0] == "unknown"
 
 
