@@ -28,8 +28,8 @@ enum Fact {
     HasUntrackedMapping,
     /// The rank has a context other than a primary one, in which the driver opens every `cudaMalloc` handle.
     HasOwnContext,
-    /// The rank's messages make some rank map `cudaMalloc` memory, where stock would have staged them.
-    SendsBlocks,
+    /// The rank's messages make some rank keep `cudaMalloc` memory mapped, where stock would not.
+    AddsMappings,
 }
 
 const FAILED: &str = "cannot listen for the node's other ranks";
@@ -84,18 +84,19 @@ pub fn has_own_context() -> bool {
     HAS_OWN_CONTEXT.is_completed()
 }
 
-static SENDS_BLOCKS: Once = Once::new();
+static ADDS_MAPPINGS: Once = Once::new();
 
-/// Call this before an MPI that keeps its mappings gets the handle of a stream-ordered block, and before UCX gets
-/// that of an `ncclMemAlloc` block, since UCX maps the buffer that it sends a block to.
-pub fn announce_sent_block() {
-    SENDS_BLOCKS.call_once(|| announce(&[Fact::SendsBlocks]));
+/// Call this before a handle goes out for which some rank will keep `cudaMalloc` memory mapped, where stock would
+/// not. Stock stages a stream-ordered block. It also stages an `ncclMemAlloc` block, whose target UCX maps. And
+/// stock MPICH, without its handle cache, closes each mapping after its message.
+pub fn announce_added_mapping() {
+    ADDS_MAPPINGS.call_once(|| announce(&[Fact::AddsMappings]));
 }
 
-/// Whether this rank has sent such a block. The MPI's closes must then not wait for the GPU, since a kernel may
+/// Whether this rank has given out such a handle. The MPI's closes must then not wait for the GPU, since a kernel may
 /// be waiting for a message that stock would deliver without any close.
-pub fn sends_blocks() -> bool {
-    SENDS_BLOCKS.is_completed()
+pub fn adds_mappings() -> bool {
+    ADDS_MAPPINGS.is_completed()
 }
 
 fn vouches(place: Placement, rank: usize, fact: Fact) -> bool {
@@ -147,9 +148,9 @@ pub fn has_one_with_own_context() -> bool {
     holds_for_another(Fact::HasOwnContext)
 }
 
-/// Whether [`sends_blocks`] holds for any rank. The ranks then keep freed buffers mapped until their GPUs are idle.
-pub fn has_one_that_sends_blocks() -> bool {
-    sends_blocks() || holds_for_another(Fact::SendsBlocks)
+/// Whether [`adds_mappings`] holds for any rank. The ranks then keep freed buffers mapped until their GPUs are idle.
+pub fn has_one_that_adds_mappings() -> bool {
+    adds_mappings() || holds_for_another(Fact::AddsMappings)
 }
 
 /// Whether every rank can also map memory of `owner`, whichever device it uses.

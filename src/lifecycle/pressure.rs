@@ -153,8 +153,8 @@ pub fn try_remedies<T>(request: Request, mut allocate: impl FnMut() -> Result<T>
             store.wait_for_work(device, request.size, &mut || retry(&mut outcome));
         }
     }
-    // Stock would have staged that rank's messages, and so had the memory that some rank maps.
-    if is_short(&outcome) && ranks::has_one_that_sends_blocks() {
+    // Stock would not have had such mappings, and so would have had the memory that they hold.
+    if is_short(&outcome) && ranks::has_one_that_adds_mappings() {
         let retry = &mut || retry(&mut outcome);
         wait_for_freed(device, request.size, || close_backlogs(device), retry);
     }
@@ -207,17 +207,17 @@ pub fn wait_for_freed(
     #[derive(PartialEq)]
     enum Awaited {
         Work(u64),
-        /// Peers were last told of a free at this time.
-        Peers(Option<Instant>),
+        /// The time at which peers were last told of a free, and the bytes that are mapped.
+        Peers(Option<Instant>, usize),
     }
     static STALLED: Mutex<Option<Awaited>> = Mutex::new(Rank::Leaf, None);
-    let peers = || Awaited::Peers(export::last_notice());
     let (began, timeout) = (Instant::now(), settings().pool_timeout);
     loop {
         let mapped: usize = export::held_by_peers(device).iter().map(|it| it.1).sum();
         let Unfinished { bytes, oldest } = unfinished();
-        let awaited = || Some(oldest.map_or_else(peers, Awaited::Work));
         let coming = bytes.saturating_add(mapped);
+        let peers = || Awaited::Peers(export::last_notice(), coming);
+        let awaited = || Some(oldest.map_or_else(peers, Awaited::Work));
         let free = budget::free_memory(device).unwrap_or(0) + cached_bytes(device);
         if retry()
             || coming == 0

@@ -23,7 +23,10 @@ pub fn export_malloc(buffer: &Entry, caller: &Caller) -> Result<[u8; 64]> {
     let handle = share::export_buffer(buffer)?;
     exporters::let_importers_ask();
     let receivers = match caller.opens {
-        Opens::ForOneMessage { .. } => Receivers::OpenForEachMessage,
+        Opens::ForOneMessage { .. } => {
+            ranks::announce_added_mapping();
+            Receivers::OpenForEachMessage
+        }
         _ if ranks::all_run_gpumem() => Receivers::AllRunGpumem,
         _ => Receivers::Unknown,
     };
@@ -110,8 +113,8 @@ pub fn open_malloc(
 ) -> Option<Result<usize>> {
     let keeps_mappings = opens == Opens::WhileBytesMatch;
     let mut handle = find_export(bytes, opens, context);
-    // A small buffer of another size in the same place would force a close, which a sender of blocks must avoid.
-    let skips_small = keeps_mappings && sizes == Sizes::Usual && !ranks::sends_blocks();
+    // A small buffer of another size in the same place would force a close, which stock may not have needed.
+    let skips_small = keeps_mappings && sizes == Sizes::Usual && !ranks::adds_mappings();
     if skips_small && let Some(found) = &handle {
         match import::size_of(found, device) {
             Ok(..=LARGEST_SMALL) => return None,
@@ -161,9 +164,9 @@ pub enum Closed {
     Unmatched,
 }
 
-/// Ends one open of `address`, and says whether the driver must close it. `is_mpi` is slow, and is asked
+/// Ends one open of `address`, and says whether the driver must close it. `caller` is slow, and is asked
 /// only where the ledger does not say who is closing.
-pub fn close(address: usize, context: Context, is_mpi: impl Fn() -> bool) -> Closed {
+pub fn close(address: usize, context: Context, caller: impl Fn() -> &'static Caller) -> Closed {
     let leases = import::leases_at(address);
     let holders = || leases.iter().map(|(lease, _)| lease.holder);
     let mpi = holders().find(|holder| matches!(holder, Holder::Mpi(_)));
@@ -172,7 +175,7 @@ pub fn close(address: usize, context: Context, is_mpi: impl Fn() -> bool) -> Clo
     let is_own =
         |holder: &Holder| [Holder::Program(context), Holder::Driver(context)].contains(holder);
     let holder = match (mpi, others.max_by_key(is_own)) {
-        (Some(_), other @ Some(_)) if !is_mpi() => other,
+        (Some(_), other @ Some(_)) if !caller().is_known_mpi() => other,
         (mpi, other) => mpi.or(other),
     };
     let Some(holder) = holder else {
@@ -192,7 +195,8 @@ pub fn close(address: usize, context: Context, is_mpi: impl Fn() -> bool) -> Clo
         let _ = import::unmap(address, holder);
     }
     match holder {
-        Holder::Driver(opener) if ranks::sends_blocks() && is_mpi() => {
+        // Stock's MPI may not have closed the mapping now, since it would have had other handles.
+        Holder::Driver(opener) if caller().opens == Opens::WhileBytesMatch => {
             match import::close_when_idle(address, opener) {
                 Ok(()) => Closed::ByGpumem,
                 Err(_) => Closed::ForDriver,

@@ -264,6 +264,19 @@ BESIDE_A_SENDER_OF_BLOCKS(a_sender_of_blocks_does_not_wait_to_close_a_small_buff
     check_that_no_new_buffer_waits(peer, (size_t[]){512 * KIB, 512 * KIB, 700 * KIB, 300 * KIB});
 }
 
+/* Another receiver may have made gpumem replace the handle, which stock repeats and so never closes. */
+BESIDE_A_SENDER_OF_BLOCKS(no_mpi_waits_to_close_a_small_buffer)
+{
+    struct peer peer = start_second_rank();
+    ON_PEER(peer, start_cuda, &peer);
+    struct message small = message_new(OPEN_MPI, cuda_alloc(512 * KIB), KIB, 1);
+    ON_PEER(peer, receive_beside_a_kernel, &small);
+    ON_PEER(peer, close_it, &small);
+    ON_PEER(peer, step_open_the_gate, &small);
+    ON_PEER(peer, wait_until_unmapped, &small);
+    peer_finish(peer);
+}
+
 /* The MPI then closes the mapping that is in the way, as it does on stock. */
 BESIDE_A_SENDER_OF_BLOCKS(an_mpi_gets_the_drivers_refusal_of_a_buffer_that_shares_bytes_with_an_open_one)
 {
@@ -288,18 +301,39 @@ static void open_the_gate_after_a_second(void *unused)
     step_open_the_gate(unused);
 }
 
-BESIDE_A_SENDER_OF_BLOCKS(an_allocation_waits_for_what_a_busy_sender_of_blocks_maps, .exclusive = true)
+static void check_that_an_allocation_waits(struct peer peer, enum caller caller)
 {
-    struct peer peer = start_second_rank();
-    ON_PEER(peer, send_a_block_over_ucx, &peer);
     size_t size = free_device_bytes() / 10 * 6 / PAGE * PAGE;
-    struct message message = message_new(UCX, cuda_alloc(size), KIB, 1);
+    struct message message = message_new(caller, cuda_alloc(size), KIB, 1);
     ON_PEER(peer, receive_beside_a_kernel, &message);
     CHECK_OK(cudaFree(message.ptr));
     PEER_BEGIN(peer, open_the_gate_after_a_second, &peer);
     CHECK_OK(cudaFree(cuda_alloc(size)));
     PEER_WAIT(peer, &peer);
     peer_finish(peer);
+}
+
+BESIDE_A_SENDER_OF_BLOCKS(an_allocation_waits_for_what_a_busy_sender_of_blocks_maps, .exclusive = true)
+{
+    struct peer peer = start_second_rank();
+    ON_PEER(peer, send_a_block_over_ucx, &peer);
+    check_that_an_allocation_waits(peer, UCX);
+}
+
+static void load_mpich(void *unused)
+{
+    (void)unused;
+    CHECK_CONTAINS(setting_read_by(MPICH_4_0), "0");
+    use_device(0);
+}
+
+/* Stock MPICH without its handle cache would have closed the mapping after the message. */
+BESIDE_A_SENDER_OF_BLOCKS(an_allocation_waits_for_what_a_busy_mpich_maps, .exclusive = true)
+{
+    struct peer peer = start_second_rank();
+    load_mpich(NULL);
+    ON_PEER(peer, load_mpich, &peer);
+    check_that_an_allocation_waits(peer, MPICH_4_0);
 }
 
 static void allocate_and_free(void *size)

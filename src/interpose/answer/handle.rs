@@ -109,7 +109,7 @@ fn of_malloc(buffer: &Entry, address: usize) -> Result<Option<[u8; 64]>, i32> {
         }
         sync_memops::note_handle(caller, address);
         if caller.opens == Opens::WhileBytesMatch {
-            ranks::announce_sent_block();
+            ranks::announce_added_mapping();
         }
     }
     match caller.is_known_mpi() {
@@ -136,7 +136,7 @@ fn of_vmm(address: usize) -> Option<IpcHandle> {
     let handle = unless_failed(share::export_buffer(&buffer))?;
     sync_memops::note_handle(caller, address);
     if caller.handles == Handles::Blocks {
-        ranks::announce_sent_block();
+        ranks::announce_added_mapping();
     }
     Some(match caller.is_known_mpi() {
         true => handle.lasting(segment.mapping.start.checked_sub(buffer.range.start)?),
@@ -155,7 +155,9 @@ fn buffer_for(handles: Handles, address: usize, segment: &Attributes) -> Option<
         // block to, and gpumem must be able to close those at their free, without a wait.
         Handles::Blocks => {
             let is_fabric = segment.handle_types & CU_MEM_HANDLE_TYPE_FABRIC != 0;
-            is_block && !is_fabric && launches::can_hold_back() && !ranks::has_own_context()
+            let can_close = launches::can_hold_back() && !ranks::has_own_context();
+            // UCX may already have been promised the handle of an exported block.
+            is_block && !is_fabric && (can_close || export::is_exported(&segment.mapping))
         }
         Handles::SmallSteadyRuns => {
             is_block || (is_sent_again(segment) && is_small_run(recorded.as_ref(), segment))

@@ -117,8 +117,7 @@ fn close_or(call: &Close, by_driver: fn(&Close) -> i32) -> i32 {
     let Some((context, _)) = sharing_context() else {
         return by_driver(call);
     };
-    let is_mpi = || identify_caller().is_known_mpi();
-    match cuda_ipc::close(call.arguments.0, context, is_mpi) {
+    match cuda_ipc::close(call.arguments.0, context, identify_caller) {
         Closed::ByGpumem => CUDA_SUCCESS,
         Closed::Unmatched => CUDA_ERROR_INVALID_VALUE,
         Closed::ForDriver => by_driver(call),

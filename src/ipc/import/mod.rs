@@ -131,11 +131,12 @@ pub fn note_drivers_open(address: usize, context: Context) {
     CACHE.lock().add_lease(address, terms, None, false);
 }
 
-/// Takes over the close of a mapping that the driver has opened in `context`, so that nobody waits for it.
+/// Takes over the close of a mapping that the driver has opened in `context`, on the terms of an MPI's close.
 pub fn close_when_idle(address: usize, context: Context) -> Result<()> {
     let memory = ImportedMemory::opened_by_driver(address, context)?;
     CACHE.lock().to_close.push(memory);
     closing::close_malloc_when_idle(false);
+    catch_up_on_closes(address, true);
     closing::leave_the_rest();
     Ok(())
 }
@@ -198,7 +199,7 @@ pub fn unmap(address: usize, holder: Holder) -> Result<()> {
         close_what_is_quick();
     }
     if lease.is_malloc && (has_ended_some || waiting > 0) {
-        catch_up_on_closes(address, holder);
+        catch_up_on_closes(address, matches!(holder, Holder::Mpi(_)));
     } else if lease.is_malloc && lease.mapping.is_none() && matches!(holder, Holder::Mpi(_)) {
         // The background thread may be closing this very mapping, and stock's close would have finished.
         drop(closing::MALLOC_IMPORTS.lock());
@@ -212,19 +213,19 @@ pub fn unmap(address: usize, holder: Holder) -> Result<()> {
 /// Closes the ended `cudaMalloc` mappings now, if the exporter would otherwise go short of memory. That waits
 /// for the GPU, as stock CUDA does whenever it closes such memory.
 #[inline(never)]
-fn catch_up_on_closes(address: usize, holder: Holder) {
+fn catch_up_on_closes(address: usize, is_mpis: bool) {
     let cache = CACHE.lock();
     let is_late = cache.to_close.iter().any(|it| it.range.start == address);
     // A close names only an address. While the MPI has another open there, it may mean a mapping long gone.
-    let allowance = match holder {
-        Holder::Mpi(_) if has_mpi_lease(&cache.ledger.at(address)) => usize::MAX,
-        Holder::Mpi(_) if is_late => BEYOND_STOCK_BYTES,
-        Holder::Mpi(_) if !cache.has_mapping_at(address) => usize::MAX,
+    let allowance = match is_mpis {
+        true if has_mpi_lease(&cache.ledger.at(address)) => usize::MAX,
+        true if is_late => BEYOND_STOCK_BYTES,
+        true if !cache.has_mapping_at(address) => usize::MAX,
         _ => cache.idle_limit.bytes,
     };
     let is_behind = cache.backlog() > allowance;
     drop(cache);
-    let may_wait = || !matches!(holder, Holder::Mpi(_)) || !ranks::has_one_that_sends_blocks();
+    let may_wait = || !is_mpis || !ranks::has_one_that_adds_mappings();
     if (is_behind && may_wait()) || !launches::can_hold_back() {
         closing::close_backlog();
     }
