@@ -116,9 +116,25 @@ fn a_wait_for_work_that_is_no_launch_is_not_taken_for_a_cost() {
 }
 
 #[test]
+fn a_reused_block_that_is_too_large_counts_as_the_caches_cost() {
+    let mut program = Program::new(true);
+    program.call(AllocateMiss, 1 << 32, 64 * MIB, ALLOCATION);
+    program.call(FreeToCache, 1 << 32, 64 * MIB, 500);
+    let hit = Event {
+        source: Source::Malloc,
+        requested: 40 * MIB,
+        ..event(AllocateHit, 1 << 32, 64 * MIB)
+    };
+    append(&mut program.bytes, program.time, hit);
+    program.call(AllocateMiss, 2 << 32, 64 * MIB, ALLOCATION);
+    assert_eq!(program.verdict().0.extra_device_bytes, 24 << 20);
+}
+
+#[test]
 fn sizes_that_only_grow_would_never_hit_and_cost_a_quarter_at_most() {
     let mut program = Program::new(false);
-    (1..=100).for_each(|step| program.step(&[(300 + step) * MIB, step * MIB], 0));
+    let sizes = |step: usize| [(300 + 2 * step) * MIB, 2 * step * MIB];
+    (1..=50).for_each(|step| program.step(&sizes(step), 0));
     let (verdict, _) = program.verdict();
     assert_eq!(verdict.would_save_ns, 0);
     assert!(

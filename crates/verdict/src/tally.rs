@@ -6,48 +6,61 @@ use gpumem_trace_format::{Event, FreeDetail, Operation, Source};
 
 use crate::costs::Costs;
 use crate::forecast::Forecast;
-use crate::savings::Savings;
+use crate::savings::{PAGE, Savings};
 use crate::verdict::{Calls, Staged, Verdict};
 
 /// The levels, in bytes, of one kind of memory that `--cache` keeps, on one device.
 #[derive(Default)]
 struct Footprint {
     allocations: u64,
+    /// What the program's live buffers would take without a cache.
     live: u64,
-    cached: u64,
+    /// What the driver has given for the live and the cached blocks.
+    held: u64,
     peak: u64,
     peak_with_cache: u64,
     forecast: Forecast,
 }
 
+/// The driver gives whole pages to a buffer of over half a page.
+fn bytes_taken(size: usize) -> u64 {
+    let pages = size.checked_next_multiple_of(PAGE);
+    pages.filter(|_| size > PAGE / 2).unwrap_or(size) as u64
+}
+
 impl Footprint {
     fn add(&mut self, event: &Event, is_caching: bool) {
-        let (size, time) = (event.size as u64, event.nanoseconds);
+        let (size, time) = (bytes_taken(event.size), event.nanoseconds);
+        let needed = bytes_taken(event.requested);
         match event.operation {
             Operation::AllocateMiss | Operation::AllocateHit => {
                 self.allocations += 1;
-                self.live = self.live.saturating_add(size);
+                self.live = self.live.saturating_add(needed);
                 self.peak = self.peak.max(self.live);
             }
-            Operation::Free | Operation::FreeToCache => self.live = self.live.saturating_sub(size),
+            Operation::Free | Operation::FreeToCache => {
+                self.live = self.live.saturating_sub(needed)
+            }
             _ => {}
         }
         match event.operation {
-            Operation::FreeToCache => self.cached = self.cached.saturating_add(size),
-            Operation::AllocateHit | Operation::Release => {
-                self.cached = self.cached.saturating_sub(size)
-            }
-            Operation::AllocateMiss if !is_caching => {
+            Operation::AllocateMiss => self.held = self.held.saturating_add(size),
+            Operation::Free | Operation::Release => self.held = self.held.saturating_sub(size),
+            _ => {}
+        }
+        match event.operation {
+            _ if is_caching => {}
+            Operation::AllocateMiss => {
                 self.forecast.allocate(size, time);
                 self.forecast.make_room(self.live, self.peak);
             }
-            Operation::Free if !is_caching && event.detail == FreeDetail::Ordinary => {
+            Operation::Free if event.detail == FreeDetail::Ordinary => {
                 self.forecast.free(size, time, self.live, self.peak)
             }
             _ => {}
         }
-        let spare = self.cached.saturating_add(self.forecast.kept_bytes);
-        self.peak_with_cache = self.peak_with_cache.max(self.live.saturating_add(spare));
+        let with_cache = self.held.saturating_add(self.forecast.kept_bytes);
+        self.peak_with_cache = self.peak_with_cache.max(with_cache).max(self.peak);
     }
 }
 
