@@ -139,22 +139,24 @@ def new_buffers(options: argparse.Namespace) -> bool:
 
 
 def halo(options: argparse.Namespace) -> bool:
-    """A step of the halo exchange: stock with kept buffers, then with new ones, then `--cache`."""
+    """A step of the halo exchange: stock with kept buffers, `--cache`, and stock with new ones."""
     passed = True
-    stock: dict[tuple[str, str], Job] = {}
     for way in timed_ways(options):
         # Over smcuda, a message from managed memory takes a tenth of a second.
         for kind in ["device", "managed", "pinned"] if way.title == "UCX" else ["device"]:
             command = ["programs/halo", kind]
-            if not way.is_relinked:
-                stock[kind, "kept by hand"] = way.stock_job(4, [*command, "keep"], 20).run()
-                stock[kind, "stock"] = way.stock_job(4, command, 10).run()
-            jobs = {name: stock[kind, name] for name in ("kept by hand", "stock")}
-            jobs["gpumem"] = way.job(4, command, 20, cache=True).run()
-            passed &= is_right(jobs["gpumem"])
-            failures = [f" ({name}: {job.verdict})" for name, job in jobs.items() if job.status]
-            times = {name: time for name, job in jobs.items() for time in times_of(job).values()}
-            print_over_first(f"{way.title}, {kind}{''.join(failures)}", times)
+            jobs: dict[str, list[Job]] = defaultdict(list)
+            for _ in range(options.rounds):
+                jobs["kept by hand"].append(way.stock_job(4, [*command, "keep"], 20).run())
+                jobs["gpumem"].append(way.job(4, command, 20, cache=True).run())
+            jobs["stock"].append(way.stock_job(4, command, 10).run())
+            passed &= all(is_right(job) for job in jobs["gpumem"])
+            failures, medians = "", {}
+            for name, each in jobs.items():
+                failures += "".join(f" ({name}: {job.verdict})" for job in each if job.status)
+                if times := [time for job in each for time in times_of(job).values()]:
+                    medians[name] = statistics.median(times)
+            print_over_first(f"{way.title}, {kind}{failures}", medians)
     return passed
 
 

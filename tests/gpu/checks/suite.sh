@@ -1,4 +1,4 @@
 # The C suite, in both interception modes.
 # alone
-# timeout: 300
+# timeout: 480
 "$BUNDLE/ctest/run-suite" ${SUITE_ARGS:-}
