@@ -278,6 +278,16 @@ CASE(a_pinned_block_has_nothing_of_its_last_owners_protection)
     CHECK_OK(wait_for_exit(child));
 }
 
+CASE(a_managed_block_has_nothing_of_its_last_owners_protection)
+{
+    struct buffer block = buffer_new(MANAGED, SIZE);
+    CHECK_OK(mprotect(block.ptr, SIZE, PROT_READ));
+    buffer_free(block);
+    CHECK(buffer_new(MANAGED, SIZE).ptr == block.ptr);
+    block.ptr[0] = 7;
+    CHECK_EQ(stats().managed_hits, 1);
+}
+
 CASE(reused_small_blocks_keep_few_pages)
 {
     enum { BLOCKS = 2048, IN_A_PAGE = 32, SMALL = 64 * KIB };

@@ -1,10 +1,12 @@
 //! The allocation and the wait that device, pinned and managed memory have in common.
 
+use rustix::mm::{MprotectFlags, mprotect};
+
 use super::bins::Fit;
 use super::policy::policy;
 use crate::alloc::cache::{BinKey, Block, Cache, KeepTerms, Taken};
 use crate::base::config::Keep;
-use crate::driver::{Context, Device, StreamRef, pointer};
+use crate::driver::{Context, Device, LARGEST_SMALL, StreamRef, pointer};
 use crate::lifecycle::owner::{Freed, KeepOutcome};
 use crate::lifecycle::upkeep;
 use crate::order::{captures, contexts, fence, launches};
@@ -173,4 +175,12 @@ fn are_other_devices_idle(device: Device) -> bool {
         Some(now < fence::advance(&alive, |known| known.device != device, now).ok()?)
     }
     contexts::first(|known| known.device != device).is_none() || ask(device) == Some(true)
+}
+
+/// Undoes the program's `mprotect` of a freed block that has pages of its own, as stock's unmap would. Gives
+/// false on failure. The CPU must be able to reach the block.
+pub fn reset_protection(block: &Block) -> bool {
+    let access = MprotectFlags::READ | MprotectFlags::WRITE;
+    // SAFETY: the program has freed the block, and the call does not change its contents.
+    block.size <= LARGEST_SMALL || unsafe { mprotect(block.base as _, block.size, access) }.is_ok()
 }

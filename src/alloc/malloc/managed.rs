@@ -10,7 +10,7 @@ use crate::alloc::cache::{Backend, Block, Cache, Usage};
 use crate::base::config::settings;
 use crate::base::error::Result;
 use crate::driver::stream::RelaxedCapture;
-use crate::driver::{LARGEST_SMALL, api};
+use crate::driver::{LARGEST_SMALL, api, sys};
 use crate::lifecycle::owner::{Freed, KeepOutcome, Owner, Registration};
 use crate::lifecycle::upkeep;
 use crate::order::contexts::KeepAlive;
@@ -81,13 +81,23 @@ fn release(_: &KeepAlive, block: &Block) -> Result<()> {
     api::cuMemFree_v2(block.base)
 }
 
+/// Where the CPU and the GPU must take turns at managed memory, the driver protects the pages for itself.
+fn reset_protection(block: &Block) -> bool {
+    static IS_CONCURRENT: OnceLock<bool> = OnceLock::new();
+    let name = sys::CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS;
+    let is_concurrent = IS_CONCURRENT.get_or_init(|| block.device.attribute(name) == Ok(1));
+    !is_concurrent || blocks::reset_protection(block)
+}
+
 struct ManagedBlocks;
 
 impl Owner for ManagedBlocks {
     fn keep(&self, freed: Freed) -> KeepOutcome {
         static WATCH: OnceLock<Watch> = OnceLock::new();
-        let has_faulted = || page_faults() != { CACHE.table().block(freed.slot as usize).handle };
-        if !(WATCH.get_or_init(|| Watch::new(&CHANGES_BLOCKS))).verify(Trust::REUSE) {
+        let block = CACHE.table().block(freed.slot as usize);
+        let has_faulted = || page_faults() != block.handle;
+        let watch = WATCH.get_or_init(|| Watch::new(&CHANGES_BLOCKS));
+        if !watch.verify(Trust::REUSE) || !reset_protection(&block) {
             return KeepOutcome::Declined;
         }
         let buffer = &freed.claim.buffer;

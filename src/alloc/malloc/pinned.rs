@@ -3,11 +3,10 @@
 //! MPICH frees its staging buffers inside a stream's host function, where the driver allows no call.
 //! The cache keeps such a block whatever its budget says, with or without the interception.
 
-use std::ffi::c_void;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use rustix::mm::{self, MprotectFlags};
+use rustix::mm;
 
 use super::bins::Bins;
 use super::blocks::{self, BlockRequest};
@@ -90,20 +89,11 @@ fn make_room_for(size: usize, device: Device) {
 
 /// Undoes the program's `madvise` and `mprotect` of a large block, as stock's unmap would. False on failure.
 fn reset_pages(block: &Block) -> bool {
-    if block.size <= LARGEST_SMALL {
-        return true;
+    if block.size > LARGEST_SMALL {
+        // SAFETY: the program has freed the block, and the advice does not change its contents.
+        let _ = unsafe { mm::madvise(block.base as _, block.size, mm::Advice::LinuxDoFork) };
     }
-    let start = block.base as *mut c_void;
-    // SAFETY: the program has freed the block, and neither call changes its contents.
-    unsafe {
-        let _ = mm::madvise(start, block.size, mm::Advice::LinuxDoFork);
-        mm::mprotect(
-            start,
-            block.size,
-            MprotectFlags::READ | MprotectFlags::WRITE,
-        )
-        .is_ok()
-    }
+    blocks::reset_protection(block)
 }
 
 /// Allocates for gpumem's own interfaces, in the current context. `size` must not be 0.
