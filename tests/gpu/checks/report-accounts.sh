@@ -1,4 +1,5 @@
 # The report names a leak of each kind of memory, and finds no growth where it is given back.
+# timeout: 180
 source=$BUNDLE/report/accounts.c
 cc -O2 -g -Wall -Wextra -Werror "$source" -o accounts -isystem "$CUDA_DIR/include" \
     -L"$CUDA_DIR/lib" -L"$CUDA_DIR/lib64" -L"$PREFIX/lib/gpumem/sim" -lcudart -l:libcuda.so.1
