@@ -187,9 +187,11 @@ CASE(a_message_from_a_large_arena_takes_the_mpis_other_way, .needs = SIMULATOR)
     use_device(0);
     char *middle = buffer_new(VMM, SEGMENTS * PAGE).ptr + SEGMENTS / 2 * PAGE;
     for (size_t i = 0; i < COUNT(staging); i++) {
-        uint64_t before = SIM(calls)(NULL);
+        CUipcMemHandle handle;
         check_refused(staging[i], middle);
-        CHECK(SIM(calls)(NULL) - before < SEGMENTS / 5);
+        uint64_t before = SIM(calls)(NULL);
+        CHECK_EQ(CALL_BY(staging[i], cuIpcGetMemHandle, &handle, middle, 0), CUDA_ERROR_INVALID_VALUE);
+        CHECK(SIM(calls)(NULL) - before < SEGMENTS / 10);
     }
     CHECK_OK(describe(MPICH_4_0, middle).code);
 }
