@@ -3,7 +3,7 @@
 //! An MPI does not say who will receive a handle, so every rank must be able to. Each rank that can
 //! listens on a name made from its job, its number and what it vouches for. A connection to that name
 //! is the proof, and needs no answer, so a busy or stopped rank delays nobody. A rank says in the same way
-//! how its MPI may keep a freed buffer mapped.
+//! that the MPI's closes must not wait for the GPU.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Once;
@@ -24,10 +24,6 @@ use crate::driver::{Device, devices};
 enum Fact {
     RunsGpumem,
     SeesTheSameDevices,
-    /// The rank's MPI has opened a buffer through the driver, and may keep it mapped after its free.
-    HasUntrackedMapping,
-    /// The rank has a context other than a primary one, in which the driver opens every `cudaMalloc` handle.
-    HasOwnContext,
     /// The rank's messages make some rank keep `cudaMalloc` memory mapped, where stock would not.
     AddsMappings,
 }
@@ -66,29 +62,10 @@ pub fn join() {
     JOINED.call_once(|| announce(&[Fact::RunsGpumem, Fact::SeesTheSameDevices]));
 }
 
-/// Call this before an open returns whose close would wait for the GPU, at a time that gpumem cannot foresee.
-pub fn announce_untracked_mapping() {
-    static ANNOUNCED: Once = Once::new();
-    ANNOUNCED.call_once(|| announce(&[Fact::HasUntrackedMapping]));
-}
-
-static HAS_OWN_CONTEXT: Once = Once::new();
-
-/// Call this when the program has created a context, or a green one.
-pub fn announce_own_context() {
-    HAS_OWN_CONTEXT.call_once(|| announce(&[Fact::HasOwnContext]));
-}
-
-/// Whether this rank has created such a context, in which no free ends the MPI's mappings.
-pub fn has_own_context() -> bool {
-    HAS_OWN_CONTEXT.is_completed()
-}
-
 static ADDS_MAPPINGS: Once = Once::new();
 
-/// Call this before a handle goes out for which some rank will keep `cudaMalloc` memory mapped, where stock would
-/// not. Stock stages a stream-ordered block. It also stages an `ncclMemAlloc` block, whose target UCX maps. And
-/// stock MPICH, without its handle cache, closes each mapping after its message.
+/// Call this before an MPI gets a handle that makes some rank map or close memory where stock would not. Stock
+/// stages stream-ordered and VMM memory. And stock MPICH, without its handle cache, keeps no mapping.
 pub fn announce_added_mapping() {
     ADDS_MAPPINGS.call_once(|| announce(&[Fact::AddsMappings]));
 }
@@ -132,25 +109,11 @@ pub fn all_run_gpumem() -> bool {
     holds_for_all(Fact::RunsGpumem)
 }
 
-fn holds_for_another(fact: Fact) -> bool {
-    launcher::placement().is_some_and(|place| {
-        (0..place.ranks).any(|rank| rank != place.rank && vouches(place, rank, fact))
-    })
-}
-
-/// Whether another rank's MPI may have a mapping of which the exporter does not know.
-pub fn may_have_untracked_mapping() -> bool {
-    !all_run_gpumem() || holds_for_another(Fact::HasUntrackedMapping)
-}
-
-/// Whether another rank has a context in which it would keep a `cudaMalloc` buffer mapped after its free.
-pub fn has_one_with_own_context() -> bool {
-    holds_for_another(Fact::HasOwnContext)
-}
-
 /// Whether [`adds_mappings`] holds for any rank. The ranks then keep freed buffers mapped until their GPUs are idle.
 pub fn has_one_that_adds_mappings() -> bool {
-    adds_mappings() || holds_for_another(Fact::AddsMappings)
+    let announced =
+        |place: Placement| (0..place.ranks).any(|rank| vouches(place, rank, Fact::AddsMappings));
+    adds_mappings() || launcher::placement().is_some_and(announced)
 }
 
 /// Whether every rank can also map memory of `owner`, whichever device it uses.

@@ -145,3 +145,8 @@ pub fn stores_with_ids() -> impl Iterator<Item = (OwnerId, &'static dyn Store)> 
 pub fn stores() -> impl Iterator<Item = &'static dyn Store> {
     stores_with_ids().map(|(_, store)| store)
 }
+
+/// The bytes that `device` is sure to gain when every store gives way.
+pub fn cached_bytes(device: Device) -> usize {
+    stores().map(|store| store.cached_bytes(device)).sum()
+}

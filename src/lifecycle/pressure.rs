@@ -1,13 +1,11 @@
-//! How the caches give way when device memory is short.
+//! How the caches give way when device memory is short. `unfinished.rs` has the waits for GPU work.
 
 use std::time::{Duration, Instant};
 
 use super::budget::{self, Pause};
-use super::owner::{self, Memory};
-use super::{dma_bufs, readings};
-use crate::base::config::settings;
+use super::owner::{self, Memory, cached_bytes};
+use super::{dma_bufs, readings, unfinished};
 use crate::base::error::{Error, Result};
-use crate::base::sync::{Mutex, Rank};
 use crate::base::trace::{self, OutOfMemory};
 use crate::driver::{Context, Device, devices};
 use crate::ipc::neighbours::memory::{self as neighbours, GaveWay};
@@ -37,12 +35,6 @@ pub fn release_if_cached(address: usize) {
     if let Some(entry) = registry::find(address).filter(|entry| entry.state == State::Cached) {
         release_caches_on(entry.location.device);
     }
-}
-
-pub fn cached_bytes(device: Device) -> usize {
-    owner::stores()
-        .map(|store| store.cached_bytes(device))
-        .sum()
 }
 
 /// From now on, this user's other processes may ask this one to empty its caches on `device`.
@@ -129,7 +121,7 @@ pub fn try_remedies<T>(request: Request, mut allocate: impl FnMut() -> Result<T>
     let device = request.device.or_else(|| Context::current_device().ok());
     let _pause = device.map(Pause::on);
     release_caches();
-    import::close_released();
+    import::close_released(Duration::ZERO);
     let mut outcome = allocate();
     let could_fit =
         |&device: &Device| devices::get(device).is_ok_and(|info| request.size < info.total_memory);
@@ -139,7 +131,7 @@ pub fn try_remedies<T>(request: Request, mut allocate: impl FnMut() -> Result<T>
     // Those who answer cache nothing more until this list goes. Others may begin to cache meanwhile.
     let mut asked = Vec::new();
     while is_short(&outcome) && asked.last().is_none_or(neighbours::Asked::has_gained) {
-        asked.push(neighbours::ask_to_release(device));
+        asked.push(neighbours::ask_to_release(device, Duration::ZERO));
         release_caches_on(device);
         outcome = allocate();
     }
@@ -155,8 +147,7 @@ pub fn try_remedies<T>(request: Request, mut allocate: impl FnMut() -> Result<T>
     }
     // Stock would not have had such mappings, and so would have had the memory that they hold.
     if is_short(&outcome) && ranks::has_one_that_adds_mappings() {
-        let retry = &mut || retry(&mut outcome);
-        wait_for_freed(device, request.size, || close_backlogs(device), retry);
+        unfinished::wait_for_closes(device, request.size, &mut || retry(&mut outcome));
     }
     if is_short(&outcome) && cached_bytes(device) > 0 {
         retry(&mut outcome);
@@ -171,72 +162,6 @@ pub fn try_remedies<T>(request: Request, mut allocate: impl FnMut() -> Result<T>
         name_peers_that_hold_memory(device);
     }
     outcome
-}
-
-/// Has this process and its neighbours close the freed buffers that they map, and gives what busy GPUs hold up.
-fn close_backlogs(device: Device) -> Unfinished {
-    import::close_released();
-    let ask = || import::backlog().saturating_add(neighbours::ask_to_release(device).backlog);
-    // An owner that has put off its free can make it only after the last close, so it is asked once more.
-    let bytes = match ask() {
-        0 => ask(),
-        bytes => bytes,
-    };
-    Unfinished {
-        bytes,
-        oldest: None,
-    }
-}
-
-/// Freed memory that GPU work keeps from the device.
-pub struct Unfinished {
-    pub bytes: usize,
-    /// A number that changes when the oldest of that work ends.
-    pub oldest: Option<u64>,
-}
-
-/// Waits for freed memory that stock would have had room in: what is `unfinished`, and what a peer still maps.
-/// `retry` repeats the allocation of `size` bytes, and says whether that has ended the need.
-pub fn wait_for_freed(
-    device: Device,
-    size: usize,
-    unfinished: impl Fn() -> Unfinished,
-    retry: &mut dyn FnMut() -> bool,
-) {
-    /// What a wait that timed out was waiting for. No call waits for the same thing again.
-    #[derive(PartialEq)]
-    enum Awaited {
-        Work(u64),
-        /// The time at which peers were last told of a free, and the bytes that are mapped.
-        Peers(Option<Instant>, usize),
-    }
-    static STALLED: Mutex<Option<Awaited>> = Mutex::new(Rank::Leaf, None);
-    let (began, timeout) = (Instant::now(), settings().pool_timeout);
-    loop {
-        let mapped: usize = export::held_by_peers(device).iter().map(|it| it.1).sum();
-        let Unfinished { bytes, oldest } = unfinished();
-        let coming = bytes.saturating_add(mapped);
-        let peers = || Awaited::Peers(export::last_notice(), coming);
-        let awaited = || Some(oldest.map_or_else(peers, Awaited::Work));
-        let free = budget::free_memory(device).unwrap_or(0) + cached_bytes(device);
-        if retry()
-            || coming == 0
-            || size > coming.saturating_add(free)
-            || awaited() == *STALLED.lock()
-        {
-            return;
-        }
-        // The work could itself be waiting for this thread.
-        if began.elapsed() >= timeout {
-            *STALLED.lock() = awaited();
-            return log::warn!(
-                "{device} is out of memory: the GPU work that holds up freed memory did not end \
-                 within GPUMEM_POOL_TIMEOUT ({timeout:?})"
-            );
-        }
-        export::hurry_importers();
-        std::thread::sleep(Duration::from_millis(1));
-    }
 }
 
 /// Nothing else would tell the user why memory that the program has freed is missing.

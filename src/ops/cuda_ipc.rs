@@ -5,7 +5,7 @@ use std::time::Instant;
 use super::share;
 use crate::base::config::settings;
 use crate::base::error::{Error, Result, invalid};
-use crate::caller::{Caller, Opens};
+use crate::caller::{Caller, Family, Opens};
 use crate::driver::sys::{CUDA_ERROR_ALREADY_MAPPED, CUDA_ERROR_INVALID_CONTEXT};
 use crate::driver::{Context, Device, LARGEST_SMALL, devices, pointer};
 use crate::ipc::export::{self, Receivers};
@@ -48,7 +48,7 @@ pub fn open(bytes: &[u8; 64], context: Context, device: Device) -> Result<usize>
     }
     loop {
         let began = Instant::now();
-        match open_for_mpi(&handle, device) {
+        match open_for_mpi(&handle, context, device) {
             // A failure would end the job, and stock's copy through the host would have waited too.
             Err(error @ Error::Peer(_)) if began.elapsed() >= settings().ipc_timeout => {
                 log::warn!("{error}; still waiting");
@@ -72,8 +72,13 @@ fn open_for_program(handle: &IpcHandle, holder: Holder, device: Device) -> Resul
     Ok(base)
 }
 
-fn open_for_mpi(handle: &IpcHandle, device: Device) -> Result<usize> {
-    let terms = Terms::of(Holder::Mpi(handle.exporter()), Until::Free);
+fn open_for_mpi(handle: &IpcHandle, context: Context, device: Device) -> Result<usize> {
+    // A green context is not among the known ones, and shares the primary one's mappings.
+    let own = contexts::find(context).filter(|known| !known.is_primary);
+    let terms = Terms {
+        context: own.map(|known| known.context),
+        ..Terms::of(Holder::Mpi(handle.exporter()), Until::Free)
+    };
     let range = match share::map_warm(&handle.to_bytes(), device.0, terms) {
         Some(range) => range,
         None => {
@@ -106,40 +111,32 @@ pub enum Sizes {
 /// the driver must open it.
 pub fn open_malloc(
     bytes: &[u8; 64],
-    opens: Opens,
+    caller: &Caller,
     sizes: Sizes,
     context: Context,
     device: Device,
 ) -> Option<Result<usize>> {
-    let keeps_mappings = opens == Opens::WhileBytesMatch;
-    let mut handle = find_export(bytes, opens, context);
-    // A small buffer of another size in the same place would force a close, which stock may not have needed.
-    let skips_small = keeps_mappings && sizes == Sizes::Usual && !ranks::adds_mappings();
-    if skips_small && let Some(found) = &handle {
-        match import::size_of(found, device) {
-            Ok(..=LARGEST_SMALL) => return None,
-            Ok(_) => {}
-            Err(_) => handle = None,
+    let handle = find_export(bytes, caller.opens)?;
+    // UCX maps the buffer that it sends a block to, where stock does not. A small buffer of another size in that
+    // one's place would force a close, unless its owner hears of the mapping and keeps the place until it ends.
+    let maps_targets = caller.family == Family::Ucx && ranks::adds_mappings();
+    let skips_small =
+        caller.opens == Opens::WhileBytesMatch && sizes == Sizes::Usual && !maps_targets;
+    if skips_small && import::size_of(&handle, device).ok()? <= LARGEST_SMALL {
+        return None;
+    }
+    match open_for_mpi(&handle, context, device) {
+        Err(error) if error.driver_code() != Some(CUDA_ERROR_ALREADY_MAPPED) => {
+            log::debug!("leaving an open to the driver: {error}");
+            None
         }
+        outcome => Some(outcome),
     }
-    match handle.map(|handle| open_for_mpi(&handle, device)) {
-        Some(Err(error)) if error.driver_code() != Some(CUDA_ERROR_ALREADY_MAPPED) => {
-            log::debug!("leaving an open to the driver: {error}")
-        }
-        None => {}
-        outcome => return outcome,
-    }
-    if keeps_mappings {
-        ranks::announce_untracked_mapping();
-    }
-    None
 }
 
 /// Gives gpumem's handle for one of the driver's, if gpumem may open it for this caller.
-fn find_export(bytes: &[u8; 64], opens: Opens, context: Context) -> Option<IpcHandle> {
-    // The mapping cache opens such memory in primary contexts.
-    let is_primary = contexts::find(context).is_some_and(|known| known.is_primary);
-    if !is_primary || !patch::trusts(Trust::SHARING) {
+fn find_export(bytes: &[u8; 64], opens: Opens) -> Option<IpcHandle> {
+    if !patch::trusts(Trust::SHARING) {
         return None;
     }
     let ask_around = match opens {

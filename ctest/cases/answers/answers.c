@@ -62,7 +62,10 @@ void call_back(enum caller caller, step_fn *step, void *state)
 
 static void prepare(enum caller caller)
 {
-    use_device(0);
+    CUcontext current = NULL;
+    if (cuCtxGetCurrent(&current) != CUDA_SUCCESS || !current) {
+        use_device(0);
+    }
     if (caller == MPICH_4_0 || caller == MPICH_5_0) {
         setting_read_by(caller);
     }

@@ -91,68 +91,30 @@ static void replace_with_vmm(char *ptr)
 #define IN_A_FREED_BUFFERS_PLACE(id) \
     CASE(id, .needs = SIMULATOR, .env = {TWO_RANKS, "GPUMEM_MALLOC_CACHE=off"})
 
-IN_A_FREED_BUFFERS_PLACE(vmm_memory_gets_no_handle_until_the_receiver_has_closed_what_was_there)
+static void check_vmm_memory_in_a_freed_buffers_place(struct peer peer)
 {
-    struct peer peer = start_second_rank();
-    ON_PEER(peer, start_cuda, &peer);
     struct message old = message_new(OPEN_MPI, cuda_alloc(128 * MIB), KIB, 1);
     ON_PEER(peer, receive_beside_a_kernel, &old);
     replace_with_vmm(old.ptr);
-    check_refused(OPEN_MPI, old.ptr);
-    ON_PEER(peer, step_open_the_gate, &old);
     WAIT_UNTIL(describe(OPEN_MPI, old.ptr).code == CUDA_SUCCESS);
+    struct message next = message_new(OPEN_MPI, old.ptr, KIB, 2);
+    ON_PEER(peer, receive_beside_a_kernel, &next);
+    ON_PEER(peer, step_open_the_gate, &next);
+    ON_PEER(peer, read_again, &next);
     peer_finish(peer);
 }
 
-IN_A_FREED_BUFFERS_PLACE(vmm_memory_gets_no_handle_where_the_driver_has_opened_a_buffer)
-{
-    /* The receiver has not started CUDA yet, so this handle is left to the driver. */
-    struct peer peer = start_second_rank();
-    struct message old = message_new(OPEN_MPI, cuda_alloc(128 * MIB), KIB, 1);
-    ON_PEER(peer, receive_beside_a_kernel, &old);
-    CHECK_OK(describe(OPEN_MPI, nccl_alloc(PAGE)).code);
-    replace_with_vmm(old.ptr);
-    check_refused(OPEN_MPI, old.ptr);
-    ON_PEER(peer, step_open_the_gate, &old);
-    peer_finish(peer);
-}
-
-IN_A_FREED_BUFFERS_PLACE(mapped_vmm_memory_is_not_taken_for_the_buffer_that_it_replaced)
+IN_A_FREED_BUFFERS_PLACE(no_receiver_of_vmm_memory_waits_to_close_what_was_there)
 {
     struct peer peer = start_second_rank();
     ON_PEER(peer, start_cuda, &peer);
-    struct message old = message_new(OPEN_MPI, cuda_alloc(128 * MIB), KIB, 1);
-    ON_PEER(peer, open_and_read, &old);
-    replace_with_vmm(old.ptr);
-    WAIT_UNTIL(describe(OPEN_MPI, old.ptr).code == CUDA_SUCCESS);
-    struct message first = message_new(OPEN_MPI, old.ptr, KIB, 2);
-    ON_PEER(peer, open_and_read, &first);
-
-    /* The stopped receiver keeps its mapping of the first segment. */
-    peer_stop(peer);
-    CUdeviceptr base = (CUdeviceptr)old.ptr;
-    CHECK_OK(cuMemUnmap(base, PAGE));
-    CHECK_OK(cuMemAddressFree(base, PAGE));
-    CHECK_OK(cuMemAddressReserve(&base, PAGE, 0, base + 4 * PAGE, 0));
-    CHECK_EQ(base, (CUdeviceptr)old.ptr + 4 * PAGE);
-    vmm_map((char *)base, PAGE, SHAREABLE);
-    CHECK_OK(describe(OPEN_MPI, (char *)base).code);
-    peer_resume(peer);
-    peer_finish(peer);
+    check_vmm_memory_in_a_freed_buffers_place(peer);
 }
 
-/* smcuda asks for a handle of each buffer that it receives into, and nobody opens that handle. */
-IN_A_FREED_BUFFERS_PLACE(vmm_memory_gets_a_handle_where_nobody_has_opened_the_last_one)
+/* The receiver has not started CUDA when the first handle is made, so that handle is left to the driver. */
+IN_A_FREED_BUFFERS_PLACE(no_receiver_of_vmm_memory_waits_to_close_what_the_driver_has_opened)
 {
-    struct peer peer = start_second_rank();
-    ON_PEER(peer, start_cuda, &peer);
-    /* The driver opens every small buffer, which must not count against other addresses. */
-    struct message small = message_new(OPEN_MPI, cuda_alloc(KIB), KIB, 1);
-    ON_PEER(peer, open_and_read, &small);
-    struct message old = message_new(OPEN_MPI, cuda_alloc(128 * MIB), KIB, 2);
-    replace_with_vmm(old.ptr);
-    CHECK_OK(describe(OPEN_MPI, old.ptr).code);
-    peer_finish(peer);
+    check_vmm_memory_in_a_freed_buffers_place(start_second_rank());
 }
 
 IN_A_FREED_BUFFERS_PLACE(a_late_close_is_not_taken_for_that_of_the_next_mapping_at_its_address)
@@ -194,16 +156,19 @@ IN_A_FREED_BUFFERS_PLACE(a_small_buffer_at_an_open_address_is_not_in_the_way_of_
     peer_finish(peer);
 }
 
-CASE(ucx_gets_no_handle_of_a_block_in_a_small_buffers_page, .needs = SIMULATOR,
-     .env = {"GPUMEM_MALLOC_CACHE=off"})
+IN_A_FREED_BUFFERS_PLACE(no_receiver_of_a_block_waits_to_close_a_small_buffer_of_its_page)
 {
-    use_device(0);
+    struct peer peer = start_second_rank();
+    ON_PEER(peer, start_cuda, &peer);
     struct message old = message_new(UCX, cuda_alloc(KIB), KIB, 1);
+    ON_PEER(peer, receive_beside_a_kernel, &old);
     CHECK_OK(cudaFree(old.ptr));
-    char *block = nccl_alloc(PAGE);
-    CHECK(block == old.ptr);
-    check_refused(UCX, block);
-    CHECK_OK(describe(UCX, nccl_alloc(PAGE)).code);
+    struct message block = message_new(UCX, nccl_alloc(PAGE), KIB, 2);
+    CHECK(block.ptr == old.ptr);
+    ON_PEER(peer, receive_beside_a_kernel, &block);
+    ON_PEER(peer, step_open_the_gate, &block);
+    ON_PEER(peer, read_again, &block);
+    peer_finish(peer);
 }
 
 /* The rules below rest on this behaviour of the driver, which the simulator must share. */
@@ -360,18 +325,50 @@ BESIDE_A_SENDER_OF_BLOCKS(a_third_process_waits_for_what_a_busy_sender_of_blocks
     peer_finish(third);
 }
 
-CASE(ucx_gets_no_handle_in_a_process_with_a_context_of_its_own)
+static void work_for_60_ms(void *unused)
 {
-    use_device(0);
-    new_context(0);
-    check_refused(UCX, nccl_alloc(PAGE));
+    (void)unused;
+    sleep_ms(60);
 }
 
-CASE(ucx_gets_no_handle_where_the_driver_cannot_tell_that_the_gpu_is_idle, .needs = SIMULATOR,
-     .env = {"GPUMEM_SIM_DRIVER=12040"})
+/* Keeps two pieces of work queued, each of which outlasts gpumem's first wait for an idle GPU. */
+static void stay_busy_until_unmapped(void *state)
+{
+    struct message *it = state;
+    cudaStream_t stream = new_stream();
+    cudaEvent_t done[2];
+    CHECK_OK(cudaEventCreate(&done[0]));
+    CHECK_OK(cudaEventCreate(&done[1]));
+    gpumem_pointer_info_t info = {0};
+    for (size_t turn = 0; info.device >= 0; turn++) {
+        CHECK_OK(cudaEventSynchronize(done[turn % 2]));
+        CHECK_OK(cudaLaunchHostFunc(stream, work_for_60_ms, NULL));
+        CHECK_OK(cudaEventRecord(done[turn % 2], stream));
+        CHECK_OK(gpumem_pointer_query(it->opened, &info));
+    }
+}
+
+BESIDE_A_SENDER_OF_BLOCKS(an_allocation_gets_what_a_receiver_that_is_never_idle_maps, .exclusive = true)
+{
+    struct peer peer = start_second_rank();
+    ON_PEER(peer, send_a_block_over_ucx, &peer);
+    size_t size = free_device_bytes() / 10 * 6 / PAGE * PAGE;
+    struct message message = message_new(UCX, cuda_alloc(size), KIB, 1);
+    ON_PEER(peer, open_and_read, &message);
+    PEER_BEGIN(peer, stay_busy_until_unmapped, &message);
+    sleep_ms(200);
+    CHECK_OK(cudaFree(message.ptr));
+    CHECK_OK(cudaFree(cuda_alloc(size)));
+    PEER_WAIT(peer, &message);
+    peer_finish(peer);
+}
+
+CASE(no_mpi_that_keeps_mappings_gets_a_block_where_the_driver_cannot_tell_that_the_gpu_is_idle,
+     .needs = SIMULATOR, .env = {"GPUMEM_SIM_DRIVER=12040"})
 {
     use_device(0);
     check_refused(UCX, nccl_alloc(PAGE));
+    check_refused(OPEN_MPI, nccl_alloc(PAGE));
 }
 
 /* Frees the message's stream-ordered block, if it has one, and describes a new one to its caller. */
@@ -410,11 +407,9 @@ static void check_pool_block_in_a_freed_buffers_place(enum caller caller)
     ON_PEER(peer, receive_beside_a_kernel, &old);
     CHECK_OK(cudaFree(old.ptr));
     struct message next = {.caller = caller, .size = 128 * MIB};
-    if (new_pool_block_has_a_handle(&next)) {
-        ON_PEER(peer, receive_beside_a_kernel, &next);
-    }
+    CHECK(new_pool_block_has_a_handle(&next));
+    ON_PEER(peer, receive_beside_a_kernel, &next);
     ON_PEER(peer, step_open_the_gate, &next);
-    WAIT_UNTIL(new_pool_block_has_a_handle(&next));
     peer_finish(peer);
 }
 
@@ -449,22 +444,14 @@ WITH_THE_POOL_ALONE(no_receiver_waits_to_close_a_pool_block_that_a_reset_has_end
     peer_finish(peer);
 }
 
-static void create_a_context(void *unused)
-{
-    (void)unused;
-    use_device(0);
-    new_context(0);
-}
-
-/* The driver would open the block in that context, and keep it mapped after its free. */
-WITH_THE_POOL_ALONE(the_driver_serves_the_pool_once_another_rank_has_a_context_of_its_own)
+/* The driver would open the block in that rank, and keep it mapped after its free. */
+WITH_THE_POOL_ALONE(the_driver_serves_the_pool_until_every_rank_runs_gpumem)
 {
     struct peer peer = start_second_rank();
-    struct message message = {.caller = OPEN_MPI, .size = PAGE};
-    ON_PEER(peer, start_cuda, &peer);
-    CHECK(new_pool_block_has_a_handle(&message));
-    ON_PEER(peer, create_a_context, &peer);
+    struct message message = {.caller = UCX, .size = PAGE};
     CHECK(!new_pool_block_has_a_handle(&message));
+    ON_PEER(peer, start_cuda, &peer);
+    WAIT_UNTIL(new_pool_block_has_a_handle(&message));
     peer_finish(peer);
 }
 
@@ -480,9 +467,8 @@ static void check_pool_block_after_a_late_answer(enum caller caller, size_t size
     peer_resume(sender);
     CHECK_EQ(stats().map_misses, 0);
     ON_PEER(sender, replace_pool_block, &message);
-    if (message.code == CUDA_SUCCESS) {
-        receive_beside_a_kernel(&message);
-    }
+    CHECK_OK(message.code);
+    receive_beside_a_kernel(&message);
     step_open_the_gate(NULL);
     peer_finish(sender);
 }

@@ -189,7 +189,10 @@ CASE(auto_serves_under_the_cache_or_for_an_mpi_that_needs_it, .needs = SIMULATOR
     for (size_t i = 0; i < COUNT(others); i++) {
         doing("%s", others[i]);
         const char *other = format_text("%s %s", no_mpi, fixture(others[i]));
-        CHECK_LE(1, transcribe(argv, LIST(other)));
-        CHECK_EQ(transcribe(argv, LIST(other, no_cache)), 0);
+        const char *rank = "OMPI_COMM_WORLD_LOCAL_RANK=0", *ranks = "OMPI_COMM_WORLD_LOCAL_SIZE=1";
+        CHECK_LE(1, transcribe(argv, LIST(other, rank, ranks)));
+        CHECK_EQ(transcribe(argv, LIST(other, rank, ranks, no_cache)), 0);
+        /* Without a launcher, nothing shows that the receivers run gpumem. */
+        CHECK_EQ(transcribe(argv, LIST(other)), 0);
     }
 }

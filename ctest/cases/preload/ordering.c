@@ -38,19 +38,6 @@ CASE(a_free_waits_for_non_blocking_streams)
     check_free_waits_for(stream, cuda_alloc(SIZE));
 }
 
-static CUcontext new_green_context(void)
-{
-    CUdevResource all;
-    CUdevResourceDesc description;
-    CUgreenCtx green;
-    CUcontext context;
-    CHECK_OK(cuDeviceGetDevResource(0, &all, CU_DEV_RESOURCE_TYPE_SM));
-    CHECK_OK(cuDevResourceGenerateDesc(&description, &all, 1));
-    CHECK_OK(cuGreenCtxCreate(&green, description, 0, CU_GREEN_CTX_DEFAULT_STREAM));
-    CHECK_OK(cuCtxFromGreenCtx(&context, green));
-    return context;
-}
-
 CASE(a_free_waits_for_the_primary_context_and_all_green_ones)
 {
     use_device(0);

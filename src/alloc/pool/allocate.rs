@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use super::blocks::{self, CACHE};
 use super::order::{Free, StreamId};
 use super::state::{After, PoolBlock, PoolId, PoolState, Stage, state, tail};
-use super::{peers, pools, progress, sizes, stale};
+use super::{peers, pools, progress, sizes};
 use crate::alloc::cache::{BinKey, Taken, bytes_taken};
 use crate::alloc::malloc::bins::Bins;
 use crate::alloc::malloc::blocks::BlockRequest;
@@ -15,11 +15,11 @@ use crate::base::error::{Error, Result};
 use crate::base::program;
 use crate::driver::loader::output;
 use crate::driver::stream::{Lane, RelaxedCapture};
-use crate::driver::{Context, Pool, StreamRef, api, devices, sys};
-use crate::ipc::{export, ranks};
+use crate::driver::{Context, LARGEST_SMALL, Pool, StreamRef, api, devices, sys};
+use crate::ipc::ranks;
 use crate::lifecycle::budget::{self, Budget};
-use crate::lifecycle::{pressure, release, upkeep};
-use crate::order::{captures, contexts, frees};
+use crate::lifecycle::{pressure, upkeep};
+use crate::order::{captures, contexts, frees, launches};
 use crate::patch::{Trust, Watch};
 use crate::registry::events::{Operation, Timer};
 
@@ -35,6 +35,9 @@ const ENDS_BLOCKS: [&CStr; 5] = [
 const UNSENT_TAILS: usize = 32 << 20;
 /// The largest block is the device's memory divided by this: the driver's pool cannot split a freed one.
 const LARGE_DIVISOR: usize = 4;
+/// The smallest size at which a block has a page to itself. Open MPI and UCX must close their mapping of a smaller
+/// buffer before they open another with some of its bytes, and that close waits for the receiver's kernels.
+const OWN_PAGE: usize = LARGEST_SMALL + 1;
 /// A request looks at this many of a stream's pending blocks.
 const SEARCH_DEPTH: usize = 8;
 
@@ -99,12 +102,12 @@ impl Job {
     fn new(asked: usize, pool: Option<Pool>, stream: StreamRef, duty: Duty) -> Option<Job> {
         static WATCH: OnceLock<Watch> = OnceLock::new();
         let size = match asked {
-            1..stale::OWN_PAGE if duty < Duty::Required && program::has_mpi() => {
+            1..OWN_PAGE if duty < Duty::Required && program::has_mpi() => {
                 // A whole page is too much to spend on a size that may never be sent.
                 if duty == Duty::SentSizes && !sizes::is_sent(asked) {
                     return None;
                 }
-                stale::OWN_PAGE
+                OWN_PAGE
             }
             _ => asked,
         };
@@ -244,16 +247,15 @@ impl Job {
         peers::link()?;
         // A failure costs credit too, or each request could pay for one.
         sizes::note_new_block(self.asked);
-        // Stock never maps such memory, and that rank would keep a block mapped after its free.
-        if self.duty < Duty::Required && ranks::has_one_with_own_context() {
+        // Stock never maps such memory, so each receiver must let go of a freed block, and without a wait.
+        let can_let_go = || launches::can_hold_back() && ranks::all_run_gpumem();
+        if self.duty < Duty::Required && program::has_mpi() && !can_let_go() {
             return Ok(None);
         }
         let mut failure: Option<Error> = None;
         let create = |size| {
-            let base = self
-                .allocate_unmapped(size)
-                .map_err(|error| failure = Some(error))
-                .ok()?;
+            let created = output(|base| api::cuMemAlloc_v2(base, size));
+            let base = created.map_err(|error| failure = Some(error)).ok()?;
             Some((base, state().blocks.insert(self.new_block(size)) as u64))
         };
         let Some(taken) = self.request.create(&CACHE, Keep::Reused, create) else {
@@ -261,33 +263,6 @@ impl Job {
         };
         self.note_owner(&mut state(), taken);
         Ok(Some(taken))
-    }
-
-    /// Allocates `size` bytes. Below [`Duty::Required`], it avoids addresses that a receiver may still map.
-    fn allocate_unmapped(&self, size: usize) -> Result<usize> {
-        let mut passed_over = Vec::new();
-        let outcome = loop {
-            let block = match output(|base| api::cuMemAlloc_v2(base, size)) {
-                Ok(base) if self.duty < Duty::Required => base..base + size,
-                outcome => break outcome,
-            };
-            // A freed buffer can be far larger than this block, and so too costly to pass over.
-            if export::replaces_mapped_buffer(&block) {
-                passed_over.push(block.start);
-                break Err(Error::Unsupported("a peer maps these addresses".into()));
-            }
-            if !stale::may_be_mapped(&block) {
-                break Ok(block.start);
-            }
-            passed_over.push(block.start);
-        };
-        for base in passed_over {
-            let free = |alive| release::free_without_waiting(&alive, self.context, base);
-            if !matches!(contexts::keep_alive_soon().map(free), Some(Ok(()))) {
-                log::warn!("the block at {base:#x} could not be given back");
-            }
-        }
-        outcome
     }
 
     fn new_block(&self, size: usize) -> PoolBlock {

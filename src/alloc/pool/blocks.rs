@@ -13,7 +13,7 @@ use crate::base::error::retry_once;
 use crate::base::worker::Next;
 use crate::driver::{Context, Device, pointer};
 use crate::lifecycle::owner::{Freed, KeepOutcome, Memory, Owner, Registration, Store};
-use crate::lifecycle::{pressure, release, upkeep};
+use crate::lifecycle::{release, unfinished, upkeep};
 use crate::registry::events::Source;
 use crate::registry::{self, Kind, State};
 
@@ -161,8 +161,12 @@ impl Store for PoolBlocks {
     }
 
     fn wait_for_work(&self, device: Device, size: usize, retry: &mut dyn FnMut() -> bool) {
-        let unfinished = || progress::unfinished(&CACHE, device);
-        pressure::wait_for_freed(device, size, unfinished, retry);
+        unfinished::wait(
+            device,
+            size,
+            |_| progress::unfinished(&CACHE, device),
+            retry,
+        );
     }
 
     fn cached_bytes(&self, device: Device) -> usize {

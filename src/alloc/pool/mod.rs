@@ -22,7 +22,6 @@ pub mod pools;
 pub mod progress;
 pub mod reset;
 mod sizes;
-pub mod stale;
 mod state;
 
 pub use allocate::{Duty, Served, allocate};

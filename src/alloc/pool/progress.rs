@@ -6,7 +6,7 @@ use crate::alloc::cache::{Cache, Fate};
 use crate::base::config::settings;
 use crate::driver::stream::RelaxedCapture;
 use crate::driver::{Context, Device, Pool, StreamRef, sys};
-use crate::lifecycle::pressure::Unfinished;
+use crate::lifecycle::unfinished::Unfinished;
 use crate::order::contexts::{self, KeepAlive};
 use crate::order::{captures, fence, frees};
 

@@ -96,9 +96,6 @@ fn of_malloc(buffer: &Entry, address: usize) -> Result<Option<[u8; 64]>, i32> {
         return Ok(given);
     }
     let caller = identify_caller();
-    if caller.opens == Opens::WhileBytesMatch {
-        pool::stale::note_handle(&buffer.range);
-    }
     if is_pooled {
         // UCX copies through the host if its first open fails, where the other libraries abort. So those get
         // a handle only if it will open. An unknown library gets none, since it could keep it beyond the free.
@@ -107,14 +104,20 @@ fn of_malloc(buffer: &Entry, address: usize) -> Result<Option<[u8; 64]>, i32> {
         if caller.family != Family::Ucx && !can_open() {
             return Err(CUDA_ERROR_INVALID_VALUE);
         }
-        sync_memops::note_handle(caller, address);
-        if caller.opens == Opens::WhileBytesMatch {
-            ranks::announce_added_mapping();
-        }
+        note_added_handle(caller, address);
     }
     match caller.is_known_mpi() {
         true => Ok(given.or_else(|| unless_failed(cuda_ipc::export_malloc(buffer, caller)))),
         false => Ok(None),
+    }
+}
+
+/// Notes that `caller` gets a handle for memory that it would stage on stock. An MPI that keeps its mappings
+/// closes an older one at the same address first, and that close must not wait for the GPU.
+fn note_added_handle(caller: &Caller, address: usize) {
+    sync_memops::note_handle(caller, address);
+    if caller.opens == Opens::WhileBytesMatch {
+        ranks::announce_added_mapping();
     }
 }
 
@@ -130,14 +133,15 @@ fn of_vmm(address: usize) -> Option<IpcHandle> {
     let segment = own_segment(address)?;
     let caller = identify_caller();
     let buffer = buffer_for(caller.handles, address, &segment)?;
-    if !can_receive(caller, buffer.location.device) {
+    // Without a background close, the MPI's own would wait. UCX may have been promised an exported block's handle.
+    let would_wait = caller.opens == Opens::WhileBytesMatch && !launches::can_hold_back();
+    if (would_wait && !export::is_exported(&buffer.range))
+        || !can_receive(caller, buffer.location.device)
+    {
         return None;
     }
     let handle = unless_failed(share::export_buffer(&buffer))?;
-    sync_memops::note_handle(caller, address);
-    if caller.handles == Handles::Blocks {
-        ranks::announce_added_mapping();
-    }
+    note_added_handle(caller, address);
     Some(match caller.is_known_mpi() {
         true => handle.lasting(segment.mapping.start.checked_sub(buffer.range.start)?),
         false => handle,
@@ -151,14 +155,8 @@ fn buffer_for(handles: Handles, address: usize, segment: &Attributes) -> Option<
     // These tests come first, since finding a buffer takes a query for each of its segments.
     let is_candidate = match handles {
         Handles::None => false,
-        // UCX shares fabric memory by itself, and between nodes too. It also maps the buffers that it sends a
-        // block to, and gpumem must be able to close those at their free, without a wait.
-        Handles::Blocks => {
-            let is_fabric = segment.handle_types & CU_MEM_HANDLE_TYPE_FABRIC != 0;
-            let can_close = launches::can_hold_back() && !ranks::has_own_context();
-            // UCX may already have been promised the handle of an exported block.
-            is_block && !is_fabric && (can_close || export::is_exported(&segment.mapping))
-        }
+        // UCX shares fabric memory by itself, and between nodes too.
+        Handles::Blocks => is_block && segment.handle_types & CU_MEM_HANDLE_TYPE_FABRIC == 0,
         Handles::SmallSteadyRuns => {
             is_block || (is_sent_again(segment) && is_small_run(recorded.as_ref(), segment))
         }
@@ -170,19 +168,13 @@ fn buffer_for(handles: Handles, address: usize, segment: &Attributes) -> Option<
     }
     let block = recorded.filter(|it| is_block && it.state == State::Live);
     let buffer = block.or_else(|| query::buffer(address).ok()?)?;
-    // Given a handle at the addresses of freed `cudaMalloc` memory, these MPIs first close their mapping of
-    // that. The close waits for the receiver's kernels, where stock's copy through the host does not.
-    let closes_older_mapping = || export::replaces_mapped_buffer(&buffer.range);
     let is_right = match handles {
         // A message may go on into a reservation that touches the run by chance. And Open MPI would
         // drop an older handle's mapping, even while a message is using it.
         Handles::SmallSteadyRuns => {
             (is_block || !vmm::has_memory_in(&(buffer.range.end..buffer.range.end + 1)))
                 && !export::overlaps_another_given(&buffer.range)
-                && !closes_older_mapping()
         }
-        // UCX also closes a small buffer's mapping there, which Open MPI leaves alone.
-        Handles::Blocks => !pool::stale::may_be_mapped(&buffer.range) && !closes_older_mapping(),
         // An offset from the reservation's start could lead beyond a gap, where the handle maps nothing.
         Handles::FirstSegments => {
             buffer.range.start == segment.range.start

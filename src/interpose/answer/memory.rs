@@ -9,7 +9,7 @@ use crate::driver::loader::output;
 use crate::driver::sys::CUDA_SUCCESS;
 use crate::interpose::call::Call;
 use crate::interpose::track;
-use crate::lifecycle::pressure;
+use crate::lifecycle::owner;
 use crate::registry;
 
 #[inline(always)]
@@ -91,7 +91,7 @@ pub fn get_info(call: &Call<cuMemGetInfo_v2>) -> i32 {
     {
         // SAFETY: the driver has just written both sizes there.
         unsafe {
-            let available = free.read().unwrap_or(0) + pressure::cached_bytes(device);
+            let available = free.read().unwrap_or(0) + owner::cached_bytes(device);
             free.write(available.min(total.read().unwrap_or(usize::MAX)));
         }
     }

@@ -51,7 +51,7 @@ fn open_or(call: &Open, by_driver: fn(&Open) -> i32) -> i32 {
         return by_driver(call);
     };
     let open_for_mpi = |sizes| match flags != 0 && program::has_mpi() {
-        true => cuda_ipc::open_malloc(&reserved, identify_caller().opens, sizes, context, device),
+        true => cuda_ipc::open_malloc(&reserved, identify_caller(), sizes, context, device),
         false => None,
     };
     let opened = match IpcHandle::is_gpumems(&reserved) {
@@ -68,8 +68,8 @@ fn open_or(call: &Open, by_driver: fn(&Open) -> i32) -> i32 {
         None => {}
     }
     let mut code = by_driver(call);
-    // A mapping that the MPI has closed may still be waiting for an idle GPU.
-    if code == CUDA_ERROR_ALREADY_MAPPED {
+    // A mapping that the MPI has closed may still be waiting for an idle GPU, in this context or in another.
+    if matches!(code, CUDA_ERROR_ALREADY_MAPPED | CUDA_ERROR_INVALID_HANDLE) {
         import::close_backlog();
         code = by_driver(call);
     }

@@ -1,12 +1,11 @@
 //! The beginning and end of contexts.
 
 use crate::base::error::retry_once;
-use crate::base::{config, trace};
+use crate::base::trace;
 use crate::driver::api::*;
 use crate::driver::sys::CUDA_SUCCESS;
 use crate::driver::{Context, Device};
 use crate::interpose::call::{Arguments, Call, code_of, making_room};
-use crate::ipc::ranks;
 use crate::lifecycle::context::{destroy_context, may_destroy_contexts};
 use crate::lifecycle::pressure::Request;
 use crate::lifecycle::{owner, readings};
@@ -28,7 +27,6 @@ pub fn create_with_parameters(call: &Call<cuCtxCreate_v4>) -> i32 {
 fn create_on(call: &Call<impl Arguments>, device: Device) -> i32 {
     let code = making_room(Request::of(0, device), || call.forward_waiting());
     if code == CUDA_SUCCESS {
-        announce_own_context();
         // Every version of the call makes the new context current.
         match (Context::current(), Context::current_device()) {
             (Ok(Some(context)), Ok(device)) => add(context, device, false),
@@ -36,12 +34,6 @@ fn create_on(call: &Call<impl Arguments>, device: Device) -> i32 {
         }
     }
     code
-}
-
-fn announce_own_context() {
-    if config::is_sharing() {
-        ranks::announce_own_context();
-    }
 }
 
 fn add(context: Context, device: Device, is_primary: bool) {
@@ -95,7 +87,6 @@ pub fn destroy(call: &Call<cuCtxDestroy_v2>) -> i32 {
 /// A green context retains the primary one without a call of its own, and the primary's fence covers its work.
 pub fn create_green(call: &Call<cuGreenCtxCreate>) -> i32 {
     let (place, _, device, _) = call.arguments;
-    announce_own_context();
     let add_primary = |_| match Context::active_primary(device) {
         Ok(Some(primary)) => add(primary, device, true),
         _ => lose_track_of("a green context"),

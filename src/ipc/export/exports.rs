@@ -189,10 +189,8 @@ impl Exports {
         let Some(export) = self.by_slot.remove(&slot) else {
             return PeerMappings::None;
         };
-        let (id, is_malloc) = (export.handle.id, matches!(export.source, Source::Malloc(_)));
-        let peers = (self.slots).release(id, export.device, export.range.clone(), is_malloc);
-        self.given
-            .end(slot, export.range, peers != PeerMappings::None);
+        let peers = (self.slots).release(export.handle.id, export.device, export.range);
+        self.given.end(slot, peers != PeerMappings::None);
         peers
     }
 
@@ -211,8 +209,7 @@ impl Exports {
         let has_lost_some = !gone.is_empty();
         for range in gone {
             if let Some(exported) = self.segments.remove(&range.start) {
-                self.slots
-                    .release(exported.id, exported.device, range, false);
+                self.slots.release(exported.id, exported.device, range);
             }
         }
         if has_lost_some {

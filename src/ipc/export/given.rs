@@ -4,10 +4,7 @@ use std::collections::{HashSet, VecDeque};
 use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
 
-use rangemap::RangeSet;
-
 use crate::base::sync::Map;
-use crate::driver::LARGEST_SMALL;
 use crate::ipc::protocol::description::{Description, Transport};
 use crate::ipc::protocol::handle::IpcHandle;
 use crate::registry::overlap;
@@ -41,9 +38,6 @@ pub struct Given {
     /// The hashes of the driver's handles whose mappings were taken from a peer: newer, and older.
     ended: [HashSet<u64>; 2],
     hasher: RandomState,
-    /// The freed `cudaMalloc` buffers whose handles an MPI had, and that it may so still map.
-    /// A buffer that shares a page is left out, since `alloc/pool/stale.rs` remembers its whole page.
-    pub freed: RangeSet<usize>,
 }
 
 impl Given {
@@ -82,11 +76,8 @@ impl Given {
     }
 
     /// Forgets the handles of a released export. A run stays as a remnant.
-    pub fn end(&mut self, slot: u32, range: Range<usize>, was_mapped: bool) {
+    pub fn end(&mut self, slot: u32, was_mapped: bool) {
         if let Some(bytes) = self.malloc.remove(&slot) {
-            if range.len() > LARGEST_SMALL {
-                self.freed.insert(range);
-            }
             self.by_driver_handle.remove(&bytes);
             if was_mapped && !IpcHandle::is_gpumems(&bytes) {
                 self.note_ended(bytes);

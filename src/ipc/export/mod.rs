@@ -28,7 +28,7 @@ pub use state::any;
 use super::protocol::description::Description;
 use super::protocol::handle::IpcHandle;
 pub use super::protocol::table::PeerUse;
-use super::{protocol, ranks, service};
+use super::{protocol, service};
 use crate::base::error::{Error, Result, invalid};
 use crate::driver::{Device, devices};
 use crate::registry::{self, Entry, Kind, vmm};
@@ -115,21 +115,6 @@ pub fn with_driver_handle(driver_handle: &[u8; 64]) -> Option<IpcHandle> {
 /// Whether another exported run, or the remnant of one, overlaps `run`.
 pub fn overlaps_another_given(run: &Range<usize>) -> bool {
     state::change_if_any(|exports| exports.given.overlaps_another(run))
-}
-
-/// Whether a peer's MPI may still map freed `cudaMalloc` memory at the addresses of a live allocation. Given a
-/// handle there, the MPI would first close that mapping, and so wait for its kernels.
-pub fn replaces_mapped_buffer(range: &Range<usize>) -> bool {
-    if state::change(|exports| exports.given.freed.overlaps(range)) != Some(true) {
-        return false;
-    }
-    let is_mapped = state::change(|exports| exports.slots.maps_malloc_in(range)) == Some(true)
-        || ranks::may_have_untracked_mapping();
-    // Nobody can open a freed buffer any more, so the ranks need not be asked about it again.
-    if !is_mapped {
-        state::change(|exports| exports.given.freed.remove(range.clone()));
-    }
-    is_mapped
 }
 
 /// Tells importers that they can no longer rely on the shared table alone.

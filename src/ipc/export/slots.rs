@@ -14,7 +14,6 @@ use crate::ipc::protocol::handle::ExportId;
 use crate::ipc::protocol::messages::Notice;
 use crate::ipc::protocol::socket;
 use crate::ipc::protocol::table::{MAX_IMPORTERS, PeerUse, SLOTS, SharedExportTable};
-use crate::registry::overlap;
 
 struct Importer {
     socket: Arc<PrivateFd>,
@@ -27,7 +26,6 @@ struct StillMapped {
     slot: u32,
     device: Device,
     range: Range<usize>,
-    is_malloc: bool,
 }
 
 /// What the importers have of some memory at the moment of its release.
@@ -97,13 +95,7 @@ impl Slots {
 
     /// Ends `id`, and tells its importers to let go. An importer sets its bit and then checks the
     /// handle, so it is either told or refused.
-    pub fn release(
-        &mut self,
-        id: ExportId,
-        device: Device,
-        range: Range<usize>,
-        is_malloc: bool,
-    ) -> PeerMappings {
+    pub fn release(&mut self, id: ExportId, device: Device, range: Range<usize>) -> PeerMappings {
         let (peer_use, slot) = (self.table.release(id), id.slot);
         let mut is_mapped = false;
         for importer in self.importers_of(slot) {
@@ -119,7 +111,6 @@ impl Slots {
             slot,
             device,
             range,
-            is_malloc,
         });
         match peer_use {
             PeerUse::Unused => PeerMappings::Idle,
@@ -131,12 +122,6 @@ impl Slots {
     pub fn still_mapped(&mut self) -> impl Iterator<Item = usize> {
         self.reclaim(usize::MAX);
         self.still_mapped.iter().map(|memory| memory.range.start)
-    }
-
-    /// Whether an importer still maps released `cudaMalloc` memory that lay in `range`.
-    pub fn maps_malloc_in(&mut self, range: &Range<usize>) -> bool {
-        self.reclaim(usize::MAX);
-        (self.still_mapped.iter()).any(|memory| memory.is_malloc && overlap(&memory.range, range))
     }
 
     /// Gives each importer that maps released memory on the chosen devices, with the bytes.

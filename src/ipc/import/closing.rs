@@ -18,8 +18,8 @@ use crate::order::{contexts, launches};
 /// The background thread waits this long before a close, which would hold up the exporter's next allocation
 /// and message. This is also the time between two looks at a busy GPU.
 const MALLOC_DELAY: Duration = Duration::from_millis(5);
-/// When memory is short, launches are held back this long for the context's work to run out.
-const DRAIN_TIME: Duration = Duration::from_millis(30);
+/// When memory is short, launches are held back at least this long for the context's work to run out.
+pub const DRAIN_TIME: Duration = Duration::from_millis(30);
 /// The table of an exporter that can send no notices is read this often.
 const POLL_WITHOUT_NOTICES: Duration = Duration::from_millis(100);
 
@@ -66,7 +66,7 @@ fn run_once() -> Next {
     let (is_urgent, now) = (IS_URGENT.swap(false, Relaxed), Instant::now());
     let mut due = DUE.take();
     if due.take_if(|due| *due <= now).is_some() || is_urgent {
-        close_malloc_when_idle(is_urgent);
+        close_malloc_when_idle(DRAIN_TIME * u32::from(is_urgent));
     }
     DUE.set(has_malloc_to_close().then(|| due.unwrap_or(now + MALLOC_DELAY)));
     let gets_no_notices = CACHE.lock().has_lost_subscription();
@@ -131,10 +131,9 @@ pub fn backlog() -> usize {
     cache.backlog() + BYTES_BEING_CLOSED.load(Relaxed)
 }
 
-/// Closes the ended `cudaMalloc` mappings while the GPU is idle. If `is_urgent`, waits briefly for it to be
+/// Closes the ended `cudaMalloc` mappings while the GPU is idle. It waits up to `patience` for it to be
 /// so. The program's work is let through after each mapping, so that no launch waits for more than one close.
-pub fn close_malloc_when_idle(is_urgent: bool) {
-    let patience = DRAIN_TIME * u32::from(is_urgent);
+pub fn close_malloc_when_idle(patience: Duration) {
     let (mut deadline, mut held_back) = (Instant::now() + patience, None);
     while has_malloc_to_close() {
         if close_one_if_idle(&mut held_back) {

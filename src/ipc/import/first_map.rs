@@ -59,13 +59,14 @@ pub fn open(
             if is_mpis {
                 // Stock closes the freed buffer now too, and the background thread would be slower at it.
                 CACHE.lock().catch_up(exporter.id);
-                closing::close_malloc_when_idle(false);
+                closing::close_malloc_when_idle(Duration::ZERO);
             } else if !launches::can_hold_back() {
                 // The background thread cannot close mappings then. An MPI's own closes do, as on stock.
                 closing::close_backlog();
             }
+            let context = (terms.context).map_or_else(|| contexts::primary(device), Ok)?;
             open_malloc(is_mpis, || {
-                ImportedMemory::open_malloc(&exporter, handle, &description, driver_handle, device)
+                ImportedMemory::open_malloc(&exporter, handle, &description, driver_handle, context)
             })
         }
         Transport::Pool => ImportedMemory::open_pool(&exporter, &mut client, device, &accessors()?),

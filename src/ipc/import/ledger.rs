@@ -36,6 +36,8 @@ pub struct Terms {
     /// Who will unmap, or `None` if nobody will.
     pub holder: Option<Holder>,
     pub until: Until,
+    /// The context to open `cudaMalloc` memory in, which no other can reach. `None` stands for the primary one.
+    pub context: Option<Context>,
 }
 
 impl Terms {
@@ -43,12 +45,15 @@ impl Terms {
     pub const HELD: Terms = Terms::of(Holder::Api, Until::Free);
     pub const FOREVER: Terms = Terms {
         holder: None,
-        until: Until::Free,
+        ..Terms::HELD
     };
 
     pub const fn of(holder: Holder, until: Until) -> Terms {
-        let holder = Some(holder);
-        Terms { holder, until }
+        Terms {
+            holder: Some(holder),
+            until,
+            context: None,
+        }
     }
 }
 

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use super::exporter::{self, Exporter};
+use super::ledger::Terms;
 use super::memory::ImportedMemory;
 use crate::base::error::Error;
-use crate::driver::Device;
+use crate::driver::{Context, Device};
 use crate::ipc::protocol::handle::{self, ExportId, IpcHandle};
 
 /// Who says that a handle is current.
@@ -46,15 +47,17 @@ pub struct MappingKey {
     pub exporter: u64,
     pub id: ExportId,
     pub device: Device,
+    pub context: Option<Context>,
 }
 
 impl MappingKey {
     #[inline]
-    pub fn of(handle: &IpcHandle, device: Device) -> MappingKey {
+    pub fn of(handle: &IpcHandle, device: Device, terms: Terms) -> MappingKey {
         MappingKey {
             exporter: handle.exporter,
             id: handle.id,
             device,
+            context: terms.context,
         }
     }
 }

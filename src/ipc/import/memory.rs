@@ -66,10 +66,9 @@ impl ImportedMemory {
         handle: &IpcHandle,
         description: &Description,
         driver_handle: [u8; 64],
-        device: Device,
+        context: Context,
     ) -> Result<ImportedMemory> {
         let record = exporter.record_import(handle.id);
-        let context = contexts::primary(device)?;
         let _entered = context.enter()?;
         let base = sharing::open_ipc_handle(driver_handle)?;
         let range = base..base.saturating_add(description.range().len());

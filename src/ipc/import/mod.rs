@@ -18,6 +18,7 @@ mod mirror;
 mod pool;
 
 use std::ops::Range;
+use std::time::Duration;
 
 use cache::{Amount, CACHE};
 pub use closing::{backlog, close_backlog};
@@ -25,7 +26,7 @@ use exporter::Client;
 use first_map::Part;
 pub use first_map::size_of;
 pub use ledger::{Holder, Leases, Terms, Until};
-use mapping::{CheckedBy, Refusal};
+use mapping::{CheckedBy, MappingKey, Refusal};
 use memory::ImportedMemory;
 
 use super::protocol::description::Description;
@@ -33,12 +34,15 @@ use super::protocol::handle::IpcHandle;
 use super::protocol::messages::Operation;
 use super::{export, ranks};
 use crate::base::error::{Result, invalid};
+use crate::driver::sys::CUDA_ERROR_INVALID_HANDLE;
 use crate::driver::{Context, Device};
 use crate::order::launches;
 use crate::patch::{self, Trust};
 
 /// An MPI's close leaves at most this many freed bytes to be closed later. Stock gives them all back at once.
 const BEYOND_STOCK_BYTES: usize = 64 << 20;
+/// A neighbour that is silent for a second counts as stopped, so it must answer before then.
+const LONGEST_DRAIN: Duration = Duration::from_millis(800);
 
 pub struct Mapped {
     pub range: Range<usize>,
@@ -79,7 +83,7 @@ pub fn map(handle: &IpcHandle, device: Device, terms: Terms) -> Result<Mapped> {
         return Ok(cached(range));
     }
     if !patch::trusts(Trust::MEMORY) {
-        forget_if_vanished(handle, device)?;
+        forget_if_vanished(handle, device, terms)?;
     }
     let mut found = map_cached(handle, device, terms, CheckedBy::Table);
     if found == Err(Refusal::MustAskExporter) {
@@ -91,7 +95,13 @@ pub fn map(handle: &IpcHandle, device: Device, terms: Terms) -> Result<Mapped> {
         return found.map(cached).map_err(|why| why.into_error(handle));
     }
     // An exporter that cannot be reached may have been unable to send its notices too.
-    let memory = first_map::open(handle, device, terms, Part::Whole);
+    let mut memory = first_map::open(handle, device, terms, Part::Whole);
+    // The driver lets only one context of a device have a buffer open, and on stock the other has closed it.
+    if matches!(&memory, Err(error) if error.driver_code() == Some(CUDA_ERROR_INVALID_HANDLE)) {
+        CACHE.lock().end_unleased(handle);
+        closing::close_backlog();
+        memory = first_map::open(handle, device, terms, Part::Whole);
+    }
     let memory = memory.inspect_err(|_| close_what_is_quick())?;
     let mut cache = CACHE.lock();
     let waiting = cache.to_close.len();
@@ -123,10 +133,6 @@ pub fn map_remnant(handle: &IpcHandle, device: Device, terms: Terms) -> Result<R
 
 /// Notes an open that was left to the driver, so that its close goes there too.
 pub fn note_drivers_open(address: usize, context: Context) {
-    // An MPI's next close here is taken for its older open, so that a later one goes to the driver and waits.
-    if is_open_in_mpi(address) {
-        ranks::announce_untracked_mapping();
-    }
     let terms = Terms::of(Holder::Driver(context), Until::Unmap);
     CACHE.lock().add_lease(address, terms, None, false);
 }
@@ -135,7 +141,7 @@ pub fn note_drivers_open(address: usize, context: Context) {
 pub fn close_when_idle(address: usize, context: Context) -> Result<()> {
     let memory = ImportedMemory::opened_by_driver(address, context)?;
     CACHE.lock().to_close.push(memory);
-    closing::close_malloc_when_idle(false);
+    closing::close_malloc_when_idle(Duration::ZERO);
     catch_up_on_closes(address, true);
     closing::leave_the_rest();
     Ok(())
@@ -159,9 +165,9 @@ pub fn has_mapping_at(base: usize) -> bool {
 }
 
 /// Drops the mappings that an unseen device reset has taken, if `handle`'s is among them.
-fn forget_if_vanished(handle: &IpcHandle, device: Device) -> Result<()> {
+fn forget_if_vanished(handle: &IpcHandle, device: Device, terms: Terms) -> Result<()> {
     let cache = CACHE.lock();
-    let memory = cache.memory_of(handle, device);
+    let memory = cache.memory_of(MappingKey::of(handle, device, terms));
     if memory.map_or(Ok(false), ImportedMemory::has_vanished)? {
         drop(cache);
         forget_where(|memory| memory.has_vanished() == Ok(true));
@@ -233,23 +239,23 @@ fn catch_up_on_closes(address: usize, is_mpis: bool) {
 
 fn close_what_is_quick() {
     closing::close_ended_others();
-    closing::close_malloc_when_idle(false);
+    closing::close_malloc_when_idle(Duration::ZERO);
     closing::leave_the_rest();
 }
 
-/// Lets go of released memory now, for an allocation that needs the room. A `cudaMalloc` mapping in
-/// a context that stays busy is left to the background thread.
-pub fn close_released() {
+/// Lets go of released memory now, for an allocation that has `waited` for the room. The longer it has waited, the
+/// longer the program's launches are held back for its queued work to end. What stays is left to the background thread.
+pub fn close_released(waited: Duration) {
     CACHE.lock().catch_up_with_all();
     closing::close_others();
-    closing::close_malloc_when_idle(true);
+    closing::close_malloc_when_idle(waited.clamp(closing::DRAIN_TIME, LONGEST_DRAIN));
     closing::leave_the_rest();
 }
 
 /// Ends every idle mapping, and then closes what [`close_released`] can.
 pub fn trim() {
     CACHE.lock().evict_beyond(Amount::NONE);
-    close_released();
+    close_released(Duration::ZERO);
     if !launches::can_hold_back() {
         closing::close_backlog();
     }

@@ -53,6 +53,8 @@ struct Membership {
 struct Asker {
     membership: Membership,
     socket: Arc<PrivateFd>,
+    /// How long the asker's allocation had waited when it asked.
+    waited: Duration,
     last_told: Instant,
 }
 
@@ -101,6 +103,7 @@ fn queue_asker(request: &Request, socket: &Arc<PrivateFd>) -> Result<Then> {
     let asker = Asker {
         membership: membership(&request.handle.device).ok_or_else(not_issued)?,
         socket: socket.clone(),
+        waited: Duration::from_millis(request.offset),
         last_told: Instant::now(),
     };
     if WORKER.is_running() {
@@ -120,10 +123,12 @@ pub fn note_progress() {
 }
 
 fn answer_askers() -> Next {
-    while let Some(oldest) = { WAITING.lock().first().map(|asker| asker.membership) } {
+    while let Some((oldest, waited)) =
+        { WAITING.lock().first().map(|it| (it.membership, it.waited)) }
+    {
         let done = (oldest.give_way)(oldest.device);
         export::hurry_importers();
-        import::close_released();
+        import::close_released(waited);
         let socket = WAITING.lock().remove(0).socket;
         let outcome = match done.has_released {
             true => HAS_RELEASED,
@@ -159,17 +164,17 @@ impl Asked {
 
 /// Asks all the neighbours on `device` at once to give back what they cache, and waits for them. This
 /// process's importers are told too that it needs the freed memory that they still map.
-pub fn ask_to_release(device: Device) -> Asked {
+pub fn ask_to_release(device: Device, waited: Duration) -> Asked {
     export::hurry_importers();
-    devices::get(device).map_or_else(|_| Asked::default(), |info| ask(&info.uuid))
+    devices::get(device).map_or_else(|_| Asked::default(), |info| ask(&info.uuid, waited))
 }
 
-fn ask(uuid: &CUuuid) -> Asked {
+fn ask(uuid: &CUuuid, waited: Duration) -> Asked {
     let own_id = service::running().map_or(0, |service| service.id);
     let request = Request::new(
         Operation::ReleaseCaches,
         &IpcHandle::blank(own_id, *uuid),
-        0,
+        waited.as_millis() as usize,
     );
     let own = membership(uuid).and_then(|membership| membership.number);
     let sockets = series::send_to_all(&request, uuid, own, own_id);
@@ -212,13 +217,13 @@ mod tests {
             }
         }
         let uuid: CUuuid = crate::ipc::protocol::random().unwrap();
-        assert!(!ask(&uuid).has_gained());
+        assert!(!ask(&uuid, Duration::ZERO).has_gained());
         // The process takes its first membership for itself, so the second stands in for a neighbour.
         for _ in 0..2 {
             listen(Device(7), uuid, give_way).unwrap();
         }
         let _silent = series::listen(&uuid).unwrap();
-        let asked = ask(&uuid);
+        let asked = ask(&uuid, Duration::ZERO);
         assert!(asked.has_gained() && IS_PAUSED.load(Relaxed));
         drop(asked);
         let deadline = Instant::now() + Duration::from_secs(60);

@@ -73,6 +73,8 @@ def train():
 def start(**settings):
     settings |= {"PYTORCH_ALLOC_CONF": "backend:cudaMallocAsync"}
     settings |= {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", "OMP_NUM_THREADS": "1"}
+    # The pool serves only in a job whose ranks gpumem knows.
+    settings |= {"OMPI_COMM_WORLD_LOCAL_RANK": "0", "OMPI_COMM_WORLD_LOCAL_SIZE": "1"}
     command, pipe = [sys.executable, __file__, "train"], subprocess.PIPE
     return subprocess.Popen(command, env=os.environ | settings, stdin=pipe, stdout=pipe, text=True)
 

@@ -104,11 +104,14 @@ impl MappingCache {
     ) -> Result<Range<usize>, Refusal> {
         let is_named = |&index: &usize| {
             let mapping = &self.all[index];
-            mapping.key.device == device && mapping.handle.names_same_memory(handle)
+            (mapping.key.device, mapping.key.context) == (device, terms.context)
+                && mapping.handle.names_same_memory(handle)
         };
         let index = match self.latest.filter(is_named) {
             Some(latest) => latest,
-            None => *self.latest.insert(self.look_up(handle, device)?),
+            None => *self
+                .latest
+                .insert(self.look_up(handle, MappingKey::of(handle, device, terms))?),
         };
         let mapping = &mut self.all[index];
         let table = &mapping.exporter.table;
@@ -173,9 +176,8 @@ impl MappingCache {
     }
 
     #[inline(never)]
-    fn look_up(&self, handle: &IpcHandle, device: Device) -> Result<usize, Refusal> {
-        let index = self.by_key.get(&MappingKey::of(handle, device));
-        let index = *index.ok_or(Refusal::NotMapped)?;
+    fn look_up(&self, handle: &IpcHandle, key: MappingKey) -> Result<usize, Refusal> {
+        let index = *self.by_key.get(&key).ok_or(Refusal::NotMapped)?;
         let is_issued = self.all[index].handle.names_same_memory(handle);
         is_issued.then_some(index).ok_or(Refusal::NotIssued)
     }
@@ -188,7 +190,7 @@ impl MappingCache {
         terms: Terms,
         memory: ImportedMemory,
     ) -> Result<Range<usize>, Refusal> {
-        let key = MappingKey::of(handle, device);
+        let key = MappingKey::of(handle, device, terms);
         let Some(subscription) = self.subscriptions.get(&key.exporter) else {
             self.to_close.push(memory);
             return Err(Refusal::ExporterExited);
@@ -292,6 +294,14 @@ impl MappingCache {
         }
     }
 
+    /// Ends the mappings of `handle` that every holder has unmapped.
+    pub fn end_unleased(&mut self, handle: &IpcHandle) {
+        let named = (self.all.iter()).filter(|(_, it)| it.handle.names_same_memory(handle));
+        let unleased = named.filter(|(_, it)| self.ledger.at(it.memory.range.start).is_empty());
+        let over: Vec<usize> = unleased.map(|(index, _)| index).collect();
+        over.into_iter().for_each(|index| self.remove(index));
+    }
+
     fn remove_where(&mut self, is_over: impl Fn(&Mapping) -> bool) {
         let over = self.all.iter().filter(|(_, mapping)| is_over(mapping));
         let over: Vec<usize> = over.map(|(index, _)| index).collect();
@@ -368,8 +378,8 @@ impl MappingCache {
         waiting.map(|memory| memory.range.len()).sum()
     }
 
-    pub fn memory_of(&self, handle: &IpcHandle, device: Device) -> Option<&ImportedMemory> {
-        Some(&self.all[*self.by_key.get(&MappingKey::of(handle, device))?].memory)
+    pub fn memory_of(&self, key: MappingKey) -> Option<&ImportedMemory> {
+        Some(&self.all[*self.by_key.get(&key)?].memory)
     }
 }
 

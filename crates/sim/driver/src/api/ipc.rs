@@ -71,7 +71,8 @@ entry_points!(
             ticket.checked(Purpose::Ipc)?.origin != gpu.driver.process,
             INVALID_CONTEXT,
         )?;
-        out.set_with(|| gpu.import_region(&ticket, Kind::Opened, context, device))
+        let owner = gpu.owner_for(context);
+        out.set_with(|| gpu.import_region(&ticket, Kind::Opened, owner, device))
     }
 
     #[export(cuIpcCloseMemHandle = 4010)]

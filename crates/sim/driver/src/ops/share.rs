@@ -38,7 +38,7 @@ impl Gpu {
 
     /// Maps the buffer that a ticket names, for use from the device `user`. Bytes that the owner has
     /// mapped already, even as an earlier buffer, keep their address. An open buffer that
-    /// shares only some of the bytes makes an IPC open fail.
+    /// shares only some of the bytes makes an IPC open fail, as does one that another context of the device has.
     pub fn import_region(
         &mut self,
         ticket: &Ticket,
@@ -66,6 +66,16 @@ impl Gpu {
         };
         let is_blocked = kind == Kind::Opened && self.memory.opened.keys().any(is_in_the_way);
         ensure(!is_blocked, ALREADY_MAPPED)?;
+        let is_open_elsewhere = |(opener, other): &(Handle, Ticket)| {
+            *other == key.1
+                && self
+                    .contexts
+                    .0
+                    .get(opener)
+                    .is_some_and(|it| it.device == user)
+        };
+        let is_taken = kind == Kind::Opened && self.memory.opened.keys().any(is_open_elsewhere);
+        ensure(!is_taken, INVALID_HANDLE)?;
         let (block, device) = self.import_block(ticket)?;
         ensure(self.can_reach(user, device), PEER_ACCESS_UNSUPPORTED)?;
         let offset = ticket.offset as usize;

@@ -22,6 +22,9 @@ impl Gpu {
         let Some(context) = self.contexts.0.get(&context) else {
             return false;
         };
+        // A green context reaches what its primary context reaches.
+        let primary = context.primary.and_then(|it| self.contexts.0.get(&it));
+        let context = primary.unwrap_or(context);
         let pool = self.memory.pools.0.get(&region.owner);
         let rights = pool.map_or(region.rights, |pool| pool.rights);
         let allows = |device| rights.get(device) & needed == needed;

@@ -1,0 +1,57 @@
+/* An MPI opens a handle in the current context, which need not be the primary one. */
+#include "answers.h"
+
+#define BETWEEN_RANKS(id) CASE(id, .env = {TWO_RANKS, "GPUMEM_MALLOC_CACHE=off"})
+
+static void enter_a_context_of_its_own(void *unused)
+{
+    (void)unused;
+    use_device(0);
+    new_context(0);
+}
+
+static void enter_a_green_context(void *unused)
+{
+    (void)unused;
+    use_device(0);
+    CHECK_OK(cuCtxSetCurrent(new_green_context()));
+}
+
+static void check_that_a_free_ends_the_mapping(step_fn *enter)
+{
+    name_the_job();
+    use_device(0);
+    struct peer peer = peer_start(LIST(SECOND_RANK));
+    ON_PEER(peer, enter, &peer);
+    struct message message = message_new(UCX, cuda_alloc(128 * MIB), KIB, 1);
+    ON_PEER(peer, open_and_read, &message);
+    CHECK_OK(cudaFree(message.ptr));
+    ON_PEER(peer, wait_until_unmapped, &message);
+    ON_PEER(peer, close_it, &message);
+    peer_finish(peer);
+}
+
+BETWEEN_RANKS(a_free_ends_a_mapping_in_a_context_of_the_programs)
+{
+    check_that_a_free_ends_the_mapping(enter_a_context_of_its_own);
+}
+
+BETWEEN_RANKS(a_free_ends_a_mapping_in_a_green_context)
+{
+    check_that_a_free_ends_the_mapping(enter_a_green_context);
+}
+
+/* The driver lets only one context of a device have a handle open, so gpumem's cached mapping must give way. */
+BETWEEN_RANKS(a_handle_that_was_closed_in_one_context_opens_in_another)
+{
+    name_the_job();
+    use_device(0);
+    struct peer peer = peer_start(LIST(SECOND_RANK));
+    ON_PEER(peer, start_cuda, &peer);
+    struct message message = message_new(OPEN_MPI, cuda_alloc(128 * MIB), KIB, 1);
+    ON_PEER(peer, open_and_read, &message);
+    ON_PEER(peer, close_it, &message);
+    ON_PEER(peer, enter_a_context_of_its_own, &peer);
+    ON_PEER(peer, open_and_read, &message);
+    peer_finish(peer);
+}
