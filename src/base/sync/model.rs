@@ -4,11 +4,11 @@
 //! a loom object chosen by their address. Their own memory stays zero, so every execution starts afresh.
 
 use std::cell::{Cell, RefCell};
-use std::ops::{Deref, DerefMut};
 use std::sync::PoisonError;
 
 use rustc_hash::FxHashMap as Map;
 
+use super::mutex::Guard;
 use super::rank::Rank;
 
 /// The bound on preemptions, unless `LOOM_MAX_PREEMPTIONS` gives another.
@@ -88,11 +88,7 @@ pub fn race<A, B>(first: impl FnOnce() -> A, second: impl FnOnce() -> B) -> (A, 
 #[derive(Debug)]
 pub struct Mutex<T>(std::sync::Mutex<T>);
 
-pub struct MutexGuard<'a, T> {
-    // Fields drop in this order.
-    data: std::sync::MutexGuard<'a, T>,
-    _turn: loom::sync::MutexGuard<'a, ()>,
-}
+pub type MutexGuard<'a, T> = Guard<std::sync::MutexGuard<'a, T>, loom::sync::MutexGuard<'a, ()>>;
 
 impl<T> Mutex<T> {
     pub const fn new(_: Rank, value: T) -> Self {
@@ -111,26 +107,10 @@ impl<T> Mutex<T> {
         ALL_LOCKS.with_borrow_mut(|locks| locks.behind(self))
     }
 
-    fn guard<'a>(&'a self, _turn: loom::sync::MutexGuard<'a, ()>) -> MutexGuard<'a, T> {
-        let data = self
-            .0
-            .try_lock()
-            .expect("an earlier model failed with this lock");
-        MutexGuard { data, _turn }
-    }
-}
-
-impl<T> Deref for MutexGuard<'_, T> {
-    type Target = T;
-
-    fn deref(&self) -> &T {
-        &self.data
-    }
-}
-
-impl<T> DerefMut for MutexGuard<'_, T> {
-    fn deref_mut(&mut self) -> &mut T {
-        &mut self.data
+    fn guard<'a>(&'a self, _held: loom::sync::MutexGuard<'a, ()>) -> MutexGuard<'a, T> {
+        let inner = self.0.try_lock();
+        let inner = inner.expect("an earlier model failed with this lock");
+        Guard { inner, _held }
     }
 }
 

@@ -6,9 +6,11 @@ use std::sync::{self, PoisonError, TryLockError};
 
 use super::rank::{Held, Rank};
 
-pub struct Guard<G> {
-    inner: G,
-    _rank: Held,
+/// A lock's own guard, and what is given up after it: the lock's rank, or in a model check loom's lock.
+pub struct Guard<G, H = Held> {
+    // Fields drop in this order.
+    pub(super) inner: G,
+    pub(super) _held: H,
 }
 
 pub type MutexGuard<'a, T> = Guard<sync::MutexGuard<'a, T>>;
@@ -19,9 +21,9 @@ impl<G> Guard<G> {
     #[inline(always)]
     #[track_caller]
     fn wait(rank: Rank, lock: impl FnOnce() -> sync::LockResult<G>) -> Self {
-        let _rank = rank.wait();
+        let _held = rank.wait();
         let inner = lock().unwrap_or_else(PoisonError::into_inner);
-        Guard { inner, _rank }
+        Guard { inner, _held }
     }
 
     #[inline(always)]
@@ -31,12 +33,12 @@ impl<G> Guard<G> {
             Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
             Err(TryLockError::WouldBlock) => return None,
         };
-        let _rank = rank.hold();
-        Some(Guard { inner, _rank })
+        let _held = rank.hold();
+        Some(Guard { inner, _held })
     }
 }
 
-impl<G: Deref> Deref for Guard<G> {
+impl<G: Deref, H> Deref for Guard<G, H> {
     type Target = G::Target;
 
     #[inline(always)]
@@ -45,7 +47,7 @@ impl<G: Deref> Deref for Guard<G> {
     }
 }
 
-impl<G: DerefMut> DerefMut for Guard<G> {
+impl<G: DerefMut, H> DerefMut for Guard<G, H> {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut G::Target {
         &mut self.inner
