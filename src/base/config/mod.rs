@@ -92,42 +92,25 @@ pub fn interception_is_turned_off() -> bool {
     text_of("GPUMEM_INTERCEPT").and_then(|text| parse::switch(&text)) == Some(false)
 }
 
-pub fn switch(name: &str) -> Option<bool> {
-    read(name, "on or off", parse::switch)
+/// Each row makes a function that [`read`]s a variable: its parser, and what its warning says is expected.
+macro_rules! readers {
+    ($($visibility:vis $reader:ident -> $type:ty: $parse:path, $expected:literal;)*) => {$(
+        $visibility fn $reader(name: &str) -> Option<$type> {
+            read(name, $expected, $parse)
+        }
+    )*};
 }
 
-pub fn count(name: &str) -> Option<usize> {
-    read(name, "a whole number", parse::count)
-}
-
-pub fn size(name: &str) -> Option<usize> {
-    read(name, "a size such as 512M or 4 GiB", parse::size)
-}
-
-pub fn duration(name: &str) -> Option<Duration> {
-    read(name, "a time such as 200ms or 10s", parse::duration)
-}
-
-fn timeout(name: &str) -> Option<Duration> {
-    let above_zero = |text: &str| parse::duration(text).filter(|time| !time.is_zero());
-    read(name, "a time above zero, such as 5s", above_zero)
-}
-
-fn level(name: &str) -> Option<LevelFilter> {
-    read(name, "off, error, warn, info or debug", parse::level)
-}
-
-fn keep(name: &str) -> Option<Keep> {
-    read(name, "reused or always", Keep::parse)
-}
-
-fn kinds(name: &str) -> Option<Kinds> {
-    let expected = "a list of device, pitched, pinned and managed, or one such as -managed";
-    read(name, expected, Kinds::parse)
-}
-
-fn mode(name: &str) -> Option<Mode> {
-    read(name, "on, off or auto", Mode::parse)
+readers! {
+    pub switch -> bool: parse::switch, "on or off";
+    pub count -> usize: parse::count, "a whole number";
+    pub size -> usize: parse::size, "a size such as 512M or 4 GiB";
+    pub duration -> Duration: parse::duration, "a time such as 200ms or 10s";
+    timeout -> Duration: parse::timeout, "a time above zero, such as 5s";
+    level -> LevelFilter: parse::level, "off, error, warn, info or debug";
+    keep -> Keep: Keep::parse, "reused or always";
+    kinds -> Kinds: Kinds::parse, "a list of device, pitched, pinned and managed, or one such as -managed";
+    mode -> Mode: Mode::parse, "on, off or auto";
 }
 
 /// Gives an absolute path, so that a later `chdir` does not move it. A value such as `off` or `0` names none.

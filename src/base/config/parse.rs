@@ -52,19 +52,16 @@ pub fn duration(text: &str) -> Option<Duration> {
     .map(Duration::from_micros)
 }
 
+pub fn timeout(text: &str) -> Option<Duration> {
+    duration(text).filter(|time| !time.is_zero())
+}
+
 pub fn level(text: &str) -> Option<LevelFilter> {
-    match text.to_ascii_lowercase().as_str() {
-        "warning" => Some(LevelFilter::Warn),
-        "none" | "quiet" => Some(LevelFilter::Off),
-        other => other.parse().ok().or_else(|| {
-            switch(other).map(|on| {
-                if on {
-                    LevelFilter::Info
-                } else {
-                    LevelFilter::Off
-                }
-            })
-        }),
+    match (text.to_ascii_lowercase().as_str(), switch(text)) {
+        ("warning", _) => Some(LevelFilter::Warn),
+        ("none" | "quiet", _) | (_, Some(false)) => Some(LevelFilter::Off),
+        (_, Some(true)) => Some(LevelFilter::Info),
+        (name, None) => name.parse().ok(),
     }
 }
 

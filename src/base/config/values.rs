@@ -43,29 +43,23 @@ impl Mode {
     }
 }
 
-/// A set of the kinds of memory that `gpumem run --cache` can keep.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Kinds(u8);
+bitflags::bitflags! {
+    /// A set of the kinds of memory that `gpumem run --cache` can keep. Users write these names, in any case.
+    #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+    pub struct Kinds: u8 {
+        const DEVICE = 1;
+        const PITCHED = 2;
+        const PINNED = 4;
+        const MANAGED = 8;
+        const ALL = 15;
+        const NONE = 0;
+    }
+}
 
 impl Kinds {
-    pub const DEVICE: Kinds = Kinds(1);
-    pub const PITCHED: Kinds = Kinds(2);
-    pub const PINNED: Kinds = Kinds(4);
-    pub const MANAGED: Kinds = Kinds(8);
-    pub const ALL: Kinds = Kinds(15);
-    pub const NONE: Kinds = Kinds(0);
-    const NAMES: [(&str, Kinds); 6] = [
-        ("all", Kinds::ALL),
-        ("none", Kinds::NONE),
-        ("device", Kinds::DEVICE),
-        ("pitched", Kinds::PITCHED),
-        ("pinned", Kinds::PINNED),
-        ("managed", Kinds::MANAGED),
-    ];
-
     #[inline(always)]
     pub fn has(self, kinds: Kinds) -> bool {
-        self.0 & kinds.0 == kinds.0
+        self.contains(kinds)
     }
 
     /// A name after `-` or `^` is taken away. A list that begins so starts from all kinds.
@@ -73,13 +67,13 @@ impl Kinds {
         let mut set = None;
         for word in text.split([',', ';', ':', ' ']).filter(|it| !it.is_empty()) {
             let name = word.trim_start_matches(['-', '^']);
-            let (_, kinds) = (Kinds::NAMES.iter()).find(|it| it.0.eq_ignore_ascii_case(name))?;
+            let kinds = Kinds::from_name(&name.to_ascii_uppercase())?;
             set = Some(match name == word {
-                true => set.unwrap_or(0) | kinds.0,
-                false => set.unwrap_or(Kinds::ALL.0) & !kinds.0,
+                true => set.unwrap_or(Kinds::NONE) | kinds,
+                false => set.unwrap_or(Kinds::ALL) - kinds,
             });
         }
-        set.map(Kinds)
+        set
     }
 }
 
@@ -101,11 +95,10 @@ show_as_debug!(usize, Duration, LevelFilter, Keep, Mode);
 
 impl Show for Kinds {
     fn show(&self) -> String {
-        let single = Kinds::NAMES.iter().filter(|it| it.1.0.is_power_of_two());
-        let names: Vec<&str> = single.filter(|it| self.has(it.1)).map(|it| it.0).collect();
+        let names: Vec<&str> = self.iter_names().map(|(name, _)| name).collect();
         match names.is_empty() {
             true => "none".to_owned(),
-            false => names.join(","),
+            false => names.join(",").to_ascii_lowercase(),
         }
     }
 }
