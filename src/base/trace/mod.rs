@@ -14,7 +14,7 @@ mod writer;
 use std::cell::Cell;
 use std::path::PathBuf;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use gpumem_trace_format::Gap;
@@ -22,9 +22,9 @@ pub use gpumem_trace_format::{
     Cause, Event, FreeDetail, Neighbour, Operation, OutOfMemory, Reading, Source, UNKNOWN,
 };
 
-use crate::base::sync::{CachePadded, Mutex, Rank};
+use crate::base::sync::{Mutex, Rank};
 use crate::base::{config, process};
-use recorder::Recorder;
+use recorder::{LAUNCHES, Recorder};
 pub use summary::{end_context, note_standard_error};
 
 const SETTING: &str = "GPUMEM_TRACE";
@@ -37,7 +37,6 @@ static MODES: AtomicU8 = AtomicU8::new(0);
 static REQUESTED: OnceLock<Option<(PathBuf, Instant)>> = OnceLock::new();
 /// Made by the first record, so that a job's shells and launchers leave no files.
 static RECORDER: Mutex<Option<Recorder>> = Mutex::new(Rank::TraceFile, None);
-static LAUNCHES: CachePadded<AtomicU64> = CachePadded::new(AtomicU64::new(0));
 
 thread_local! {
     /// The stack of the allocation that this thread began last.
@@ -83,7 +82,7 @@ fn leave_parents_trace() {
         return;
     }
     let inherited = RECORDER.lock().take_if(|recorder| recorder.is_inherited());
-    for Gap { cause, why } in inherited.map(Recorder::into_gaps).unwrap_or_default() {
+    for Gap { cause, why } in inherited.map(|it| it.gaps).unwrap_or_default() {
         record_gap(cause, &why);
     }
 }
@@ -137,11 +136,11 @@ fn capture_caller() {
 #[cold]
 pub fn record(event: Event) {
     let mut event = with_own_source(event);
-    summary::add(&event, LAUNCHES.load(Relaxed));
+    summary::add(&event);
     if event.operation.is_allocation() {
         event.stack = CALLER.get();
     }
-    with_recorder(|recorder| recorder.event(event, LAUNCHES.load(Relaxed)));
+    with_recorder(|recorder| recorder.event(event));
 }
 
 /// Announces a free that the driver is about to make. It is written by [`end_frees`], with its
@@ -149,15 +148,15 @@ pub fn record(event: Event) {
 #[cold]
 pub fn begin_free(event: Event) {
     let event = with_own_source(event);
-    summary::begin_free(event, LAUNCHES.load(Relaxed));
+    summary::begin_free(event);
     with_recorder(|recorder| recorder.begin_free(event));
 }
 
 /// Ends the frees that this thread has begun. They took `duration`, or failed if there is none.
 #[cold]
 pub fn end_frees(duration: Option<Duration>) {
-    summary::end_free(duration, LAUNCHES.load(Relaxed));
-    with_recorder(|recorder| recorder.end_frees(duration, LAUNCHES.load(Relaxed)));
+    summary::end_free(duration);
+    with_recorder(|recorder| recorder.end_frees(duration));
 }
 
 #[cold]
@@ -167,14 +166,14 @@ pub fn record_out_of_memory(mut failure: OutOfMemory, neighbours: Option<Vec<Nei
     if SOURCE.get() == Some(Source::Pinned) {
         failure.device = OutOfMemory::HOST;
     }
-    with_recorder(|recorder| recorder.out_of_memory(failure, neighbours, LAUNCHES.load(Relaxed)));
+    with_recorder(|recorder| recorder.out_of_memory(failure, neighbours));
 }
 
 /// Records a reading. With `is_callers`, it names the stack that [`note_caller`] took last.
 #[cold]
 pub fn record_reading(mut reading: Reading, is_callers: bool) {
     reading.stack = if is_callers { CALLER.get() } else { 0 };
-    with_recorder(|recorder| recorder.reading(reading, LAUNCHES.load(Relaxed)));
+    with_recorder(|recorder| recorder.reading(reading));
 }
 
 /// Says why calls are missing. The trace is written even if it will hold nothing else.
@@ -206,9 +205,8 @@ pub fn is_milestone(count: u64) -> bool {
 /// it came.
 #[cold]
 fn count_traced_launch() {
-    let count = LAUNCHES.fetch_add(1, Relaxed) + 1;
-    if is_milestone(count) {
-        with_recorder(|recorder| recorder.launches(count));
+    if is_milestone(LAUNCHES.fetch_add(1, Relaxed) + 1) {
+        with_recorder(Recorder::launches);
     }
 }
 
@@ -229,7 +227,7 @@ fn with_recorder(work: impl FnOnce(&mut Recorder)) {
     };
     let written = opened.and_then(|recorder| {
         work(recorder);
-        recorder.flush()
+        recorder.writer.flush()
     });
     if let Err(why) = written {
         MODES.fetch_and(!TRACING, Relaxed);
@@ -254,8 +252,8 @@ extern "C" fn mark_exit() {
         return;
     };
     if let Some(recorder) = slot.as_mut().filter(|recorder| !recorder.is_inherited()) {
-        recorder.exit(LAUNCHES.load(Relaxed));
-        if let Err(why) = recorder.flush() {
+        recorder.exit();
+        if let Err(why) = recorder.writer.flush() {
             MODES.fetch_and(!TRACING, Relaxed);
             log::warn!("GPUMEM_TRACE: {why}");
         }

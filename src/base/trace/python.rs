@@ -70,7 +70,7 @@ pub struct Frame<'a> {
 }
 
 /// Tells frames apart. The names are part of it, because new code may get freed code's address.
-#[derive(PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub struct FrameKey {
     code: usize,
     position: c_int,

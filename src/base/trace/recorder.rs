@@ -1,6 +1,7 @@
 //! Puts one process's records in order.
 
 use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use gpumem_trace_format::{Event, Gap, Neighbour, OutOfMemory, Reading, Record};
@@ -9,15 +10,20 @@ use super::python::Interpreter;
 use super::stacks::Stacks;
 use super::writer::Writer;
 use crate::base::libraries::Loaded;
+use crate::base::sync::CachePadded;
+
+/// The kernels and graphs that the program has launched.
+pub static LAUNCHES: CachePadded<AtomicU64> = CachePadded::new(AtomicU64::new(0));
 
 pub struct Recorder {
-    writer: Writer,
+    pub writer: Writer,
     started: Instant,
     pid: u32,
     stacks: Stacks,
     /// The frees that the driver is making, each with its thread.
     freeing: Vec<(u32, Event)>,
-    gaps: Vec<Gap>,
+    pub gaps: Vec<Gap>,
+    /// The count of launches that was written last.
     launches: u64,
     has_exited: bool,
 }
@@ -47,16 +53,10 @@ impl Recorder {
         self.pid != std::process::id()
     }
 
-    pub fn into_gaps(self) -> Vec<Gap> {
-        self.gaps
-    }
-
-    pub fn flush(&mut self) -> Result<(), String> {
-        self.writer.flush()
-    }
-
-    fn now(&self) -> u64 {
-        self.started.elapsed().as_nanos() as u64
+    /// Adds the record that `make` gives for the present time.
+    fn push(&mut self, make: impl FnOnce(u64) -> Record) {
+        let time = self.started.elapsed().as_nanos() as u64;
+        self.writer.push(&make(time));
     }
 
     #[inline(always)]
@@ -64,7 +64,7 @@ impl Recorder {
         self.stacks.capture(loaded, python, &mut self.writer)
     }
 
-    pub fn event(&mut self, event: Event, launches: u64) {
+    pub fn event(&mut self, event: Event) {
         if event.operation.is_allocation() {
             let may_be_reused = |(_, free): &mut (u32, Event)| {
                 let end = |event: &Event| event.address + event.size;
@@ -75,13 +75,12 @@ impl Recorder {
                 self.push_event(thread, free);
             }
         }
-        self.launches(launches);
+        self.launches();
         self.push_event(this_thread(), event);
     }
 
     fn push_event(&mut self, thread: u32, event: Event) {
-        let time = self.now();
-        self.writer.push(&Record::Event {
+        self.push(|time| Record::Event {
             time,
             thread,
             event,
@@ -94,28 +93,22 @@ impl Recorder {
 
     /// Writes this thread's begun frees, which share `duration`. Without a duration they failed, and
     /// are dropped.
-    pub fn end_frees(&mut self, duration: Option<Duration>, launches: u64) {
+    pub fn end_frees(&mut self, duration: Option<Duration>) {
         let thread = this_thread();
         let ended = Vec::from_iter(self.freeing.extract_if(.., |free| free.0 == thread));
         let Some(duration) = duration else {
             return;
         };
-        self.launches(launches);
+        self.launches();
         for &(_, mut event) in &ended {
             event.nanoseconds = duration.as_nanos() as u64 / ended.len() as u64;
             self.push_event(thread, event);
         }
     }
 
-    pub fn out_of_memory(
-        &mut self,
-        failure: OutOfMemory,
-        neighbours: Option<Vec<Neighbour>>,
-        launches: u64,
-    ) {
-        self.launches(launches);
-        let time = self.now();
-        self.writer.push(&Record::OutOfMemory {
+    pub fn out_of_memory(&mut self, failure: OutOfMemory, neighbours: Option<Vec<Neighbour>>) {
+        self.launches();
+        self.push(|time| Record::OutOfMemory {
             time,
             failure,
             neighbours,
@@ -123,11 +116,10 @@ impl Recorder {
     }
 
     /// A reading is dropped while another thread frees, since it may or may not count that memory.
-    pub fn reading(&mut self, reading: Reading, launches: u64) {
+    pub fn reading(&mut self, reading: Reading) {
         if self.freeing.is_empty() || reading.stack != 0 || reading.ended_context {
-            self.launches(launches);
-            let time = self.now();
-            self.writer.push(&Record::Reading { time, reading });
+            self.launches();
+            self.push(|time| Record::Reading { time, reading });
         }
     }
 
@@ -135,26 +127,25 @@ impl Recorder {
     pub fn gap(&mut self, gap: Gap) {
         if self.gaps.iter().all(|known| known.cause != gap.cause) {
             self.gaps.push(gap.clone());
-            let time = self.now();
-            self.writer.push(&Record::Gap { time, gap });
+            self.push(|time| Record::Gap { time, gap });
         }
     }
 
-    pub fn launches(&mut self, count: u64) {
+    /// Writes the count of launches, if it has grown.
+    pub fn launches(&mut self) {
+        let count = LAUNCHES.load(Relaxed);
         if count > self.launches {
             self.launches = count;
-            let time = self.now();
-            self.writer.push(&Record::Launches { time, count });
+            self.push(|time| Record::Launches { time, count });
         }
     }
 
     /// Writes the exit record, once. A child that has left its parent's trace has the exit handler
     /// twice.
-    pub fn exit(&mut self, launches: u64) {
+    pub fn exit(&mut self) {
         if !std::mem::replace(&mut self.has_exited, true) {
-            self.launches(launches);
-            let time = self.now();
-            self.writer.push(&Record::Exit { time });
+            self.launches();
+            self.push(|time| Record::Exit { time });
         }
     }
 }

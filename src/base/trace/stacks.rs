@@ -1,5 +1,6 @@
 //! Gives each distinct stack, frame and binary an id, and writes each once, before its first use.
 
+use std::hash::Hash;
 use std::ops::ControlFlow;
 
 use gpumem_trace_format::{
@@ -20,16 +21,34 @@ pub struct Stacks {
     /// The id of each of the unwinder's libraries, or 0 until a stack has passed through it.
     library_ids: Vec<u32>,
     binaries: Map<Binary, u32>,
-    native_frames: Map<NativeFrame, u32>,
-    python_frames: Map<FrameKey, u32>,
+    frames: Map<AnyFrame, u32>,
     stacks: Map<Stack, u32>,
     /// The stack being taken, as addresses and as ids. Both are fields only so that their memory is reused.
     addresses: Vec<(usize, u64)>,
     current: Stack,
 }
 
-fn next_id(used: usize, limit: u32) -> Option<u32> {
-    Some(used as u32 + 1).filter(|&id| id <= limit)
+/// Native and Python frames share one series of ids.
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum AnyFrame {
+    Native(NativeFrame),
+    Python(FrameKey),
+}
+
+/// Gives the id of `key`. A new key gets the next id and has `write` called, or `None` beyond `limit`.
+fn id_of<K: Clone + Eq + Hash>(
+    key: &K,
+    ids: &mut Map<K, u32>,
+    limit: u32,
+    write: impl FnOnce(u32),
+) -> Option<u32> {
+    if let Some(&id) = ids.get(key) {
+        return Some(id);
+    }
+    let id = Some(ids.len() as u32 + 1).filter(|&id| id <= limit)?;
+    ids.insert(key.clone(), id);
+    write(id);
+    Some(id)
 }
 
 impl Stacks {
@@ -59,65 +78,30 @@ impl Stacks {
         for depth in 0..self.addresses.len().min(MAX_DEPTH) {
             let (library, offset) = self.addresses[depth];
             let binary = self.binary_id(library, out)?;
-            let id = self.native_id(NativeFrame { binary, offset }, out)?;
+            let frame = NativeFrame { binary, offset };
+            let key = AnyFrame::Native(frame.clone());
+            let write = |id| out.push(&Record::NativeFrame(id, frame));
+            let id = id_of(&key, &mut self.frames, MAX_FRAMES, write)?;
             self.current.frames.push(id);
         }
-        if let Some(python) = python {
-            self.add_python_frames(python, out)?;
+        let mut python_frames = python.into_iter().flat_map(Interpreter::frames);
+        for frame in python_frames.by_ref().take(MAX_DEPTH) {
+            let key = AnyFrame::Python(frame.key());
+            let write = |id| out.push(&Record::PythonFrame(id, frame.describe()));
+            let id = id_of(&key, &mut self.frames, MAX_FRAMES, write)?;
+            self.current.frames.push(id);
         }
-        if let Some(&id) = self.stacks.get(&self.current) {
-            return Some(id);
-        }
-        let id = next_id(self.stacks.len(), MAX_STACKS)?;
-        self.stacks.insert(self.current.clone(), id);
-        out.push(&Record::Stack(id, self.current.clone()));
-        Some(id)
+        self.current.is_cut |= python_frames.next().is_some();
+        let write = |id| out.push(&Record::Stack(id, self.current.clone()));
+        id_of(&self.current, &mut self.stacks, MAX_STACKS, write)
     }
 
     fn binary_id(&mut self, library: usize, out: &mut Writer) -> Option<u32> {
         if self.library_ids[library] == 0 {
             let binary = self.unwinder.libraries[library].describe();
-            if !self.binaries.contains_key(&binary) {
-                let id = next_id(self.binaries.len(), MAX_BINARIES)?;
-                self.binaries.insert(binary.clone(), id);
-                out.push(&Record::Binary(id, binary.clone()));
-            }
-            self.library_ids[library] = self.binaries[&binary];
+            let write = |id| out.push(&Record::Binary(id, binary.clone()));
+            self.library_ids[library] = id_of(&binary, &mut self.binaries, MAX_BINARIES, write)?;
         }
         Some(self.library_ids[library])
-    }
-
-    fn next_frame_id(&self) -> Option<u32> {
-        let used = self.native_frames.len() + self.python_frames.len();
-        next_id(used, MAX_FRAMES)
-    }
-
-    fn native_id(&mut self, frame: NativeFrame, out: &mut Writer) -> Option<u32> {
-        if let Some(&id) = self.native_frames.get(&frame) {
-            return Some(id);
-        }
-        let id = self.next_frame_id()?;
-        self.native_frames.insert(frame.clone(), id);
-        out.push(&Record::NativeFrame(id, frame));
-        Some(id)
-    }
-
-    fn add_python_frames(&mut self, python: &Interpreter, out: &mut Writer) -> Option<()> {
-        let mut frames = python.frames();
-        for frame in frames.by_ref().take(MAX_DEPTH) {
-            let key = frame.key();
-            let id = match self.python_frames.get(&key) {
-                Some(&id) => id,
-                None => {
-                    let id = self.next_frame_id()?;
-                    self.python_frames.insert(key, id);
-                    out.push(&Record::PythonFrame(id, frame.describe()));
-                    id
-                }
-            };
-            self.current.frames.push(id);
-        }
-        self.current.is_cut |= frames.next().is_some();
-        Some(())
     }
 }

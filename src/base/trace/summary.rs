@@ -14,6 +14,7 @@ use gpumem_trace_format::{Event, Process};
 use gpumem_verdict::{Tally, Verdict};
 
 use super::node_file::NodeFile;
+use super::recorder::LAUNCHES;
 use super::writer::this_process;
 use crate::base::config::{self, settings};
 use crate::base::sync::{Mutex, Rank};
@@ -87,9 +88,9 @@ fn of_this_process() -> Option<&'static Summary> {
     SUMMARY.get().filter(|_| !process::is_forked_child())
 }
 
-pub fn add(event: &Event, launches: u64) {
+pub fn add(event: &Event) {
     if let Some(summary) = of_this_process() {
-        summary.tally.lock().add(event, launches);
+        summary.tally.lock().add(event, LAUNCHES.load(Relaxed));
     }
 }
 
@@ -102,18 +103,18 @@ pub fn end_context() {
 
 /// Holds back a free until its time is known. If one call frees several buffers, the last gets that
 /// time.
-pub fn begin_free(event: Event, launches: u64) {
+pub fn begin_free(event: Event) {
     if let Some(earlier) = FREEING.replace(Some(event)) {
-        add(&earlier, launches);
+        add(&earlier);
     }
 }
 
 /// Counts this thread's free, which took `duration`. Without a duration the free failed, and is
 /// dropped.
-pub fn end_free(duration: Option<Duration>, launches: u64) {
+pub fn end_free(duration: Option<Duration>) {
     if let (Some(mut event), Some(duration)) = (FREEING.take(), duration) {
         event.nanoseconds = duration.as_nanos() as u64;
-        add(&event, launches);
+        add(&event);
     }
 }
 
