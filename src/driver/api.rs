@@ -152,8 +152,8 @@ intercepted! {
     safe cuMemRetainAllocationHandle: (handle: Out<u64>, address: usize);
     safe cuMemRelease: (handle: u64);
     handled cuMemGetAllocationPropertiesFromHandle: (properties: Out<CUmemAllocationProp>, handle: u64);
-    handled cuMemAddressReserve: (base: Out<usize>, size: usize, alignment: usize, wanted: usize, flags: u64);
-    handled cuMemAddressFree: (base: usize, size: usize);
+    safe cuMemAddressReserve: (base: Out<usize>, size: usize, alignment: usize, wanted: usize, flags: u64);
+    safe cuMemAddressFree: (base: usize, size: usize);
     safe cuMemMap: (base: usize, size: usize, offset: usize, handle: u64, flags: u64);
     safe cuMemUnmap: (base: usize, size: usize);
     unsafe cuMemSetAccess: (base: usize, size: usize, access: *const CUmemAccessDesc, count: usize);
@@ -264,10 +264,10 @@ intercepted! {
     handled cuLaunchHostFunc_v2 | cuLaunchHostFunc_v2_ptsz | cuStreamAddCallback | cuStreamAddCallback_ptsz: (
         stream: StreamRef, function: usize, user: usize, flags: u32,
     );
-    handled cuEventRecord | cuEventRecord_ptsz: (event: usize, stream: StreamRef);
+    safe cuEventRecord | cuEventRecord_ptsz: (event: usize, stream: StreamRef);
     handled cuEventRecordWithFlags | cuEventRecordWithFlags_ptsz: (event: usize, stream: StreamRef, flags: u32);
-    handled cuStreamWaitEvent | cuStreamWaitEvent_ptsz: (stream: StreamRef, event: usize, flags: u32);
-    handled cuCtxWaitEvent | cuGreenCtxWaitEvent: (context: usize, event: usize);
+    safe cuStreamWaitEvent | cuStreamWaitEvent_ptsz: (stream: StreamRef, event: usize, flags: u32);
+    safe cuCtxWaitEvent | cuGreenCtxWaitEvent: (context: usize, event: usize);
     handled cuWaitExternalSemaphoresAsync | cuWaitExternalSemaphoresAsync_ptsz: (
         semaphores: usize, parameters: usize, count: u32, stream: StreamRef,
     );

@@ -75,11 +75,14 @@ impl Context {
 
     /// Makes the context current on this thread until the guard drops.
     pub fn enter(self) -> Result<Entered> {
-        if Context::current()? == Some(self) {
-            return Ok(Entered::new(false));
+        let pushed = Context::current()? != Some(self);
+        if pushed {
+            cuCtxPushCurrent_v2(self)?;
         }
-        cuCtxPushCurrent_v2(self)?;
-        Ok(Entered::new(true))
+        Ok(Entered {
+            pushed,
+            on_this_thread: PhantomData,
+        })
     }
 
     /// Waits for the current context's work, which invalidates any capture in that context.
@@ -92,15 +95,6 @@ impl Context {
 pub struct Entered {
     pushed: bool,
     on_this_thread: PhantomData<*const ()>,
-}
-
-impl Entered {
-    fn new(pushed: bool) -> Entered {
-        Entered {
-            pushed,
-            on_this_thread: PhantomData,
-        }
-    }
 }
 
 impl Drop for Entered {

@@ -59,14 +59,7 @@ impl std::fmt::Display for Device {
 
 /// Formats a UUID as `nvidia-smi -L` prints it.
 pub fn format_uuid(uuid: &CUuuid) -> String {
-    let mut text = String::from("GPU");
-    for (index, byte) in uuid.iter().enumerate() {
-        let dash = if [0, 4, 6, 8, 10].contains(&index) {
-            "-"
-        } else {
-            ""
-        };
-        text += &format!("{dash}{byte:02x}");
-    }
-    text
+    let hex = |bytes: &[u8]| String::from_iter(bytes.iter().map(|byte| format!("{byte:02x}")));
+    let groups = [0..4, 4..6, 6..8, 8..10, 10..16].map(|group| hex(&uuid[group]));
+    format!("GPU-{}", groups.join("-"))
 }

@@ -39,24 +39,17 @@ impl Location {
         }
     }
 
-    fn from_attributes(memory: u64, managed: u64, device: u64) -> Location {
+    /// Counts host memory that the CPU cannot read as device memory, or an MPI would copy it with the CPU.
+    /// The driver calls VMM memory on a NUMA node host memory even if only GPUs have access to it.
+    fn of(address: usize, memory: u64, managed: u64, device: u64, context: u64) -> Location {
         let memory = match memory as u32 {
             0 => return Location::UNREGISTERED,
             _ if managed != 0 => MemoryType::Managed,
-            CU_MEMORYTYPE_HOST => MemoryType::Host,
+            CU_MEMORYTYPE_HOST if context != 0 || is_readable(address) => MemoryType::Host,
             _ => MemoryType::Device,
         };
         let device = Device(device as i32);
         Location { memory, device }
-    }
-
-    /// Counts host memory that the CPU cannot read as device memory, or an MPI would copy it with the CPU.
-    /// The driver calls VMM memory on a NUMA node host memory even if only GPUs have access to it.
-    fn unless_unreadable(self, context: u64, address: usize) -> Location {
-        match self.memory == MemoryType::Host && context == 0 && !is_readable(address) {
-            true => Location::on(self.device),
-            false => self,
-        }
     }
 }
 
@@ -105,49 +98,40 @@ fn ask<const N: usize>(names: [i32; N], address: usize) -> Result<[u64; N]> {
     Ok(values)
 }
 
+/// Declares a variable for each attribute of `address`, and fills them all with one call.
+macro_rules! ask {
+    ($address:ident: $($variable:ident = $name:ident,)*) => {
+        let [$($variable),*] = ask([$($name),*], $address)?;
+    };
+}
+
 pub fn locate(address: usize) -> Result<Location> {
-    let names = [
-        CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
-        CU_POINTER_ATTRIBUTE_IS_MANAGED,
-        CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
-        CU_POINTER_ATTRIBUTE_CONTEXT,
-    ];
-    let [memory, managed, device, context] = ask(names, address)?;
-    Ok(Location::from_attributes(memory, managed, device).unless_unreadable(context, address))
+    ask! { address:
+        memory = CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+        managed = CU_POINTER_ATTRIBUTE_IS_MANAGED,
+        device = CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+        context = CU_POINTER_ATTRIBUTE_CONTEXT,
+    }
+    Ok(Location::of(address, memory, managed, device, context))
 }
 
 /// Gives the driver's attributes of `address`, or `None` where CUDA has no memory.
 pub fn attributes(address: usize) -> Result<Option<Attributes>> {
-    let names = [
-        CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
-        CU_POINTER_ATTRIBUTE_IS_MANAGED,
-        CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
-        CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
-        CU_POINTER_ATTRIBUTE_RANGE_SIZE,
-        CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR,
-        CU_POINTER_ATTRIBUTE_MAPPING_SIZE,
-        CU_POINTER_ATTRIBUTE_BUFFER_ID,
-        CU_POINTER_ATTRIBUTE_CONTEXT,
-        CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE,
-        CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
-        CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES,
-    ];
-    let [
-        memory,
-        managed,
-        device,
-        base,
-        size,
-        mapping_base,
-        mapping_size,
-        buffer_id,
-        context,
-        pool,
-        legacy,
-        handle_types,
-    ] = ask(names, address)?;
-    let location =
-        Location::from_attributes(memory, managed, device).unless_unreadable(context, address);
+    ask! { address:
+        memory = CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+        managed = CU_POINTER_ATTRIBUTE_IS_MANAGED,
+        device = CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+        base = CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+        size = CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+        mapping_base = CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR,
+        mapping_size = CU_POINTER_ATTRIBUTE_MAPPING_SIZE,
+        buffer_id = CU_POINTER_ATTRIBUTE_BUFFER_ID,
+        context = CU_POINTER_ATTRIBUTE_CONTEXT,
+        pool = CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE,
+        legacy = CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
+        handle_types = CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES,
+    }
+    let location = Location::of(address, memory, managed, device, context);
     let range = |base: u64, size: u64| base as usize..base.saturating_add(size) as usize;
     Ok((location != Location::UNREGISTERED).then(|| Attributes {
         location,
@@ -164,11 +148,10 @@ pub fn attributes(address: usize) -> Result<Option<Attributes>> {
 
 /// Gives the driver's id of the buffer at `address`, or `None` where CUDA has no memory.
 pub fn buffer_id(address: usize) -> Result<Option<u64>> {
-    let names = [
-        CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
-        CU_POINTER_ATTRIBUTE_BUFFER_ID,
-    ];
-    let [memory, id] = ask(names, address)?;
+    ask! { address:
+        memory = CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+        id = CU_POINTER_ATTRIBUTE_BUFFER_ID,
+    }
     Ok((memory != 0).then_some(id))
 }
 

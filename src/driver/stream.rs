@@ -15,15 +15,12 @@ entry_points! { observed;
 entry_points! { unobserved;
     fn cuStreamGetCtx(stream: StreamRef, context: &mut usize);
     fn cuStreamGetFlags(stream: StreamRef, flags: &mut u32);
-    fn cuStreamWaitEvent(stream: StreamRef, event: usize, flags: u32);
     fn cuStreamQuery(stream: StreamRef);
     fn cuMemsetD8Async(address: usize, byte: u8, count: usize, stream: usize);
-    fn cuEventRecord(event: usize, stream: StreamRef);
     fn cuEventCreate(event: &mut usize, flags: u32);
     fn cuEventDestroy_v2(event: usize);
     fn cuEventQuery(event: usize);
     fn cuCtxRecordEvent(context: Context, event: usize);
-    fn cuCtxWaitEvent(context: Context, event: usize);
     fn cuThreadExchangeStreamCaptureMode(mode: &mut i32);
     fn cuStreamGetCaptureInfo_v2(
         stream: usize, status: &mut i32, id: &mut u64,
@@ -192,7 +189,7 @@ impl LastingEvent {
     /// Makes the context's later work wait for its earlier work, which invalidates any capture there.
     pub fn order_context(self, context: Context) -> Result<()> {
         self.record_context(context)?;
-        cuCtxWaitEvent(context, self.0)
+        cuCtxWaitEvent(context.0, self.0)
     }
 
     /// As [`Event::is_complete`].

@@ -14,8 +14,6 @@ use crate::base::error::{Error, Result, retry_once};
 
 entry_points! { unobserved;
     fn cuMemGetAllocationGranularity(bytes: &mut usize, properties: &CUmemAllocationProp, option: i32);
-    fn cuMemAddressReserve(base: &mut usize, size: usize, alignment: usize, hint: usize, flags: u64);
-    fn cuMemAddressFree(base: usize, size: usize);
 }
 
 pub(super) fn location(device: Device) -> CUmemLocation {
