@@ -4,8 +4,8 @@ use std::ffi::c_void;
 use std::ops::Range;
 
 use rustix::mm::{self, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
+use rustix::param::page_size;
 
-use super::image::page_size;
 use crate::base::error::{Error, Result};
 
 const AS_CODE: MprotectFlags = MprotectFlags::READ.union(MprotectFlags::EXEC);

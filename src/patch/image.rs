@@ -4,6 +4,7 @@ use std::ffi::c_void;
 use std::ops::Range;
 
 use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::param::page_size;
 
 use super::stub::STRIDE;
 use crate::base::loaded;
@@ -93,11 +94,6 @@ fn place_in(room: Range<usize>, pages: &Range<usize>) -> Option<usize> {
     (place + pages.len() <= room.end && place <= pages.start + REACH).then_some(place)
 }
 
-pub fn page_size() -> usize {
-    // SAFETY: `sysconf` has no preconditions.
-    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
-}
-
 /// The free ranges between this process's mappings.
 fn gaps() -> Vec<Range<usize>> {
     let maps = std::fs::read("/proc/self/maps").unwrap_or_default();
@@ -126,7 +122,7 @@ mod tests {
 
     #[test]
     fn only_what_stays_writable_can_hold_a_slot() {
-        let image = Image::containing(page_size as *const () as usize).unwrap();
+        let image = Image::containing(gaps as *const () as usize).unwrap();
         let is_data = |address| image.data.iter().any(|range| range.contains(&address));
         assert!(is_data(WRITABLE.as_ptr() as usize));
         assert!(!is_data(std::ptr::from_ref(RELOCATED) as usize));

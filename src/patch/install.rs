@@ -32,6 +32,8 @@ struct Site<'a> {
     original: u32,
     /// The index of the first of the site's two traps.
     trap: usize,
+    /// The [`seal::summary`] of the patched code, from before its probe.
+    summary: u64,
 }
 
 impl Site<'_> {
@@ -53,21 +55,35 @@ impl Site<'_> {
             value,
         }
     }
+}
 
-    fn loss(&self, why: String) -> Loss {
-        Loss {
-            what: self.target.protects,
-            why,
+/// What became of the targets, which is kept until the log is set up.
+#[derive(Default)]
+struct Report {
+    /// How many of the targets the driver has.
+    offered: usize,
+    hooked: usize,
+    losses: Vec<Loss>,
+}
+
+impl Report {
+    fn lose(&mut self, target: &Target, why: String) {
+        let what = target.protects;
+        self.losses.push(Loss { what, why });
+    }
+
+    /// Fails if the losses include [`Trust::MEMORY`], without which no hook is of use.
+    fn check(&self) -> Result<(), String> {
+        match Loss::sum(self.losses.iter().cloned()) {
+            Some(loss) if loss.what.has(Trust::MEMORY) => Err(loss.why),
+            _ => Ok(()),
         }
     }
 }
 
-pub struct Plan<'a> {
-    sites: Vec<Site<'a>>,
-    /// How many of the targets the driver has.
-    offered: usize,
-    losses: Vec<Loss>,
-}
+static REPORT: OnceLock<Report> = OnceLock::new();
+
+pub struct Plan<'a>(Vec<Site<'a>>, Report);
 
 /// Finds the targets' stubs, and changes nothing. The call takes the dynamic loader's lock.
 pub fn plan(driver: Library, targets: &[Target]) -> Result<Plan<'_>, String> {
@@ -76,70 +92,50 @@ pub fn plan(driver: Library, targets: &[Target]) -> Result<Plan<'_>, String> {
     if targets.len() * 2 > probe::TRAP_COUNT {
         return Err("gpumem was built with too few traps for its targets".into());
     }
-    let (mut sites, mut offered, mut losses) = (Vec::new(), 0, Vec::new());
+    let (mut sites, mut report) = (Vec::new(), Report::default());
     for target in targets {
-        let what = target.protects;
-        if what != Trust::NONE
-            && let successor = next_version(target.name)
+        let name = target.name;
+        if target.protects != Trust::NONE
+            && let successor = next_version(name)
             && !targets.iter().any(|known| known.name == &*successor)
             && driver.symbol(&successor).is_some()
         {
             let why = format!("this driver has {successor:?}, which gpumem does not know");
-            losses.push(Loss { what, why });
+            report.lose(target, why);
         }
-        let Some(entry) = driver.symbol(target.name) else {
+        let Some(entry) = driver.symbol(name) else {
             continue;
         };
-        offered += 1;
-        match Native::recognise(entry, image.code_at(entry, stub::WINDOW), &image.data) {
-            Some(stub) => sites.push(Site {
-                target,
-                entry,
-                stub,
-                // SAFETY: the field was decoded from readable code.
-                original: unsafe { (stub.field as *const u32).read_unaligned() },
-                trap: sites.len() * 2,
-            }),
-            None => losses.push(Loss {
-                what,
-                why: format!(
-                    "the code of {:?} is not what gpumem knows{}",
-                    target.name,
-                    blame(entry)
-                ),
-            }),
-        }
+        report.offered += 1;
+        let code = image.code_at(entry, stub::WINDOW);
+        let Some(stub) = Native::recognise(entry, code, &image.data) else {
+            let why = format!("the code of {name:?} is not what gpumem knows");
+            report.lose(target, why + &blame(entry));
+            continue;
+        };
+        sites.push(Site {
+            target,
+            entry,
+            stub,
+            // SAFETY: the field was decoded from readable code.
+            original: unsafe { (stub.field as *const u32).read_unaligned() },
+            trap: sites.len() * 2,
+            summary: 0,
+        });
     }
-    Ok(Plan {
-        sites,
-        offered,
-        losses,
-    })
+    Ok(Plan(sites, report))
 }
 
 fn blame(entry: usize) -> String {
     seal::rival_at(entry).map_or_else(String::new, |rival| format!(": {rival} has patched it"))
 }
 
-/// The outcome of installing, which is kept until the log is set up.
-struct Report {
-    hooked: usize,
-    offered: usize,
-    losses: Vec<Loss>,
-}
-
-static REPORT: OnceLock<Report> = OnceLock::new();
-
 /// Reports the losses of [`install`], and grants the other trust. Every call must be followed from now on.
 pub fn activate() {
-    let Some(Report {
-        hooked,
-        offered,
-        losses,
-    }) = REPORT.get()
-    else {
+    let Some(report) = REPORT.get() else {
         return;
     };
+    let (hooked, offered, losses) = (report.hooked, report.offered, &report.losses);
     log::debug!("hooked {hooked} of the {offered} targets that this driver has");
     losses.iter().for_each(|loss| log::debug!("{}", loss.why));
     Loss::sum(losses.iter().cloned()).inspect(Loss::report);
@@ -148,20 +144,10 @@ pub fn activate() {
 
 /// Patches each stub that its probes prove, or none if [`Trust::MEMORY`] cannot be had. No call
 /// reaches the driver unless another library diverts it, and other threads may be making theirs.
-pub fn install(
-    Plan {
-        mut sites,
-        offered,
-        mut losses,
-    }: Plan,
-) -> Result<(), String> {
-    let total = |losses: &[Loss]| match Loss::sum(losses.iter().cloned()) {
-        Some(loss) if loss.what.has(Trust::MEMORY) => Err(loss.why),
-        _ => Ok(()),
-    };
-    total(&losses)?;
-    remove_unproved(&mut sites, 0, &mut losses);
-    total(&losses)?;
+pub fn install(Plan(mut sites, mut report): Plan) -> Result<(), String> {
+    report.check()?;
+    remove_unproved(&mut sites, 0, &mut report);
+    report.check()?;
 
     let shift = fill_own_slots(&sites)?;
     let redirect = |site: &Site| Some(site.edit(Native::shifted(site.original, shift)?));
@@ -172,32 +158,19 @@ pub fn install(
         return Err(error.to_string());
     }
 
-    let summarise = |site: &Site| seal::summary(site.entry, site.stub.field);
-    let summaries: Vec<_> = sites
-        .iter()
-        .map(|site| (site.trap, summarise(site)))
-        .collect();
-    restore(&remove_unproved(&mut sites, shift, &mut losses));
-    total(&losses).inspect_err(|_| restore(&sites))?;
-    let mut summaries = summaries.into_iter();
-    let needed = sites
-        .iter()
-        .filter(|site| site.target.protects != Trust::NONE);
-    let hooked = needed.filter_map(|site| {
-        let (_, proved) = summaries.find(|(trap, _)| *trap == site.trap)?;
-        Some(Hooked::new(
-            site.probe(shift),
-            site.stub.field,
-            proved,
-            site.target.protects,
-        ))
-    });
-    seal::keep(hooked.collect());
-    REPORT.get_or_init(|| Report {
-        hooked: sites.len(),
-        offered,
-        losses,
-    });
+    for site in &mut sites {
+        site.summary = seal::summary(site.entry, site.stub.field);
+    }
+    restore(&remove_unproved(&mut sites, shift, &mut report));
+    report.check().inspect_err(|_| restore(&sites))?;
+    report.hooked = sites.len();
+    sites.retain(|site| site.target.protects != Trust::NONE);
+    let seal = |site: &Site| {
+        let (field, protects) = (site.stub.field, site.target.protects);
+        Hooked::new(site.probe(shift), field, site.summary, protects)
+    };
+    seal::keep(sites.iter().map(seal).collect());
+    REPORT.get_or_init(|| report);
     Ok(())
 }
 
@@ -224,7 +197,7 @@ fn fill_own_slots(sites: &[Site]) -> Result<isize, String> {
 fn remove_unproved<'a>(
     sites: &mut Vec<Site<'a>>,
     shift: isize,
-    losses: &mut Vec<Loss>,
+    report: &mut Report,
 ) -> Vec<Site<'a>> {
     let probes = sites.iter().map(|site| site.probe(shift)).collect();
     let arrived = match sites.iter().all(|site| site.stub.is_straight) {
@@ -235,13 +208,10 @@ fn remove_unproved<'a>(
     let unproved: Vec<_> = sites
         .extract_if(.., |_| arrived.next() != Some(true))
         .collect();
-    losses.extend(unproved.iter().map(|site| {
-        site.loss(format!(
-            "its self-test of {:?} went astray{}",
-            site.target.name,
-            blame(site.entry)
-        ))
-    }));
+    for site in &unproved {
+        let why = format!("its self-test of {:?} went astray", site.target.name);
+        report.lose(site.target, why + &blame(site.entry));
+    }
     unproved
 }
 
