@@ -25,18 +25,12 @@ impl Capture {
     }
 }
 
-/// What is known of the captures from before the interception.
-enum History {
-    NotAsked,
-    /// At most this many may still be open.
-    AtMost(u64),
-}
-
 struct Captures {
     open: Vec<Capture>,
     beginning: usize,
     begun: u64,
-    history: History,
+    /// The most captures from before the interception that may still be open, once the driver has been asked.
+    missed: Option<u64>,
     /// Contexts older than the interception, in which such a capture could be open.
     maybe_capturing: Vec<Context>,
 }
@@ -47,7 +41,7 @@ static STATE: Mutex<Captures> = Mutex::new(
         open: Vec::new(),
         beginning: 0,
         begun: 0,
-        history: History::NotAsked,
+        missed: None,
         maybe_capturing: Vec::new(),
     },
 );
@@ -66,7 +60,7 @@ fn this_thread() -> libc::pthread_t {
 fn update<T>(change: impl FnOnce(&mut Captures) -> T) -> T {
     let mut state = STATE.lock();
     let outcome = change(&mut state);
-    if matches!(state.history, History::AtMost(0)) {
+    if state.missed == Some(0) {
         state.maybe_capturing.clear();
     }
     OPEN.store(state.open.len() + state.beginning, SeqCst);
@@ -154,16 +148,12 @@ pub fn synchronize<E>(
 
 /// Notes that the capture on `stream` has ended. An unknown one counts as one from before the interception.
 pub fn ended(stream: StreamRef) {
-    update(
-        |state| match state.open.iter().position(|capture| capture.is_on(stream)) {
+    update(|state| {
+        match state.open.iter().position(|capture| capture.is_on(stream)) {
             Some(index) => drop(state.open.remove(index)),
-            None => {
-                if let History::AtMost(count) = &mut state.history {
-                    *count = count.saturating_sub(1);
-                }
-            }
-        },
-    );
+            None => state.missed = state.missed.map(|count| count.saturating_sub(1)),
+        };
+    });
 }
 
 /// Whether `stream` is being captured. The driver is asked only if some capture may be open.
@@ -206,12 +196,12 @@ pub fn count_missed(ours: StreamRef) -> Result<()> {
         return Ok(());
     };
     update(|state| {
-        if matches!(state.history, History::NotAsked) && state.beginning == 0 {
+        if state.missed.is_none() && state.beginning == 0 {
             let (first, second) = (ours.next_capture_id()?, ours.next_capture_id()?);
             let missed = first
                 .checked_sub(state.begun + 1)
                 .filter(|_| second > first);
-            state.history = History::AtMost(missed.unwrap_or(u64::MAX));
+            state.missed = Some(missed.unwrap_or(u64::MAX));
         }
         Ok(())
     })
@@ -219,7 +209,7 @@ pub fn count_missed(ours: StreamRef) -> Result<()> {
 
 /// Whether [`count_missed`] is needed, and has not yet succeeded.
 pub fn is_history_unasked() -> bool {
-    may_have_missed_one() && matches!(STATE.lock().history, History::NotAsked)
+    may_have_missed_one() && STATE.lock().missed.is_none()
 }
 
 /// Whether the driver will refuse this thread a call such as `cuMemFree` because of a capture.

@@ -103,13 +103,9 @@ pub fn forget_pageable() {
 
 /// Forgets imported memory and modules' variables. Call this when some of them may go with no address given.
 pub fn forget_foreign() {
-    forget_where(
-        |Buffer {
-             entry, ownership, ..
-         }| {
-            entry.kind == Kind::Foreign && entry.state == State::Live && ownership.is_none()
-        },
-    );
+    forget_where(|it| {
+        it.entry.kind == Kind::Foreign && it.entry.state == State::Live && it.ownership.is_none()
+    });
 }
 
 /// Drops each record that `is_gone`. This looks at every record, so it is for rare events.
