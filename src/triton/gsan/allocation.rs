@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::handle::{self, Exported, HandleType, Received};
 use super::layout::Pool;
-use super::segment::{Origin, Segment};
+use super::segment::Segment;
 use super::setup::{self, Site};
 use super::space::Slot;
 use super::spare;
@@ -33,8 +33,6 @@ struct Allocation {
     /// The shadow, which is `None` only while the allocation is dropped.
     shadow: Option<Segment>,
     slot: Slot,
-    device: Device,
-    origin: Origin,
     handle_type: HandleType,
     /// The end of the shadow's zeroing, or `None` if that came before the allocation returned.
     zeroed: Option<Milestone>,
@@ -49,9 +47,9 @@ impl Allocation {
 
     /// Traces the shadow as a buffer of its own, so that reports do not take it for rounding waste.
     fn trace(&self, timer: Timer, operation: Operation, requested: usize) {
-        let Slot { real, shadow, .. } = &self.slot;
-        timer.record(operation, Source::Gsan, self.device, real, requested);
-        Timer::UNTIMED.record(operation, Source::Gsan, self.device, shadow, shadow.len());
+        let (Slot { real, shadow, .. }, device) = (&self.slot, self.real.device());
+        timer.record(operation, Source::Gsan, device, real, requested);
+        Timer::UNTIMED.record(operation, Source::Gsan, device, shadow, shadow.len());
     }
 
     fn publish(self) -> usize {
@@ -60,16 +58,14 @@ impl Allocation {
         address
     }
 
-    fn new(site: &Site, slot: Slot, [real, shadow]: [Segment; 2], origin: Origin) -> Allocation {
+    fn new(site: &Site, slot: Slot, real: Segment, shadow: Segment) -> Allocation {
         Allocation {
+            is_shared: AtomicBool::new(real.is_imported()),
             real,
             shadow: Some(shadow),
             slot,
-            device: site.device,
-            origin,
             handle_type: site.runtime.handle_type,
             zeroed: None,
-            is_shared: AtomicBool::new(origin == Origin::Imported),
         }
     }
 }
@@ -78,7 +74,7 @@ impl Drop for Allocation {
     fn drop(&mut self) {
         let mut shadow = self.shadow.take();
         if !*self.is_shared.get_mut() {
-            shadow = shadow.and_then(|shadow| spare::keep(shadow, self.device).err());
+            shadow = shadow.and_then(|shadow| spare::keep(shadow).err());
         }
         for segment in std::iter::once(&mut self.real).chain(&mut shadow) {
             log_failed_release(segment.unmap().inspect_err(|_| self.slot.leak()));
@@ -109,10 +105,7 @@ pub fn allocate(size: usize, device: Device, stream: StreamRef, pool: Pool) -> R
     setup::on_device(device, |site| {
         let rounded = size.checked_next_multiple_of(site.granularity);
         let slot = site.runtime.space.take(pool, rounded.unwrap_or(size))?;
-        let create = |range: &Range<usize>| {
-            let physical = handle::create(range.len(), &site.properties)?;
-            Segment::map(range.clone(), physical, device, Origin::Own, &spare::OWNER)
-        };
+        let create = |range: &Range<usize>| handle::create(range.clone(), &site.properties);
         let shadow = spare::take(&slot.shadow, device).map_or_else(|| create(&slot.shadow), Ok)?;
         let (real, zeroed) = if can_queue {
             // The device zeroes the shadow while the host maps the real memory.
@@ -124,7 +117,7 @@ pub fn allocate(size: usize, device: Device, stream: StreamRef, pool: Pool) -> R
             copy::initialize(slot.shadow.clone(), &[])?;
             (create(&slot.real)?, None)
         };
-        let mut allocation = Allocation::new(site, slot, [real, shadow], Origin::Own);
+        let mut allocation = Allocation::new(site, slot, real, shadow);
         allocation.zeroed = zeroed;
         allocation.trace(timer, Operation::AllocateMiss, size);
         Ok(allocation.publish())
@@ -170,7 +163,7 @@ pub fn free(address: usize, stream: StreamRef) -> Result<()> {
 }
 
 fn wait_for_users(allocation: &Allocation, stream: StreamRef) -> Result<()> {
-    let _entered = enter_stream(stream, allocation.device)?;
+    let _entered = enter_stream(stream, allocation.real.device())?;
     if stream.touches_capture()? {
         return Err(Error::Unsupported(
             "cannot wait for the stream during a capture, so the memory stays allocated".into(),
@@ -211,18 +204,17 @@ pub struct Shared<Handle> {
 /// Exports an allocation and its shadow. Waits until the shadow is zero, since the importer cannot wait.
 pub fn export(address: usize, wanted: HandleType) -> Result<Shared<Exported>> {
     let allocation = find(address)?;
-    if allocation.origin == Origin::Imported {
+    if allocation.real.is_imported() {
         return Err(Error::Unsupported(format!(
             "{address:#x} was imported, and only its owner can export it"
         )));
     }
     allocation.wait_until_zeroed()?;
     allocation.is_shared.store(true, Relaxed);
-    let (real, shadow) = (&allocation.real, allocation.shadow.as_ref());
-    let shadow = shadow.expect("it is not being dropped");
+    let shadow = allocation.shadow.as_ref().expect("it is not being dropped");
     Ok(Shared {
-        real: allocation.handle_type.export(&real.physical, wanted)?,
-        shadow: allocation.handle_type.export(&shadow.physical, wanted)?,
+        real: allocation.handle_type.export(&allocation.real, wanted)?,
+        shadow: allocation.handle_type.export(shadow, wanted)?,
         size: allocation.slot.real.len(),
         pool: allocation.slot.pool,
     })
@@ -240,20 +232,9 @@ pub fn import(shared: &Shared<Received>, device: Device) -> Result<usize> {
         }
         let slot = site.runtime.space.take(shared.pool, size)?;
         spare::release();
-        let map = |range: &Range<usize>, handle: &Received| {
-            Segment::map(
-                range.clone(),
-                handle.import()?,
-                device,
-                Origin::Imported,
-                &spare::OWNER,
-            )
-        };
-        let segments = [
-            map(&slot.real, &shared.real)?,
-            map(&slot.shadow, &shared.shadow)?,
-        ];
-        Ok(Allocation::new(site, slot, segments, Origin::Imported).publish())
+        let real = shared.real.map(slot.real.clone(), device)?;
+        let shadow = shared.shadow.map(slot.shadow.clone(), device)?;
+        Ok(Allocation::new(site, slot, real, shadow).publish())
     })
 }
 

@@ -1,12 +1,16 @@
-//! Physical memory as another process receives it.
+//! Making a segment that can be shared, and passing it to another process.
 
+use std::ops::Range;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
+use super::segment::Segment;
+use super::spare;
 use crate::base::error::{Error, Result, invalid};
 use crate::driver::Device;
 use crate::driver::sys::{self, CUmemAllocationProp, CUmemFabricHandle};
 use crate::driver::vmm::Physical;
 use crate::lifecycle::pressure::{self, Request};
+use crate::registry::Kind;
 
 #[repr(u32)]
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -25,8 +29,9 @@ pub type Exported = Handle<OwnedFd>;
 pub type Received<'a> = Handle<BorrowedFd<'a>>;
 
 impl HandleType {
-    /// Exports `physical`, which was created for handles of type `self`. Fails if `wanted` is another type.
-    pub(super) fn export(self, physical: &Physical, wanted: HandleType) -> Result<Exported> {
+    /// Exports `segment`, which was created for handles of type `self`. Fails if `wanted` is another type.
+    pub(super) fn export(self, segment: &Segment, wanted: HandleType) -> Result<Exported> {
+        let physical = &segment.physical;
         match self {
             _ if wanted != self => Err(invalid!(
                 "the memory was created for {self:?} handles, not {wanted:?} ones: configure \
@@ -39,19 +44,24 @@ impl HandleType {
 }
 
 impl Received<'_> {
-    pub(super) fn import(&self) -> Result<Physical> {
-        match self {
-            Handle::Descriptor(fd) => Physical::import_descriptor(*fd),
-            Handle::Fabric(fabric) => Physical::import_fabric(fabric),
-        }
+    /// Maps the peer's memory at `range`, for `device`.
+    pub(super) fn map(&self, range: Range<usize>, device: Device) -> Result<Segment> {
+        let physical = match self {
+            Handle::Descriptor(fd) => Physical::import_descriptor(*fd)?,
+            Handle::Fabric(fabric) => Physical::import_fabric(fabric)?,
+        };
+        Segment::map(range, physical, device, Kind::Foreign, &spare::OWNER)
     }
 }
 
-/// Creates physical memory, making room if need be. A refusal of fabric handles has no fallback.
-pub(super) fn create(size: usize, properties: &CUmemAllocationProp) -> Result<Physical> {
+/// Maps new memory at `range`, making room if need be. A refusal of fabric handles has no fallback.
+pub(super) fn create(range: Range<usize>, properties: &CUmemAllocationProp) -> Result<Segment> {
+    let (size, device) = (range.len(), Device(properties.location.id));
     let is_fabric = properties.requestedHandleTypes == HandleType::Fabric as u32;
-    let request = Request::of(size, Device(properties.location.id));
-    pressure::make_room(request, || Physical::create(size, properties)).map_err(|error| {
+    let created = pressure::make_room(Request::of(size, device), || {
+        Physical::create(size, properties)
+    });
+    let physical = created.map_err(|error| {
         let cause = match error.driver_code() {
             Some(sys::CUDA_ERROR_NOT_PERMITTED) if is_fabric => {
                 "operation not permitted; they need access to an IMEX channel"
@@ -60,5 +70,6 @@ pub(super) fn create(size: usize, properties: &CUmemAllocationProp) -> Result<Ph
             _ => return error,
         };
         Error::Unsupported(format!("cannot create memory for fabric handles: {cause}"))
-    })
+    })?;
+    Segment::map(range, physical, device, Kind::Gsan, &spare::OWNER)
 }

@@ -10,12 +10,6 @@ use crate::driver::vmm::{self, Mapping, Physical};
 use crate::lifecycle::owner::Registration;
 use crate::registry::{self, Buffer, Kind, State};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Origin {
-    Own,
-    Imported,
-}
-
 /// Memory that one device can read and write, and that the registry knows.
 #[derive(Debug)]
 pub struct Segment {
@@ -25,22 +19,19 @@ pub struct Segment {
 }
 
 impl Segment {
+    /// Maps `physical` at `range`. `kind` is [`Kind::Foreign`] for a peer's memory, and else [`Kind::Gsan`].
     pub fn map(
         range: Range<usize>,
         physical: Physical,
         device: Device,
-        origin: Origin,
+        kind: Kind,
         owner: &Registration,
     ) -> Result<Segment> {
         let mapping = Mapping::new(range.clone(), &physical)?;
         vmm::grant_access(range.clone(), &[device])?;
-        let kind = match origin {
-            Origin::Own => Kind::Gsan,
-            Origin::Imported => {
-                registry::imported::mark(range.clone());
-                Kind::Foreign
-            }
-        };
+        if kind == Kind::Foreign {
+            registry::imported::mark(range.clone());
+        }
         let buffer = Buffer::new(range, Location::on(device), kind).owned(owner.ownership(0));
         let segment = Segment {
             buffer,
@@ -59,6 +50,14 @@ impl Segment {
 
     pub fn range(&self) -> Range<usize> {
         self.buffer.range()
+    }
+
+    pub fn device(&self) -> Device {
+        self.buffer.entry.location.device
+    }
+
+    pub fn is_imported(&self) -> bool {
+        self.buffer.entry.kind == Kind::Foreign
     }
 
     /// Unmaps the segment as dropping it would, but reports a failure.

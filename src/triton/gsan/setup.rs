@@ -1,15 +1,13 @@
 //! The process's configuration, and the runtime state of each rank.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 use std::sync::Arc;
 
 use super::handle::{self, Exported, HandleType, Received};
 use super::layout::{LAYOUTS, Layout, StateShape};
 use super::options::{Options, Topology};
-use super::segment::{Origin, Segment};
+use super::segment::Segment;
 use super::space::Space;
-use super::spare;
 use crate::base::error::{Error, Result, invalid};
 use crate::base::sync::{Mutex, Rank};
 use crate::driver::kernel::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
@@ -54,7 +52,6 @@ pub struct Runtime {
 pub struct Site {
     // The state drops before the runtime, which holds the reservation.
     state: Segment,
-    pub device: Device,
     pub properties: CUmemAllocationProp,
     pub granularity: usize,
     pub runtime: Runtime,
@@ -110,10 +107,8 @@ impl Site {
         let granularity = vmm::granularity(&properties, sys::CU_MEM_ALLOC_GRANULARITY_MINIMUM)?;
         let start = runtime.space.state_address(rank);
         let range = start..start + runtime.shape.size().next_multiple_of(granularity);
-        let physical = handle::create(range.len(), &properties)?;
         let site = Site {
-            state: Segment::map(range, physical, device, Origin::Own, &spare::OWNER)?,
-            device,
+            state: handle::create(range, &properties)?,
             properties,
             granularity,
             runtime,
@@ -213,10 +208,7 @@ pub fn state_of(rank: i32) -> Result<(usize, StateShape)> {
 /// Gives a handle of the device's state, and the state's size.
 pub fn export_state(device: Device, wanted: HandleType) -> Result<(Exported, usize)> {
     on_device(device, |site| {
-        let handle = site
-            .runtime
-            .handle_type
-            .export(&site.state.physical, wanted)?;
+        let handle = site.runtime.handle_type.export(&site.state, wanted)?;
         Ok((handle, site.state.range().len()))
     })
 }
@@ -224,24 +216,18 @@ pub fn export_state(device: Device, wanted: HandleType) -> Result<(Exported, usi
 /// Maps the state of another process's `rank` on `device`. Each rank can be imported only once.
 pub fn import_state(handle: &Received, size: usize, rank: i32, device: Device) -> Result<()> {
     on_device(device, |site| {
-        let (rank, range) = place_of_peer(site, rank, size)?;
+        let rank = check_peer(site, rank, size)?;
         let mut peers = PEERS.lock();
         if peers.contains_key(&rank) {
             return Err(invalid!("the state of rank {rank} is already imported"));
         }
-        let state = Segment::map(
-            range,
-            handle.import()?,
-            device,
-            Origin::Imported,
-            &spare::OWNER,
-        )?;
-        peers.insert(rank, state);
+        let start = site.runtime.space.state_address(rank);
+        peers.insert(rank, handle.map(start..start + size, device)?);
         Ok(())
     })
 }
 
-fn place_of_peer(site: &Site, rank: i32, size: usize) -> Result<(usize, Range<usize>)> {
+fn check_peer(site: &Site, rank: i32, size: usize) -> Result<usize> {
     let topology = &site.runtime.topology;
     let rank = topology.check_rank(rank)?;
     if let Some(owner) = topology.local_device(rank) {
@@ -256,15 +242,14 @@ fn place_of_peer(site: &Site, rank: i32, size: usize) -> Result<(usize, Range<us
              num_devices, clock_buffer_size and number of SMs"
         ));
     }
-    let start = site.runtime.space.state_address(rank);
-    Ok((rank, start..start + size))
+    Ok(rank)
 }
 
 /// Waits for each local device, and puts its state back as it was at first.
 pub fn reset_states() -> Result<()> {
     let sites: Vec<Arc<Site>> = SETUP.lock().sites.values().cloned().collect();
     sites.iter().try_for_each(|site| {
-        let _entered = contexts::primary(site.device)?.enter()?;
+        let _entered = contexts::primary(site.state.device())?.enter()?;
         Context::synchronize_current()?;
         site.initialize_state()
     })

@@ -42,7 +42,6 @@ impl Drop for Counted {
 struct Spare {
     segment: Segment,
     _counted: Counted,
-    device: Device,
     since: Instant,
 }
 
@@ -54,8 +53,8 @@ static DEMAND: Mutex<Demand> = Mutex::new(Rank::Leaf, Demand::new());
 
 /// Keeps a segment on which all work has ended, or hands it back. Call this before the segment's addresses
 /// can be given to anybody else.
-pub fn keep(segment: Segment, device: Device) -> Result<(), Segment> {
-    let size = segment.range().len();
+pub fn keep(segment: Segment) -> Result<(), Segment> {
+    let (size, device) = (segment.range().len(), segment.device());
     let has_room = |budget: &Budget| {
         let fits = || size <= budget.allowance(OWNER.id(), None);
         if !fits() {
@@ -85,7 +84,6 @@ pub fn keep(segment: Segment, device: Device) -> Result<(), Segment> {
     *place = Some(Spare {
         segment,
         _counted: Counted::new(device, size),
-        device,
         since,
     });
     if !IS_SCHEDULED.swap(true, SeqCst) {
@@ -98,13 +96,12 @@ pub fn keep(segment: Segment, device: Device) -> Result<(), Segment> {
 pub fn take(range: &Range<usize>, device: Device) -> Option<Segment> {
     (DEMAND.lock()).note_miss(range.len(), coarse_time(), settings().cache_idle);
     let mut place = SPARE.lock();
-    let spare = place.take()?;
-    if spare.segment.range() != *range || spare.device != device || !patch::verify(Trust::REUSE) {
-        drop(spare);
+    let segment = place.take()?.segment;
+    if segment.range() != *range || segment.device() != device || !patch::verify(Trust::REUSE) {
         return None;
     }
-    spare.segment.record(State::Live).ok()?;
-    Some(spare.segment)
+    segment.record(State::Live).ok()?;
+    Some(segment)
 }
 
 pub fn release() {
@@ -117,8 +114,8 @@ struct Segments;
 
 impl Store for Segments {
     fn shrink(&self, memory: Memory, bytes: usize) {
-        let is_over = |spare: &mut Spare| {
-            Memory::Device(spare.device) == memory && spare.segment.range().len() > bytes
+        let is_over = |Spare { segment, .. }: &mut Spare| {
+            Memory::Device(segment.device()) == memory && segment.range().len() > bytes
         };
         let mut place = SPARE.lock();
         drop(place.take_if(is_over));
@@ -126,7 +123,7 @@ impl Store for Segments {
 
     fn cached_bytes(&self, device: Device) -> usize {
         let place = SPARE.lock();
-        let spare = place.as_ref().filter(|spare| spare.device == device);
+        let spare = place.as_ref().filter(|it| it.segment.device() == device);
         spare.map_or(0, |spare| spare.segment.range().len())
     }
 
