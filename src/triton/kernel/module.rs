@@ -114,26 +114,12 @@ pub fn max_active_clusters(
         Some((_, lifetime)) => lifetime.context.enter()?,
         None => context::enter(devices::current()?)?.1,
     };
-    let query = || {
-        function.max_active_clusters(
-            cluster.map(i32::cast_unsigned),
-            OCCUPANCY_THREADS,
-            shared_bytes,
-        )
-    };
-    with_at_least(
-        function,
-        CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-        shared,
-        || {
-            with_at_least(
-                function,
-                CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED,
-                1,
-                query,
-            )
-        },
-    )
+    let shape = cluster.map(i32::cast_unsigned);
+    let query = || function.max_active_clusters(shape, OCCUPANCY_THREADS, shared_bytes);
+    let any_size = CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED;
+    let query_any_size = || with_at_least(function, any_size, 1, query);
+    let shared_limit = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+    with_at_least(function, shared_limit, shared, query_any_size)
 }
 
 /// Runs `query` with the attribute raised, if it is lower than `value`.
