@@ -2,9 +2,10 @@
 
 use std::sync::OnceLock;
 
-use super::cleaner::{Cleaner, Progress};
+use super::cleaner::Cleaner;
 use super::recipe::{self, Recipe};
-use crate::alloc::cache::{Backend, BinKey, Block, Cache, KeepTerms, Taken, Usage};
+use crate::alloc::Usage;
+use crate::alloc::cache::{Backend, BinKey, Block, Cache, KeepTerms, Taken};
 use crate::base::config::settings;
 use crate::base::error::Result;
 use crate::base::sync::{PrefetchHints, get_or_try_init};
@@ -70,7 +71,7 @@ fn set_up(device: Device) -> Result<&'static PerDevice> {
 fn run_once() -> Next {
     let mut has_more = false;
     for state in each_device() {
-        has_more |= state.cleaner.step_in_background() == Progress::MoreIsReady;
+        has_more |= state.cleaner.step_in_background();
         let device = state.recipe.device;
         if CACHE.table().has_spent(device) {
             let before = CACHE.table().totals(device).pending_bytes;

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use super::zeroer::{Finished, Zeroer};
+use super::zeroer::Zeroer;
 use crate::alloc::cache::Cache;
 use crate::base::clock::{Time, coarse_time};
 use crate::base::config::settings;
@@ -31,12 +31,6 @@ pub struct Cleaner {
     is_prepared: AtomicBool,
     /// A context's first memset can wait for its kernels, so only the background thread makes it.
     has_zeroed: AtomicBool,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Progress {
-    AsFarAsPossible,
-    MoreIsReady,
 }
 
 impl Cleaner {
@@ -88,15 +82,16 @@ impl Cleaner {
         }
     }
 
-    /// Cleans what needs no wait, and releases the blocks that have waited too long for the fence.
-    pub fn step_in_background(&self) -> Progress {
+    /// Cleans what needs no wait, and releases the blocks that have waited too long for the fence. Returns
+    /// whether more blocks may be ready than one batch holds.
+    pub fn step_in_background(&self) -> bool {
         if self.cache.table().totals(self.device).pending_bytes == 0 {
-            return Progress::AsFarAsPossible;
+            return false;
         }
-        let progress = self.step();
+        let has_more = self.step();
         let timeout = FENCE_TIMEOUT.min(settings().cache_idle);
         self.release_waiting_since(coarse_time().back_by(timeout));
-        progress
+        has_more
     }
 
     fn release_waiting_since(&self, time: Time) {
@@ -106,41 +101,32 @@ impl Cleaner {
         }
     }
 
-    fn step(&self) -> Progress {
-        let mut unusable = Vec::new();
-        let outcome = self.try_step(&mut unusable);
-        self.release(unusable);
-        outcome.unwrap_or_else(|error| {
+    fn step(&self) -> bool {
+        self.try_step().unwrap_or_else(|error| {
             log::info!("releasing freed blocks, which cannot be made clean: {error}");
             self.release_waiting_since(Time::MAX);
-            Progress::AsFarAsPossible
+            false
         })
     }
 
-    /// Releases every waiting block. `slots` are listed again first, so that a failed release loses none.
-    fn release(&self, slots: Vec<usize>) {
-        if !slots.is_empty() {
-            self.wait_again(slots);
-            self.release_waiting_since(Time::MAX);
+    /// Lists blocks whose zeroing did not happen as waiting again, so that a failed release loses none.
+    fn wait_again(&self, slots: impl IntoIterator<Item = usize>) {
+        let (mut table, now) = (self.cache.table(), coarse_time());
+        for slot in slots {
+            table.slot(slot).put_back(fence::now(), now);
         }
     }
 
-    fn wait_again(&self, slots: Vec<usize>) {
-        let (mut table, now) = (self.cache.table(), coarse_time());
-        slots
-            .into_iter()
-            .for_each(|slot| table.slot(slot).put_back(fence::now(), now));
-    }
-
-    fn try_step(&self, unusable: &mut Vec<usize>) -> Result<Progress> {
+    /// Returns whether the batch was full. After a failure, the blocks that it concerns are waiting again.
+    fn try_step(&self) -> Result<bool> {
         let (Some(alive), Some(mut zeroer)) = (contexts::keep_alive(), self.zeroer.try_lock())
         else {
-            return Ok(Progress::AsFarAsPossible);
+            return Ok(false);
         };
         let _relaxed = RelaxedCapture::enter()?;
-        self.collect_zeroed(&mut zeroer, unusable);
+        self.collect_zeroed(&mut zeroer)?;
         let Some(wanted) = self.cache.table().newest_epoch(self.device) else {
-            return Ok(Progress::AsFarAsPossible);
+            return Ok(false);
         };
         let passed = fence::advance(
             &alive,
@@ -164,29 +150,24 @@ impl Cleaner {
             let submitted = self
                 .zeroer_in(&mut zeroer, &alive)
                 .and_then(|zeroer| zeroer.submit(&batch));
-            submitted.inspect_err(|_| unusable.extend(batch.iter().map(|&(slot, _)| slot)))?;
+            submitted.inspect_err(|_| self.wait_again(batch.iter().map(|&(slot, _)| slot)))?;
             if !self.has_zeroed.load(Relaxed) {
                 self.has_zeroed.store(true, Relaxed);
             }
         }
-        Ok(match batch.len() == BATCH_BLOCKS || bytes >= BATCH_BYTES {
-            true => Progress::MoreIsReady,
-            false => Progress::AsFarAsPossible,
-        })
+        Ok(batch.len() == BATCH_BLOCKS || bytes >= BATCH_BYTES)
     }
 
-    fn collect_zeroed(&self, zeroer: &mut Option<Zeroer>, unusable: &mut Vec<usize>) {
-        while let Some(finished) = zeroer.as_mut().and_then(Zeroer::next_finished) {
-            match finished {
-                Finished::Zero(slots) => {
-                    let mut table = self.cache.table();
-                    slots
-                        .into_iter()
-                        .for_each(|slot| table.slot(slot).push_clean());
-                }
-                Finished::Failed(slots) => unusable.extend(slots),
+    /// Makes the zeroed blocks clean. Fails if a batch has failed, whose blocks are then waiting again.
+    fn collect_zeroed(&self, zeroer: &mut Option<Zeroer>) -> Result<()> {
+        while let Some((slots, outcome)) = zeroer.as_mut().and_then(Zeroer::next_finished) {
+            outcome.inspect_err(|_| self.wait_again(slots.iter().copied()))?;
+            let mut table = self.cache.table();
+            for slot in slots {
+                table.slot(slot).push_clean();
             }
         }
+        Ok(())
     }
 
     /// Releases every pending block, as stock would have done at its free. Those that are being
@@ -195,7 +176,6 @@ impl Cleaner {
         let deadline = Instant::now() + ZEROING_TIMEOUT;
         while self.cache.table().totals(self.device).pending_bytes > 0 {
             self.release_waiting_since(Time::MAX);
-            let mut unusable = Vec::new();
             // The zeroer is let go between tries, since a thread that destroys a context needs it.
             let is_idle = contexts::keep_alive().is_some_and(|_alive| {
                 let (Some(mut zeroer), Ok(_relaxed)) =
@@ -203,10 +183,9 @@ impl Cleaner {
                 else {
                     return false;
                 };
-                self.collect_zeroed(&mut zeroer, &mut unusable);
-                !zeroer.as_ref().is_some_and(Zeroer::is_busy)
+                self.collect_zeroed(&mut zeroer).is_ok()
+                    && !zeroer.as_ref().is_some_and(Zeroer::is_busy)
             });
-            self.release(unusable);
             if is_idle || Instant::now() >= deadline {
                 return;
             }

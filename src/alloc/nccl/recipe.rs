@@ -9,7 +9,7 @@ use crate::driver::vmm::{self, Physical, WholeAllocation};
 use crate::driver::{Device, PAGE, devices, pointer};
 
 const DESCRIPTOR: u32 = sys::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
-const DESCRIPTOR_AND_FABRIC: u32 = DESCRIPTOR | sys::CU_MEM_HANDLE_TYPE_FABRIC;
+const FABRIC: u32 = sys::CU_MEM_HANDLE_TYPE_FABRIC;
 
 /// How blocks are made on one device.
 pub struct Recipe {
@@ -47,15 +47,8 @@ impl Recipe {
     }
 
     fn properties(&self, fabric: bool) -> CUmemAllocationProp {
-        vmm::properties(
-            self.device,
-            if fabric {
-                DESCRIPTOR_AND_FABRIC
-            } else {
-                DESCRIPTOR
-            },
-            self.rdma,
-        )
+        let handle_types = DESCRIPTOR | if fabric { FABRIC } else { 0 };
+        vmm::properties(self.device, handle_types, self.rdma)
     }
 
     /// Rounds a request up to a block's size. A size beyond the device's whole memory fails at once.

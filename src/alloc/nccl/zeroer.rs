@@ -16,11 +16,6 @@ pub struct Zeroer {
     spare_events: Vec<Event>,
 }
 
-pub enum Finished {
-    Zero(Vec<usize>),
-    Failed(Vec<usize>),
-}
-
 impl Zeroer {
     pub fn new(context: Context) -> Result<Zeroer> {
         let _entered = context.enter()?;
@@ -51,19 +46,19 @@ impl Zeroer {
         Ok(())
     }
 
-    /// Takes the oldest batch if its zeroing has ended or failed.
-    pub fn next_finished(&mut self) -> Option<Finished> {
-        let finished = match self.in_flight.front()?.0.is_complete() {
+    /// Takes the oldest batch if its zeroing has ended or failed, and gives its slots and that outcome.
+    pub fn next_finished(&mut self) -> Option<(Vec<usize>, Result<()>)> {
+        let outcome = match self.in_flight.front()?.0.is_complete() {
             Ok(false) => return None,
-            Ok(true) => Finished::Zero,
-            Err(_) => {
+            Ok(true) => Ok(()),
+            Err(error) => {
                 let _ = self.stream.synchronize();
-                Finished::Failed
+                Err(error)
             }
         };
         let (event, slots) = self.in_flight.pop_front()?;
         self.spare_events.push(event);
-        Some(finished(slots))
+        Some((slots, outcome))
     }
 
     /// Drops a zeroer whose context has ended, with no driver call, and gives the slots that were in flight.
