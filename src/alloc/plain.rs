@@ -4,16 +4,12 @@ use super::malloc::pinned;
 use crate::base::error::{Error, Result, invalid};
 use crate::driver::api::observed;
 use crate::driver::loader::output;
-use crate::driver::{Context, Device};
+use crate::driver::{Context, sys};
 use crate::lifecycle::free;
 use crate::order::contexts;
 use crate::registry::State;
 
-pub fn allocate(device: Device, size: usize) -> Result<usize> {
-    allocate_in(contexts::primary(device)?, size)
-}
-
-pub fn allocate_in(context: Context, size: usize) -> Result<usize> {
+pub fn allocate(context: Context, size: usize) -> Result<usize> {
     let _entered = context.enter()?;
     if size == 0 {
         Ok(0)
@@ -22,24 +18,16 @@ pub fn allocate_in(context: Context, size: usize) -> Result<usize> {
     }
 }
 
-/// Frees device memory as `cudaFree` does, and needs no current context. Address 0 is accepted.
+/// Frees device memory as `cudaFree` does, and needs no current context. The address is not 0.
 pub fn free(address: usize) -> Result<()> {
-    if address == 0 {
-        return Ok(());
-    }
-    let outcome = free::unless_intercepted(address, || observed::cuMemFree_v2(address));
-    outcome.map_err(|error| {
-        name_bad_pointer(
-            error,
-            address,
-            "is not the base of a live device allocation",
-        )
-    })
+    let why = "is not the base of a live device allocation";
+    free::unless_intercepted(address, || observed::cuMemFree_v2(address))
+        .map_err(|error| name_bad_pointer(error, address, why))
 }
 
 fn name_bad_pointer(error: Error, address: usize, why: &str) -> Error {
     match error.driver_code() {
-        Some(crate::driver::sys::CUDA_ERROR_INVALID_VALUE) => invalid!("{address:#x} {why}"),
+        Some(sys::CUDA_ERROR_INVALID_VALUE) => invalid!("{address:#x} {why}"),
         _ => error,
     }
 }
@@ -57,34 +45,22 @@ pub fn allocate_host(size: usize) -> Result<usize> {
     }
 }
 
+/// Frees pinned memory as `cudaFreeHost` does. The address is not 0.
 pub fn free_host(address: usize) -> Result<()> {
-    if address == 0 {
-        return Ok(());
-    }
     if let Some(claim) = &mut pinned::claim(address) {
         return pinned::free_own(claim);
     }
     // The driver would free a cached block, so it is given an interior pointer, which it refuses.
-    let target = address
-        | usize::from(
-            pinned::block_around(address).is_some_and(|it| it.entry.state == State::Cached),
-        );
-    in_a_context(|| observed::cuMemFreeHost(target)).map_err(|error| {
-        name_bad_pointer(
-            error,
-            address,
-            "is not the base of a live pinned allocation",
-        )
-    })
+    let is_cached = pinned::block_around(address).is_some_and(|it| it.entry.state == State::Cached);
+    let why = "is not the base of a live pinned allocation";
+    in_a_context(|| observed::cuMemFreeHost(address | usize::from(is_cached)))
+        .map_err(|error| name_bad_pointer(error, address, why))
 }
 
 pub fn register_host(address: usize, size: usize) -> Result<()> {
     in_a_context(|| observed::cuMemHostRegister_v2(address, size, 0)).map_err(|error| {
-        name_bad_pointer(
-            error,
-            address,
-            &format!("does not start {size} bytes of host memory"),
-        )
+        let why = format!("does not start {size} bytes of host memory");
+        name_bad_pointer(error, address, &why)
     })
 }
 

@@ -4,9 +4,9 @@ use std::ffi::{c_int, c_void};
 
 use super::guard::{guard, required};
 use super::native::status::{gpumem_status_t, status};
+use super::shared::unless_shut_down;
 use crate::alloc::nccl;
 use crate::base::error::{Result, invalid};
-use crate::driver::sys::CUDA_ERROR_DEINITIALIZED;
 use crate::driver::{Context, copy, devices};
 use crate::interpose::startup;
 use crate::triton::context;
@@ -26,14 +26,10 @@ fn free(ptr: *mut c_void, device: c_int) -> Result<()> {
     if ptr.is_null() {
         return Ok(());
     }
-    let freed = on_device(device, || {
+    unless_shut_down(on_device(device, || {
         Context::synchronize_current()?;
         nccl::free(ptr as usize)
-    });
-    match freed {
-        Err(error) if error.driver_code() == Some(CUDA_ERROR_DEINITIALIZED) => Ok(()),
-        result => result,
-    }
+    }))
 }
 
 /// Gives the device of this thread's context, or 0 if the thread has none.

@@ -10,9 +10,9 @@ use std::ptr::null_mut;
 
 use super::guard::required;
 use super::native::status::{gpumem_status_t, status};
+use super::shared::unless_shut_down;
 use crate::base::error::{Result, invalid};
 use crate::base::process;
-use crate::driver::sys::CUDA_ERROR_DEINITIALIZED;
 use crate::driver::{StreamRef, devices};
 use crate::interpose::startup;
 use crate::triton::gsan::allocation;
@@ -48,11 +48,7 @@ fn free(ptr: *mut c_void, stream: *mut c_void) -> Result<()> {
         return Ok(());
     }
     process::refuse_in_forked_child()?;
-    match allocation::free(ptr as usize, StreamRef(stream as usize)) {
-        // In a static destructor the driver may have shut down, and has then taken everything back.
-        Err(error) if error.driver_code() == Some(CUDA_ERROR_DEINITIALIZED) => Ok(()),
-        result => result,
-    }
+    unless_shut_down(allocation::free(ptr as usize, StreamRef(stream as usize)))
 }
 
 /// Maps real memory and its shadow. The shadow is zero for work queued on `stream` (a `CUstream`

@@ -1,4 +1,4 @@
-//! The bodies that the native API and MPL's have in common.
+//! The bodies that several C interfaces have in common.
 
 use std::ffi::c_void;
 use std::ops::Range;
@@ -9,11 +9,13 @@ use crate::base::error::{Error, Result};
 use crate::base::process;
 use crate::driver::devices;
 use crate::driver::pointer::Location;
+use crate::driver::sys::CUDA_ERROR_DEINITIALIZED;
 use crate::interpose::startup;
 use crate::ipc::IpcHandle;
 use crate::ipc::import::{Holder, Terms};
 use crate::lifecycle::free_hooks;
 use crate::ops::{query, share};
+use crate::order::contexts;
 use crate::registry::Entry;
 
 /// Gives the number of visible devices, which is 0 with no driver or no GPU.
@@ -35,7 +37,9 @@ pub fn allocate(
 }
 
 pub fn allocate_on(ptr: Option<&mut *mut c_void>, size: usize, device: i32) -> Result<()> {
-    allocate(ptr, || plain::allocate(devices::check(device)?, size))
+    allocate(ptr, || {
+        plain::allocate(contexts::primary(devices::check(device)?)?, size)
+    })
 }
 
 /// Frees `ptr` with `free`. NULL succeeds, even with no GPU.
@@ -45,6 +49,15 @@ pub fn free(ptr: *mut c_void, free: fn(usize) -> Result<()>) -> Result<()> {
     }
     startup::start()?;
     free(ptr as usize)
+}
+
+/// Counts a free as done if the driver has shut down, as it may have in a static destructor. The driver
+/// has then taken everything back.
+pub fn unless_shut_down(freed: Result<()>) -> Result<()> {
+    match freed {
+        Err(error) if error.driver_code() == Some(CUDA_ERROR_DEINITIALIZED) => Ok(()),
+        result => result,
+    }
 }
 
 pub fn register_host(ptr: *const c_void, size: usize) -> Result<()> {

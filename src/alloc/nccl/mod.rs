@@ -60,7 +60,7 @@ pub fn allocate(size: usize) -> Result<usize> {
         return Ok(0);
     }
     if !uses_vmm()? {
-        return plain::allocate_in(contexts::current_or_primary()?, size);
+        return plain::allocate(contexts::current_or_primary()?, size);
     }
     let device = match Context::current()? {
         Some(context) => {
