@@ -1,10 +1,14 @@
 //! The functions of `gpumem.h` that give statistics and release cached memory.
 
 use super::status::{gpumem_status_t, status};
+use crate::alloc::pool::pools;
+use crate::alloc::{malloc, nccl};
 use crate::base::process;
 use crate::capi::guard::non_null;
 use crate::interpose;
-use crate::ops::statistics;
+use crate::ipc::{export, import};
+use crate::ops::{query, statistics};
+use crate::registry;
 
 /// The counters of the whole process. Later versions add fields at the end only.
 #[repr(C)]
@@ -68,8 +72,9 @@ pub struct gpumem_stats_t {
 }
 
 fn collect() -> gpumem_stats_t {
-    let all = statistics::collect();
-    let (nccl, malloc, mappings) = (all.nccl, all.malloc, all.mappings);
+    let (nccl, malloc) = (nccl::usage(), malloc::device::usage());
+    let (pinned, managed) = (malloc::pinned::usage(), malloc::managed::usage());
+    let (pool, mappings) = (pools::usage(), import::counts());
     gpumem_stats_t {
         live_blocks: nccl.live_blocks,
         live_bytes: nccl.live_bytes,
@@ -79,10 +84,10 @@ fn collect() -> gpumem_stats_t {
         pending_bytes: nccl.pending_bytes,
         hits: nccl.hits,
         misses: nccl.misses,
-        fabric_fallbacks: all.fabric_fallbacks as u64,
-        registry_entries: all.registry_entries as u64,
-        driver_queries: all.driver_queries,
-        exported_buffers: all.exported_buffers as u64,
+        fabric_fallbacks: nccl::fabric_fallbacks() as u64,
+        registry_entries: registry::len() as u64,
+        driver_queries: query::driver_queries(),
+        exported_buffers: export::live_count() as u64,
         mappings_in_use: mappings.in_use as u64,
         mappings_idle: mappings.idle as u64,
         map_hits: mappings.hits,
@@ -95,19 +100,19 @@ fn collect() -> gpumem_stats_t {
         malloc_pending_bytes: malloc.pending_bytes,
         malloc_hits: malloc.hits,
         malloc_misses: malloc.misses,
-        pool_live_bytes: all.pool.live_bytes,
-        pool_reserved_bytes: all.pool.reserved_bytes,
-        pool_cached_bytes: all.pool.cached_bytes,
-        pool_hits: all.pool.hits,
-        pool_misses: all.pool.misses,
-        pinned_live_bytes: all.pinned.live_bytes,
-        pinned_cached_bytes: all.pinned.cached_bytes,
-        pinned_hits: all.pinned.hits,
-        pinned_misses: all.pinned.misses,
-        managed_live_bytes: all.managed.live_bytes,
-        managed_cached_bytes: all.managed.cached_bytes,
-        managed_hits: all.managed.hits,
-        managed_misses: all.managed.misses,
+        pool_live_bytes: pool.live_bytes,
+        pool_reserved_bytes: pool.reserved_bytes,
+        pool_cached_bytes: pool.cached_bytes,
+        pool_hits: pool.hits,
+        pool_misses: pool.misses,
+        pinned_live_bytes: pinned.live_bytes,
+        pinned_cached_bytes: pinned.cached_bytes,
+        pinned_hits: pinned.hits,
+        pinned_misses: pinned.misses,
+        managed_live_bytes: managed.live_bytes,
+        managed_cached_bytes: managed.cached_bytes,
+        managed_hits: managed.hits,
+        managed_misses: managed.misses,
     }
 }
 
