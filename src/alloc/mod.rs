@@ -15,5 +15,3 @@ pub mod plain;
 pub mod pool;
 pub mod shadow_pool;
 pub mod space;
-
-pub use cache::Usage;

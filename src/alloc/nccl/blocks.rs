@@ -4,8 +4,7 @@ use std::sync::OnceLock;
 
 use super::cleaner::Cleaner;
 use super::recipe::{self, Recipe};
-use crate::alloc::Usage;
-use crate::alloc::cache::{Backend, BinKey, Block, Cache, KeepTerms, Taken};
+use crate::alloc::cache::{Backend, BinKey, Block, Cache, KeepTerms, Taken, Usage};
 use crate::base::config::settings;
 use crate::base::error::Result;
 use crate::base::sync::{PrefetchHints, get_or_try_init};

@@ -7,7 +7,8 @@ use crate::base::process;
 use crate::capi::guard::non_null;
 use crate::interpose;
 use crate::ipc::{export, import};
-use crate::ops::{query, statistics};
+use crate::lifecycle::pressure;
+use crate::ops::query;
 use crate::registry;
 
 /// The counters of the whole process. Later versions add fields at the end only.
@@ -147,7 +148,8 @@ pub extern "C" fn gpumem_trim() -> gpumem_status_t {
     status("gpumem_trim", || {
         process::refuse_in_forked_child()?;
         if interpose::is_attached() {
-            statistics::trim();
+            pressure::release_caches();
+            import::trim();
         }
         Ok(())
     })
