@@ -197,6 +197,8 @@ impl Store for PoolBlocks {
         for device in devices.filter(|&device| CACHE.table().has_spent(device)) {
             CACHE.settle(device, settings().cache_keep);
         }
-        CACHE.release_idle().min(carried::unmap_freed())
+        let reserved = state().spare_within_thresholds();
+        let next = CACHE.release_idle_beyond(|device| reserved.get(&device).copied().unwrap_or(0));
+        next.min(carried::unmap_freed())
     }
 }

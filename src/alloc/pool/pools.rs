@@ -178,11 +178,7 @@ pub fn usage() -> Usage {
     progress::poll(&CACHE);
     let state = state();
     let blocks = CACHE.table().usage();
-    let within_thresholds = state
-        .pools
-        .values()
-        .map(|it| it.reserved() - it.held)
-        .sum::<usize>() as u64;
+    let within_thresholds = state.spare_within_thresholds().values().sum::<usize>() as u64;
     Usage {
         live_bytes: blocks.live_bytes - blocks.rounding_waste_bytes,
         reserved_bytes: blocks.live_bytes + blocks.pending_bytes + within_thresholds,

@@ -143,6 +143,15 @@ pub fn tail(requested: usize, size: usize) -> usize {
 }
 
 impl PoolState {
+    /// For each device, the spare bytes that its pools' release thresholds keep.
+    pub fn spare_within_thresholds(&self) -> Map<Device, usize> {
+        let mut bytes = new_map();
+        for pool in self.pools.values() {
+            *bytes.entry(pool.device).or_default() += pool.reserved() - pool.held;
+        }
+        bytes
+    }
+
     pub fn pool(&mut self, handle: Pool) -> Option<&mut ServedPool> {
         self.pools.get_mut(self.ids.get(&handle)?)
     }
