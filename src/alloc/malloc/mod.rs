@@ -14,4 +14,4 @@ pub mod managed;
 pub mod pinned;
 mod policy;
 
-pub use policy::is_on;
+pub use policy::{is_on, sees_blocks_end};

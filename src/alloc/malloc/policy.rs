@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use super::bins::Bins;
 use crate::base::config::{self, Keep, Kinds, settings};
 use crate::base::program;
-use crate::patch::{self, Watch};
+use crate::patch::{self, Trust, Watch};
 
 /// A missed call of one of these could have ended a cached block.
 const ENDS_BLOCKS: [&CStr; 6] = [
@@ -40,6 +40,12 @@ pub struct Policy {
 #[inline]
 pub fn is_on(kinds: Kinds) -> bool {
     program::is_preloaded() && policy().kinds.has(kinds)
+}
+
+/// Whether every call that ends `cudaMalloc` memory still reaches gpumem.
+#[inline]
+pub fn sees_blocks_end() -> bool {
+    policy().before_reuse.verify(Trust::SHARING) && policy().before_keeping.verify(Trust::SHARING)
 }
 
 #[inline]

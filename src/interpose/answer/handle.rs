@@ -31,12 +31,13 @@ const SMALL_RUN_SEGMENTS: usize = 16;
 
 pub fn get(call: &Call<cuIpcGetMemHandle>) -> i32 {
     let (place, address) = call.arguments;
-    if place.is_null() || !is_answering() || Context::current_device().is_err() {
+    if place.is_null() || !config::is_sharing() || Context::current_device().is_err() {
         return foreign::export(call);
     }
     let answer = match registry::find(address) {
         Some(buffer) if buffer.kind == Kind::Malloc => of_malloc(&buffer, address),
-        _ => Ok(of_vmm(address).map(IpcHandle::to_bytes)),
+        _ if is_answering() => Ok(of_vmm(address).map(IpcHandle::to_bytes)),
+        _ => Ok(None),
     };
     match answer {
         Ok(Some(reserved)) => {
@@ -92,8 +93,12 @@ fn of_malloc(buffer: &Entry, address: usize) -> Result<Option<[u8; 64]>, i32> {
     let is_pooled = pool::block_at(address).is_some();
     let is_recycled = malloc::is_on(Kinds::DEVICE) || malloc::is_on(Kinds::PITCHED);
     let suits_every_caller = |bytes| !is_pooled && !is_recycled && !IpcHandle::is_gpumems(&bytes);
-    if given.is_some_and(suits_every_caller) {
+    // This is the path of each message from a kept buffer, so it checks only the calls that could have ended that.
+    if given.is_some_and(suits_every_caller) && malloc::sees_blocks_end() {
         return Ok(given);
+    }
+    if !is_answering() {
+        return Ok(None);
     }
     let caller = identify_caller();
     if is_pooled {
