@@ -29,24 +29,6 @@ static void keep_everything(void)
     CHECK_OK(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &(uint64_t){UINT64_MAX}));
 }
 
-CASE_WITH(idle_blocks_stay_within_the_release_threshold, "GPUMEM_CACHE_IDLE=10ms")
-{
-    cudaMemPool_t pool;
-    uint64_t reserved;
-    use_device(0);
-    CHECK_OK(cudaDeviceGetDefaultMemPool(&pool, 0));
-    keep_everything();
-    char *ptr = use_once(3 * MIB + 1);
-    sleep_ms(300);
-    CHECK_OK(cudaMemPoolGetAttribute(pool, cudaMemPoolAttrReservedMemCurrent, &reserved));
-    CHECK_LE(3 * MIB, reserved);
-    CHECK(use_once(3 * MIB + 1) == ptr);
-    CHECK_EQ(stats().pool_misses, 1);
-
-    CHECK_OK(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &(uint64_t){0}));
-    WAIT_UNTIL(stats().pool_reserved_bytes + stats().pool_cached_bytes == 0);
-}
-
 CASE(a_block_has_its_own_range_id_handle_and_free_hook)
 {
     uint64_t id, next_id;

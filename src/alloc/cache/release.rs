@@ -17,9 +17,6 @@ use crate::order::{fence, launches};
 use crate::registry::events::Operation;
 use crate::registry::{self, State};
 
-/// A reservation can shrink without a free, so the reserved blocks are looked at again this often.
-const RESERVATION_INTERVAL: Duration = Duration::from_secs(1);
-
 /// Whether a release may wait for the program's GPU work.
 #[derive(PartialEq, Eq)]
 enum Waiting {
@@ -173,35 +170,19 @@ impl Cache {
 
     /// Releases what has been idle for long enough, and says when to look again.
     pub fn release_idle(&self) -> Next {
-        self.release_idle_beyond(|_| 0)
-    }
-
-    /// As [`Self::release_idle`], but stops at the clean bytes that a device has `reserved`, which takes no lock.
-    pub fn release_idle_beyond(&self, reserved: impl Fn(Device) -> usize) -> Next {
         // Such a release needs an idle GPU. If that cannot be ensured, the program's next free does it.
         if self.backend.release_waits() && !launches::can_hold_back() {
             return Next::WhenRequested;
         }
         let idle = settings().cache_idle;
-        let has_excess = |table: &Table, device| {
-            let totals = table.totals(device);
-            totals.bytes - totals.pending_bytes > reserved(device)
-        };
         let time_left = |table: &Table, device| {
-            let waited = coarse_time().since(table.oldest_clean_free(device)?);
-            Some(match has_excess(table, device) {
-                true => idle.saturating_sub(waited),
-                false => RESERVATION_INTERVAL,
-            })
+            Some(idle.saturating_sub(coarse_time().since(table.oldest_clean_free(device)?)))
         };
         let devices = self.table().devices();
         for device in devices {
             if time_left(&self.table(), device) == Some(Duration::ZERO) {
                 let freed_by = coarse_time().back_by(idle);
-                self.release_each(|table| match has_excess(table, device) {
-                    true => table.pop_clean_since(device, freed_by),
-                    false => None,
-                });
+                self.release_each(|table| table.pop_clean_since(device, freed_by));
             }
         }
         let mut table = self.table();

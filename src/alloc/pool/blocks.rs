@@ -90,7 +90,9 @@ pub fn note_query(address: usize, is_from_mpi: impl FnOnce() -> bool) {
 #[inline(always)]
 pub fn note_wait_for_gpu() {
     if is_in_use() {
-        state().pools.values_mut().for_each(|pool| pool.floor = 0);
+        for pool in state().pools.values_mut() {
+            pool.floor = pool.floor.min(pool.threshold);
+        }
         progress::release_finished(&CACHE);
     }
 }
@@ -197,8 +199,6 @@ impl Store for PoolBlocks {
         for device in devices.filter(|&device| CACHE.table().has_spent(device)) {
             CACHE.settle(device, settings().cache_keep);
         }
-        let reserved = state().spare_within_thresholds();
-        let next = CACHE.release_idle_beyond(|device| reserved.get(&device).copied().unwrap_or(0));
-        next.min(carried::unmap_freed())
+        CACHE.release_idle().min(carried::unmap_freed())
     }
 }

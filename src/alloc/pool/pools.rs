@@ -8,6 +8,7 @@ use super::{peers, progress};
 use crate::base::config::{Mode, settings};
 use crate::base::error::{Result, retry_once};
 use crate::driver::{Device, Pool, sys};
+use crate::order::frees;
 
 /// The driver rounds a pool's `maxSize` up to this.
 const LIMIT_STEP: usize = 32 << 20;
@@ -45,7 +46,7 @@ fn add(handle: Pool, device: Device, limit: Option<usize>) {
     }
 }
 
-pub fn id_of(handle: Pool) -> Option<PoolId> {
+fn id_of(handle: Pool) -> Option<PoolId> {
     state().ids.get(&handle).copied()
 }
 
@@ -70,8 +71,18 @@ pub(super) fn id_for(handle: Pool, device: Device) -> Option<PoolId> {
     id_of(handle)
 }
 
+/// Serves `cuMemPoolDestroy`, where `forward` says whether the driver has destroyed the pool.
+pub fn destroy(handle: Pool, forward: impl FnOnce() -> bool) {
+    // The handle goes first, since no thread may ask about it meanwhile, and a new pool may get it at once.
+    let id = state().ids.remove(&handle);
+    match forward() {
+        true => destroyed(id),
+        false => state().ids.extend(id.map(|id| (handle, id))),
+    }
+}
+
 /// Forgets a destroyed pool. Its live blocks stay, and go back to the driver when they are freed.
-pub fn destroyed(id: Option<PoolId>) {
+fn destroyed(id: Option<PoolId>) {
     if let Some(id) = id {
         release_spares(id, 0);
         let mut state = state();
@@ -93,7 +104,7 @@ fn release_spares(id: PoolId, keep: usize) {
     let Some(pool) = state.pools.get_mut(&id) else {
         return;
     };
-    pool.floor = 0;
+    pool.floor = pool.floor.min(keep);
     let device = pool.device;
     let mut excess = pool.held + pool.spare - keep.clamp(pool.held, pool.reserved());
     let mut chosen = HashSet::new();
@@ -133,7 +144,7 @@ pub fn attribute_set(handle: Pool, attribute: i32) {
     match attribute {
         sys::CU_MEMPOOL_ATTR_USED_MEM_HIGH => (pool.most[0], pool.joint_most[0]) = (pool.used, 0),
         sys::CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH => {
-            (pool.most[1], pool.joint_most[1]) = (pool.reserved_counter(), 0)
+            (pool.most[1], pool.joint_most[1]) = (pool.reserved_counter(0), 0)
         }
         sys::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD => {
             drop(state);
@@ -153,17 +164,40 @@ pub fn counter(handle: Pool, attribute: i32, drivers: impl FnOnce() -> usize) ->
     }
     let mut state = state();
     let pool = state.pool(handle)?;
-    let (ours, earlier) = match attribute {
-        sys::CU_MEMPOOL_ATTR_USED_MEM_CURRENT => (pool.used, 0),
-        sys::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT => (pool.reserved_counter(), 0),
-        sys::CU_MEMPOOL_ATTR_USED_MEM_HIGH => (pool.most[0], pool.joint_most[0]),
-        sys::CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH => (
-            pool.most[1].max(pool.reserved_counter()),
-            pool.joint_most[1],
-        ),
+    Some(match attribute {
+        sys::CU_MEMPOOL_ATTR_USED_MEM_CURRENT => pool.used + drivers(),
+        sys::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT => pool.reserved_counter(drivers()),
+        sys::CU_MEMPOOL_ATTR_USED_MEM_HIGH => pool.joint_most[0].max(pool.most[0] + drivers()),
+        sys::CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH => {
+            pool.joint_most[1].max(pool.most[1].max(pool.floor) + drivers())
+        }
         _ => return None,
+    })
+}
+
+/// Ends the wait of finished blocks, and gives the bytes of `device` that release thresholds would keep on stock
+/// beyond what the pools hold now. A program may count on that memory, so it must not be reported as free.
+pub fn owed_to_thresholds(device: Device) -> usize {
+    if !is_in_use() {
+        return 0;
+    }
+    progress::poll(&CACHE);
+    // This guard also keeps the pools from being destroyed.
+    let unblocked = frees::exclude();
+    let state = state();
+    let owed = state.ids.iter().filter_map(|(&handle, id)| {
+        let pool = state.pools.get(id).filter(|it| it.device == device)?;
+        let bytes = pool.floor.min(pool.threshold).saturating_sub(pool.held);
+        (bytes > 0).then_some((handle, bytes))
+    });
+    let owed: Vec<(Pool, usize)> = owed.collect();
+    drop(state);
+    let beyond_drivers = |(handle, bytes): (Pool, usize)| {
+        let name = sys::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT;
+        let drivers = unblocked.as_ref().and_then(|_| handle.attribute(name).ok());
+        bytes.saturating_sub(drivers.unwrap_or(0) as usize)
     };
-    Some(earlier.max(ours + drivers()))
+    owed.into_iter().map(beyond_drivers).sum()
 }
 
 pub struct Usage {
@@ -178,7 +212,11 @@ pub fn usage() -> Usage {
     progress::poll(&CACHE);
     let state = state();
     let blocks = CACHE.table().usage();
-    let within_thresholds = state.spare_within_thresholds().values().sum::<usize>() as u64;
+    let within_thresholds = state
+        .pools
+        .values()
+        .map(|it| it.reserved() - it.held)
+        .sum::<usize>() as u64;
     Usage {
         live_bytes: blocks.live_bytes - blocks.rounding_waste_bytes,
         reserved_bytes: blocks.live_bytes + blocks.pending_bytes + within_thresholds,

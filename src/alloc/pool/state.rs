@@ -63,7 +63,8 @@ pub struct ServedPool {
     /// The bytes that the pool's live and pending blocks take.
     pub held: usize,
     pub spare: usize,
-    /// The most that the pool has reserved since the program last waited for the GPU, or trimmed the pool.
+    /// What the driver's pool would reserve for the same blocks: their peak, which a wait for the GPU lowers
+    /// to the release threshold. The blocks themselves may have gone back.
     pub floor: usize,
     /// The peaks of used and of reserved bytes since blocks last went back to the driver.
     pub most: [usize; 2],
@@ -72,14 +73,14 @@ pub struct ServedPool {
 }
 
 impl ServedPool {
-    /// The bytes that the pool holds, with as many spare ones as its release threshold lets it keep.
+    /// The bytes of the pool's blocks, with as many spare ones as its release threshold covers.
     pub fn reserved(&self) -> usize {
         self.held + self.spare.min(self.threshold.saturating_sub(self.held))
     }
 
-    /// The reserved bytes that the program reads: whole pages, which fall only after a wait, as in CUDA.
-    pub fn reserved_counter(&self) -> usize {
-        self.reserved().max(self.floor).next_multiple_of(PAGE)
+    /// The reserved bytes that the program reads, if the driver's part of the pool reserves `drivers` bytes.
+    pub fn reserved_counter(&self, drivers: usize) -> usize {
+        (self.held + drivers).max(self.floor).next_multiple_of(PAGE)
     }
 }
 
@@ -143,15 +144,6 @@ pub fn tail(requested: usize, size: usize) -> usize {
 }
 
 impl PoolState {
-    /// For each device, the spare bytes that its pools' release thresholds keep.
-    pub fn spare_within_thresholds(&self) -> Map<Device, usize> {
-        let mut bytes = new_map();
-        for pool in self.pools.values() {
-            *bytes.entry(pool.device).or_default() += pool.reserved() - pool.held;
-        }
-        bytes
-    }
-
     pub fn pool(&mut self, handle: Pool) -> Option<&mut ServedPool> {
         self.pools.get_mut(self.ids.get(&handle)?)
     }
@@ -193,7 +185,7 @@ impl PoolState {
         (self.blocks[key].pool, self.blocks[key].requested) = (pool, requested);
         self.set_stage(key, Stage::Live);
         if let Some(pool) = self.pools.get_mut(&pool) {
-            pool.floor = pool.reserved_counter();
+            pool.floor = pool.reserved_counter(0);
             pool.most = [pool.most[0].max(pool.used), pool.most[1].max(pool.floor)];
         }
     }

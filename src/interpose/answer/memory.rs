@@ -1,6 +1,7 @@
 //! Device, pitched and managed memory from the cache, and free memory that includes the caches.
 
 use crate::alloc::malloc::{self, device, managed};
+use crate::alloc::pool::pools;
 use crate::base::config::Kinds;
 use crate::base::trace::{self, Source};
 use crate::driver::Context;
@@ -83,15 +84,19 @@ pub fn attach(call: &Call<cuStreamAttachMemAsync>) -> i32 {
     call.forward_with((stream, address, if is_whole { 0 } else { size }, flags))
 }
 
-/// Adds the cached bytes to the driver's free memory, since an allocation can have them.
+/// Gives the free memory that stock would have: with the cached bytes, and without those that pools would keep.
 pub fn get_info(call: &Call<cuMemGetInfo_v2>) -> i32 {
+    let Ok(device) = Context::current_device() else {
+        return call.forward();
+    };
+    // This may release blocks, so it comes before the driver's answer.
+    let owed = pools::owed_to_thresholds(device);
     let (code, (free, total)) = (call.forward(), call.arguments);
-    if code == CUDA_SUCCESS
-        && let Ok(device) = Context::current_device()
-    {
+    if code == CUDA_SUCCESS {
         // SAFETY: the driver has just written both sizes there.
         unsafe {
             let available = free.read().unwrap_or(0) + owner::cached_bytes(device);
+            let available = available.saturating_sub(owed);
             free.write(available.min(total.read().unwrap_or(usize::MAX)));
         }
     }

@@ -16,11 +16,12 @@ pub fn create(call: &Call<cuMemPoolCreate>) -> i32 {
 }
 
 pub fn destroy(call: &Call<cuMemPoolDestroy>) -> i32 {
-    // The id is read first, because the driver may give the handle to a new pool at once.
-    let id = pools::id_of(call.arguments.0);
-    readings::forget_pool(call.arguments.0);
-    let code = foreign::may_go(call);
-    pools::destroyed(id.filter(|_| code == CUDA_SUCCESS));
+    let (handle, mut code) = (call.arguments.0, CUDA_SUCCESS);
+    readings::forget_pool(handle);
+    pools::destroy(handle, || {
+        code = foreign::may_go(call);
+        code == CUDA_SUCCESS
+    });
     code
 }
 

@@ -216,6 +216,49 @@ static void thresholds(void)
     SHOW(cuCtxSynchronize() + RESERVED(pool));
 }
 
+/* The driver's pool grows in steps, and needs a little memory of its own. */
+static long taken_since(size_t before)
+{
+    size_t free, total;
+    REQUIRE(cuMemGetInfo(&free, &total));
+    return ((long)before - (long)free + 64 * (long)MIB) / (128 * (long)MIB);
+}
+
+static void use_blocks(size_t size, size_t count)
+{
+    CUdeviceptr blocks[4];
+    for (size_t i = 0; i < count; i++) {
+        blocks[i] = allocate(size, stream);
+    }
+    for (size_t i = 0; i < count; i++) {
+        REQUIRE(cuMemFreeAsync(blocks[i], stream));
+    }
+    REQUIRE(cuStreamSynchronize(stream));
+}
+
+/* Memory must count either as free or as reserved, since programs size their buffers by both figures. */
+static void free_memory(void)
+{
+    size_t before, total;
+    REQUIRE(cuMemGetInfo(&before, &total));
+    for (int round = 0; round < 4; round++) {
+        use_blocks(128 * MIB, 4);
+        SHOW(taken_since(before));
+    }
+    set_threshold(default_pool, UINT64_MAX);
+    use_blocks(128 * MIB, 2);
+    SHOW(taken_since(before));
+    SHOW(RESERVED(default_pool));
+    /* The driver's pool would make this block from the same memory. */
+    use_blocks(256 * MIB, 1);
+    SHOW(taken_since(before));
+    SHOW(RESERVED(default_pool));
+    REQUIRE(cuMemPoolTrimTo(default_pool, 128 * MIB));
+    SHOW(RESERVED(default_pool) <= 256 * MIB);
+    REQUIRE(cuMemPoolTrimTo(default_pool, 0));
+    SHOW(taken_since(before));
+}
+
 static void *free_on_own_stream(void *block)
 {
     REQUIRE(cuCtxSetCurrent(context));
@@ -518,7 +561,7 @@ int main(int argc, char **argv)
     static const struct {
         const char *name;
         void (*run)(void);
-    } scenes[] = {SCENE(errors), SCENE(counters), SCENE(thresholds), SCENE(streams), SCENE(captures),
+    } scenes[] = {SCENE(errors), SCENE(counters), SCENE(thresholds), SCENE(free_memory), SCENE(streams), SCENE(captures),
                   SCENE(pools), SCENE(resets), SCENE(contexts), SCENE(peers), SCENE(pipeline), SCENE(loops), SCENE(beside_a_free),
                   SCENE(beside_held_queues), SCENE(other_streams_memory), SCENE(survivors), SCENE(held_work),
                   SCENE(running_work), SCENE(endless_work), SCENE(changing_sizes_under_held_work)};
