@@ -47,7 +47,7 @@ def test_a_leak_of_any_kind_is_named(shop, program, way, flags):
 
 
 @pytest.mark.parametrize("flags", [[], ["--cache"]])
-@pytest.mark.parametrize("way", [*WAYS, "pool", "handle"])
+@pytest.mark.parametrize("way", [*WAYS, "pool", "new-pool", "handle"])
 def test_memory_that_is_given_back_is_no_growth(shop, program, way, flags):
     shop.trace(program, "healthy", way, flags=flags, env=CONTEXT)
     findings = shop.findings()
@@ -61,6 +61,12 @@ def test_growth_that_no_call_explains_is_no_all_clear(shop, program):
     assert device["growing_unexplained_bytes"] == 160 * MIB
     result = shop.report("--fail-on-growth")
     assert result.returncode == 4 and "no recorded call explains" in result.stdout
+
+
+def test_pools_that_are_never_destroyed_are_no_all_clear(shop, program):
+    shop.trace(program, "leak", "new-pool", env=CONTEXT)
+    result = shop.report("--fail-on-growth")
+    assert result.returncode == 4 and "memory pools" in result.stdout
 
 
 @pytest.mark.parametrize("flags", [[], ["--cache"]])

@@ -98,6 +98,15 @@ static void take(const char *way, cudaStream_t stream, int frees)
     } else if (IS("pool")) {
         OK(cudaMallocAsync(&block, 4 * MIB, stream));
         OK(frees && cudaFreeAsync(block, stream));
+    } else if (IS("new-pool")) {
+        cudaMemPool_t pool;
+        struct cudaMemPoolProps properties = {.allocType = cudaMemAllocationTypePinned};
+        unsigned long long everything = -1;
+        properties.location.type = cudaMemLocationTypeDevice;
+        OK(cudaMemPoolCreate(&pool, &properties));
+        OK(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &everything));
+        OK(cudaMallocFromPoolAsync(&block, 4 * MIB, pool, stream) || cudaFreeAsync(block, stream));
+        OK(cudaStreamSynchronize(stream) || (frees && cudaMemPoolDestroy(pool)));
     } else if (IS("handle")) {
         CUmemGenericAllocationHandle handle;
         CUmemAllocationProp properties = {.type = CU_MEM_ALLOCATION_TYPE_PINNED};

@@ -355,7 +355,7 @@ impl Summary {
         let totals = with_unexplained_growth(&self.figures)?.totals.as_ref();
         Some(match totals.and_then(|totals| totals.process_bytes) {
             Some(_) => {
-                "has device memory that no recorded call explains, and that was still rising near its end; look for events, executable graphs or cuMemCreate handles that are never released, and for captured frees that never run"
+                "has device memory that no recorded call explains, and that was still rising near its end; look for events, executable graphs, memory pools or cuMemCreate handles that are never released, and for captured frees that never run"
             }
             None => {
                 "ends as its device's memory grows with no recorded call to explain it; NVML did not say which process holds that memory"

@@ -87,6 +87,10 @@ pub struct Ledger {
     has_just_risen: bool,
     /// One bit for each of the last eight readings, set if the unexplained memory was at a new high.
     recent_highs: u8,
+    most_for_pools: u64,
+    /// The pools' unused memory. It rises only with their reservation, and not as the program frees its blocks.
+    idle_in_pools: u64,
+    idle_highs: Highs,
 }
 
 /// What a reading changes in the accounts of the driver's own memory.
@@ -165,6 +169,7 @@ impl Ledger {
         self.last_own = own;
         // A free that is captured and never launched leaves memory that the trace takes for freed.
         self.note_unexplained(own - charged + spare_in_graphs, now);
+        self.note_pools(reserved.for_pools, unused - spare_in_graphs, now);
         self.keep_if_highest(Totals {
             time_ns: time,
             capacity_bytes: reading.capacity,
@@ -246,12 +251,22 @@ impl Ledger {
         self.highs.note(bytes, now);
     }
 
-    /// Gives the unexplained memory at the last reading, if it was still growing then.
+    fn note_pools(&mut self, reserved: u64, unused: u64, now: Moment) {
+        if reserved > self.most_for_pools || unused < self.idle_in_pools {
+            self.idle_in_pools = unused;
+        }
+        self.most_for_pools = self.most_for_pools.max(reserved);
+        self.idle_highs.note(self.idle_in_pools, now);
+    }
+
+    /// Gives the memory in no buffer that was still growing at the last reading: unexplained, or idle in pools.
     pub fn growing(&self, progress: &Progress) -> Option<u64> {
         let trend = self.highs.trend(self.unexplained, progress);
+        let in_pools = self.idle_highs.trend(self.idle_in_pools, progress);
         // A program may do nothing else that the trace counts as progress.
         let keeps_rising = self.recent_highs.count_ones() >= STEADY_HIGHS;
         (trend.grown > 0 || trend.is_undecided || keeps_rising || self.has_just_risen)
             .then_some(self.unexplained)
+            .or((in_pools.grown > 0).then_some(self.idle_in_pools))
     }
 }
