@@ -78,6 +78,12 @@ CASE(each_kind_is_reused_after_the_wait_of_stocks_free)
     CHECK(stats().pinned_hits == 2 && stats().managed_hits == 2);
 }
 
+CASE(a_mistyped_switch_leaves_the_cache_off, .env = {"GPUMEM_MALLOC_CACHE=of"})
+{
+    CHECK(!driver_holds(cached(MANAGED, SIZE).ptr));
+    CHECK_LOGGED("warning", "GPUMEM_MALLOC_CACHE");
+}
+
 CASE(a_kind_can_be_ruled_out, .env = {"GPUMEM_CACHE_KINDS=-pinned, -pitched"})
 {
     EACH_KIND(kind) {

@@ -56,7 +56,7 @@ settings! {
     ipc_timeout: Duration = timeout("GPUMEM_IPC_TIMEOUT") or Duration::from_secs(5);
     socket_dir: Option<PathBuf> = path("GPUMEM_SOCKET_DIR");
     /// This has an effect only under the preload library.
-    malloc_cache: bool = switch("GPUMEM_MALLOC_CACHE") or true;
+    malloc_cache: bool = switch_or_off("GPUMEM_MALLOC_CACHE") or true;
     malloc_wait: bool = switch("GPUMEM_MALLOC_WAIT") or true;
     pool: Mode = mode("GPUMEM_POOL") or Mode::Auto;
     pool_timeout: Duration = duration("GPUMEM_POOL_TIMEOUT") or Duration::from_secs(30);
@@ -111,6 +111,11 @@ readers! {
     keep -> Keep: Keep::parse, "reused or always";
     kinds -> Kinds: Kinds::parse, "a list of device, pitched, pinned and managed, or one such as -managed";
     mode -> Mode: Mode::parse, "on, off or auto";
+}
+
+/// Takes a value that cannot be read for "off", which is the default of `gpumem run` and of the module.
+fn switch_or_off(name: &str) -> Option<bool> {
+    text_of(name).map(|_| switch(name) == Some(true))
 }
 
 /// Gives an absolute path, so that a later `chdir` does not move it. A value such as `off` or `0` names none.
