@@ -146,7 +146,7 @@ impl Verdict {
     fn describe_saved(&self, saved: u64) -> String {
         let time = self.for_each_process(saved);
         let share = percent(saved, self.run_ns.saturating_add(saved).max(1));
-        format!("gpumem's caches saved at least {time}, which is {share} of a run without them")
+        format!("gpumem's caches saved about {time}, which is {share} of a run without them")
     }
 
     /// Formats a sum of times as the mean of one process.
