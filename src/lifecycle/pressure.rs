@@ -4,7 +4,8 @@ use std::time::{Duration, Instant};
 
 use super::budget::{self, Pause};
 use super::owner::{self, Memory, cached_bytes};
-use super::{dma_bufs, readings, unfinished};
+use super::unfinished::{self, Unfinished};
+use super::{dma_bufs, readings};
 use crate::base::error::{Error, Result};
 use crate::base::trace::{self, OutOfMemory};
 use crate::driver::{Context, Device, devices};
@@ -121,7 +122,7 @@ pub fn try_remedies<T>(request: Request, mut allocate: impl FnMut() -> Result<T>
     let device = request.device.or_else(|| Context::current_device().ok());
     let _pause = device.map(Pause::on);
     release_caches();
-    import::close_released(Duration::ZERO);
+    import::close_released(Duration::ZERO, || ());
     let mut outcome = allocate();
     let could_fit =
         |&device: &Device| devices::get(device).is_ok_and(|info| request.size < info.total_memory);
@@ -147,7 +148,8 @@ pub fn try_remedies<T>(request: Request, mut allocate: impl FnMut() -> Result<T>
     }
     // Stock would not have had such mappings, and so would have had the memory that they hold.
     if is_short(&outcome) && ranks::has_one_that_adds_mappings() {
-        unfinished::wait_for_closes(device, request.size, &mut || retry(&mut outcome));
+        let retry = &mut || retry(&mut outcome);
+        unfinished::wait(device, request.size, Unfinished::default, retry);
     }
     if is_short(&outcome) && cached_bytes(device) > 0 {
         retry(&mut outcome);

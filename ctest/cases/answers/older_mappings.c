@@ -325,13 +325,13 @@ BESIDE_A_SENDER_OF_BLOCKS(a_third_process_waits_for_what_a_busy_sender_of_blocks
     peer_finish(third);
 }
 
-static void work_for_60_ms(void *unused)
+static void work_for_a_second(void *unused)
 {
     (void)unused;
-    sleep_ms(60);
+    sleep_ms(1100);
 }
 
-/* Keeps two pieces of work queued, each of which outlasts gpumem's first wait for an idle GPU. */
+/* Keeps two pieces of work queued, each of which outlasts the patience with a silent neighbour. */
 static void stay_busy_until_unmapped(void *state)
 {
     struct message *it = state;
@@ -342,7 +342,7 @@ static void stay_busy_until_unmapped(void *state)
     gpumem_pointer_info_t info = {0};
     for (size_t turn = 0; info.device >= 0; turn++) {
         CHECK_OK(cudaEventSynchronize(done[turn % 2]));
-        CHECK_OK(cudaLaunchHostFunc(stream, work_for_60_ms, NULL));
+        CHECK_OK(cudaLaunchHostFunc(stream, work_for_a_second, NULL));
         CHECK_OK(cudaEventRecord(done[turn % 2], stream));
         CHECK_OK(gpumem_pointer_query(it->opened, &info));
     }

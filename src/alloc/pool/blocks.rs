@@ -163,12 +163,8 @@ impl Store for PoolBlocks {
     }
 
     fn wait_for_work(&self, device: Device, size: usize, retry: &mut dyn FnMut() -> bool) {
-        unfinished::wait(
-            device,
-            size,
-            |_| progress::unfinished(&CACHE, device),
-            retry,
-        );
+        let pending = || progress::unfinished(&CACHE, device);
+        unfinished::wait(device, size, pending, retry);
     }
 
     fn cached_bytes(&self, device: Device) -> usize {

@@ -66,7 +66,7 @@ fn run_once() -> Next {
     let (is_urgent, now) = (IS_URGENT.swap(false, Relaxed), Instant::now());
     let mut due = DUE.take();
     if due.take_if(|due| *due <= now).is_some() || is_urgent {
-        close_malloc_when_idle(DRAIN_TIME * u32::from(is_urgent));
+        drain_and_close(DRAIN_TIME * u32::from(is_urgent), || ());
     }
     DUE.set(has_malloc_to_close().then(|| due.unwrap_or(now + MALLOC_DELAY)));
     let gets_no_notices = CACHE.lock().has_lost_subscription();
@@ -131,9 +131,14 @@ pub fn backlog() -> usize {
     cache.backlog() + BYTES_BEING_CLOSED.load(Relaxed)
 }
 
-/// Closes the ended `cudaMalloc` mappings while the GPU is idle. It waits up to `patience` for it to be
-/// so. The program's work is let through after each mapping, so that no launch waits for more than one close.
-pub fn close_malloc_when_idle(patience: Duration) {
+/// Closes the ended `cudaMalloc` mappings, as long as the GPU is idle.
+pub fn close_malloc_when_idle() {
+    drain_and_close(Duration::ZERO, || ());
+}
+
+/// As [`close_malloc_when_idle`], but holds launches back for up to `patience` until the GPU is idle, and calls
+/// `meanwhile`. The program's work is let through after each mapping, so no launch waits for more than one close.
+pub fn drain_and_close(patience: Duration, meanwhile: fn()) {
     let (mut deadline, mut held_back) = (Instant::now() + patience, None);
     while has_malloc_to_close() {
         if close_one_if_idle(&mut held_back) {
@@ -141,6 +146,7 @@ pub fn close_malloc_when_idle(patience: Duration) {
         } else if Instant::now() >= deadline {
             return;
         } else {
+            meanwhile();
             std::thread::sleep(Duration::from_micros(100));
         }
     }

@@ -59,7 +59,7 @@ pub fn open(
             if is_mpis {
                 // Stock closes the freed buffer now too, and the background thread would be slower at it.
                 CACHE.lock().catch_up(exporter.id);
-                closing::close_malloc_when_idle(Duration::ZERO);
+                closing::close_malloc_when_idle();
             } else if !launches::can_hold_back() {
                 // The background thread cannot close mappings then. An MPI's own closes do, as on stock.
                 closing::close_backlog();

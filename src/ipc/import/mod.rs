@@ -41,8 +41,6 @@ use crate::patch::{self, Trust};
 
 /// An MPI's close leaves at most this many freed bytes to be closed later. Stock gives them all back at once.
 const BEYOND_STOCK_BYTES: usize = 64 << 20;
-/// A neighbour that is silent for a second counts as stopped, so it must answer before then.
-const LONGEST_DRAIN: Duration = Duration::from_millis(800);
 
 pub struct Mapped {
     pub range: Range<usize>,
@@ -141,7 +139,7 @@ pub fn note_drivers_open(address: usize, context: Context) {
 pub fn close_when_idle(address: usize, context: Context) -> Result<()> {
     let memory = ImportedMemory::opened_by_driver(address, context)?;
     CACHE.lock().to_close.push(memory);
-    closing::close_malloc_when_idle(Duration::ZERO);
+    closing::close_malloc_when_idle();
     catch_up_on_closes(address, true);
     closing::leave_the_rest();
     Ok(())
@@ -239,23 +237,23 @@ fn catch_up_on_closes(address: usize, is_mpis: bool) {
 
 fn close_what_is_quick() {
     closing::close_ended_others();
-    closing::close_malloc_when_idle(Duration::ZERO);
+    closing::close_malloc_when_idle();
     closing::leave_the_rest();
 }
 
-/// Lets go of released memory now, for an allocation that has `waited` for the room. The longer it has waited, the
-/// longer the program's launches are held back for its queued work to end. What stays is left to the background thread.
-pub fn close_released(waited: Duration) {
+/// Lets go of released memory now, for an allocation that needs the room. The program's launches are held back for
+/// up to `patience`, so that its queued work can end. What stays is left to the background thread.
+pub fn close_released(patience: Duration, meanwhile: fn()) {
     CACHE.lock().catch_up_with_all();
     closing::close_others();
-    closing::close_malloc_when_idle(waited.clamp(closing::DRAIN_TIME, LONGEST_DRAIN));
+    closing::drain_and_close(patience.max(closing::DRAIN_TIME), meanwhile);
     closing::leave_the_rest();
 }
 
 /// Ends every idle mapping, and then closes what [`close_released`] can.
 pub fn trim() {
     CACHE.lock().evict_beyond(Amount::NONE);
-    close_released(Duration::ZERO);
+    close_released(Duration::ZERO, || ());
     if !launches::can_hold_back() {
         closing::close_backlog();
     }

@@ -53,8 +53,8 @@ struct Membership {
 struct Asker {
     membership: Membership,
     socket: Arc<PrivateFd>,
-    /// How long the asker's allocation had waited when it asked.
-    waited: Duration,
+    /// How long the asker will wait for this process's queued work to end.
+    patience: Duration,
     last_told: Instant,
 }
 
@@ -103,7 +103,7 @@ fn queue_asker(request: &Request, socket: &Arc<PrivateFd>) -> Result<Then> {
     let asker = Asker {
         membership: membership(&request.handle.device).ok_or_else(not_issued)?,
         socket: socket.clone(),
-        waited: Duration::from_millis(request.offset),
+        patience: Duration::from_millis(request.offset),
         last_told: Instant::now(),
     };
     if WORKER.is_running() {
@@ -113,7 +113,7 @@ fn queue_asker(request: &Request, socket: &Arc<PrivateFd>) -> Result<Then> {
     Ok(Then::Drop)
 }
 
-/// Call this after giving memory back, so that those who have asked for it go on waiting.
+/// Call this while giving memory back, so that those who have asked for it go on waiting.
 pub fn note_progress() {
     let is_due = |asker: &&mut Asker| asker.last_told.elapsed() >= PROGRESS_INTERVAL;
     for asker in WAITING.lock().iter_mut().filter(is_due) {
@@ -123,12 +123,15 @@ pub fn note_progress() {
 }
 
 fn answer_askers() -> Next {
-    while let Some((oldest, waited)) =
-        { WAITING.lock().first().map(|it| (it.membership, it.waited)) }
-    {
+    while let Some((oldest, patience)) = {
+        WAITING
+            .lock()
+            .first()
+            .map(|it| (it.membership, it.patience))
+    } {
         let done = (oldest.give_way)(oldest.device);
         export::hurry_importers();
-        import::close_released(waited);
+        import::close_released(patience, note_progress);
         let socket = WAITING.lock().remove(0).socket;
         let outcome = match done.has_released {
             true => HAS_RELEASED,
@@ -164,17 +167,17 @@ impl Asked {
 
 /// Asks all the neighbours on `device` at once to give back what they cache, and waits for them. This
 /// process's importers are told too that it needs the freed memory that they still map.
-pub fn ask_to_release(device: Device, waited: Duration) -> Asked {
+pub fn ask_to_release(device: Device, patience: Duration) -> Asked {
     export::hurry_importers();
-    devices::get(device).map_or_else(|_| Asked::default(), |info| ask(&info.uuid, waited))
+    devices::get(device).map_or_else(|_| Asked::default(), |info| ask(&info.uuid, patience))
 }
 
-fn ask(uuid: &CUuuid, waited: Duration) -> Asked {
+fn ask(uuid: &CUuuid, patience: Duration) -> Asked {
     let own_id = service::running().map_or(0, |service| service.id);
     let request = Request::new(
         Operation::ReleaseCaches,
         &IpcHandle::blank(own_id, *uuid),
-        waited.as_millis() as usize,
+        patience.as_millis() as usize,
     );
     let own = membership(uuid).and_then(|membership| membership.number);
     let sockets = series::send_to_all(&request, uuid, own, own_id);

@@ -17,7 +17,7 @@ pub enum Operation {
     /// The reply brings the [`Description`], and vouches that the handle is current.
     Describe = 3,
     /// A neighbour is short of memory. The request's handle names only that neighbour and the device, and
-    /// its offset is the milliseconds for which the allocation has waited.
+    /// its offset is the milliseconds for which the receiver may hold its launches back.
     ReleaseCaches = 4,
     /// The request has CUDA's own handle in place of gpumem's, which the reply brings.
     Identify = 5,
