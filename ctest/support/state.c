@@ -49,16 +49,15 @@ CUcontext new_context(int device)
     return context;
 }
 
-CUcontext new_green_context(void)
+CUcontext new_green_context(CUgreenCtx *green)
 {
     CUdevResource all;
     CUdevResourceDesc description;
-    CUgreenCtx green;
     CUcontext context;
     CHECK_OK(cuDeviceGetDevResource(0, &all, CU_DEV_RESOURCE_TYPE_SM));
     CHECK_OK(cuDevResourceGenerateDesc(&description, &all, 1));
-    CHECK_OK(cuGreenCtxCreate(&green, description, 0, CU_GREEN_CTX_DEFAULT_STREAM));
-    CHECK_OK(cuCtxFromGreenCtx(&context, green));
+    CHECK_OK(cuGreenCtxCreate(green, description, 0, CU_GREEN_CTX_DEFAULT_STREAM));
+    CHECK_OK(cuCtxFromGreenCtx(&context, *green));
     return context;
 }
 

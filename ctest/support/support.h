@@ -34,7 +34,7 @@ cudaStream_t new_stream(void);
 /* Makes a context that is not the primary one, and makes it current. */
 CUcontext new_context(int device);
 /* Creates a green context with all of device 0, and does not make it current. */
-CUcontext new_green_context(void);
+CUcontext new_green_context(CUgreenCtx *green);
 
 /* Calls MPL_gpu_init and returns the device count. */
 int start_mpl(void);

@@ -73,7 +73,6 @@ fn open_for_program(handle: &IpcHandle, holder: Holder, device: Device) -> Resul
 }
 
 fn open_for_mpi(handle: &IpcHandle, context: Context, device: Device) -> Result<usize> {
-    // A green context is not among the known ones, and shares the primary one's mappings.
     let own = contexts::find(context).filter(|known| !known.is_primary);
     let terms = Terms {
         context: own.map(|known| known.context),

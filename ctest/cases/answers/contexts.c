@@ -3,6 +3,8 @@
 
 #define BETWEEN_RANKS(id) CASE(id, .env = {TWO_RANKS, "GPUMEM_MALLOC_CACHE=off"})
 
+static CUgreenCtx green;
+
 static void enter_a_context_of_its_own(void *unused)
 {
     (void)unused;
@@ -14,7 +16,7 @@ static void enter_a_green_context(void *unused)
 {
     (void)unused;
     use_device(0);
-    CHECK_OK(cuCtxSetCurrent(new_green_context()));
+    CHECK_OK(cuCtxSetCurrent(new_green_context(&green)));
 }
 
 static void check_that_a_free_ends_the_mapping(step_fn *enter)
@@ -39,6 +41,32 @@ BETWEEN_RANKS(a_free_ends_a_mapping_in_a_context_of_the_programs)
 BETWEEN_RANKS(a_free_ends_a_mapping_in_a_green_context)
 {
     check_that_a_free_ends_the_mapping(enter_a_green_context);
+}
+
+static void open_in_a_green_context_that_ends(void *state)
+{
+    CUcontext primary;
+    use_device(0);
+    CHECK_OK(cuCtxGetCurrent(&primary));
+    enter_a_green_context(NULL);
+    open_and_read(state);
+    CHECK_OK(cuCtxSetCurrent(primary));
+    CHECK_OK(cuGreenCtxDestroy(green));
+}
+
+/* The driver opens a small buffer, and gpumem makes the close. */
+BETWEEN_RANKS(a_mapping_can_be_closed_after_its_green_context_has_ended)
+{
+    name_the_job();
+    use_device(0);
+    struct peer peer = peer_start(LIST(SECOND_RANK));
+    ON_PEER(peer, start_cuda, &peer);
+    struct message message = message_new(UCX, cuda_alloc(KIB), KIB, 1);
+    ON_PEER(peer, open_in_a_green_context_that_ends, &message);
+    ON_PEER(peer, read_again, &message);
+    ON_PEER(peer, close_it, &message);
+    ON_PEER(peer, wait_until_unmapped, &message);
+    peer_finish(peer);
 }
 
 /* The driver lets only one context of a device have a handle open, so gpumem's cached mapping must give way. */

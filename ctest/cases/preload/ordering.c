@@ -41,7 +41,8 @@ CASE(a_free_waits_for_non_blocking_streams)
 CASE(a_free_waits_for_the_primary_context_and_all_green_ones)
 {
     use_device(0);
-    CUcontext contexts[] = {NULL, new_green_context(), new_green_context()};
+    CUgreenCtx green;
+    CUcontext contexts[] = {NULL, new_green_context(&green), new_green_context(&green)};
     CHECK_OK(cuCtxGetCurrent(&contexts[0]));
     for (size_t working = 0; working < COUNT(contexts); working++) {
         CHECK_OK(cuCtxSetCurrent(contexts[working]));

@@ -10,6 +10,7 @@ use crate::interpose::mpich_cache::identify_caller;
 use crate::interpose::track::{foreign, free};
 use crate::ipc::{IpcHandle, import, ranks};
 use crate::ops::cuda_ipc::{self, Closed, Sizes};
+use crate::order::contexts;
 use crate::patch::{self, Trust};
 
 type Open = Call<cuIpcOpenMemHandle_v2>;
@@ -28,12 +29,13 @@ pub fn initialize(call: &Call<cuInit>) -> i32 {
     code
 }
 
-/// Gives the current context, if gpumem may answer in it.
+/// Gives the context that owns what is opened now, if gpumem may answer in it. A green one's mappings outlive it.
 fn sharing_context() -> Option<(Context, Device)> {
     if !config::is_sharing() {
         return None;
     }
-    Some((Context::current().ok()??, Context::current_device().ok()?))
+    let (owner, _) = contexts::owner_for(Context::current().ok()??).ok()?;
+    Some((owner, Context::current_device().ok()?))
 }
 
 pub fn open(call: &Open) -> i32 {
