@@ -67,7 +67,7 @@ fn number(name: &str) -> Option<usize> {
 }
 
 /// Gives the pid of Hydra's proxy, which stands for the job: it has the other end of each rank's socket.
-fn hydra_proxy() -> Option<i32> {
+pub(super) fn hydra_proxy() -> Option<i32> {
     let fd = i32::try_from(number("PMI_FD")?).ok()?;
     // SAFETY: the descriptor is only asked for its peer, which fails if it is closed or no socket.
     Some(process::peer_of(unsafe { BorrowedFd::borrow_raw(fd) })?.pid)

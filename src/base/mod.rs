@@ -15,6 +15,7 @@ pub mod logging;
 pub mod process;
 pub mod program;
 pub mod readable;
+pub mod siblings;
 pub mod sync;
 pub mod trace;
 pub mod unwind;

@@ -2,12 +2,12 @@
 //! old data. Without it each message carries its handle, and gpumem's mapping cache does the work.
 
 use std::ffi::CStr;
-use std::sync::Once;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Once, OnceLock};
 
 use super::attach::PATCHED;
 use crate::base::config::{self, settings};
-use crate::base::program;
+use crate::base::{program, siblings};
 use crate::caller::{self, Caller, Opens, UNKNOWN};
 
 static IS_OFF: AtomicBool = AtomicBool::new(false);
@@ -35,6 +35,11 @@ pub fn value_for(reader: usize) -> Option<&'static CStr> {
     if users_value().is_some() {
         // The user's value stands, with a warning if it leaves the cache on.
         is_off(cache_off);
+        return None;
+    }
+    // Up to 4.2, a sender whose cache is on sends a handle only once, which a receiver without a cache cannot use.
+    static IS_MIXED: OnceLock<bool> = OnceLock::new();
+    if *IS_MIXED.get_or_init(siblings::has_mpich_without_gpumem) {
         return None;
     }
     IS_OFF.store(true, Relaxed);

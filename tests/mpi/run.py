@@ -120,6 +120,11 @@ def preloaded_mpich(options: argparse.Namespace) -> bool:
         job = Job(mpich, "stock", 3, command, on, options.timeout).run()
         is_refused = job.verdict in ("send fails", "receive fails")
         passed &= report(job, is_refused and "handle cache is on" in job.output, "(refused)")
+        # The ranks under gpumem must leave MPICH's handle cache on, as the first rank does.
+        but_first = ["sh", "-c", '[ $PMI_RANK = 0 ] || set -- gpumem run -- "$@"; exec "$@"', "-"]
+        command = [*but_first, "programs/cases-shared", "messages/cudaMalloc"]
+        job = Job(mpich, "stock", 3, command, timeout=options.timeout).run()
+        passed &= report(job, job.status == 0, "(one rank without gpumem)")
     return passed
 
 
