@@ -275,6 +275,9 @@ intercepted! {
     handled cuMemcpy | cuMemcpy_ptds | cuMemcpyHtoD_v2 | cuMemcpyHtoD_v2_ptds | cuMemcpyDtoD_v2 | cuMemcpyDtoD_v2_ptds: (
         to: usize, from: usize, size: usize,
     );
+    handled cuMemcpyAsync | cuMemcpyAsync_ptsz | cuMemcpyDtoDAsync_v2 | cuMemcpyDtoDAsync_v2_ptsz: (
+        to: usize, from: usize, size: usize, stream: StreamRef,
+    );
     handled cuMemcpyAtoD_v2 | cuMemcpyAtoD_v2_ptds: (to: usize, array: usize, offset: usize, size: usize);
     handled cuMemcpyDtoA_v2 | cuMemcpyDtoA_v2_ptds: (array: usize, offset: usize, from: usize, size: usize);
     handled cuMemcpyPeer | cuMemcpyPeer_ptds: (to: usize, to_context: usize, from: usize, from_context: usize, size: usize);

@@ -16,6 +16,21 @@ entry_points! { unobserved;
     fn cuMemGetAllocationGranularity(bytes: &mut usize, properties: &CUmemAllocationProp, option: i32);
 }
 
+/// Driver 580 takes addresses from the system in these steps, and rounds a hint for new ones up.
+pub const ADDRESS_STEP: usize = 32 << 20;
+
+/// Widens sorted ranges to whole steps, and joins those that then overlap.
+pub fn widen<'a>(ranges: impl Iterator<Item = &'a Range<usize>>, step: usize) -> Vec<Range<usize>> {
+    let widen = |range: &Range<usize>| range.start / step * step..range.end.next_multiple_of(step);
+    let mut widened: Vec<Range<usize>> = ranges.map(widen).collect();
+    widened.dedup_by(|next, last| {
+        let overlaps = next.start < last.end;
+        last.end = last.end.max(if overlaps { next.end } else { 0 });
+        overlaps
+    });
+    widened
+}
+
 pub(super) fn location(device: Device) -> CUmemLocation {
     CUmemLocation {
         r#type: sys::CU_MEM_LOCATION_TYPE_DEVICE,

@@ -9,7 +9,7 @@ use crate::caller::{Caller, Family, Opens};
 use crate::driver::sys::{CUDA_ERROR_ALREADY_MAPPED, CUDA_ERROR_INVALID_CONTEXT};
 use crate::driver::{Context, Device, LARGEST_SMALL, devices, pointer};
 use crate::ipc::export::{self, Receivers};
-use crate::ipc::import::{self, Holder, Terms, Until};
+use crate::ipc::import::{self, Holder, Terms, Until, lost};
 use crate::ipc::neighbours::exporters;
 use crate::ipc::{IpcHandle, ranks};
 use crate::lifecycle::pressure;
@@ -72,12 +72,32 @@ fn open_for_program(handle: &IpcHandle, holder: Holder, device: Device) -> Resul
     Ok(base)
 }
 
-fn open_for_mpi(handle: &IpcHandle, context: Context, device: Device) -> Result<usize> {
+/// The terms on which an MPI's mapping in `context` lasts until the exporter's free.
+fn mpi_terms(holder: Option<Holder>, context: Context) -> Terms {
     let own = contexts::find(context).filter(|known| !known.is_primary);
-    let terms = Terms {
+    Terms {
+        holder,
+        until: Until::Free,
         context: own.map(|known| known.context),
-        ..Terms::of(Holder::Mpi(handle.exporter()), Until::Free)
-    };
+    }
+}
+
+/// Gives the present address of a peer's memory, if `address` lay in a mapping that ended with its context.
+#[inline(always)]
+pub fn follow_lost(address: usize) -> Option<usize> {
+    let (handle, offset) = lost::find(address)?;
+    // The reservation of the lost addresses may have failed, and they may now be another buffer's.
+    if pointer::buffer_id(address) != Ok(None) {
+        return None;
+    }
+    let (context, device) = contexts::owner_for(Context::current().ok()??).ok()?;
+    let mapped = share::map(&handle, device.0, mpi_terms(None, context));
+    let why = |error: &Error| log::error!("the MPI's mapping ended with its context: {error}");
+    Some(mapped.inspect_err(why).ok()?.start + offset)
+}
+
+fn open_for_mpi(handle: &IpcHandle, context: Context, device: Device) -> Result<usize> {
+    let terms = mpi_terms(Some(Holder::Mpi(handle.exporter())), context);
     let range = match share::map_warm(&handle.to_bytes(), device.0, terms) {
         Some(range) => range,
         None => {
@@ -191,6 +211,9 @@ pub fn close(address: usize, context: Context, caller: impl Fn() -> &'static Cal
         let _ = share::unmap(address, holder);
     } else {
         let _ = import::unmap(address, holder);
+    }
+    if lost::find(address).is_some() && !import::is_open_in_mpi(address) {
+        lost::forget(address);
     }
     match holder {
         // Stock's MPI may not have closed the mapping now, since it would have had other handles.

@@ -69,6 +69,66 @@ BETWEEN_RANKS(a_mapping_can_be_closed_after_its_green_context_has_ended)
     peer_finish(peer);
 }
 
+/* Copies as the MPI does, after it has taken memory that could come at the same addresses. */
+static void copy_from_the_old_address(void *state)
+{
+    struct message *it = state;
+    CUdeviceptr local;
+    CHECK_OK(cuMemAlloc(&local, 128 * MIB));
+    CHECK_OK(cuMemcpyDtoDAsync(local, (CUdeviceptr)it->opened + (it->ptr - it->base), it->size, NULL));
+    CHECK_PATTERN((char *)local, it->size, it->seed);
+    CHECK_OK(cuMemFree(local));
+}
+
+static void reset_the_device(void *unused)
+{
+    (void)unused;
+    CHECK_OK(cudaDeviceReset());
+    use_device(0);
+}
+
+static void replace_the_context(void *unused)
+{
+    CUcontext current;
+    CHECK_OK(cuCtxGetCurrent(&current));
+    CHECK_OK(cuCtxDestroy(current));
+    enter_a_context_of_its_own(unused);
+}
+
+/* On stock the MPI stages a stream-ordered block, and so has no mapping to lose. */
+static void check_that_copies_outlive_the_context(step_fn *enter, step_fn *end)
+{
+    name_the_job();
+    use_device(0);
+    struct peer peer = peer_start(LIST(SECOND_RANK));
+    ON_PEER(peer, enter, &peer);
+    size_t size = 128 * MIB;
+    struct message message = message_new(UCX, (char *)cuda_alloc(size) + 4 * KIB, KIB, 1);
+    ON_PEER(peer, open_and_read, &message);
+    for (int round = 0; round < 2; round++) {
+        ON_PEER(peer, end, &peer);
+        write_pattern(message.ptr, message.size, ++message.seed);
+        ON_PEER(peer, copy_from_the_old_address, &message);
+    }
+    size_t free_before = free_device_bytes();
+    CHECK_OK(cudaFree(message.base));
+    ON_PEER(peer, close_it, &message);
+    if (on_simulator()) {
+        WAIT_UNTIL(free_device_bytes() >= free_before + size);
+    }
+    peer_finish(peer);
+}
+
+BETWEEN_RANKS(an_mpis_copies_outlive_a_reset)
+{
+    check_that_copies_outlive_the_context(start_cuda, reset_the_device);
+}
+
+BETWEEN_RANKS(an_mpis_copies_outlive_a_destroyed_context)
+{
+    check_that_copies_outlive_the_context(enter_a_context_of_its_own, replace_the_context);
+}
+
 /* The driver lets only one context of a device have a handle open, so gpumem's cached mapping must give way. */
 BETWEEN_RANKS(a_handle_that_was_closed_in_one_context_opens_in_another)
 {

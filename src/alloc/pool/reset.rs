@@ -12,14 +12,11 @@ use crate::base::error::{Error, Result, retry_once};
 use crate::base::host_memory;
 use crate::base::sync::{Mutex, Rank};
 use crate::driver::stream::{RelaxedCapture, Stream};
-use crate::driver::vmm::{self, Mapping, Physical, Reservation};
+use crate::driver::vmm::{self, ADDRESS_STEP, Mapping, Physical, Reservation, widen};
 use crate::driver::{Context, Device, PAGE, api, copy};
 use crate::lifecycle::pressure::{self, Request};
 use crate::order::contexts;
 use crate::registry;
-
-/// Driver 580 takes addresses from the system in these steps, and rounds a hint for new ones up.
-const ADDRESS_STEP: usize = 32 << 20;
 
 /// The devices whose primary context the pool holds a reference to.
 static RETAINED: Mutex<Vec<Device>> = Mutex::new(Rank::Leaf, Vec::new());
@@ -53,18 +50,6 @@ pub fn before_release(device: Device) -> bool {
         RETAINED.lock().retain(|&other| other != device);
     }
     was_retained && !is_needed
-}
-
-/// Widens sorted ranges to whole steps, and joins those that then overlap.
-fn widen<'a>(ranges: impl Iterator<Item = &'a Range<usize>>, step: usize) -> Vec<Range<usize>> {
-    let widen = |range: &Range<usize>| range.start / step * step..range.end.next_multiple_of(step);
-    let mut widened: Vec<Range<usize>> = ranges.map(widen).collect();
-    widened.dedup_by(|next, last| {
-        let overlaps = next.start < last.end;
-        last.end = last.end.max(if overlaps { next.end } else { 0 });
-        overlaps
-    });
-    widened
 }
 
 /// Runs the program's `reset` of the device. Live blocks keep their addresses and contents. A block

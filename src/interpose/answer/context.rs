@@ -6,6 +6,7 @@ use crate::driver::api::*;
 use crate::driver::sys::*;
 use crate::interpose::call::{Arguments, Call, code_of, result_of};
 use crate::interpose::track::context;
+use crate::ipc::import::lost;
 
 pub fn enable_peer_access(call: &Call<cuCtxEnablePeerAccess>) -> i32 {
     let (owner, flags) = call.arguments;
@@ -27,12 +28,22 @@ pub fn release_primary(call: &Call<cuDevicePrimaryCtxRelease>) -> i32 {
     if reset::before_release(call.arguments.0) {
         context::release_primary(call);
     }
-    context::release_primary(call)
+    keeping_lost_addresses(context::release_primary(call))
+}
+
+pub fn destroy(call: &Call<cuCtxDestroy_v2>) -> i32 {
+    keeping_lost_addresses(context::destroy(call))
+}
+
+/// Gives back the `code` of a call that may have ended a context. The pool has reserved its own addresses by now.
+fn keeping_lost_addresses(code: i32) -> i32 {
+    lost::reserve();
+    code
 }
 
 pub fn reset_primary(call: &Call<cuDevicePrimaryCtxReset>) -> i32 {
     let reset = || result_of(context::reset_primary(call));
-    code_of(reset::reset(call.arguments.0, reset))
+    keeping_lost_addresses(code_of(reset::reset(call.arguments.0, reset)))
 }
 
 /// Runs `handler` without trust only for a pool in use, whose blocks need every context's beginning and end.

@@ -1,4 +1,4 @@
-//! The receiver's side of CUDA's own IPC: `cuIpcOpenMemHandle` and `cuIpcCloseMemHandle`.
+//! The receiver's side of CUDA's own IPC: `cuIpcOpenMemHandle`, `cuIpcCloseMemHandle`, and the MPI's copies.
 
 use crate::base::error::Error;
 use crate::base::{config, process, program};
@@ -124,4 +124,11 @@ fn close_or(call: &Close, by_driver: fn(&Close) -> i32) -> i32 {
         Closed::Unmatched => CUDA_ERROR_INVALID_VALUE,
         Closed::ForDriver => by_driver(call),
     }
+}
+
+/// Forwards a copy, and leads it to the new mapping of a peer's buffer whose old one has ended with its context.
+pub fn copy(call: &Call<cuMemcpyAsync>) -> i32 {
+    let (to, from, size, stream) = call.arguments;
+    let follow = |address| cuda_ipc::follow_lost(address).unwrap_or(address);
+    call.forward_with((follow(to), follow(from), size, stream))
 }

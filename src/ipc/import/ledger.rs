@@ -69,6 +69,10 @@ pub struct Lease {
 /// The leases at one address, oldest first, each with the number of unmaps that it owes.
 pub type Leases = SmallVec<[(Lease, u64); 1]>;
 
+pub fn has_mpi_lease(leases: &Leases) -> bool {
+    (leases.iter()).any(|(lease, _)| matches!(lease.holder, Holder::Mpi(_)))
+}
+
 pub struct Ledger(Map<usize, Leases>);
 
 impl Ledger {

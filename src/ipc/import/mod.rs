@@ -12,6 +12,7 @@ mod closing;
 pub(super) mod exporter;
 mod first_map;
 mod ledger;
+pub mod lost;
 pub(super) mod mapping;
 pub(super) mod memory;
 mod mirror;
@@ -25,6 +26,7 @@ pub use closing::{backlog, close_backlog};
 use exporter::Client;
 use first_map::Part;
 pub use first_map::size_of;
+use ledger::has_mpi_lease;
 pub use ledger::{Holder, Leases, Terms, Until};
 use mapping::{CheckedBy, MappingKey, Refusal};
 use memory::ImportedMemory;
@@ -150,10 +152,6 @@ pub fn is_open_in_mpi(address: usize) -> bool {
     has_mpi_lease(&leases_at(address))
 }
 
-fn has_mpi_lease(leases: &Leases) -> bool {
-    (leases.iter()).any(|(lease, _)| matches!(lease.holder, Holder::Mpi(_)))
-}
-
 pub fn leases_at(address: usize) -> Leases {
     CACHE.lock().ledger.at(address)
 }
@@ -180,6 +178,8 @@ fn forget_where(is_gone: impl Fn(&ImportedMemory) -> bool) {
 
 /// Drops the mappings that have gone with `context`, and ends the leases that were taken in it.
 pub fn context_ended(context: Context) {
+    let open_in_mpi = CACHE.lock().open_in_mpi(context);
+    lost::add(open_in_mpi);
     forget_where(|memory| memory.context() == Some(context));
     let mut cache = CACHE.lock();
     let owed = cache.ledger.owed_in(context);

@@ -10,11 +10,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::exporter::Exporter;
-use super::ledger::{Holder, Lease, Ledger, Terms, Until};
+use super::ledger::{Holder, Lease, Ledger, Terms, Until, has_mpi_lease};
 use super::mapping::{CheckedBy, Mapping, MappingKey, Refusal};
 use super::memory::ImportedMemory;
 use crate::base::sync::{Map, Rank, SpinMutex, new_map};
-use crate::driver::Device;
+use crate::driver::{Context, Device};
 use crate::ipc::protocol::handle::IpcHandle;
 
 pub static CACHE: SpinMutex<MappingCache> =
@@ -292,6 +292,15 @@ impl MappingCache {
         {
             self.remove(index);
         }
+    }
+
+    /// Gives the addresses and the handle of each mapping in `context` that an MPI has not closed.
+    pub fn open_in_mpi(&self, context: Context) -> Vec<(Range<usize>, IpcHandle)> {
+        let all = self.all.iter().map(|(_, mapping)| mapping);
+        all.filter(|it| it.memory.context() == Some(context))
+            .filter(|it| has_mpi_lease(&self.ledger.at(it.memory.range.start)))
+            .map(|it| (it.memory.range.clone(), it.handle.lasting(0)))
+            .collect()
     }
 
     /// Ends the mappings of `handle` that every holder has unmapped.
