@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use super::share;
-use crate::base::config::{self, settings};
+use crate::base::config::settings;
 use crate::base::error::{Error, Result, invalid};
 use crate::caller::{Caller, Family, Opens};
 use crate::driver::sys::{CUDA_ERROR_ALREADY_MAPPED, CUDA_ERROR_INVALID_CONTEXT};
@@ -136,13 +136,11 @@ pub fn open_malloc(
     device: Device,
 ) -> Option<Result<usize>> {
     let handle = find_export(bytes, caller.opens)?;
-    // A new small buffer that overlaps a mapped one forces a close, unless its owner hears of the mapping and keeps
-    // the place until that ends. Stock has no such close if the cache has moved the buffer, or if UCX has mapped
-    // the old one only to send it a block.
-    let may_differ_from_stock =
-        config::is_caching() || (caller.family == Family::Ucx && ranks::adds_mappings());
+    // UCX maps the buffer that it sends a block to, where stock does not. A small buffer of another size in that
+    // one's place would force a close, unless its owner hears of the mapping and keeps the place until it ends.
+    let maps_targets = caller.family == Family::Ucx && ranks::adds_mappings();
     let skips_small =
-        caller.opens == Opens::WhileBytesMatch && sizes == Sizes::Usual && !may_differ_from_stock;
+        caller.opens == Opens::WhileBytesMatch && sizes == Sizes::Usual && !maps_targets;
     if skips_small && import::size_of(&handle, device).ok()? <= LARGEST_SMALL {
         return None;
     }
