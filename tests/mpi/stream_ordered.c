@@ -1,10 +1,14 @@
 /* Two ranks send cudaMallocAsync memory, and check every byte.
  *
- *   stream-ordered [time]     with "time", also prints "NAME<tab>MICROSECONDS" for 16 MiB one way */
+ *   stream-ordered [time | reset]
+ *
+ * With "time", it also prints "NAME<tab>MICROSECONDS" for 16 MiB one way. With "reset", the ranks reset their
+ * devices between messages, which only UCX survives on stock. */
 #include "buffers.h"
 
 #include <gpumem/gpumem.h>
 #include <stdio.h>
+#include <string.h>
 #include <unistd.h>
 
 enum { NEIGHBOURS = 6, SAMPLES = 41, WARM_UP = 5 };
@@ -52,6 +56,22 @@ static void growing_sizes(void)
         transfer(buffer);
         buffer_free(buffer);
         usleep(size % (3 * MIB) ? 5000 : 0);
+    }
+}
+
+/* Stream-ordered memory outlives a reset, and the MPI must neither use its old handle nor its old mapping. */
+static void resets(void)
+{
+    struct buffer kept = buffer_new(ASYNC, 4 * MIB);
+    for (int resetting = 1; resetting >= -1; resetting--) {
+        for (int message = 0; message < 4; message++) {
+            transfer(kept);
+        }
+        MUST(MPI_Barrier(MPI_COMM_WORLD));
+        if (rank == resetting) {
+            MUST(cudaDeviceReset());
+            MUST(cudaFree(NULL));
+        }
     }
 }
 
@@ -111,7 +131,9 @@ int main(int argc, char **argv)
         neighbours(300 * KIB);
         neighbours(2 * MIB);
     }
-    if (argc > 1) {
+    if (argc > 1 && strcmp(argv[1], "reset") == 0) {
+        resets();
+    } else if (argc > 1) {
         measure();
     } else {
         growing_sizes();

@@ -14,6 +14,7 @@ use crate::base::sync::{Mutex, Rank};
 use crate::driver::stream::{RelaxedCapture, Stream};
 use crate::driver::vmm::{self, ADDRESS_STEP, Mapping, Physical, Reservation, widen};
 use crate::driver::{Context, Device, PAGE, api, copy};
+use crate::ipc::import::lost;
 use crate::lifecycle::pressure::{self, Request};
 use crate::order::contexts;
 use crate::registry;
@@ -80,8 +81,13 @@ pub fn reset<E>(device: Device, reset: impl FnOnce() -> Result<(), E>) -> Result
         .map(|run| save(device, run, &parts(run)))
         .collect();
     reset()?;
+    // UCX would keep the old memory's handle until it sees a free. The driver refuses this one, at an odd address.
+    for (block, _) in &blocks {
+        let _ = api::cuMemFree_v2(block.start | 1);
+    }
     let steps = widen(runs.iter(), ADDRESS_STEP).into_iter();
     let reserved: Vec<_> = steps.flat_map(Reservation::exactly).map(Arc::new).collect();
+    lost::share(&reserved);
     for (run, saved) in runs.iter().zip(saved) {
         let lose =
             |what, error: &Error| log::warn!("a reset loses {what} at {:#x}: {error}", run.start);

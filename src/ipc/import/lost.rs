@@ -4,17 +4,19 @@
 //! mapping. The driver cannot open a handle at a chosen address, so those copies are led to a new mapping.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use crate::base::sync::{Mutex, Rank};
 use crate::driver::PAGE;
 use crate::driver::vmm::{ADDRESS_STEP, Reservation, widen};
 use crate::ipc::protocol::handle::IpcHandle;
+use crate::registry::overlap;
 
 struct Lost {
     mappings: Vec<(Range<usize>, IpcHandle)>,
     /// These keep new memory from the mappings' addresses.
-    reservations: Vec<Reservation>,
+    reservations: Vec<Arc<Reservation>>,
 }
 
 static LOST: Mutex<Lost> = Mutex::new(
@@ -38,8 +40,19 @@ pub fn reserve() {
     let widened = |step| widen(LOST.lock().mappings.iter().map(|(range, _)| range), step);
     // A step cannot be had if other memory lies in it, and the driver then follows a hint for single pages.
     let wanted = [ADDRESS_STEP, PAGE].into_iter().flat_map(widened);
-    let reserved: Vec<Reservation> = wanted.flat_map(Reservation::exactly).collect();
-    LOST.lock().reservations.extend(reserved);
+    share(&Vec::from_iter(
+        wanted.flat_map(Reservation::exactly).map(Arc::new),
+    ));
+}
+
+/// Keeps those of `reservations` that hold lost addresses, whoever has made them.
+pub fn share(reservations: &[Arc<Reservation>]) {
+    let mut lost = LOST.lock();
+    for reservation in reservations {
+        if (lost.mappings.iter()).any(|(range, _)| overlap(range, &reservation.range())) {
+            lost.reservations.push(reservation.clone());
+        }
+    }
 }
 
 /// Gives the handle of the lost mapping that held `address`, and the address's offset in that.
