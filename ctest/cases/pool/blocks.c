@@ -29,6 +29,19 @@ static void keep_everything(void)
     CHECK_OK(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &(uint64_t){UINT64_MAX}));
 }
 
+CASE(an_allocation_that_needs_a_thresholds_memory_ends_the_reservation, .exclusive = true)
+{
+    use_device(0);
+    keep_everything();
+    size_t before = free_device_bytes(), fifth = before / 5 / PAGE * PAGE;
+    use_once(fifth);
+    CHECK_LE(free_device_bytes(), before - fifth);
+    char *most = cuda_alloc(4 * fifth + fifth / 2);
+    CHECK_LE(fifth / 4, free_device_bytes());
+    CHECK_OK(cudaFree(most));
+    CHECK_LE(before - fifth / 4, free_device_bytes());
+}
+
 CASE(a_block_has_its_own_range_id_handle_and_free_hook)
 {
     uint64_t id, next_id;

@@ -200,6 +200,14 @@ pub fn owed_to_thresholds(device: Device) -> usize {
     owed.into_iter().map(beyond_drivers).sum()
 }
 
+/// Drops what the thresholds of `device` would keep. The driver's pool gives that up when the process needs it.
+pub fn give_up_thresholds(device: Device) {
+    let mut state = state();
+    for pool in state.pools.values_mut().filter(|it| it.device == device) {
+        pool.floor = 0;
+    }
+}
+
 pub struct Usage {
     pub live_bytes: u64,
     pub reserved_bytes: u64,

@@ -96,7 +96,10 @@ pub fn get_info(call: &Call<cuMemGetInfo_v2>) -> i32 {
         // SAFETY: the driver has just written both sizes there.
         unsafe {
             let available = free.read().unwrap_or(0) + owner::cached_bytes(device);
-            let available = available.saturating_sub(owed);
+            let available = available.checked_sub(owed).unwrap_or_else(|| {
+                pools::give_up_thresholds(device);
+                available
+            });
             free.write(available.min(total.read().unwrap_or(usize::MAX)));
         }
     }
