@@ -6,6 +6,7 @@ use super::budget::{self, Pause};
 use super::owner::{self, Memory, cached_bytes};
 use super::unfinished::{self, Unfinished};
 use super::{dma_bufs, readings};
+use crate::base::config::settings;
 use crate::base::error::{Error, Result};
 use crate::base::trace::{self, OutOfMemory};
 use crate::driver::{Context, Device, devices};
@@ -141,13 +142,15 @@ pub fn try_remedies<T>(request: Request, mut allocate: impl FnMut() -> Result<T>
         *outcome = allocate();
         !is_short(outcome)
     };
+    let began = Instant::now();
     for store in owner::stores() {
         if is_short(&outcome) {
             store.wait_for_work(device, request.size, &mut || retry(&mut outcome));
         }
     }
     // Stock would not have had such mappings, and so would have had the memory that they hold.
-    if is_short(&outcome) && ranks::has_one_that_adds_mappings() {
+    let has_time = began.elapsed() < settings().pool_timeout;
+    if is_short(&outcome) && has_time && ranks::has_one_that_adds_mappings() {
         let retry = &mut || retry(&mut outcome);
         unfinished::wait(device, request.size, Unfinished::default, retry);
     }
