@@ -7,11 +7,14 @@ use std::time::{Duration, Instant};
 
 use gpumem_callers::Family;
 
-use super::config::settings;
 use super::launcher;
 use super::loaded::file_name;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
+/// A rank that has not loaded MPICH by then may never do so, since it can have a static one.
+const LATEST_START: Duration = Duration::from_secs(60);
+/// A rank stays in `MPI_Init` for as long as this one does, but a tool that a rank's script runs first will end.
+const LONGEST_TOOL: Duration = Duration::from_secs(3);
 
 /// Whether a rank is seen to have MPICH without gpumem. Call this within `MPI_Init`: it waits for the other
 /// ranks to load MPICH, as that call does anyway. Ranks that `/proc` does not show are taken to have gpumem.
@@ -19,17 +22,24 @@ pub fn has_mpich_without_gpumem() -> bool {
     let (Some(place), Some(daemon)) = (launcher::placement(), launcher::hydra_proxy()) else {
         return false;
     };
-    let began = Instant::now();
+    let (began, mut seen_since) = (Instant::now(), None);
     while let Some(ranks) = mpich_processes_below(daemon).filter(|found| !found.is_empty()) {
-        if ranks.contains(&Rank::WithoutGpumem) {
+        if !ranks.contains(&Rank::WithoutGpumem) {
+            seen_since = None;
+            if ranks.len() >= place.ranks || began.elapsed() >= LATEST_START {
+                break;
+            }
+        } else if seen_since.get_or_insert_with(Instant::now).elapsed() >= LONGEST_TOOL {
             return true;
-        }
-        if ranks.len() >= place.ranks || began.elapsed() >= settings().ipc_timeout {
-            break;
         }
         std::thread::sleep(POLL_INTERVAL);
     }
     false
+}
+
+/// Whether this library of gpumem's turns MPICH's handle cache off. The core alone does not.
+fn turns_cache_off(file: &[u8]) -> bool {
+    file.starts_with(b"libgpumem-preload") || file.starts_with(b"libgpumem-mpich-")
 }
 
 #[derive(PartialEq)]
@@ -49,7 +59,7 @@ fn mpich_processes_below(parent: i32) -> Option<Vec<Rank>> {
         let files = || maps.split(|&byte| byte == b'\n').map(file_name);
         if !files().any(|file| Family::of_file(file) == Family::Mpich) {
             found.extend(mpich_processes_below(child)?);
-        } else if files().any(|file| file.starts_with(b"libgpumem")) {
+        } else if files().any(turns_cache_off) {
             found.push(Rank::WithGpumem);
         } else {
             found.push(Rank::WithoutGpumem);

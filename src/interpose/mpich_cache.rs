@@ -7,8 +7,9 @@ use std::sync::{Once, OnceLock};
 
 use super::attach::PATCHED;
 use crate::base::config::{self, settings};
-use crate::base::{program, siblings};
+use crate::base::program;
 use crate::caller::{self, Caller, Opens, UNKNOWN};
+use crate::ipc::ranks;
 
 static IS_OFF: AtomicBool = AtomicBool::new(false);
 
@@ -37,9 +38,8 @@ pub fn value_for(reader: usize) -> Option<&'static CStr> {
         is_off(cache_off);
         return None;
     }
-    // Up to 4.2, a sender whose cache is on sends a handle only once, which a receiver without a cache cannot use.
     static IS_MIXED: OnceLock<bool> = OnceLock::new();
-    if *IS_MIXED.get_or_init(siblings::has_mpich_without_gpumem) {
+    if *IS_MIXED.get_or_init(ranks::must_keep_mpich_cache) {
         return None;
     }
     IS_OFF.store(true, Relaxed);

@@ -18,6 +18,7 @@ use super::protocol::table::SharedExportTable;
 use super::service;
 use crate::base::error::{Error, Result};
 use crate::base::launcher::{self, Placement};
+use crate::base::siblings;
 use crate::driver::{Device, devices};
 
 #[derive(Debug, Clone, Copy, Hash)]
@@ -26,6 +27,8 @@ enum Fact {
     SeesTheSameDevices,
     /// The rank's messages make some rank keep `cudaMalloc` memory mapped, where stock would not.
     AddsMappings,
+    /// The rank has left MPICH's handle cache on, so the others must too.
+    KeepsMpichCache,
 }
 
 const FAILED: &str = "cannot listen for the node's other ranks";
@@ -109,11 +112,23 @@ pub fn all_run_gpumem() -> bool {
     holds_for_all(Fact::RunsGpumem)
 }
 
+fn holds_for_any(fact: Fact) -> bool {
+    launcher::placement().is_some_and(|place| (0..place.ranks).any(|it| vouches(place, it, fact)))
+}
+
+/// Whether MPICH's handle cache must stay on, because a rank runs without gpumem or has found that one does. Up to
+/// 4.2, a sender whose cache is on sends a handle only once, which a receiver without a cache cannot use.
+pub fn must_keep_mpich_cache() -> bool {
+    let is_mixed = siblings::has_mpich_without_gpumem();
+    if is_mixed {
+        announce(&[Fact::KeepsMpichCache]);
+    }
+    is_mixed || holds_for_any(Fact::KeepsMpichCache)
+}
+
 /// Whether [`adds_mappings`] holds for any rank. The ranks then keep freed buffers mapped until their GPUs are idle.
 pub fn has_one_that_adds_mappings() -> bool {
-    let announced =
-        |place: Placement| (0..place.ranks).any(|rank| vouches(place, rank, Fact::AddsMappings));
-    adds_mappings() || launcher::placement().is_some_and(announced)
+    adds_mappings() || holds_for_any(Fact::AddsMappings)
 }
 
 /// Whether every rank can also map memory of `owner`, whichever device it uses.

@@ -125,6 +125,11 @@ def preloaded_mpich(options: argparse.Namespace) -> bool:
         command = [*but_first, "programs/cases-shared", "messages/cudaMalloc"]
         job = Job(mpich, "stock", 3, command, timeout=options.timeout).run()
         passed &= report(job, job.status == 0, "(one rank without gpumem)")
+        # A tool with MPICH that ends before its rank begins is no such rank.
+        tool = '[ $PMI_RANK != 0 ] || LD_PRELOAD=libmpi.so.12 sleep 1; exec "$@"'
+        command = ["sh", "-c", tool, "-", *PRELOADED, "programs/cases-shared", "reallocate/vmm"]
+        job = Job(mpich, "stock", 3, command, timeout=options.timeout).run()
+        passed &= report(job, job.status == 0 and is_quiet(job), "(after a tool without gpumem)")
     return passed
 
 
