@@ -232,7 +232,7 @@ def pool(options: argparse.Namespace) -> bool:
     """Each MPI sends stream-ordered memory from gpumem's pool."""
     passed = each_way_passes(options, 2, ["programs/stream-ordered"], pool=True)
     for way in (way for way in ways(options) if way.title == "UCX"):
-        # UCX complains of its own streams and events, which the resets have ended.
+        # UCX complains of its own streams and events, which the reset has ended.
         job = way.job(2, ["programs/stream-ordered", "reset"], options.timeout, cache=True).run()
         passed &= report(job, job.status == 0 and "ok " in job.output)
     return passed

@@ -2,8 +2,8 @@
  *
  *   stream-ordered [time | reset]
  *
- * With "time", it also prints "NAME<tab>MICROSECONDS" for 16 MiB one way. With "reset", the ranks reset their
- * devices between messages, which only UCX survives on stock. */
+ * With "time", it also prints "NAME<tab>MICROSECONDS" for 16 MiB one way. With "reset", one rank resets its
+ * device between messages, which only UCX survives on stock. */
 #include "buffers.h"
 
 #include <gpumem/gpumem.h>
@@ -60,18 +60,16 @@ static void growing_sizes(void)
 }
 
 /* Stream-ordered memory outlives a reset, and the MPI must neither use its old handle nor its old mapping. */
-static void resets(void)
+static void reset_between_messages(void)
 {
     struct buffer kept = buffer_new(ASYNC, 4 * MIB);
-    for (int resetting = 1; resetting >= -1; resetting--) {
-        for (int message = 0; message < 4; message++) {
-            transfer(kept);
-        }
-        MUST(MPI_Barrier(MPI_COMM_WORLD));
-        if (rank == resetting) {
+    for (int message = 0; message < 8; message++) {
+        if (message == 4 && rank == 1) {
             MUST(cudaDeviceReset());
             MUST(cudaFree(NULL));
         }
+        MUST(MPI_Barrier(MPI_COMM_WORLD));
+        transfer(kept);
     }
 }
 
@@ -132,7 +130,7 @@ int main(int argc, char **argv)
         neighbours(2 * MIB);
     }
     if (argc > 1 && strcmp(argv[1], "reset") == 0) {
-        resets();
+        reset_between_messages();
     } else if (argc > 1) {
         measure();
     } else {
