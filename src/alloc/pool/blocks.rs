@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::state::{self, After, is_in_use, state};
-use super::{carried, peers, pools, progress, sizes};
+use super::{carried, peers, progress, sizes};
 use crate::alloc::cache::{Backend, Cache, Fate, Taken};
 use crate::alloc::malloc::blocks::exists;
 use crate::base::clock::{Time, coarse_time};
@@ -159,7 +159,7 @@ impl Store for PoolBlocks {
             CACHE.release_each(|table| table.pop_spent_since(device, Time::MAX));
             CACHE.shrink_to(device, bytes);
             if bytes == 0 {
-                pools::give_up_thresholds(device);
+                state().give_up_thresholds(device);
             }
             carried::unmap_freed();
         }

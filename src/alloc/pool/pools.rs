@@ -200,12 +200,9 @@ pub fn owed_to_thresholds(device: Device) -> usize {
     owed.into_iter().map(beyond_drivers).sum()
 }
 
-/// Drops what the thresholds of `device` would keep. The driver's pool gives that up when the process needs it.
+/// Ends the reservations of [`owed_to_thresholds`], whose memory the process has taken.
 pub fn give_up_thresholds(device: Device) {
-    let mut state = state();
-    for pool in state.pools.values_mut().filter(|it| it.device == device) {
-        pool.floor = 0;
-    }
+    state().give_up_thresholds(device);
 }
 
 pub struct Usage {

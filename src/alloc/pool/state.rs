@@ -148,6 +148,13 @@ impl PoolState {
         self.pools.get_mut(self.ids.get(&handle)?)
     }
 
+    /// Drops what the thresholds of `device` would keep. The driver's pool gives that up when the process needs it.
+    pub fn give_up_thresholds(&mut self, device: Device) {
+        for pool in self.pools.values_mut().filter(|it| it.device == device) {
+            pool.floor = 0;
+        }
+    }
+
     /// Changes a block's stage, and every counter with it. Nothing else may change a stage.
     pub fn set_stage(&mut self, key: usize, stage: Stage) {
         if let Stage::Pending(free, _) = self.blocks[key].stage {
