@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from launch import Job
+from launch import Job, OpenMpi
 from timings import is_right, timed_ways, times_of
 from ways import Way, is_quiet, report, ways
 
@@ -29,7 +29,7 @@ def summarise(
 def staged(options: argparse.Namespace) -> bool:
     """A job has one summary, which names the kinds of buffer that Open MPI cannot share."""
     passed = True
-    for way in ways(options):
+    for way in (way for way in ways(options) if isinstance(way.mpi, OpenMpi)):
         job, lines = summarise(way, 2, ["programs/staged"], options.timeout)
         found = [
             (line["processes"], {name: it["buffers"] for name, it in line["staged"].items()})
