@@ -5,6 +5,7 @@ import json
 import tempfile
 from dataclasses import replace
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from launch import Job, OpenMpi
@@ -43,15 +44,17 @@ def staged(options: argparse.Namespace) -> bool:
 
 def forecast(options: argparse.Namespace) -> bool:
     """Print what `--cache` is predicted to save a step of the halo example, and what it does."""
-    passed = True
     for way in (way for way in timed_ways(options) if not way.is_relinked):
         command = ["programs/halo", "device"]
-        plain, lines = summarise(way, 4, command, 20)
-        cached = way.job(4, command, 20, cache=True).run()
-        if not (is_right(plain) and is_right(cached)):
-            passed = False
-            continue
-        [line], [before], [after] = lines, times_of(plain).values(), times_of(cached).values()
-        predicted = line["would_save_ns"] / line["processes"] / HALO_STEPS / 1000
-        print(f"{way.title}: predicted {predicted:.4g}; measured {before - after:.4g}", flush=True)
-    return passed
+        predicted, measured = [], []
+        for _ in range(options.rounds):
+            plain, lines = summarise(way, 4, command, 20)
+            cached = way.job(4, command, 20, cache=True).run()
+            if not (is_right(plain) and is_right(cached)):
+                return False
+            [line], [before], [after] = lines, times_of(plain).values(), times_of(cached).values()
+            predicted.append(line["would_save_ns"] / line["processes"] / HALO_STEPS / 1000)
+            measured.append(before - after)
+        figures = f"predicted {median(predicted):.4g}; measured {median(measured):.4g}"
+        print(f"{way.title}: {figures}", flush=True)
+    return True
