@@ -52,6 +52,26 @@ CASE(sizes_that_are_never_sent_are_the_drivers_until_one_is)
     CHECK_LE(35, stats().pool_hits);
 }
 
+/* gpumem serves a program's first blocks, and the driver takes those sizes over once they prove to be unsent. */
+CASE(blocks_that_have_gone_back_are_not_added_to_the_drivers_peak)
+{
+    cudaMemPool_t pool;
+    uint64_t peak;
+    size_t size = 256 * MIB;
+    use_device(0);
+    ask_as(OPEN_MPI, cuda_alloc(KIB));
+    CHECK_OK(cudaDeviceGetDefaultMemPool(&pool, 0));
+    CHECK_OK(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &(uint64_t){UINT64_MAX}));
+    for (bool served = true; served;) {
+        char *ptr = block(size);
+        served = is_served(ptr);
+        end(ptr);
+        WAIT_UNTIL(stats().pool_reserved_bytes + stats().pool_cached_bytes == 0);
+    }
+    CHECK_OK(cudaMemPoolGetAttribute(pool, cudaMemPoolAttrReservedMemHigh, &peak));
+    CHECK_EQ(peak, size);
+}
+
 CASE(only_an_mpi_is_told_that_a_block_is_larger_than_was_asked, .env = {"GPUMEM_POOL=on"})
 {
     size_t size;

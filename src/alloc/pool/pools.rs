@@ -144,7 +144,7 @@ pub fn attribute_set(handle: Pool, attribute: i32) {
     match attribute {
         sys::CU_MEMPOOL_ATTR_USED_MEM_HIGH => (pool.most[0], pool.joint_most[0]) = (pool.used, 0),
         sys::CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH => {
-            (pool.most[1], pool.joint_most[1]) = (pool.reserved_counter(0), 0)
+            (pool.most[1], pool.joint_most[1]) = (pool.levels()[1], 0)
         }
         sys::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD => {
             drop(state);
@@ -169,7 +169,7 @@ pub fn counter(handle: Pool, attribute: i32, drivers: impl FnOnce() -> usize) ->
         sys::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT => pool.reserved_counter(drivers()),
         sys::CU_MEMPOOL_ATTR_USED_MEM_HIGH => pool.joint_most[0].max(pool.most[0] + drivers()),
         sys::CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH => {
-            pool.joint_most[1].max(pool.most[1].max(pool.floor) + drivers())
+            (pool.joint_most[1].max(pool.floor)).max(pool.most[1] + drivers())
         }
         _ => return None,
     })

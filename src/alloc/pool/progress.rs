@@ -61,7 +61,7 @@ fn note_peaks(device: Device) -> Option<()> {
     let (drivers, mut state) = ([used? as usize, reserved? as usize], state());
     let pool = state.pool(handle)?;
     pool.joint_most = [0, 1].map(|it| pool.joint_most[it].max(pool.most[it] + drivers[it]));
-    pool.most = [pool.used, pool.held];
+    pool.most = pool.levels();
     Some(())
 }
 

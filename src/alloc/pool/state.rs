@@ -78,6 +78,11 @@ impl ServedPool {
         self.held + self.spare.min(self.threshold.saturating_sub(self.held))
     }
 
+    /// The used and the reserved bytes of gpumem's own blocks, of which [`Self::most`] has the peaks.
+    pub fn levels(&self) -> [usize; 2] {
+        [self.used, self.reserved().next_multiple_of(PAGE)]
+    }
+
     /// The reserved bytes that the program reads, if the driver's part of the pool reserves `drivers` bytes.
     pub fn reserved_counter(&self, drivers: usize) -> usize {
         (self.held + drivers).max(self.floor).next_multiple_of(PAGE)
@@ -193,7 +198,8 @@ impl PoolState {
         self.set_stage(key, Stage::Live);
         if let Some(pool) = self.pools.get_mut(&pool) {
             pool.floor = pool.reserved_counter(0);
-            pool.most = [pool.most[0].max(pool.used), pool.most[1].max(pool.floor)];
+            let now = pool.levels();
+            pool.most = [0, 1].map(|it| pool.most[it].max(now[it]));
         }
     }
 
