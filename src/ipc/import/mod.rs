@@ -3,6 +3,7 @@
 //! A map takes a lease, which `ledger.rs` records. The mapping stays in `cache/` after its last unmap, so
 //! that the next map needs no driver call, until the exporter releases the memory or the idle mappings pass
 //! their limit. `first_map.rs` makes new mappings, and `closing.rs` closes those that have ended.
+//! `lost.rs` remembers those that a context has taken from an MPI.
 //!
 //! Closing a `cudaMalloc` mapping waits for the GPU, so a busy importer can hold freed memory for a while.
 //! Pool memory is never kept idle, since CUDA wants it closed before its exporter frees it.
