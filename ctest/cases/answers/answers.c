@@ -18,6 +18,13 @@ void name_the_job(void)
     CHECK_OK(setenv("PMIX_NAMESPACE", name, 1));
 }
 
+struct peer start_second_rank(void)
+{
+    name_the_job();
+    use_device(0);
+    return peer_start(LIST(SECOND_RANK));
+}
+
 void start_cuda(void *unused)
 {
     (void)unused;

@@ -42,6 +42,8 @@ struct message {
 
 /* Cases that run side by side must not be taken for ranks of one job. */
 void name_the_job(void);
+/* Names the job, starts CUDA in this rank, and starts the other rank, which has yet to start CUDA. */
+struct peer start_second_rank(void);
 step_fn start_cuda;
 
 void *symbol_of(enum caller caller, const char *name);

@@ -21,9 +21,7 @@ static void enter_a_green_context(void *unused)
 
 static void check_that_a_free_ends_the_mapping(step_fn *enter)
 {
-    name_the_job();
-    use_device(0);
-    struct peer peer = peer_start(LIST(SECOND_RANK));
+    struct peer peer = start_second_rank();
     ON_PEER(peer, enter, &peer);
     struct message message = message_new(UCX, cuda_alloc(128 * MIB), KIB, 1);
     ON_PEER(peer, open_and_read, &message);
@@ -57,9 +55,7 @@ static void open_in_a_green_context_that_ends(void *state)
 /* The driver opens a small buffer, and gpumem makes the close. */
 BETWEEN_RANKS(a_mapping_can_be_closed_after_its_green_context_has_ended)
 {
-    name_the_job();
-    use_device(0);
-    struct peer peer = peer_start(LIST(SECOND_RANK));
+    struct peer peer = start_second_rank();
     ON_PEER(peer, start_cuda, &peer);
     struct message message = message_new(UCX, cuda_alloc(KIB), KIB, 1);
     ON_PEER(peer, open_in_a_green_context_that_ends, &message);
@@ -98,9 +94,7 @@ static void replace_the_context(void *unused)
 /* On stock the MPI stages a stream-ordered block, and so has no mapping to lose. */
 static void check_that_copies_outlive_the_context(step_fn *enter, step_fn *end)
 {
-    name_the_job();
-    use_device(0);
-    struct peer peer = peer_start(LIST(SECOND_RANK));
+    struct peer peer = start_second_rank();
     ON_PEER(peer, enter, &peer);
     size_t size = 128 * MIB;
     struct message message = message_new(UCX, (char *)cuda_alloc(size) + 4 * KIB, KIB, 1);
@@ -132,9 +126,7 @@ BETWEEN_RANKS(an_mpis_copies_outlive_a_destroyed_context)
 /* The driver lets only one context of a device have a handle open, so gpumem's cached mapping must give way. */
 BETWEEN_RANKS(a_handle_that_was_closed_in_one_context_opens_in_another)
 {
-    name_the_job();
-    use_device(0);
-    struct peer peer = peer_start(LIST(SECOND_RANK));
+    struct peer peer = start_second_rank();
     ON_PEER(peer, start_cuda, &peer);
     struct message message = message_new(OPEN_MPI, cuda_alloc(128 * MIB), KIB, 1);
     ON_PEER(peer, open_and_read, &message);

@@ -70,13 +70,6 @@ static void step_open_the_gate(void *unused)
     receive_beside_a_kernel(&(struct message){0});
 }
 
-static struct peer start_second_rank(void)
-{
-    name_the_job();
-    use_device(0);
-    return peer_start(LIST(SECOND_RANK));
-}
-
 /* Frees a cudaMalloc buffer, and maps VMM memory at its start. */
 static void replace_with_vmm(char *ptr)
 {
