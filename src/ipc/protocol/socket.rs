@@ -84,6 +84,14 @@ pub fn send<T: Pod>(socket: &PrivateFd, message: &T, fd: Option<&PrivateFd>) -> 
 /// Takes one message without waiting. Fails with `AGAIN` if there is none, `CONNRESET` if the other end has
 /// closed, `BADMSG` for a message of another size, and `MFILE` if there was no room for its descriptor.
 pub fn receive<T: Pod>(socket: &PrivateFd) -> Result<(T, Option<PrivateFd>)> {
+    match read_message(socket) {
+        // Linux looks for a message first and for a close second, so it misses a last message that comes in between.
+        Err(Errno::CONNRESET) => read_message(socket),
+        outcome => outcome,
+    }
+}
+
+fn read_message<T: Pod>(socket: &PrivateFd) -> Result<(T, Option<PrivateFd>)> {
     let mut message = T::zeroed();
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
@@ -123,6 +131,26 @@ pub fn receive_by<T: Pod>(socket: &PrivateFd, deadline: Instant) -> Result<(T, O
         match poll(&mut fds, left.try_into().ok().as_ref()) {
             Ok(_) | Err(Errno::INTR) => {}
             Err(errno) => return Err(errno),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reply_is_received_though_its_sender_closes_at_once() {
+        let (to_sender, sockets) = std::sync::mpsc::channel();
+        let reply = |socket: PrivateFd| send(&socket, &7u8, None).unwrap();
+        std::thread::spawn(move || sockets.into_iter().for_each(reply));
+        // The close falls between the kernel's two checks about once in ten thousand rounds.
+        let until = Instant::now() + Duration::from_secs(2);
+        while Instant::now() < until {
+            let (ours, theirs) = pair().unwrap();
+            to_sender.send(theirs).unwrap();
+            let received = receive_by::<u8>(&ours, until + Duration::from_secs(60));
+            assert_eq!(received.map(|(byte, _)| byte), Ok(7));
         }
     }
 }
