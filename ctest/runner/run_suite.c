@@ -25,6 +25,7 @@ struct job {
     const char *mode;
     const char *title;
     bool exclusive;
+    bool has_failed;
     pid_t pid;
     int output;
     double started;
@@ -139,7 +140,7 @@ static void start(struct job *job)
                      LIST(format_text("GPUMEM_INTERCEPT=%s", job->mode)), job->output, -1);
 }
 
-static void report(const struct job *job, int status)
+static void report(struct job *job, int status)
 {
     static char text[32 * KIB];
     ssize_t length = pread(job->output, text, sizeof text - 1, 0);
@@ -154,6 +155,7 @@ static void report(const struct job *job, int status)
     printf("%s %s (%.1f s)\n", status == 0 ? "ok  " : "FAIL", job->title, now() - job->started);
     passed += status == 0;
     failed += status != 0;
+    job->has_failed = status != 0;
     if (status != 0 || verbose) {
         for (char *line = strtok(text, "\n"); line != NULL; line = strtok(NULL, "\n")) {
             printf("     | %s\n", line);
@@ -255,6 +257,12 @@ int main(int argc, char **argv)
     printf("Running %zu cases on %s\n", job_count, on_simulator() ? "the simulator" : "the GPU");
     run_jobs(false, width);
     run_jobs(true, 1);
+    /* A log that has been cut to its last lines must still name the cases. */
+    for (size_t i = 0; i < job_count; i++) {
+        if (jobs[i].has_failed) {
+            printf("failed: %s\n", jobs[i].title);
+        }
+    }
     printf("%d passed, %d failed, %d skipped\n", passed, failed, skipped);
     return failed > 0;
 }
