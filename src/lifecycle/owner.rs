@@ -64,7 +64,7 @@ pub trait Store: Sync {
     /// whether that has ended the need.
     fn wait_for_work(&self, _: Device, _size: usize, _retry: &mut dyn FnMut() -> bool) {}
 
-    /// The bytes that the device is sure to gain when the store gives way. The answer takes constant time.
+    /// The bytes that the device is sure to gain when the store gives way.
     fn cached_bytes(&self, _: Device) -> usize {
         0
     }

@@ -369,10 +369,11 @@ impl Store for Cache {
 
     /// Cached managed memory may lie on the host, and the driver moves it there when it needs the room.
     fn cached_bytes(&self, device: Device) -> usize {
-        match self.backend.release_waits() {
-            true => 0,
-            false => self.table().totals(device).footprint.releasable,
+        if self.backend.release_waits() {
+            return 0;
         }
+        self.wait_for_releases();
+        self.table().totals(device).footprint.releasable
     }
 
     fn context_ended(&self, context: Context) {

@@ -13,7 +13,7 @@ use crate::ipc::neighbours;
 use crate::lifecycle::budget;
 use crate::lifecycle::free::{self, How};
 use crate::order::contexts::{self, KeepAlive};
-use crate::order::{fence, launches};
+use crate::order::{fence, frees, launches};
 use crate::registry::events::Operation;
 use crate::registry::{self, State};
 
@@ -29,6 +29,14 @@ impl Cache {
     /// blocks may remain, and the caller must not rely on their having gone.
     pub fn release_each(&self, next: impl FnMut(&mut Table) -> Option<usize>) {
         self.release_each_after(next, |_| (), Waiting::Forbidden);
+    }
+
+    /// Waits for another thread's release, during which both the table and the driver count a block as theirs.
+    /// A free of the program's can hold that release up, so the call does not wait beside one.
+    pub fn wait_for_releases(&self) {
+        if let Some(_unblocked) = frees::exclude() {
+            drop(self.releasing.lock());
+        }
     }
 
     /// Releases the clean blocks of up to `largest` bytes, inside a program's call that may wait for the GPU.

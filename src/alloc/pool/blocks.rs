@@ -171,6 +171,7 @@ impl Store for PoolBlocks {
     }
 
     fn cached_bytes(&self, device: Device) -> usize {
+        CACHE.wait_for_releases();
         let totals = CACHE.table().totals(device);
         (totals.footprint.releasable).saturating_sub(totals.pending_bytes)
     }

@@ -91,11 +91,17 @@ pub fn get_info(call: &Call<cuMemGetInfo_v2>) -> i32 {
     };
     // This may release blocks, so it comes before the driver's answer.
     let owed = pools::owed_to_thresholds(device);
-    let (code, (free, total)) = (call.forward(), call.arguments);
+    let (free, total) = call.arguments;
+    let mut cached = owner::cached_bytes(device);
+    let mut code = call.forward();
+    // A block that a background thread has released meanwhile would be counted twice, or not at all.
+    while let Some(fewer) = Some(owner::cached_bytes(device)).filter(|&now| now < cached) {
+        (cached, code) = (fewer, call.forward());
+    }
     if code == CUDA_SUCCESS {
         // SAFETY: the driver has just written both sizes there.
         unsafe {
-            let available = free.read().unwrap_or(0) + owner::cached_bytes(device);
+            let available = free.read().unwrap_or(0) + cached;
             let available = available.checked_sub(owed).unwrap_or_else(|| {
                 pools::give_up_thresholds(device);
                 available

@@ -241,9 +241,11 @@ static void free_memory(void)
 {
     size_t before, total;
     REQUIRE(cuMemGetInfo(&before, &total));
-    for (int round = 0; round < 4; round++) {
+    /* A background thread may be releasing the blocks during the query. */
+    for (int round = 0; round < 300; round++) {
         use_blocks(128 * MIB, 4);
         SHOW(taken_since(before));
+        REQUIRE(cuMemPoolTrimTo(default_pool, 0));
     }
     set_threshold(default_pool, UINT64_MAX);
     use_blocks(128 * MIB, 2);
