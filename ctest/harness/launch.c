@@ -50,7 +50,7 @@ static void forget_user_settings(void)
         }
     }
     apply_settings(LIST("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID", "RANK",
-                        "NCCL_CUMEM_ENABLE", "NCCL_CONF_FILE"));
+                        "PMI_FD", "PMI_PORT", "NCCL_CUMEM_ENABLE", "NCCL_CONF_FILE"));
 }
 
 static void prepare_settings(const struct test_case *test, const char *directory)

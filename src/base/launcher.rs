@@ -43,6 +43,13 @@ pub fn placement() -> Option<Placement> {
     })
 }
 
+/// Whether `MPI_Init` will find no other rank on this node. Without a connection to PMI, each process is a job.
+pub fn is_only_rank() -> bool {
+    let has_pmi = ["PMI_FD", "PMI_PORT", "PMIX_RANK"].map(std::env::var_os);
+    let ranks = placement().map(|place| place.ranks).or(number("PMI_SIZE"));
+    has_pmi.iter().all(Option::is_none) || ranks == Some(1)
+}
+
 /// As [`placement`], where torchrun's workers count too. They share a summary and the host's memory, but are
 /// not an MPI's ranks, so they say nothing about who will receive an IPC handle.
 pub fn placement_or_workers() -> Option<Placement> {

@@ -9,7 +9,7 @@ use super::attach::PATCHED;
 use crate::base::config::{self, settings};
 use crate::base::program;
 use crate::caller::{self, Caller, Opens, UNKNOWN};
-use crate::ipc::ranks;
+use crate::ipc::mpich_vote;
 
 static IS_OFF: AtomicBool = AtomicBool::new(false);
 
@@ -26,20 +26,24 @@ fn users_value() -> Option<(String, String)> {
 
 /// Gives the value that turns the cache off in the MPICH at `reader`, or `None` to leave the environment's.
 pub fn value_for(reader: usize) -> Option<&'static CStr> {
-    let can_answer = settings().intercept && !matches!(PATCHED.get(), Some(Err(_)));
-    if !config::is_sharing() || !can_answer || program::has_relinked_mpich() {
+    if program::has_relinked_mpich() {
         return None;
     }
     let Opens::ForOneMessage { cache_off } = caller::at(reader).opens else {
         return None;
     };
+    let can_answer = settings().intercept && !matches!(PATCHED.get(), Some(Err(_)));
+    if !config::is_sharing() || !can_answer {
+        mpich_vote::keep_cache();
+        return None;
+    }
     if users_value().is_some() {
         // The user's value stands, with a warning if it leaves the cache on.
         is_off(cache_off);
         return None;
     }
-    static IS_MIXED: OnceLock<bool> = OnceLock::new();
-    if *IS_MIXED.get_or_init(ranks::must_keep_mpich_cache) {
+    static IS_AGREED: OnceLock<bool> = OnceLock::new();
+    if !*IS_AGREED.get_or_init(mpich_vote::all_agree_to_drop_cache) {
         return None;
     }
     IS_OFF.store(true, Relaxed);

@@ -11,6 +11,7 @@ pub mod export;
 pub mod import;
 #[cfg(all(test, loom))]
 mod model;
+pub mod mpich_vote;
 pub mod neighbours;
 mod protocol;
 pub mod ranks;

@@ -10,6 +10,7 @@ use std::sync::Once;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Instant;
 
+use rustix::io::Errno;
 use rustix::net::SocketAddrUnix;
 
 use super::protocol::handle::PROTOCOL;
@@ -18,17 +19,21 @@ use super::protocol::table::SharedExportTable;
 use super::service;
 use crate::base::error::{Error, Result};
 use crate::base::launcher::{self, Placement};
-use crate::base::siblings;
+use crate::base::process::PrivateFd;
 use crate::driver::{Device, devices};
 
 #[derive(Debug, Clone, Copy, Hash)]
-enum Fact {
+pub(super) enum Fact {
     RunsGpumem,
     SeesTheSameDevices,
+    /// The rank will turn MPICH's handle cache off if all the others will.
+    CanDropMpichCache,
     /// The rank's messages make some rank keep `cudaMalloc` memory mapped, where stock would not.
     AddsMappings,
     /// The rank has left MPICH's handle cache on, so the others must too.
     KeepsMpichCache,
+    /// The rank is deciding about that cache. All ranks use the first one's name for this, so it is a lock.
+    Decides,
 }
 
 const FAILED: &str = "cannot listen for the node's other ranks";
@@ -44,6 +49,11 @@ fn address(place: Placement, rank: usize, fact: Fact) -> Result<SocketAddrUnix> 
     socket::address_of(name.finish()).map_err(Error::system(FAILED))
 }
 
+/// Vouches for `fact` in the name of `rank`, for as long as the socket lives. This starts no thread.
+pub(super) fn vouch_as(place: Placement, rank: usize, fact: Fact) -> Result<PrivateFd> {
+    socket::listen(&address(place, rank, fact)?).map_err(Error::system(FAILED))
+}
+
 /// Vouches for `facts` for the rest of the process's life.
 fn announce(facts: &[Fact]) {
     let Some(place) = launcher::placement().filter(|place| place.ranks > 1) else {
@@ -51,8 +61,7 @@ fn announce(facts: &[Fact]) {
     };
     let listen = |&fact| {
         SharedExportTable::check_file_limit()?;
-        let listener = socket::listen(&address(place, place.rank, fact)?);
-        service::start()?.add_listener(listener.map_err(Error::system(FAILED))?)
+        service::start()?.add_listener(vouch_as(place, place.rank, fact)?)
     };
     if let Err(error) = facts.iter().try_for_each(listen) {
         log::info!("the MPI will share memory as stock does: {error}");
@@ -79,15 +88,19 @@ pub fn adds_mappings() -> bool {
     ADDS_MAPPINGS.is_completed()
 }
 
-fn vouches(place: Placement, rank: usize, fact: Fact) -> bool {
-    let is_listening = |address| socket::connect(&address, Instant::now()).is_ok();
-    address(place, rank, fact).is_ok_and(is_listening)
+pub(super) fn vouches(place: Placement, rank: usize, fact: Fact) -> bool {
+    let connect = |address| socket::connect(&address, Instant::now());
+    // A timeout means a full queue of connections, which only a listener has.
+    matches!(
+        address(place, rank, fact).map(connect),
+        Ok(Ok(_) | Err(Errno::TIMEDOUT))
+    )
 }
 
 /// Whether every rank vouches for `fact`. Only a "yes" is remembered, since a rank may start CUDA late.
-fn holds_for_all(fact: Fact) -> bool {
+pub(super) fn holds_for_all(fact: Fact) -> bool {
     /// For each fact, the ranks below this number have vouched for it.
-    static CONFIRMED: [AtomicUsize; 2] = [const { AtomicUsize::new(0) }; 2];
+    static CONFIRMED: [AtomicUsize; 3] = [const { AtomicUsize::new(0) }; 3];
     let Some(place) = launcher::placement() else {
         return false;
     };
@@ -112,18 +125,8 @@ pub fn all_run_gpumem() -> bool {
     holds_for_all(Fact::RunsGpumem)
 }
 
-fn holds_for_any(fact: Fact) -> bool {
+pub(super) fn holds_for_any(fact: Fact) -> bool {
     launcher::placement().is_some_and(|place| (0..place.ranks).any(|it| vouches(place, it, fact)))
-}
-
-/// Whether MPICH's handle cache must stay on, because a rank runs without gpumem or has found that one does. Up to
-/// 4.2, a sender whose cache is on sends a handle only once, which a receiver without a cache cannot use.
-pub fn must_keep_mpich_cache() -> bool {
-    let is_mixed = siblings::has_mpich_without_gpumem();
-    if is_mixed {
-        announce(&[Fact::KeepsMpichCache]);
-    }
-    is_mixed || holds_for_any(Fact::KeepsMpichCache)
 }
 
 /// Whether [`adds_mappings`] holds for any rank. The ranks then keep freed buffers mapped until their GPUs are idle.

@@ -125,6 +125,11 @@ def preloaded_mpich(options: argparse.Namespace) -> bool:
         command = [*but_first, "programs/cases-shared", "messages/cudaMalloc"]
         job = Job(mpich, "stock", 3, command, timeout=options.timeout).run()
         passed &= report(job, job.status == 0, "(one rank without gpumem)")
+        # The others must not wait for the vote of a rank that has gpumem and does not share.
+        unshared = ["sh", "-c", '[ $PMI_RANK != 0 ] || export GPUMEM_SHARE=off; exec "$@"', "-"]
+        command = [*unshared, *PRELOADED, "programs/cases-shared", "messages/cudaMalloc"]
+        job = Job(mpich, "stock", 3, command, timeout=options.timeout).run()
+        passed &= report(job, job.status == 0, "(one rank with other settings)")
         # A tool with MPICH that ends before its rank begins is no such rank.
         tool = '[ $PMI_RANK != 0 ] || LD_PRELOAD=libmpi.so.12 sleep 1; exec "$@"'
         command = ["sh", "-c", tool, "-", *PRELOADED, "programs/cases-shared", "reallocate/vmm"]

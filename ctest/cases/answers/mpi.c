@@ -392,6 +392,38 @@ CASE(each_mpich_reads_its_own_word_for_off)
     CHECK(getenv("MPIR_CVAR_CH4_IPC_GPU_HANDLE_CACHE") == NULL);
 }
 
+static void read_mpichs_setting(void *value)
+{
+    snprintf(value, 16, "%s", setting_read_by(MPICH_4_0));
+}
+
+static void check_vote_beside(const char *setting, const char *expected)
+{
+    name_the_job();
+    struct peer peer = peer_start(LIST(SECOND_RANK, setting));
+    char theirs[16] = "";
+    PEER_BEGIN(peer, read_mpichs_setting, &theirs);
+    CHECK(strcmp(setting_read_by(MPICH_4_0), expected) == 0);
+    PEER_WAIT(peer, &theirs);
+    CHECK(strcmp(theirs, expected) == 0);
+    peer_finish(peer);
+}
+
+CASE(mpichs_cache_goes_off_once_every_rank_has_voted, .env = {TWO_RANKS, "PMIX_RANK=0"})
+{
+    check_vote_beside("GPUMEM_SHARE=on", "0");
+}
+
+CASE(mpichs_cache_stays_on_beside_a_rank_that_does_not_share, .env = {TWO_RANKS, "PMIX_RANK=0"})
+{
+    check_vote_beside("GPUMEM_SHARE=off", "unset");
+}
+
+CASE(mpichs_cache_stays_on_if_the_ranks_cannot_be_counted, .env = {"PMIX_RANK=0", "OMPI_COMM_WORLD_LOCAL_SIZE="})
+{
+    CHECK(strcmp(setting_read_by(MPICH_4_0), "unset") == 0);
+}
+
 CASE(with_mpichs_cache_forced_on_the_refusals_stay, .env = {"MPICH_CH4_IPC_GPU_HANDLE_CACHE=1"})
 {
     CHECK(strcmp(setting_read_by(MPICH_4_0), "unset") == 0);

@@ -1,0 +1,78 @@
+//! The node's ranks agree on whether MPICH's handle cache goes off.
+//!
+//! Up to MPICH 4.2, a sender whose cache is on sends a handle only once, and a receiver whose cache is off then
+//! hangs. MPICH reads the setting before its ranks can talk, so each rank votes by listening on a name. The cache
+//! goes off only if every rank has voted for that. The time limits decide only how soon a missing vote counts
+//! as a "no", which leaves the job as it is on stock.
+
+use std::time::{Duration, Instant};
+
+use super::ranks::{Fact, holds_for_all, holds_for_any, vouch_as, vouches};
+use crate::base::config::settings;
+use crate::base::launcher::{self, Placement};
+use crate::base::siblings;
+
+const POLL_INTERVAL: Duration = Duration::from_millis(2);
+/// A rank that has not voted by then is taken to be unable to.
+const LATEST_VOTE: Duration = Duration::from_secs(60);
+/// A process that has MPICH without gpumem at two looks this far apart is a rank, and not a tool in a rank's script.
+const BETWEEN_LOOKS: Duration = Duration::from_secs(2);
+
+/// Votes for turning the cache off, and says whether all ranks have. Call this within `MPI_Init`, which has to
+/// wait for the other ranks anyway.
+pub fn all_agree_to_drop_cache() -> bool {
+    if launcher::is_only_rank() {
+        return true;
+    }
+    let Some(place) = launcher::placement() else {
+        return false;
+    };
+    if vote(place, Fact::CanDropMpichCache) {
+        wait_for_votes();
+        // Under the lock, no rank can count a late vote while another gives up on it.
+        let deadline = Instant::now() + settings().ipc_timeout;
+        let _lock = loop {
+            match vouch_as(place, 0, Fact::Decides) {
+                Err(_) if Instant::now() < deadline => std::thread::sleep(POLL_INTERVAL),
+                lock => break lock,
+            }
+        };
+        if !holds_for_any(Fact::KeepsMpichCache) && holds_for_all(Fact::CanDropMpichCache) {
+            return true;
+        }
+        vote(place, Fact::KeepsMpichCache);
+    }
+    false
+}
+
+/// Votes against, which spares the other ranks their wait.
+pub fn keep_cache() {
+    if let Some(place) = launcher::placement().filter(|_| !launcher::is_only_rank()) {
+        vote(place, Fact::KeepsMpichCache);
+    }
+}
+
+/// Casts a vote that lasts as long as the process. A parent with the same rank may have cast it already.
+fn vote(place: Placement, fact: Fact) -> bool {
+    let cast = vouch_as(place, place.rank, fact).map(std::mem::forget);
+    cast.is_ok() || vouches(place, place.rank, fact)
+}
+
+fn wait_for_votes() {
+    let began = Instant::now();
+    let (mut looked, mut was_mixed) = (began, false);
+    while !holds_for_all(Fact::CanDropMpichCache)
+        && !holds_for_any(Fact::KeepsMpichCache)
+        && began.elapsed() < LATEST_VOTE
+    {
+        if looked.elapsed() >= BETWEEN_LOOKS {
+            let is_mixed = siblings::has_mpich_without_gpumem();
+            if is_mixed && was_mixed {
+                return;
+            }
+            (looked, was_mixed) = (Instant::now(), is_mixed);
+        }
+        // A long wait polls less often, since each poll asks every rank.
+        std::thread::sleep(POLL_INTERVAL + began.elapsed() / 100);
+    }
+}
