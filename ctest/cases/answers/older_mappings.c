@@ -222,6 +222,26 @@ BESIDE_A_SENDER_OF_BLOCKS(a_sender_of_blocks_does_not_wait_to_close_a_small_buff
     check_that_no_new_buffer_waits(peer, (size_t[]){512 * KIB, 512 * KIB, 700 * KIB, 300 * KIB});
 }
 
+/* The cache keeps some blocks and not others, so buffers could overlap their predecessors where they do not on stock. */
+CASE(no_receiver_waits_to_close_a_small_buffer_under_the_cache, .env = {TWO_RANKS}, .idle_ms = 50)
+{
+    struct peer peer = start_second_rank();
+    ON_PEER(peer, start_cuda, &peer);
+    cuda_alloc(KIB);
+    const size_t sizes[] = {100 * KIB, 300 * KIB, 700 * KIB};
+    for (uint32_t round = 0; round < COUNT(sizes); round++) {
+        struct message message = message_new(OPEN_MPI, cuda_alloc(sizes[round]), KIB, round);
+        ON_PEER(peer, receive_beside_a_kernel, &message);
+        CHECK_OK(cudaFree(message.ptr));
+        sleep_ms(patience(200));
+        CHECK_EQ(stats().malloc_cached_blocks, round + 1);
+    }
+    ON_PEER(peer, step_open_the_gate, &peer);
+    peer_finish(peer);
+    CHECK_OK(gpumem_trim());
+    CHECK_EQ(stats().malloc_cached_blocks, 0);
+}
+
 /* Another receiver may have made gpumem replace the handle, which stock repeats and so never closes. */
 BESIDE_A_SENDER_OF_BLOCKS(no_mpi_waits_to_close_a_small_buffer)
 {

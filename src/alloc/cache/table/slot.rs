@@ -1,5 +1,7 @@
 //! One block's changes of stage, and the counts that follow them.
 
+use std::time::Duration;
+
 use super::{Bin, Block, BlockRecord, Shelf, Stage};
 use crate::alloc::cache::demand::Demand;
 use crate::alloc::cache::pages::{Pages, Use};
@@ -113,6 +115,17 @@ impl Slot<'_> {
     #[inline(always)]
     pub fn mark_spent(&mut self) {
         self.entry.is_spent = true;
+    }
+
+    pub fn mark_mapped_for_good(&mut self) {
+        self.entry.is_mapped_for_good = true;
+    }
+
+    /// Whether the block is worth keeping once it is freed.
+    #[inline(always)]
+    pub fn is_wanted(&mut self, now: Time, idle: Duration) -> bool {
+        let size = self.entry.block.size;
+        self.entry.is_mapped_for_good || self.shelf.demand.is_expected(size, now, idle)
     }
 
     /// Returns a block to the lists after it was taken off them and not released.
