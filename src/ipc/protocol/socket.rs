@@ -86,7 +86,7 @@ pub fn send<T: Pod>(socket: &PrivateFd, message: &T, fd: Option<&PrivateFd>) -> 
 pub fn receive<T: Pod>(socket: &PrivateFd) -> Result<(T, Option<PrivateFd>)> {
     match read_message(socket) {
         // Linux looks for a message first and for a close second, so it misses a last message that comes in between.
-        Err(Errno::CONNRESET) => read_message(socket),
+        Err(Errno::CONNRESET) => read_message(socket).or(Err(Errno::CONNRESET)),
         outcome => outcome,
     }
 }
