@@ -2,13 +2,12 @@
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::time::Duration;
 
 use smallvec::SmallVec;
 
 use super::{captures, context_devices, objects};
 use crate::base::error::Result;
-use crate::base::sync::{CachePadded, Mutex, Rank, ReadGuard, RwLock, WriteGuard};
+use crate::base::sync::{CachePadded, Mutex, Rank, ReadGuard, RwLock, WriteGuard, soon};
 use crate::driver::stream::RelaxedCapture;
 use crate::driver::{Context, Device, StreamRef};
 use crate::patch;
@@ -211,11 +210,7 @@ pub fn keep_alive() -> Option<KeepAlive> {
 
 /// As [`keep_alive`], but tries for about 50 ms. A longer wait could be a wait for the context's kernels.
 pub fn keep_alive_soon() -> Option<KeepAlive> {
-    let pause = |_| {
-        std::thread::sleep(Duration::from_micros(100));
-        keep_alive()
-    };
-    keep_alive().or_else(|| (0..500).find_map(pause))
+    soon(keep_alive)
 }
 
 /// Excludes every [`KeepAlive`]. Hold the guard until a destroyed context's objects have been forgotten.

@@ -7,13 +7,14 @@ use super::{Block, Cache, Taken};
 use crate::base::clock::{Time, coarse_time};
 use crate::base::config::settings;
 use crate::base::error::Result;
+use crate::base::sync::soon;
 use crate::base::worker::Next;
 use crate::driver::{Context, Device};
 use crate::ipc::neighbours;
 use crate::lifecycle::budget;
 use crate::lifecycle::free::{self, How};
 use crate::order::contexts::{self, KeepAlive};
-use crate::order::{fence, frees, launches};
+use crate::order::{fence, launches};
 use crate::registry::events::Operation;
 use crate::registry::{self, State};
 
@@ -32,11 +33,9 @@ impl Cache {
     }
 
     /// Waits for another thread's release, during which both the table and the driver count a block as theirs.
-    /// A free of the program's can hold that release up, so the call does not wait beside one.
+    /// GPU work can hold that release up, and may itself be waiting for this thread, so the wait is brief.
     pub fn wait_for_releases(&self) {
-        if let Some(_unblocked) = frees::exclude() {
-            drop(self.releasing.lock());
-        }
+        soon(|| self.releasing.try_lock());
     }
 
     /// Releases the clean blocks of up to `largest` bytes, inside a program's call that may wait for the GPU.

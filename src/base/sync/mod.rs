@@ -35,6 +35,16 @@ pub const fn new_map<K, V>() -> Map<K, V> {
     Map::with_hasher(rustc_hash::FxBuildHasher)
 }
 
+/// Repeats `attempt` for about 50 ms, for a lock whose holder could be waiting for this thread.
+#[inline]
+pub fn soon<T>(attempt: impl Fn() -> Option<T>) -> Option<T> {
+    let after_pause = |_| {
+        std::thread::sleep(std::time::Duration::from_micros(100));
+        attempt()
+    };
+    attempt().or_else(|| (0..500).find_map(after_pause))
+}
+
 /// Gives the cell's value, from `make` if need be. No failure is kept, and racing threads may each make one.
 #[inline(always)]
 pub fn get_or_try_init<T, E>(
