@@ -4,7 +4,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::os::fd::BorrowedFd;
 use std::sync::OnceLock;
 
-use super::process;
+use super::{process, program};
 
 /// The variables with the local rank and the number of local ranks: Open MPI's, Hydra's and PALS's. They are
 /// read before Slurm's variables, which under one of these launchers describe the launcher's own daemons.
@@ -45,9 +45,11 @@ pub fn placement() -> Option<Placement> {
 
 /// Whether `MPI_Init` will find no other rank on this node. Without a connection to PMI, each process is a job.
 pub fn is_only_rank() -> bool {
-    let has_pmi = ["PMI_FD", "PMI_PORT", "PMIX_RANK"].map(std::env::var_os);
+    let is_set = |name| std::env::var_os(name).is_some();
+    let has_pmi =
+        is_set("PMI_FD") || is_set("PMI_PORT") || (is_set("PMIX_RANK") && program::has_pmix());
     let ranks = placement().map(|place| place.ranks).or(number("PMI_SIZE"));
-    has_pmi.iter().all(Option::is_none) || ranks == Some(1)
+    !has_pmi || ranks == Some(1)
 }
 
 /// As [`placement`], where torchrun's workers count too. They share a summary and the host's memory, but are

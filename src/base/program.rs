@@ -9,6 +9,7 @@ use super::loaded;
 const MPI: u8 = 1;
 const RELINKED_MPICH: u8 = 2;
 const RDMA: u8 = 4;
+const PMIX: u8 = 8;
 
 static IS_PRELOADED: AtomicBool = AtomicBool::new(false);
 static FOUND: AtomicU8 = AtomicU8::new(0);
@@ -39,6 +40,10 @@ pub fn has_mpi() -> bool {
 #[inline]
 pub fn may_bypass_streams() -> bool {
     has(MPI | RDMA)
+}
+
+pub fn has_pmix() -> bool {
+    has(PMIX)
 }
 
 pub fn has_relinked_mpich() -> bool {
@@ -75,6 +80,7 @@ fn kind_of(path: &[u8]) -> u8 {
     match stem.unwrap_or(file) {
         _ if Family::of_file(file).is_mpi() => MPI,
         b"libibverbs" | b"libfabric" | b"libgdrapi" => RDMA,
+        b"libpmix" => PMIX,
         _ if file.starts_with(b"libgpumem-mpich-") => MPI | RELINKED_MPICH,
         _ => 0,
     }

@@ -9,18 +9,20 @@ use gpumem_callers::Family;
 use super::launcher;
 use super::loaded::file_name;
 
-/// Whether `/proc` shows a process of the job that has loaded MPICH and not the preload library.
-pub fn has_mpich_without_gpumem() -> bool {
-    launcher::hydra_proxy().is_some_and(has_one_below)
+/// Whether `/proc` shows that one of the node's `ranks` has exited, or has loaded MPICH without the preload library.
+pub fn has_one_that_cannot_vote(ranks: usize) -> bool {
+    launcher::hydra_proxy().is_some_and(|daemon| {
+        (1..ranks).contains(&children_of(daemon).len()) || has_mpich_without_gpumem(daemon)
+    })
 }
 
-fn has_one_below(parent: i32) -> bool {
+fn has_mpich_without_gpumem(parent: i32) -> bool {
     children_of(parent).into_iter().any(|child| {
         let maps = fs::read(format!("/proc/{child}/maps")).unwrap_or_default();
         let files = || maps.split(|&byte| byte == b'\n').map(file_name);
         match files().any(|file| Family::of_file(file) == Family::Mpich) {
             true => !files().any(|file| file.starts_with(b"libgpumem-preload")),
-            false => has_one_below(child),
+            false => has_mpich_without_gpumem(child),
         }
     })
 }

@@ -39,7 +39,9 @@ pub fn value_for(reader: usize) -> Option<&'static CStr> {
     }
     if users_value().is_some() {
         // The user's value stands, with a warning if it leaves the cache on.
-        is_off(cache_off);
+        if !is_off(cache_off) {
+            mpich_vote::keep_cache();
+        }
         return None;
     }
     static IS_AGREED: OnceLock<bool> = OnceLock::new();

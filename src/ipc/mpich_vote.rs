@@ -15,7 +15,7 @@ use crate::base::siblings;
 const POLL_INTERVAL: Duration = Duration::from_millis(2);
 /// A rank that has not voted by then is taken to be unable to.
 const LATEST_VOTE: Duration = Duration::from_secs(60);
-/// A process that has MPICH without gpumem at two looks this far apart is a rank, and not a tool in a rank's script.
+/// Two looks at the other ranks must agree, this far apart, since the first may have seen a tool in a rank's script.
 const BETWEEN_LOOKS: Duration = Duration::from_secs(2);
 
 /// Votes for turning the cache off, and says whether all ranks have. Call this within `MPI_Init`, which has to
@@ -28,7 +28,7 @@ pub fn all_agree_to_drop_cache() -> bool {
         return false;
     };
     if vote(place, Fact::CanDropMpichCache) {
-        wait_for_votes();
+        wait_for_votes(place);
         // Under the lock, no rank can count a late vote while another gives up on it.
         let deadline = Instant::now() + settings().ipc_timeout;
         let _lock = loop {
@@ -37,10 +37,14 @@ pub fn all_agree_to_drop_cache() -> bool {
                 lock => break lock,
             }
         };
-        if !holds_for_any(Fact::KeepsMpichCache) && holds_for_all(Fact::CanDropMpichCache) {
-            return true;
-        }
-        vote(place, Fact::KeepsMpichCache);
+        // A vote ends with its process, which may be a tool in a rank's script, so an earlier decision stands.
+        let is_dropped = holds_for_any(Fact::DropsMpichCache)
+            || (!holds_for_any(Fact::KeepsMpichCache) && holds_for_all(Fact::CanDropMpichCache));
+        match is_dropped {
+            true => vote(place, Fact::DropsMpichCache),
+            false => vote(place, Fact::KeepsMpichCache),
+        };
+        return is_dropped;
     }
     false
 }
@@ -58,19 +62,20 @@ fn vote(place: Placement, fact: Fact) -> bool {
     cast.is_ok() || vouches(place, place.rank, fact)
 }
 
-fn wait_for_votes() {
+fn wait_for_votes(place: Placement) {
     let began = Instant::now();
-    let (mut looked, mut was_mixed) = (began, false);
+    let (mut looked, mut was_hopeless) = (began, false);
     while !holds_for_all(Fact::CanDropMpichCache)
         && !holds_for_any(Fact::KeepsMpichCache)
+        && !holds_for_any(Fact::DropsMpichCache)
         && began.elapsed() < LATEST_VOTE
     {
         if looked.elapsed() >= BETWEEN_LOOKS {
-            let is_mixed = siblings::has_mpich_without_gpumem();
-            if is_mixed && was_mixed {
+            let is_hopeless = siblings::has_one_that_cannot_vote(place.ranks);
+            if is_hopeless && was_hopeless {
                 return;
             }
-            (looked, was_mixed) = (Instant::now(), is_mixed);
+            (looked, was_hopeless) = (Instant::now(), is_hopeless);
         }
         // A long wait polls less often, since each poll asks every rank.
         std::thread::sleep(POLL_INTERVAL + began.elapsed() / 100);

@@ -32,6 +32,8 @@ pub(super) enum Fact {
     AddsMappings,
     /// The rank has left MPICH's handle cache on, so the others must too.
     KeepsMpichCache,
+    /// The rank has turned that cache off, so the others must too.
+    DropsMpichCache,
     /// The rank is deciding about that cache. All ranks use the first one's name for this, so it is a lock.
     Decides,
 }

@@ -395,6 +395,9 @@ CASE(each_mpich_reads_its_own_word_for_off)
 static void read_mpichs_setting(void *value)
 {
     snprintf(value, 16, "%s", setting_read_by(MPICH_4_0));
+    if (getenv("MPICH_CH4_IPC_GPU_HANDLE_CACHE") != NULL) {
+        CHECK_LOGGED("warning", "handle cache is on");
+    }
 }
 
 static void check_vote_beside(const char *setting, const char *expected)
@@ -409,17 +412,28 @@ static void check_vote_beside(const char *setting, const char *expected)
     peer_finish(peer);
 }
 
-CASE(mpichs_cache_goes_off_once_every_rank_has_voted, .env = {TWO_RANKS, "PMIX_RANK=0"})
+CASE(mpichs_cache_goes_off_once_every_rank_has_voted, .env = {TWO_RANKS, "PMI_PORT=none"})
 {
     check_vote_beside("GPUMEM_SHARE=on", "0");
 }
 
-CASE(mpichs_cache_stays_on_beside_a_rank_that_does_not_share, .env = {TWO_RANKS, "PMIX_RANK=0"})
+CASE(mpichs_cache_stays_on_beside_a_rank_that_does_not_share, .env = {TWO_RANKS, "PMI_PORT=none"})
 {
     check_vote_beside("GPUMEM_SHARE=off", "unset");
 }
 
-CASE(mpichs_cache_stays_on_if_the_ranks_cannot_be_counted, .env = {"PMIX_RANK=0", "OMPI_COMM_WORLD_LOCAL_SIZE="})
+CASE(mpichs_cache_stays_on_beside_a_rank_that_asks_for_it, .env = {TWO_RANKS, "PMI_PORT=none"})
+{
+    check_vote_beside("MPICH_CH4_IPC_GPU_HANDLE_CACHE=1", "unset");
+}
+
+/* Slurm sets these variables for each task of a farm too. */
+CASE(mpichs_cache_goes_off_without_a_vote_in_a_singleton, .env = {TWO_RANKS, "PMIX_RANK=0"})
+{
+    CHECK(strcmp(setting_read_by(MPICH_4_0), "0") == 0);
+}
+
+CASE(mpichs_cache_stays_on_if_the_ranks_cannot_be_counted, .env = {"PMI_PORT=none", "OMPI_COMM_WORLD_LOCAL_SIZE="})
 {
     CHECK(strcmp(setting_read_by(MPICH_4_0), "unset") == 0);
 }
