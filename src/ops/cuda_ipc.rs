@@ -142,6 +142,7 @@ pub fn open_malloc(
     let skips_small =
         caller.opens == Opens::WhileBytesMatch && sizes == Sizes::Usual && !maps_targets;
     if skips_small && import::size_of(&handle, device).ok()? <= LARGEST_SMALL {
+        import::note_stays_mapped(&handle);
         return None;
     }
     match open_for_mpi(&handle, context, device) {

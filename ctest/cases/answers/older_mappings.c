@@ -236,6 +236,11 @@ CASE(no_receiver_waits_to_close_a_small_buffer_under_the_cache, .env = {TWO_RANK
         sleep_ms(patience(200));
         CHECK_EQ(stats().malloc_cached_blocks, round + 1);
     }
+    /* A handle that nobody opens keeps nothing. */
+    char *unopened = cuda_alloc(20 * KIB);
+    CHECK_OK(describe(OPEN_MPI, unopened).code);
+    CHECK_OK(cudaFree(unopened));
+    WAIT_UNTIL(stats().malloc_cached_blocks == COUNT(sizes));
     ON_PEER(peer, step_open_the_gate, &peer);
     peer_finish(peer);
     CHECK_OK(gpumem_trim());

@@ -17,8 +17,8 @@ use crate::order::contexts::{self, KeepAlive, Known};
 use crate::order::fence::{self, Epoch};
 use crate::order::{barrier, captures};
 use crate::patch::Trust;
+use crate::registry::Kind;
 use crate::registry::events::Operation;
-use crate::registry::{self, Kind};
 
 /// One allocation advances the fence at most `MAX_FENCES` times, and once more for each `BYTES_FOR_A_FENCE`
 /// of its size. A miss costs more than all of those.
@@ -80,17 +80,6 @@ fn allocate_slowly(
         CACHE.log.get_or_init(|| log);
     }
     request.create(&CACHE, policy().keep, |size| Some((create(size)?, 0)))
-}
-
-/// Notes that an MPI will keep the buffer at `address` mapped beyond its free. A new buffer in part of its place
-/// would make the receiver close that mapping, and so wait for its kernels. The cache places buffers otherwise than
-/// stock does, so it keeps this block where it is.
-pub fn note_lasting_mapping(address: usize) {
-    let slot = registry::buffer_at(address).and_then(|it| OWNER.slot_of(it.ownership));
-    let mut table = CACHE.table();
-    if let Some(slot) = slot.filter(|&slot| table.get(slot).is_some()) {
-        table.slot(slot).mark_mapped_for_good();
-    }
 }
 
 /// Gives the driver's pitch for rows of `width` bytes, once [`note_pitch`] has confirmed its rule.
@@ -227,6 +216,14 @@ struct DeviceBlocks;
 
 impl Owner for DeviceBlocks {
     fn keep(&self, freed: Freed) -> KeepOutcome {
+        // A new buffer in part of this one's place would make the peer close its mapping, and so wait for its
+        // kernels. The cache places buffers otherwise than stock does, so it keeps this block where it is.
+        if freed.stays_mapped {
+            CACHE
+                .table()
+                .slot(freed.slot as usize)
+                .mark_mapped_for_good();
+        }
         let Some(epoch) = order_after_work(&freed) else {
             return KeepOutcome::Declined;
         };

@@ -15,7 +15,7 @@ use crate::caller::{self, Caller, Family, Handles, Opens};
 use crate::driver::api::cuIpcGetMemHandle;
 use crate::driver::pointer::{self, Attributes, MemoryType};
 use crate::driver::sys::*;
-use crate::driver::{Context, Device, LARGEST_SMALL, PAGE, devices};
+use crate::driver::{Context, Device, PAGE, devices};
 use crate::interpose::call::Call;
 use crate::interpose::mpich_cache::identify_caller;
 use crate::interpose::track::{foreign, staging};
@@ -110,11 +110,6 @@ fn of_malloc(buffer: &Entry, address: usize) -> Result<Option<[u8; 64]>, i32> {
             return Err(CUDA_ERROR_INVALID_VALUE);
         }
         note_added_handle(caller, address);
-    }
-    // A free ends only the mappings of larger buffers.
-    let is_small = buffer.range.len() <= LARGEST_SMALL;
-    if is_small && is_recycled && caller.opens == Opens::WhileBytesMatch {
-        malloc::device::note_lasting_mapping(address);
     }
     match caller.is_known_mpi() {
         true => Ok(given.or_else(|| unless_failed(cuda_ipc::export_malloc(buffer, caller)))),
