@@ -169,7 +169,9 @@ pub fn counter(handle: Pool, attribute: i32, drivers: impl FnOnce() -> usize) ->
         sys::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT => pool.reserved_counter(drivers()),
         sys::CU_MEMPOOL_ATTR_USED_MEM_HIGH => pool.joint_most[0].max(pool.most[0] + drivers()),
         sys::CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH => {
-            (pool.joint_most[1].max(pool.floor)).max(pool.most[1] + drivers())
+            // A trim lowers the floor, and must not take back a mark that the program has read.
+            pool.joint_most[1] = (pool.joint_most[1].max(pool.floor)).max(pool.most[1] + drivers());
+            pool.joint_most[1]
         }
         _ => return None,
     })

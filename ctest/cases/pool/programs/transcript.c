@@ -214,6 +214,14 @@ static void thresholds(void)
     SHOW(cuMemPoolTrimTo(pool, 64 * MIB) + RESERVED(pool));
     set_threshold(pool, 0);
     SHOW(cuCtxSynchronize() + RESERVED(pool));
+    /* A trim does not lower the high mark, even where the threshold's memory has gone back. */
+    set_threshold(pool, 96 * MIB);
+    REQUIRE(cuMemFreeAsync(allocate(384 * MIB, stream), stream));
+    REQUIRE(cuStreamSynchronize(stream));
+    REQUIRE(cuMemPoolSetAttribute(pool, CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH, &(uint64_t){0}));
+    uint64_t high = counter(pool, CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH);
+    REQUIRE(cuMemPoolTrimTo(pool, 0));
+    SHOW(counter(pool, CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH) >= high);
 }
 
 /* The driver's pool grows in steps, and needs a little memory of its own. */
