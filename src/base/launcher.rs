@@ -38,7 +38,10 @@ pub fn placement() -> Option<Placement> {
     *PLACEMENT.get_or_init(|| {
         let read = |&(rank, ranks): &(&str, &str)| number(rank).zip(number(ranks));
         let (rank, ranks) = LOCAL_RANKS.iter().find_map(read).or_else(slurm_ranks)?;
-        let job = hash((JOB_NAMES.map(std::env::var_os), hydra_proxy()));
+        // Two jobs' proxies can have the same pid in different containers.
+        let proxy = hydra_proxy().filter(|&pid| pid != 0);
+        let proxy = proxy.map(|pid| (pid, std::fs::read_link("/proc/self/ns/pid").ok()));
+        let job = hash((JOB_NAMES.map(std::env::var_os), proxy));
         Some(Placement { job, rank, ranks })
     })
 }

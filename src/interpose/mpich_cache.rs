@@ -34,14 +34,12 @@ pub fn value_for(reader: usize) -> Option<&'static CStr> {
     };
     let can_answer = settings().intercept && !matches!(PATCHED.get(), Some(Err(_)));
     if !config::is_sharing() || !can_answer {
-        mpich_vote::keep_cache();
+        mpich_vote::declare(false);
         return None;
     }
     if users_value().is_some() {
         // The user's value stands, with a warning if it leaves the cache on.
-        if !is_off(cache_off) {
-            mpich_vote::keep_cache();
-        }
+        mpich_vote::declare(is_off(cache_off));
         return None;
     }
     static IS_AGREED: OnceLock<bool> = OnceLock::new();

@@ -40,19 +40,20 @@ pub fn all_agree_to_drop_cache() -> bool {
         // A vote ends with its process, which may be a tool in a rank's script, so an earlier decision stands.
         let is_dropped = holds_for_any(Fact::DropsMpichCache)
             || (!holds_for_any(Fact::KeepsMpichCache) && holds_for_all(Fact::CanDropMpichCache));
-        match is_dropped {
-            true => vote(place, Fact::DropsMpichCache),
-            false => vote(place, Fact::KeepsMpichCache),
-        };
+        declare(is_dropped);
         return is_dropped;
     }
     false
 }
 
-/// Votes against, which spares the other ranks their wait.
-pub fn keep_cache() {
+/// Says what this rank does with its cache. The others then do the same, and need not wait.
+pub fn declare(is_dropped: bool) {
+    let fact = match is_dropped {
+        true => Fact::DropsMpichCache,
+        false => Fact::KeepsMpichCache,
+    };
     if let Some(place) = launcher::placement().filter(|_| !launcher::is_only_rank()) {
-        vote(place, Fact::KeepsMpichCache);
+        vote(place, fact);
     }
 }
 

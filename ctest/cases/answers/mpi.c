@@ -427,6 +427,16 @@ CASE(mpichs_cache_stays_on_beside_a_rank_that_asks_for_it, .env = {TWO_RANKS, "P
     check_vote_beside("MPICH_CH4_IPC_GPU_HANDLE_CACHE=1", "unset");
 }
 
+CASE(mpichs_cache_goes_off_beside_a_rank_that_has_turned_it_off, .env = {TWO_RANKS, "PMI_PORT=none"})
+{
+    name_the_job();
+    struct peer peer = peer_start(LIST(SECOND_RANK, "MPIR_CVAR_CH4_IPC_GPU_HANDLE_CACHE=0"));
+    char theirs[16] = "";
+    ON_PEER(peer, read_mpichs_setting, &theirs);
+    CHECK(strcmp(setting_read_by(MPICH_4_0), "0") == 0);
+    peer_finish(peer);
+}
+
 /* Slurm sets these variables for each task of a farm too. */
 CASE(mpichs_cache_goes_off_without_a_vote_in_a_singleton, .env = {TWO_RANKS, "PMIX_RANK=0"})
 {
