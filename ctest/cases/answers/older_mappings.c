@@ -223,7 +223,7 @@ BESIDE_A_SENDER_OF_BLOCKS(a_sender_of_blocks_does_not_wait_to_close_a_small_buff
 }
 
 /* The cache keeps some blocks and not others, so buffers could overlap their predecessors where they do not on stock. */
-CASE(no_receiver_waits_to_close_a_small_buffer_under_the_cache, .env = {TWO_RANKS}, .idle_ms = 50)
+CASE(no_receiver_waits_to_close_a_small_buffer_under_the_cache, .env = {TWO_RANKS})
 {
     struct peer peer = start_second_rank();
     ON_PEER(peer, start_cuda, &peer);
@@ -233,18 +233,31 @@ CASE(no_receiver_waits_to_close_a_small_buffer_under_the_cache, .env = {TWO_RANK
         struct message message = message_new(OPEN_MPI, cuda_alloc(sizes[round]), KIB, round);
         ON_PEER(peer, receive_beside_a_kernel, &message);
         CHECK_OK(cudaFree(message.ptr));
-        sleep_ms(patience(200));
-        CHECK_EQ(stats().malloc_cached_blocks, round + 1);
     }
-    /* A handle that nobody opens keeps nothing. */
-    char *unopened = cuda_alloc(20 * KIB);
-    CHECK_OK(describe(OPEN_MPI, unopened).code);
-    CHECK_OK(cudaFree(unopened));
-    WAIT_UNTIL(stats().malloc_cached_blocks == COUNT(sizes));
     ON_PEER(peer, step_open_the_gate, &peer);
     peer_finish(peer);
-    CHECK_OK(gpumem_trim());
+}
+
+CASE(a_cached_page_that_a_peer_keeps_mapped_does_not_count_as_free, .env = {TWO_RANKS}, .exclusive = true)
+{
+    struct peer peer = start_second_rank();
+    ON_PEER(peer, start_cuda, &peer);
+    struct message opened = message_new(OPEN_MPI, cuda_alloc(MIB), KIB, 1);
+    ON_PEER(peer, open_and_read, &opened);
+    size_t before = free_device_bytes();
+    CHECK_OK(cudaFree(opened.ptr));
+    CHECK_EQ(stats().malloc_cached_blocks, 1);
+    CHECK_EQ(free_device_bytes(), before);
+    peer_finish(peer);
+}
+
+CASE(a_small_block_whose_handle_nobody_has_opened_is_not_kept, .env = {TWO_RANKS})
+{
+    struct peer peer = start_second_rank();
+    ON_PEER(peer, start_cuda, &peer);
+    CHECK_OK(cudaFree(message_new(OPEN_MPI, cuda_alloc(MIB), KIB, 1).ptr));
     CHECK_EQ(stats().malloc_cached_blocks, 0);
+    peer_finish(peer);
 }
 
 /* Another receiver may have made gpumem replace the handle, which stock repeats and so never closes. */

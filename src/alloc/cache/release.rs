@@ -188,11 +188,8 @@ impl Cache {
         let devices = self.table().devices();
         for device in devices {
             if time_left(&self.table(), device) == Some(Duration::ZERO) {
-                let now = coarse_time();
-                self.release_each(|table| {
-                    while table.renew_oldest_if_mapped(device, now) {}
-                    table.pop_clean_since(device, now.back_by(idle))
-                });
+                let freed_by = coarse_time().back_by(idle);
+                self.release_each(|table| table.pop_clean_since(device, freed_by));
             }
         }
         let mut table = self.table();

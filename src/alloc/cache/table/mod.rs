@@ -68,8 +68,6 @@ struct BlockRecord {
     place: Place,
     stage: Stage,
     is_spent: bool,
-    /// A peer keeps the block mapped beyond its free, so the block goes only to make room.
-    is_mapped_for_good: bool,
     freed_at: Time,
 }
 
@@ -440,7 +438,6 @@ impl Table {
             place: self.pages.place(block.base, block.size),
             stage: Stage::Live,
             is_spent: false,
-            is_mapped_for_good: false,
             freed_at: Time::default(),
         });
         self.slot(slot).account(None, Some(Stage::Live));
@@ -527,21 +524,6 @@ impl Table {
             .oldest_clean(device)
             .filter(|&(freed_at, _)| freed_at <= time)?;
         self.bins[bin].clean.pop_front()
-    }
-
-    /// Counts the oldest clean block as freed `now`, if it was freed earlier and a peer keeps it mapped.
-    pub fn renew_oldest_if_mapped(&mut self, device: Device, now: Time) -> bool {
-        let Some((freed_at, bin)) = self.oldest_clean(device) else {
-            return false;
-        };
-        let clean = &mut self.bins[bin].clean;
-        let oldest = &mut self.entries[clean[0]];
-        let is_renewed = oldest.is_mapped_for_good && freed_at < now;
-        if is_renewed {
-            oldest.freed_at = now;
-            clean.rotate_left(1);
-        }
-        is_renewed
     }
 
     /// Takes the oldest of the largest clean blocks off the lists.

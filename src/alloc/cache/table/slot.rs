@@ -117,15 +117,16 @@ impl Slot<'_> {
         self.entry.is_spent = true;
     }
 
-    pub fn mark_mapped_for_good(&mut self) {
-        self.entry.is_mapped_for_good = true;
+    /// Notes that a peer will keep this live block mapped even after its release.
+    pub fn mark_stays_mapped(&mut self) {
+        self.pages.mark_stays_mapped(self.entry.place);
     }
 
     /// Whether the block is worth keeping once it is freed.
     #[inline(always)]
     pub fn is_wanted(&mut self, now: Time, idle: Duration) -> bool {
         let size = self.entry.block.size;
-        self.entry.is_mapped_for_good || self.shelf.demand.is_expected(size, now, idle)
+        self.pages.stays_mapped(self.entry.place) || self.shelf.demand.is_expected(size, now, idle)
     }
 
     /// Returns a block to the lists after it was taken off them and not released.
