@@ -27,23 +27,23 @@ pub fn all_agree_to_drop_cache() -> bool {
     let Some(place) = launcher::placement() else {
         return false;
     };
-    if vote(place, Fact::CanDropMpichCache) {
-        wait_for_votes(place);
-        // Under the lock, no rank can count a late vote while another gives up on it.
-        let deadline = Instant::now() + settings().ipc_timeout;
-        let _lock = loop {
-            match vouch_as(place, 0, Fact::Decides) {
-                Err(_) if Instant::now() < deadline => std::thread::sleep(POLL_INTERVAL),
-                lock => break lock,
-            }
-        };
-        // A vote ends with its process, which may be a tool in a rank's script, so an earlier decision stands.
-        let is_dropped = holds_for_any(Fact::DropsMpichCache)
-            || (!holds_for_any(Fact::KeepsMpichCache) && holds_for_all(Fact::CanDropMpichCache));
-        declare(is_dropped);
-        return is_dropped;
+    if !vote(place, Fact::CanDropMpichCache) {
+        return false;
     }
-    false
+    wait_for_votes(place);
+    // Under the lock, no rank can count a late vote while another gives up on it.
+    let deadline = Instant::now() + settings().ipc_timeout;
+    let _lock = loop {
+        match vouch_as(place, 0, Fact::Decides) {
+            Err(_) if Instant::now() < deadline => std::thread::sleep(POLL_INTERVAL),
+            lock => break lock,
+        }
+    };
+    // A vote ends with its process, which may be a tool in a rank's script, so an earlier decision stands.
+    let is_dropped = holds_for_any(Fact::DropsMpichCache)
+        || (!holds_for_any(Fact::KeepsMpichCache) && holds_for_all(Fact::CanDropMpichCache));
+    declare(is_dropped);
+    is_dropped
 }
 
 /// Says what this rank does with its cache. The others then do the same, and need not wait.
