@@ -93,11 +93,15 @@ pub fn get_info(call: &Call<cuMemGetInfo_v2>) -> i32 {
     let owed = pools::owed_to_thresholds(device);
     let (free, total) = call.arguments;
     let mut cached = owner::cached_bytes(device);
-    let mut code = call.forward();
     // A block that a background thread has released meanwhile would be counted twice, or not at all.
-    while let Some(fewer) = Some(owner::cached_bytes(device)).filter(|&now| now < cached) {
-        (cached, code) = (fewer, call.forward());
-    }
+    let code = loop {
+        let code = call.forward();
+        let cached_now = owner::cached_bytes(device);
+        if cached_now >= cached {
+            break code;
+        }
+        cached = cached_now;
+    };
     if code == CUDA_SUCCESS {
         // SAFETY: the driver has just written both sizes there.
         unsafe {
