@@ -3,7 +3,6 @@
 //! VMM and pool mappings close at once. Closing a `cudaMalloc` mapping waits for the GPU and blocks
 //! launches meanwhile, so it is done only while the process has no GPU work (see [`launches`]).
 
-use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::*};
 use std::time::{Duration, Instant};
 
@@ -30,6 +29,8 @@ pub static MALLOC_IMPORTS: Mutex<()> = Mutex::new(Rank::ImportMalloc, ());
 static CLOSING_OTHERS: Mutex<()> = Mutex::new(Rank::ImportClose, ());
 static DESCRIPTOR_TO_CLOSE: Mutex<Option<PrivateFd>> = Mutex::new(Rank::Leaf, None);
 static BYTES_BEING_CLOSED: AtomicUsize = AtomicUsize::new(0);
+/// The time of the background thread's next attempt at the `cudaMalloc` mappings that are waiting now.
+static DUE: Mutex<Option<Instant>> = Mutex::new(Rank::Leaf, None);
 static IS_URGENT: AtomicBool = AtomicBool::new(false);
 static WORKER: Worker = Worker::new("gpumem-import", run_once, Idle::Parks);
 
@@ -60,18 +61,17 @@ fn has_malloc_to_close() -> bool {
 }
 
 fn run_once() -> Next {
-    thread_local!(static DUE: Cell<Option<Instant>> = const { Cell::new(None) });
     CACHE.lock().catch_up_with_all();
     close_others();
     let (is_urgent, now) = (IS_URGENT.swap(false, Relaxed), Instant::now());
-    let mut due = DUE.take();
-    if due.take_if(|due| *due <= now).is_some() || is_urgent {
+    let is_due = DUE.lock().take_if(|due| *due <= now).is_some();
+    if is_due || is_urgent {
         drain_and_close(DRAIN_TIME * u32::from(is_urgent), || ());
     }
-    DUE.set(has_malloc_to_close().then(|| due.unwrap_or(now + MALLOC_DELAY)));
+    let due = has_malloc_to_close().then(|| *DUE.lock().get_or_insert(now + MALLOC_DELAY));
     let gets_no_notices = CACHE.lock().has_lost_subscription();
     let poll = gets_no_notices.then(|| now + POLL_WITHOUT_NOTICES);
-    DUE.get().or(poll).map_or(Next::WhenRequested, Next::At)
+    due.or(poll).map_or(Next::WhenRequested, Next::At)
 }
 
 /// Has the background thread close what the calling thread could not.
@@ -120,7 +120,10 @@ fn close_mallocs(limit: usize) {
     let mut cache = CACHE.lock();
     let ended = cache.take_ended(limit, ImportedMemory::is_malloc);
     BYTES_BEING_CLOSED.store(ended.iter().map(|it| it.range.len()).sum(), Relaxed);
+    let is_any_left = cache.backlog() > 0;
     drop(cache);
+    // The next mapping to end gets the whole delay, in which the MPI's next open is likely to close it.
+    DUE.lock().take_if(|_| !is_any_left);
     ended.into_iter().for_each(close);
     BYTES_BEING_CLOSED.store(0, Relaxed);
 }
