@@ -47,16 +47,13 @@ impl Given {
         }
     }
 
-    /// Gives the bytes for the MPI, which stay the same for as long as the memory does.
+    /// Gives the bytes for the MPI at its first request. They stay the same for as long as the memory does.
     pub fn add_malloc(
         &mut self,
         handle: &IpcHandle,
         description: Description,
         receivers: Receivers,
     ) -> Option<[u8; 64]> {
-        if let Some(bytes) = self.driver_handle(handle.id.slot) {
-            return Some(bytes);
-        }
         let Transport::Malloc(mut bytes) = description.transport()? else {
             return None;
         };

@@ -82,6 +82,9 @@ pub fn give_run(handle: &IpcHandle) -> Result<()> {
 /// Gives the bytes that an MPI gets for `cudaMalloc` memory, and lets importers find `handle` by them.
 pub fn give_malloc(handle: &IpcHandle, receivers: Receivers) -> Result<[u8; 64]> {
     let give = |exports: &mut Exports, description| {
+        if let given @ Some(_) = exports.given.driver_handle(handle.id.slot) {
+            return given;
+        }
         let bytes = exports.given.add_malloc(handle, description, receivers)?;
         if let Some(handle) = exports.given.with_driver_handle(&bytes) {
             exports.slots.table.index(&bytes, &handle);
