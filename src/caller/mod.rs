@@ -69,10 +69,13 @@ impl KnownLibraries {
 
     /// Gives the index of the calling library, or `None` if the stack does not show who is asking. That is so
     /// where a known library has called other code: a profiler's wrapper would ask for that library, and the
-    /// program's callback would not.
-    fn calling_library(&mut self) -> Option<usize> {
+    /// program's callback would not. The innermost frames of the family `passed_over` do not count.
+    fn calling_library(&mut self, passed_over: Family) -> Option<usize> {
         let mut found = None;
         self.walk(|frame, family| {
+            if family == passed_over && found.is_none() {
+                return Continue(());
+            }
             let is_innermost = *found.get_or_insert(frame.library) == frame.library;
             match (is_innermost, family) {
                 (true, Family::Program) => return Continue(()),
@@ -85,8 +88,8 @@ impl KnownLibraries {
     }
 
     /// Gives the caller's row, or else the first address and the path of a library that is new.
-    fn row(&mut self) -> Result<&'static Caller, (usize, PathBuf)> {
-        let Some(index) = self.calling_library() else {
+    fn row(&mut self, passed_over: Family) -> Result<&'static Caller, (usize, PathBuf)> {
+        let Some(index) = self.calling_library(passed_over) else {
             return Ok(&UNKNOWN);
         };
         let library = &self.unwinder.libraries[index];
@@ -97,7 +100,16 @@ impl KnownLibraries {
 
 /// Gives the row of whoever made the call that is being handled. The caller may hold no lock.
 pub fn identify() -> &'static Caller {
-    with_known(KnownLibraries::row).unwrap_or_else(|(start, path)| {
+    identify_beyond(Family::Relay)
+}
+
+/// As [`identify`], for an allocation or a free, which UCX's hooks pass on whoever has made it.
+pub fn identify_allocator() -> &'static Caller {
+    identify_beyond(Family::UcxHooks)
+}
+
+fn identify_beyond(passed_over: Family) -> &'static Caller {
+    with_known(|known| known.row(passed_over)).unwrap_or_else(|(start, path)| {
         let row = recognise::library(path.as_os_str().as_bytes());
         with_known(|known| known.rows.insert(start, row));
         row
@@ -106,7 +118,11 @@ pub fn identify() -> &'static Caller {
 
 /// Gives the caller's family alone. Unlike [`identify`], this never needs the dynamic loader.
 pub fn family() -> Option<Family> {
-    with_known(|known| known.calling_library().map(|index| known.families[index]))
+    with_known(|known| {
+        known
+            .calling_library(Family::Relay)
+            .map(|index| known.families[index])
+    })
 }
 
 /// Whether the call comes from an MPI or one of its transports, of any version.

@@ -237,9 +237,10 @@ def pool(options: argparse.Namespace) -> bool:
     """Each MPI sends stream-ordered memory from gpumem's pool."""
     passed = each_way_passes(options, 2, ["programs/stream-ordered"], pool=True)
     for way in (way for way in ways(options) if way.title == "UCX"):
-        # UCX complains of its own streams and events, which the reset has ended.
-        job = way.job(2, ["programs/stream-ordered", "reset"], options.timeout, cache=True).run()
-        passed &= report(job, job.status == 0 and "ok " in job.output)
+        for ending in ("reset", "contexts"):
+            # UCX complains of its own streams and events, which have ended with their context.
+            job = way.job(2, ["programs/stream-ordered", ending], options.timeout, cache=True).run()
+            passed &= report(job, job.status == 0 and "ok " in job.output)
     return passed
 
 

@@ -1,11 +1,12 @@
 /* Two ranks send cudaMallocAsync memory, and check every byte.
  *
- *   stream-ordered [time | reset]
+ *   stream-ordered [time | reset | contexts]
  *
  * With "time", it also prints "NAME<tab>MICROSECONDS" for 16 MiB one way. With "reset", one rank resets its
- * device between messages, which only UCX survives on stock. */
+ * device between messages, which only UCX survives on stock. With "contexts", it destroys contexts instead. */
 #include "buffers.h"
 
+#include <cuda.h>
 #include <gpumem/gpumem.h>
 #include <stdio.h>
 #include <string.h>
@@ -73,6 +74,27 @@ static void reset_between_messages(void)
     }
 }
 
+/* The driver's pool serves rank 1 in these contexts, so its UCX stages the messages of rank 0's block on the device. */
+static void contexts_between_messages(void)
+{
+    CUcontext context;
+    struct buffer buffer = buffer_new(ASYNC, 4 * MIB);
+    for (int phase = 0; phase < 3; phase++) {
+        if (rank == 1) {
+            MUST(cuCtxCreate(&context, NULL, 0, 0));
+            buffer = buffer_new(ASYNC, 4 * MIB);
+        }
+        for (int message = 0; message < 4; message++) {
+            transfer(buffer);
+        }
+        MUST(MPI_Barrier(MPI_COMM_WORLD));
+        if (rank == 1) {
+            buffer_free(buffer);
+            MUST(cuCtxDestroy(context));
+        }
+    }
+}
+
 /* A new buffer has to be filled, so a copy into it is timed too, whether or not it is new. */
 static double exchange(struct buffer *buffer, struct buffer source, bool is_new)
 {
@@ -131,6 +153,8 @@ int main(int argc, char **argv)
     }
     if (argc > 1 && strcmp(argv[1], "reset") == 0) {
         reset_between_messages();
+    } else if (argc > 1 && strcmp(argv[1], "contexts") == 0) {
+        contexts_between_messages();
     } else if (argc > 1) {
         measure();
     } else {

@@ -13,7 +13,7 @@ mod zeroer;
 
 use std::sync::OnceLock;
 
-pub use blocks::{fabric_fallbacks, usage};
+pub use blocks::{allocate as allocate_block, fabric_fallbacks, usage};
 
 use super::plain;
 use crate::base::config;
@@ -74,7 +74,7 @@ pub fn allocate(size: usize) -> Result<usize> {
         }
         None => contexts::primary(Device(0)).map(|_| Device(0))?,
     };
-    blocks::allocate(device, size)
+    allocate_block(device, size)
 }
 
 /// Frees a buffer from [`allocate`] or from stock `pncclMemAlloc`. Address 0 is accepted.

@@ -1,8 +1,10 @@
 //! Frees of device memory. A stream-ordered block of gpumem's must never reach the driver's free, which would
 //! wait for the device, so such blocks are served even after the interception has lost its trust.
 
+use super::ucx_staging;
 use crate::alloc::pool;
 use crate::driver::api::*;
+use crate::driver::sys::{CUDA_ERROR_INVALID_VALUE, CUDA_SUCCESS};
 use crate::interpose::call::Call;
 use crate::interpose::track;
 
@@ -26,7 +28,10 @@ pub fn device(call: &Call<cuMemFree_v2>) -> i32 {
     {
         return code;
     }
-    track::free::device(call)
+    match track::free::device(call) {
+        CUDA_ERROR_INVALID_VALUE if ucx_staging::free(call.arguments.0) => CUDA_SUCCESS,
+        code => code,
+    }
 }
 
 pub fn in_stream_order(call: &Call<cuMemFreeAsync>) -> i32 {

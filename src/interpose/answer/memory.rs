@@ -1,5 +1,6 @@
 //! Device, pitched and managed memory from the cache, and free memory that includes the caches.
 
+use super::ucx_staging;
 use crate::alloc::malloc::{self, device, managed};
 use crate::alloc::pool::pools;
 use crate::base::config::Kinds;
@@ -21,6 +22,10 @@ pub fn allocate(call: &Call<cuMemAlloc_v2>) -> i32 {
         call.answer(place, || {
             device::allocate(size, |size| call.create(place, (place, size)))
         })
+    }
+    let (place, size) = call.arguments;
+    if let Some(code) = call.answer(place, || ucx_staging::allocate(size)) {
+        return code;
     }
     if malloc::is_on(Kinds::DEVICE)
         && let Some(code) = from_cache(call)

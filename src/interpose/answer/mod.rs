@@ -16,4 +16,5 @@ pub mod pointer;
 mod remembered;
 pub mod stream_ordered;
 pub mod sync_memops;
+mod ucx_staging;
 pub mod vmm;
