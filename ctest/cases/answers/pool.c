@@ -72,6 +72,21 @@ CASE(blocks_that_have_gone_back_are_not_added_to_the_drivers_peak)
     CHECK_EQ(peak, size);
 }
 
+CASE(the_high_mark_is_never_below_a_reading_of_the_reserved_bytes, .env = {"GPUMEM_POOL=on"})
+{
+    cudaMemPool_t pool;
+    uint64_t reserved, peak;
+    use_device(0);
+    CHECK_OK(cudaDeviceGetDefaultMemPool(&pool, 0));
+    CHECK_OK(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &(uint64_t){96 * MIB}));
+    end(block(384 * MIB));
+    CHECK_OK(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReservedMemHigh, &(uint64_t){0}));
+    CHECK_OK(cudaMemPoolGetAttribute(pool, cudaMemPoolAttrReservedMemCurrent, &reserved));
+    CHECK_OK(cudaMemPoolTrimTo(pool, 0));
+    CHECK_OK(cudaMemPoolGetAttribute(pool, cudaMemPoolAttrReservedMemHigh, &peak));
+    CHECK(reserved > 0 && peak >= reserved);
+}
+
 CASE(only_an_mpi_is_told_that_a_block_is_larger_than_was_asked, .env = {"GPUMEM_POOL=on"})
 {
     size_t size;

@@ -166,7 +166,11 @@ pub fn counter(handle: Pool, attribute: i32, drivers: impl FnOnce() -> usize) ->
     let pool = state.pool(handle)?;
     Some(match attribute {
         sys::CU_MEMPOOL_ATTR_USED_MEM_CURRENT => pool.used + drivers(),
-        sys::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT => pool.reserved_counter(drivers()),
+        sys::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT => {
+            let reserved = pool.reserved_counter(drivers());
+            pool.joint_most[1] = pool.joint_most[1].max(reserved);
+            reserved
+        }
         sys::CU_MEMPOOL_ATTR_USED_MEM_HIGH => pool.joint_most[0].max(pool.most[0] + drivers()),
         sys::CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH => {
             // A trim lowers the floor, and must not take back a mark that the program has read.
