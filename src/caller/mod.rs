@@ -22,8 +22,8 @@ use crate::base::sync::{Map, Mutex, Rank};
 use crate::base::unwind::{Frame, Unwinder};
 
 const MAX_FRAMES: usize = 64;
-/// UCX's detection reaches the driver through six functions in 1.22, where none is inlined.
-const DETECTION_FRAMES: usize = 8;
+/// UCX's detection and its growth of a staging pool reach the driver through fewer functions than this.
+const NEAR_FRAMES: usize = 12;
 
 /// What is known of the loaded libraries, which is learned anew when one is loaded or unloaded.
 #[derive(Default)]
@@ -33,8 +33,8 @@ struct KnownLibraries {
     families: Vec<Family>,
     /// The row of each library that has called, by its first address.
     rows: Map<usize, &'static Caller>,
-    /// For each call's address, whether it lies in UCX's detection of memory types.
-    is_detection: Map<usize, bool>,
+    /// For a call's address and a function's name, whether the call lies in that function.
+    is_in_function: Map<(usize, &'static CStr), bool>,
 }
 
 static LISTING: Listing = Listing::new();
@@ -51,7 +51,7 @@ fn with_known<T>(work: impl FnOnce(&mut KnownLibraries) -> T) -> T {
         known.families = names.map(Family::of_file).collect();
         known.unwinder.set_libraries(libraries);
         known.rows.clear();
-        known.is_detection.clear();
+        known.is_in_function.clear();
     }
     work(known)
 }
@@ -130,24 +130,24 @@ pub fn is_mpi_or_libfabric() -> bool {
     family().is_some_and(|family| family.is_mpi() || family == Family::Libfabric)
 }
 
-/// Whether UCX is only finding out what kind of memory an address has.
-pub fn is_ucx_detection() -> bool {
+/// Whether the exported function `name` has led to this call, through a few others at most.
+pub fn is_within(name: &'static CStr) -> bool {
     let mut calls = Vec::new();
     with_known(|known| {
         known.walk(|frame, _| {
             calls.push(frame.call);
-            match calls.len() < DETECTION_FRAMES {
+            match calls.len() < NEAR_FRAMES {
                 true => Continue(()),
                 false => Break(()),
             }
         })
     });
     calls.into_iter().any(|call| {
-        with_known(|known| known.is_detection.get(&call).copied()).unwrap_or_else(|| {
+        with_known(|known| known.is_in_function.get(&(call, name)).copied()).unwrap_or_else(|| {
             // `dladdr` takes the loader's lock, so it is called under none of ours.
-            let is_detection = is_in_function(call, c"ucp_memory_detect_slowpath");
-            with_known(|known| known.is_detection.insert(call, is_detection));
-            is_detection
+            let is_there = is_in_function(call, name);
+            with_known(|known| known.is_in_function.insert((call, name), is_there));
+            is_there
         })
     })
 }

@@ -115,7 +115,7 @@ intercepted! {
 
     safe cuMemAlloc_v2: (address: Out<usize>, size: usize);
     handled cuMemAllocPitch_v2: (address: Out<usize>, pitch: Out<usize>, width: usize, height: usize, element: u32);
-    handled cuMemAllocManaged: (address: Out<usize>, size: usize, flags: u32);
+    safe cuMemAllocManaged: (address: Out<usize>, size: usize, flags: u32);
     handled cuMemAdvise: (address: usize, size: usize, advice: i32, device: Device);
     handled cuMemAdvise_v2: (address: usize, size: usize, advice: i32, location: CUmemLocation);
     handled cuStreamAttachMemAsync | cuStreamAttachMemAsync_ptsz: (stream: StreamRef, address: usize, size: usize, flags: u32);

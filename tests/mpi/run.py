@@ -237,9 +237,9 @@ def pool(options: argparse.Namespace) -> bool:
     """Each MPI sends stream-ordered memory from gpumem's pool."""
     passed = each_way_passes(options, 2, ["programs/stream-ordered"], pool=True)
     for way in (way for way in ways(options) if way.title == "UCX"):
-        for ending in ("reset", "contexts"):
-            # UCX complains of its own streams and events, which have ended with their context.
-            job = way.job(2, ["programs/stream-ordered", ending], options.timeout, cache=True).run()
+        for mode in ("reset", "contexts", "full"):
+            # UCX complains of its own streams and events, once they have ended with their context.
+            job = way.job(2, ["programs/stream-ordered", mode], options.timeout, cache=True).run()
             passed &= report(job, job.status == 0 and "ok " in job.output)
     return passed
 

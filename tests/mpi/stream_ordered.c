@@ -1,9 +1,10 @@
 /* Two ranks send cudaMallocAsync memory, and check every byte.
  *
- *   stream-ordered [time | reset | contexts]
+ *   stream-ordered [time | reset | contexts | full]
  *
  * With "time", it also prints "NAME<tab>MICROSECONDS" for 16 MiB one way. With "reset", one rank resets its
- * device between messages, which only UCX survives on stock. With "contexts", it destroys contexts instead. */
+ * device between messages, which only UCX survives on stock. With "contexts", it destroys contexts instead.
+ * With "full", it nearly fills its device first. */
 #include "buffers.h"
 
 #include <cuda.h>
@@ -95,6 +96,24 @@ static void contexts_between_messages(void)
     }
 }
 
+/* UCX stages a message between a block and pinned memory in 512 MiB of the device, which stock leaves to the program. */
+static void messages_on_a_full_device(void)
+{
+    size_t free_bytes, total;
+    struct buffer buffer = buffer_new(rank == 0 ? ASYNC : PINNED, 4 * MIB);
+    if (rank == 1) {
+        MUST(cudaMemGetInfo(&free_bytes, &total));
+        buffer_new(PLAIN, free_bytes - 900 * MIB);
+    }
+    MUST(MPI_Barrier(MPI_COMM_WORLD));
+    for (int message = 0; message < 4; message++) {
+        transfer(buffer);
+    }
+    if (rank == 1) {
+        buffer_new(PLAIN, 600 * MIB);
+    }
+}
+
 /* A new buffer has to be filled, so a copy into it is timed too, whether or not it is new. */
 static double exchange(struct buffer *buffer, struct buffer source, bool is_new)
 {
@@ -145,6 +164,9 @@ int main(int argc, char **argv)
 {
     gpumem_stats_t stats;
     start(&argc, &argv, MPI_THREAD_SINGLE);
+    if (argc > 1 && strcmp(argv[1], "full") == 0) {
+        messages_on_a_full_device();
+    }
     /* The sizes come again, so some blocks go back and others are kept. */
     for (int round = 0; round < 3; round++) {
         neighbours(64);
@@ -155,7 +177,7 @@ int main(int argc, char **argv)
         reset_between_messages();
     } else if (argc > 1 && strcmp(argv[1], "contexts") == 0) {
         contexts_between_messages();
-    } else if (argc > 1) {
+    } else if (argc > 1 && strcmp(argv[1], "time") == 0) {
         measure();
     } else {
         growing_sizes();

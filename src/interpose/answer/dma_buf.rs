@@ -48,7 +48,8 @@ fn key_of(call: &Call<cuMemGetHandleForAddressRange>) -> Option<(DmaBufKey, usiz
         Kind::Nccl => true,
         _ => false,
     };
-    if !comes_again || Context::current_device().is_err() || !caller::is_ucx_detection() {
+    let is_detection = || caller::is_within(c"ucp_memory_detect_slowpath");
+    if !comes_again || Context::current_device().is_err() || !is_detection() {
         return None;
     }
     let key = DmaBufKey {
