@@ -85,14 +85,8 @@ fn notify(claim: &mut Claim, how: How) -> KeepOutcome {
         && let Some(Ownership { owner, slot }) = claim.buffer.ownership
         && let Some(owner) = owner::get(owner)
     {
-        let peer_use = export::revoke(range.start);
-        let freed = Freed {
-            claim,
-            slot,
-            timer,
-            stays_mapped: peer_use == PeerUse::StaysMapped,
-        };
-        let outcome = match peer_use != PeerUse::InUse && claim.is_reusable() {
+        let freed = Freed { claim, slot, timer };
+        let outcome = match export::revoke(range.start) == PeerUse::Unused && claim.is_reusable() {
             true => owner.keep(freed),
             false => owner.replace(freed),
         };

@@ -23,8 +23,6 @@ pub struct Freed<'a> {
     /// The owner's own number for the buffer.
     pub slot: u32,
     pub timer: Timer,
-    /// Whether a peer's MPI will keep the memory mapped even after its release.
-    pub stays_mapped: bool,
 }
 
 #[must_use]

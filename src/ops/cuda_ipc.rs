@@ -7,30 +7,50 @@ use crate::base::config::settings;
 use crate::base::error::{Error, Result, invalid};
 use crate::caller::{Caller, Family, Opens};
 use crate::driver::sys::{CUDA_ERROR_ALREADY_MAPPED, CUDA_ERROR_INVALID_CONTEXT};
-use crate::driver::{Context, Device, LARGEST_SMALL, devices, pointer};
+use crate::driver::{Context, Device, LARGEST_SMALL, PAGE, devices, pointer};
 use crate::ipc::export::{self, Receivers};
 use crate::ipc::import::{self, Holder, Terms, Until, lost};
 use crate::ipc::neighbours::exporters;
 use crate::ipc::{IpcHandle, ranks};
+use crate::lifecycle::budget::{self, Budget};
 use crate::lifecycle::pressure;
-use crate::order::{captures, contexts};
+use crate::order::{captures, contexts, launches};
 use crate::patch::{self, Trust};
-use crate::registry::Entry;
+use crate::registry::{self, Entry};
 
 /// Exports `cudaMalloc` memory for a known MPI, and gives the handle's bytes. They are the driver's, by which
-/// an importer with gpumem can find this process, or gpumem's where the driver has repeated a handle.
+/// an importer with gpumem can find this process, or gpumem's where a receiver must not open the driver's.
+///
+/// A cache may reuse the buffer only if its release will end the receivers' mappings. They would otherwise pile
+/// up, since the cache spreads buffers over more addresses than the driver does.
 pub fn export_malloc(buffer: &Entry, caller: &Caller) -> Result<[u8; 64]> {
     let handle = share::export_buffer(buffer)?;
     exporters::let_importers_ask();
-    let receivers = match caller.opens {
-        Opens::ForOneMessage { .. } => {
-            ranks::announce_added_mapping();
-            Receivers::OpenForEachMessage
-        }
-        _ if ranks::all_run_gpumem() => Receivers::AllRunGpumem,
-        _ => Receivers::Unknown,
+    if let Opens::ForOneMessage { .. } = caller.opens {
+        ranks::announce_added_mapping();
+        return export::give_malloc(&handle, Receivers::OpenForEachMessage);
+    }
+    let is_small = buffer.range.len() <= LARGEST_SMALL;
+    let receivers = match ranks::all_run_gpumem() {
+        false => Receivers::Unknown,
+        true if is_small && may_be_cached(buffer) => Receivers::OfSmallBlock,
+        true => Receivers::AllRunGpumem,
     };
-    export::give_malloc(&handle, receivers)
+    let bytes = export::give_malloc(&handle, receivers)?;
+    if (is_small || receivers == Receivers::Unknown) && !IpcHandle::is_gpumems(&bytes) {
+        registry::mark_exposed(buffer.range.clone());
+    } else if may_be_cached(buffer) {
+        ranks::announce_added_mapping();
+    }
+    Ok(bytes)
+}
+
+/// Whether `buffer` is a cache's, which has room for a small block and can have its mappings closed later.
+fn may_be_cached(buffer: &Entry) -> bool {
+    let has_room = |budget: &Budget| budget.cap(None) >= PAGE && budget.can_spare(PAGE);
+    registry::buffer_at(buffer.range.start).is_some_and(|it| it.ownership.is_some())
+        && launches::can_hold_back()
+        && budget::of(buffer.location.device).is_some_and(has_room)
 }
 
 /// Opens a handle of gpumem's, and gives its address. A lasting handle is taken to be a known MPI's.
@@ -142,7 +162,6 @@ pub fn open_malloc(
     let skips_small =
         caller.opens == Opens::WhileBytesMatch && sizes == Sizes::Usual && !maps_targets;
     if skips_small && import::size_of(&handle, device).ok()? <= LARGEST_SMALL {
-        import::note_stays_mapped(&handle);
         return None;
     }
     match open_for_mpi(&handle, context, device) {

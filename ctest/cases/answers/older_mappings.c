@@ -238,26 +238,38 @@ CASE(no_receiver_waits_to_close_a_small_buffer_under_the_cache, .env = {TWO_RANK
     peer_finish(peer);
 }
 
-CASE(a_cached_page_that_a_peer_keeps_mapped_does_not_count_as_free, .env = {TWO_RANKS}, .exclusive = true)
+/* Sends new buffers of `size` bytes, and gives the last one's message after its free. */
+static struct message send_and_free(struct peer peer, size_t size)
+{
+    struct message message;
+    for (uint32_t round = 0; round < 4; round++) {
+        message = message_new(OPEN_MPI, cuda_alloc(size), KIB, round);
+        ON_PEER(peer, open_and_read, &message);
+        CHECK_OK(cudaFree(message.ptr));
+    }
+    return message;
+}
+
+CASE(the_release_of_a_cached_small_block_ends_a_peers_mapping, .env = {TWO_RANKS})
 {
     struct peer peer = start_second_rank();
     ON_PEER(peer, start_cuda, &peer);
-    struct message opened = message_new(OPEN_MPI, cuda_alloc(MIB), KIB, 1);
-    ON_PEER(peer, open_and_read, &opened);
-    size_t before = free_device_bytes();
-    CHECK_OK(cudaFree(opened.ptr));
+    struct message last = send_and_free(peer, 300 * KIB);
     CHECK_EQ(stats().malloc_cached_blocks, 1);
-    CHECK_EQ(free_device_bytes(), before);
+    CHECK_OK(gpumem_trim());
+    ON_PEER(peer, wait_until_unmapped, &last);
     peer_finish(peer);
 }
 
-CASE(a_small_block_whose_handle_nobody_has_opened_is_not_kept, .env = {TWO_RANKS})
+/* The second rank never starts CUDA under gpumem, so no release could end its mappings. */
+CASE(a_block_that_a_rank_without_gpumem_may_map_is_not_cached, .env = {TWO_RANKS})
 {
-    struct peer peer = start_second_rank();
-    ON_PEER(peer, start_cuda, &peer);
-    CHECK_OK(cudaFree(message_new(OPEN_MPI, cuda_alloc(MIB), KIB, 1).ptr));
-    CHECK_EQ(stats().malloc_cached_blocks, 0);
-    peer_finish(peer);
+    name_the_job();
+    use_device(0);
+    for (uint32_t round = 0; round < 8; round++) {
+        CHECK_OK(cudaFree(message_new(OPEN_MPI, cuda_alloc(round % 2 ? 4 * MIB : KIB), KIB, round).ptr));
+        CHECK_EQ(stats().malloc_cached_blocks, 0);
+    }
 }
 
 /* Another receiver may have made gpumem replace the handle, which stock repeats and so never closes. */

@@ -260,7 +260,7 @@ impl Cache {
         let mut table = self.table();
         let mut slot = table.slot(index);
         let size = slot.block().size;
-        let is_wanted = keep == Keep::Always || slot.is_wanted(now, idle);
+        let is_wanted = keep == Keep::Always || slot.demand().is_expected(size, now, idle);
         if is_wanted && self.has_room(&slot, budget, own_cap, keep) {
             return true;
         }
@@ -293,7 +293,7 @@ impl Cache {
         let mut slot = table.slot(index);
         let size = slot.block().size;
         let freed_at = slot.demand().note_free(size, now, idle);
-        let is_wanted = terms.keep == Keep::Always || slot.is_wanted(now, idle);
+        let is_wanted = terms.keep == Keep::Always || slot.demand().is_expected(size, now, idle);
         let fits = is_wanted && self.has_room(&slot, budget, terms.own_cap, terms.keep);
         if !fits && !terms.is_forced {
             drop(table);

@@ -23,7 +23,7 @@ pub fn bytes_taken(size: usize) -> usize {
 pub struct Footprint {
     /// The bytes in the pages that hold a cached block.
     pub held: usize,
-    /// The part of `held` that a release would give back to the device.
+    /// The part of `held` in pages with no live block, which a release would give back to the device.
     pub releasable: usize,
 }
 
@@ -47,8 +47,6 @@ struct Page {
     cached: u32,
     /// Whether a block was reused while the page had no live one. Stock would have packed it with others.
     is_reopened: bool,
-    /// Whether a peer's lasting mapping of a block would keep the page from the device after a release.
-    stays_mapped: bool,
 }
 
 impl Page {
@@ -60,7 +58,7 @@ impl Page {
     #[inline(always)]
     fn footprint(&self) -> Footprint {
         let held = usize::from(self.cached > 0) * PAGE;
-        let releasable = usize::from(self.live == 0 && !self.stays_mapped) * held;
+        let releasable = usize::from(self.live == 0) * held;
         Footprint { held, releasable }
     }
 }
@@ -96,7 +94,6 @@ impl Pages {
                 live,
                 cached,
                 is_reopened: false,
-                stays_mapped: false,
             })
         };
         Place::SharedPage {
@@ -116,18 +113,6 @@ impl Pages {
     #[inline(always)]
     pub fn scattered(&self) -> usize {
         self.scattered
-    }
-
-    /// Marks the page of a live block, which is not releasable in any case while that block lives.
-    pub fn mark_stays_mapped(&mut self, place: Place) {
-        if let Place::SharedPage { index } = place {
-            self.all[index].stays_mapped = true;
-        }
-    }
-
-    #[inline(always)]
-    pub fn stays_mapped(&self, place: Place) -> bool {
-        matches!(place, Place::SharedPage { index } if self.all[index].stays_mapped)
     }
 
     /// Whether reusing a block here would keep a page that could otherwise be given back.

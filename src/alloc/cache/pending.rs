@@ -28,7 +28,7 @@ impl Cache {
         let mut slot = table.slot(freed.slot as usize);
         let (size, device) = (slot.block().size, slot.block().device);
         let freed_at = slot.demand().note_free(size, now, idle);
-        let is_wanted = keep == Keep::Always || slot.is_wanted(now, idle);
+        let is_wanted = keep == Keep::Always || slot.demand().is_expected(size, now, idle);
         let fate = match self.budget(device) {
             Some(budget) if is_wanted && self.has_room(&slot, budget, None, keep) => Fate::Stays,
             Some(_) if is_wanted => Fate::NeedsRoom,

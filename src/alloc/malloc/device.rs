@@ -216,11 +216,6 @@ struct DeviceBlocks;
 
 impl Owner for DeviceBlocks {
     fn keep(&self, freed: Freed) -> KeepOutcome {
-        // A new buffer in part of this one's place would make the peer close its mapping, and so wait for its
-        // kernels. The cache places buffers otherwise than stock does, so it keeps this block where it is.
-        if freed.stays_mapped {
-            CACHE.table().slot(freed.slot as usize).mark_stays_mapped();
-        }
         let Some(epoch) = order_after_work(&freed) else {
             return KeepOutcome::Declined;
         };

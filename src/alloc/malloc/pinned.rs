@@ -207,7 +207,6 @@ pub fn free_own(claim: &mut Claim) -> Result<()> {
     // The stream has got as far as this host function, so it has finished with the block.
     HAS_KEPT_BY_FORCE.store(true, Relaxed);
     let freed = Freed {
-        stays_mapped: false,
         claim,
         slot: slot as u32,
         timer: Timer::UNTIMED,

@@ -21,6 +21,9 @@ type Named = (IpcHandle, Description);
 pub enum Receivers {
     /// A repeated handle can be replaced by one of gpumem's, so a free may end their mappings.
     AllRunGpumem,
+    /// As `AllRunGpumem`, for a cache's small block. It gets gpumem's handle, since receivers leave the driver's
+    /// handles of small buffers to the driver.
+    OfSmallBlock,
     /// The receivers open a handle anew for each message, so a free may end their mappings.
     OpenForEachMessage,
     /// The receivers are not told whose the handle is, and keep their mappings as on stock.
@@ -60,9 +63,13 @@ impl Given {
         // The driver repeats a handle in a block that outlived its buffer. An MPI would mistake the repeat
         // for the handle that it has open, so it gets gpumem's handle instead.
         let hash = self.hasher.hash_one(bytes);
-        if receivers == Receivers::AllRunGpumem && self.ended.iter().any(|set| set.contains(&hash))
+        let is_repeated = self.ended.iter().any(|set| set.contains(&hash));
+        if receivers == Receivers::OfSmallBlock
+            || (receivers == Receivers::AllRunGpumem && is_repeated)
         {
-            self.note_ended(bytes);
+            if is_repeated {
+                self.note_ended(bytes);
+            }
             bytes = handle.lasting(0).to_bytes();
         }
         self.malloc.insert(handle.id.slot, bytes);

@@ -113,7 +113,7 @@ impl Slots {
             range,
         });
         match peer_use {
-            PeerUse::Unused | PeerUse::StaysMapped => PeerMappings::Idle,
+            PeerUse::Unused => PeerMappings::Idle,
             PeerUse::InUse => PeerMappings::InUse,
         }
     }

@@ -138,13 +138,6 @@ pub fn note_drivers_open(address: usize, context: Context) {
     CACHE.lock().add_lease(address, terms, None, false);
 }
 
-/// Tells the exporter of `handle` that the driver will open it for an MPI, beyond the reach of a release.
-pub fn note_stays_mapped(handle: &IpcHandle) {
-    if let Some(exporter) = CACHE.lock().exporter(handle.exporter) {
-        exporter.table.set_stays_mapped(handle.id);
-    }
-}
-
 /// Takes over the close of a mapping that the driver has opened in `context`, on the terms of an MPI's close.
 pub fn close_when_idle(address: usize, context: Context) -> Result<()> {
     let memory = ImportedMemory::opened_by_driver(address, context)?;

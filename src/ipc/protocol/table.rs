@@ -21,8 +21,6 @@ pub const MAX_IMPORTERS: usize = 640;
 const INDEX_LENGTH: usize = 1024;
 /// The kernel sets this in a robust mutex's first word when its owner dies.
 const FUTEX_OWNER_DIED: u32 = 0x4000_0000;
-/// This bit of a slot's count of users stands for [`PeerUse::StaysMapped`].
-const STAYS_MAPPED: u32 = 1 << 31;
 
 #[repr(C)]
 struct Layout {
@@ -53,8 +51,6 @@ struct Slot {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum PeerUse {
     Unused,
-    /// The memory is unused, but an MPI has a mapping of it that no release will end.
-    StaysMapped,
     InUse,
 }
 
@@ -226,7 +222,6 @@ impl SharedExportTable {
         slot.nonce.store(0, SeqCst);
         match slot.users.load(SeqCst) as u32 {
             0 => PeerUse::Unused,
-            STAYS_MAPPED => PeerUse::StaysMapped,
             _ => PeerUse::InUse,
         }
     }
@@ -249,10 +244,6 @@ impl SharedExportTable {
     #[inline]
     pub fn remove_user(&self, id: ExportId) {
         self.count(id, |users| users.checked_sub(1));
-    }
-
-    pub fn set_stays_mapped(&self, id: ExportId) {
-        self.count(id, |users| Some(users | STAYS_MAPPED));
     }
 
     /// Changes the count of users, unless `id` is released: the slot may then be counting for another export.

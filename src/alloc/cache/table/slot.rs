@@ -1,7 +1,5 @@
 //! One block's changes of stage, and the counts that follow them.
 
-use std::time::Duration;
-
 use super::{Bin, Block, BlockRecord, Shelf, Stage};
 use crate::alloc::cache::demand::Demand;
 use crate::alloc::cache::pages::{Pages, Use};
@@ -115,18 +113,6 @@ impl Slot<'_> {
     #[inline(always)]
     pub fn mark_spent(&mut self) {
         self.entry.is_spent = true;
-    }
-
-    /// Notes that a peer will keep this live block mapped even after its release.
-    pub fn mark_stays_mapped(&mut self) {
-        self.pages.mark_stays_mapped(self.entry.place);
-    }
-
-    /// Whether the block is worth keeping once it is freed.
-    #[inline(always)]
-    pub fn is_wanted(&mut self, now: Time, idle: Duration) -> bool {
-        let size = self.entry.block.size;
-        self.pages.stays_mapped(self.entry.place) || self.shelf.demand.is_expected(size, now, idle)
     }
 
     /// Returns a block to the lists after it was taken off them and not released.
