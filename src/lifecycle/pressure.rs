@@ -123,7 +123,7 @@ pub fn try_remedies<T>(request: Request, mut allocate: impl FnMut() -> Result<T>
     let device = request.device.or_else(|| Context::current_device().ok());
     let _pause = device.map(Pause::on);
     release_caches();
-    import::close_released(Duration::ZERO, || ());
+    import::close_released(Duration::ZERO);
     let mut outcome = allocate();
     let could_fit =
         |&device: &Device| devices::get(device).is_ok_and(|info| request.size < info.total_memory);

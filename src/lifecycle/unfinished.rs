@@ -29,7 +29,7 @@ enum Awaited {
 /// Has this process and its neighbours close the freed buffers that they map, and gives the bytes that busy GPUs
 /// still hold up. Each process holds its launches back for up to `patience`.
 fn close_backlogs(device: Device, patience: Duration) -> usize {
-    import::close_released(patience, || ());
+    import::close_released(patience);
     let ask = || neighbours::ask_to_release(device, patience).backlog;
     // An owner that has put off its free can make it only after the last close, so it is asked once more.
     match ask().saturating_add(import::backlog()) {

@@ -10,7 +10,6 @@ use crate::base::error::Result;
 use crate::base::sync::soon;
 use crate::base::worker::Next;
 use crate::driver::{Context, Device};
-use crate::ipc::neighbours;
 use crate::lifecycle::budget;
 use crate::lifecycle::free::{self, How};
 use crate::order::contexts::{self, KeepAlive};
@@ -75,7 +74,6 @@ impl Cache {
             if !self.release(&alive, slot) {
                 failed.push(slot);
             }
-            neighbours::memory::note_progress();
         }
         for slot in failed {
             let mut table = self.table();

@@ -66,7 +66,7 @@ fn run_once() -> Next {
     let (is_urgent, now) = (IS_URGENT.swap(false, Relaxed), Instant::now());
     let is_due = DUE.lock().take_if(|due| *due <= now).is_some();
     if is_due || is_urgent {
-        drain_and_close(DRAIN_TIME * u32::from(is_urgent), || ());
+        drain_and_close(DRAIN_TIME * u32::from(is_urgent));
     }
     let due = has_malloc_to_close().then(|| *DUE.lock().get_or_insert(now + MALLOC_DELAY));
     let gets_no_notices = CACHE.lock().has_lost_subscription();
@@ -136,12 +136,12 @@ pub fn backlog() -> usize {
 
 /// Closes the ended `cudaMalloc` mappings, as long as the GPU is idle.
 pub fn close_malloc_when_idle() {
-    drain_and_close(Duration::ZERO, || ());
+    drain_and_close(Duration::ZERO);
 }
 
-/// As [`close_malloc_when_idle`], but holds launches back for up to `patience` until the GPU is idle, and calls
-/// `meanwhile`. The program's work is let through after each mapping, so no launch waits for more than one close.
-pub fn drain_and_close(patience: Duration, meanwhile: fn()) {
+/// As [`close_malloc_when_idle`], but holds launches back for up to `patience` until the GPU is idle.
+/// The program's work is let through after each mapping, so no launch waits for more than one close.
+pub fn drain_and_close(patience: Duration) {
     let (mut deadline, mut held_back) = (Instant::now() + patience, None);
     while has_malloc_to_close() {
         if close_one_if_idle(&mut held_back) {
@@ -149,7 +149,6 @@ pub fn drain_and_close(patience: Duration, meanwhile: fn()) {
         } else if Instant::now() >= deadline {
             return;
         } else {
-            meanwhile();
             std::thread::sleep(Duration::from_micros(100));
         }
     }

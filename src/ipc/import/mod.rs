@@ -244,17 +244,17 @@ fn close_what_is_quick() {
 
 /// Lets go of released memory now, for an allocation that needs the room. The program's launches are held back for
 /// up to `patience`, so that its queued work can end. What stays is left to the background thread.
-pub fn close_released(patience: Duration, meanwhile: fn()) {
+pub fn close_released(patience: Duration) {
     CACHE.lock().catch_up_with_all();
     closing::close_others();
-    closing::drain_and_close(patience.max(closing::DRAIN_TIME), meanwhile);
+    closing::drain_and_close(patience.max(closing::DRAIN_TIME));
     closing::leave_the_rest();
 }
 
 /// Ends every idle mapping, and then closes what [`close_released`] can.
 pub fn trim() {
     CACHE.lock().evict_beyond(Amount::NONE);
-    close_released(Duration::ZERO, || ());
+    close_released(Duration::ZERO);
     if !launches::can_hold_back() {
         closing::close_backlog();
     }

@@ -1,7 +1,8 @@
 //! Asks the processes on a full device for the memory that they cache.
 //!
 //! The asker keeps each connection open until it has had the memory, and until then the neighbour
-//! caches nothing more. The neighbour reports its progress, so that a long release is waited for.
+//! caches nothing more. The neighbour acknowledges the request at once, so that only a stopped one is passed
+//! over soon: a release can be long, and the driver holds it up while the neighbour loads a module.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -10,6 +11,7 @@ use std::time::{Duration, Instant};
 use rustix::io::Errno;
 
 use super::series;
+use crate::base::config::settings;
 use crate::base::error::{Error, Result};
 use crate::base::process::PrivateFd;
 use crate::base::sync::{Mutex, Rank};
@@ -22,14 +24,13 @@ use crate::ipc::protocol::socket;
 use crate::ipc::service::{self, Then};
 use crate::ipc::{export, import};
 
-/// A neighbour that says nothing for this long is taken to be stopped.
+/// A neighbour that has not acknowledged a request by then is taken to be stopped.
 const PATIENCE: Duration = Duration::from_secs(1);
-const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 
 // Each reply carries one of these values in its lowest bits. Above them are the bytes of freed memory that the
 // neighbour maps until its GPU is idle.
 const OUTCOME_BITS: u32 = 2;
-const STILL_RELEASING: u64 = 0;
+const ACKNOWLEDGED: u64 = 0;
 const HAD_NOTHING: u64 = 1;
 const HAS_RELEASED: u64 = 2;
 
@@ -55,7 +56,6 @@ struct Asker {
     socket: Arc<PrivateFd>,
     /// How long the asker will wait for this process's queued work to end.
     patience: Duration,
-    last_told: Instant,
 }
 
 static HAS_JOINED: [AtomicBool; 256] = [const { AtomicBool::new(false) }; 256];
@@ -104,22 +104,13 @@ fn queue_asker(request: &Request, socket: &Arc<PrivateFd>) -> Result<Then> {
         membership: membership(&request.handle.device).ok_or_else(not_issued)?,
         socket: socket.clone(),
         patience: Duration::from_millis(request.offset),
-        last_told: Instant::now(),
     };
     if WORKER.is_running() {
+        let _ = socket::send(socket, &Reply::granted(&ACKNOWLEDGED), None);
         WAITING.lock().push(asker);
         WORKER.request();
     }
     Ok(Then::Drop)
-}
-
-/// Call this while giving memory back, so that those who have asked for it go on waiting.
-pub fn note_progress() {
-    let is_due = |asker: &&mut Asker| asker.last_told.elapsed() >= PROGRESS_INTERVAL;
-    for asker in WAITING.lock().iter_mut().filter(is_due) {
-        asker.last_told = Instant::now();
-        let _ = socket::send(&asker.socket, &Reply::granted(&STILL_RELEASING), None);
-    }
 }
 
 fn answer_askers() -> Next {
@@ -131,7 +122,7 @@ fn answer_askers() -> Next {
     } {
         let done = (oldest.give_way)(oldest.device);
         export::hurry_importers();
-        import::close_released(patience, note_progress);
+        import::close_released(patience);
         let socket = WAITING.lock().remove(0).socket;
         let outcome = match done.has_released {
             true => HAS_RELEASED,
@@ -181,16 +172,22 @@ fn ask(uuid: &CUuuid, patience: Duration) -> Asked {
     );
     let own = membership(uuid).and_then(|membership| membership.number);
     let sockets = series::send_to_all(&request, uuid, own, own_id);
-    let (mut has_gained, mut backlog, mut deadline) = (false, 0usize, Instant::now() + PATIENCE);
+    let acknowledged_by = Instant::now() + PATIENCE;
+    let released_by = acknowledged_by + settings().pool_timeout + patience;
+    let (mut has_gained, mut backlog) = (false, 0usize);
     for socket in &sockets {
-        while let Ok((reply, _)) = socket::receive_by::<Reply>(socket, deadline) {
-            let outcome = reply.answer::<u64>().unwrap_or(HAD_NOTHING);
+        let read = |deadline| {
+            socket::receive_by::<Reply>(socket, deadline)
+                .ok()?
+                .0
+                .answer::<u64>()
+                .ok()
+        };
+        if read(acknowledged_by) == Some(ACKNOWLEDGED)
+            && let Some(outcome) = read(released_by)
+        {
             has_gained |= outcome % (1 << OUTCOME_BITS) == HAS_RELEASED;
             backlog = backlog.saturating_add((outcome >> OUTCOME_BITS) as usize);
-            if outcome != STILL_RELEASING {
-                break;
-            }
-            deadline = Instant::now() + PATIENCE;
         }
     }
     Asked {
@@ -210,10 +207,7 @@ mod tests {
         static IS_PAUSED: AtomicBool = AtomicBool::new(false);
         fn give_way(_: Device) -> GaveWay {
             IS_PAUSED.store(true, Relaxed);
-            for _ in 0..12 {
-                std::thread::sleep(PROGRESS_INTERVAL);
-                note_progress();
-            }
+            std::thread::sleep(PATIENCE * 3 / 2);
             GaveWay {
                 has_released: true,
                 _until_served: Box::new(OnDrop(|| IS_PAUSED.store(false, Relaxed))),
