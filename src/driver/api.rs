@@ -197,6 +197,7 @@ intercepted! {
     handled cuGraphAddNode_v2 | cuGraphAddNode_v3: (
         node: Out<usize>, graph: usize, after: usize, edges: usize, count: usize, parameters: usize,
     );
+    handled cuDeviceGraphMemTrim: (device: Device);
     handled cuGraphInstantiateWithFlags: (executable: Out<usize>, graph: usize, flags: u64);
     handled cuGraphInstantiateWithParams | cuGraphInstantiateWithParams_ptsz: (executable: Out<usize>, graph: usize, parameters: usize);
     handled cuGraphUpload | cuGraphUpload_ptsz | cuGraphLaunch | cuGraphLaunch_ptsz: (executable: usize, stream: StreamRef);

@@ -128,6 +128,9 @@ pub fn targets() -> Vec<Target> {
         HOST_ADDRESSES graph::add_node: [cuGraphAddNode]
         HOST_ADDRESSES graph::add_node_with_edges: [cuGraphAddNode_v2, cuGraphAddNode_v3]
         NONE graph::add_free: [cuGraphAddMemFreeNode]
+        NONE graph::instantiate: [cuGraphInstantiateWithFlags, cuGraphInstantiateWithParams, cuGraphInstantiateWithParams_ptsz]
+        NONE graph::upload: [cuGraphUpload, cuGraphUpload_ptsz]
+        NONE graph::trim: [cuDeviceGraphMemTrim]
         MEMORY foreign::may_go: [
             cuModuleUnload, cuLibraryUnload, cuGraphicsUnmapResources, cuGraphicsUnmapResources_ptsz,
         ]
@@ -200,8 +203,7 @@ pub fn targets() -> Vec<Target> {
         NONE array::destroy: [cuArrayDestroy, cuMipmappedArrayDestroy]
         NONE Call::forward_making_room: [
             cuCtxSetLimit, cuStreamCreate, cuStreamCreateWithPriority, cuKernelGetFunction, cuLibraryGetModule,
-            cuGraphInstantiateWithFlags, cuGraphInstantiateWithParams, cuGraphInstantiateWithParams_ptsz,
-            cuGraphUpload, cuGraphUpload_ptsz, cuLibraryLoadData, cuLibraryLoadFromFile, cuKernelGetAttribute,
+            cuLibraryLoadData, cuLibraryLoadFromFile, cuKernelGetAttribute,
             cuOccupancyMaxActiveBlocksPerMultiprocessor, cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags,
         ]
     }

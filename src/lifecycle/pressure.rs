@@ -53,6 +53,19 @@ fn give_way_to_neighbour(device: Device) -> GaveWay {
     }
 }
 
+/// Has the caches give way if `bytes` are not free on the current device, for a call that cannot be repeated.
+#[cold]
+pub fn make_room_ahead(bytes: usize) {
+    let is_short = |&device: &Device| budget::free_memory(device).is_some_and(|free| free < bytes);
+    if let Some(device) = Context::current_device().ok().filter(is_short) {
+        release_caches_on(device);
+        if is_short(&device) {
+            neighbours::ask_to_release(device, Duration::ZERO);
+            release_caches_on(device);
+        }
+    }
+}
+
 /// What an allocation asks for, as far as that is known.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Request {

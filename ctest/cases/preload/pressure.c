@@ -42,6 +42,23 @@ CASE(nothing_that_gives_memory_back_waits_for_unfinished_work, .exclusive = true
     gate_open(&gate);
 }
 
+/* The driver refuses every launch of a graph whose memory has once not fitted. */
+CASE(the_caches_give_way_before_a_graph_takes_its_memory, .exclusive = true)
+{
+    void *ptr;
+    cudaGraph_t graph;
+    cudaGraphExec_t executable;
+    use_device(0);
+    cudaStream_t stream = new_stream();
+    CHECK_OK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal));
+    CHECK_OK(cudaMallocAsync(&ptr, free_device_bytes() - CACHED, stream));
+    CHECK_OK(cudaStreamEndCapture(stream, &graph));
+    CHECK_OK(cudaGraphInstantiate(&executable, graph, 0));
+    fill_both_caches();
+    CHECK_OK(cudaGraphLaunch(executable, stream));
+    CHECK_OK(cudaStreamSynchronize(stream));
+}
+
 CASE(a_block_whose_fence_does_not_pass_is_released)
 {
     struct gate gate;

@@ -1,17 +1,29 @@
-//! Graphs' allocations, which only a trace follows.
+//! Graphs' allocations, for which the caches make room ahead, and which a trace follows.
 //!
 //! Such memory comes and goes with launches, inside the driver. The trace counts it from the call that
 //! puts the allocation into a graph, which is the line that a user looks for, to the call that frees it
 //! or puts its free into a graph.
+//!
+//! A launch that lacks room for such memory cannot be repeated: the driver keeps all that was free, and refuses
+//! every later launch. So the caches give way before each launch that may have to take new memory.
+
+use std::collections::BTreeSet;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::foreign;
+use crate::base::sync::{Mutex, Rank};
 use crate::base::trace;
 use crate::driver::Device;
 use crate::driver::api::*;
 use crate::driver::sys::*;
 use crate::interpose::call::{Arguments, Call};
-use crate::lifecycle::readings;
+use crate::lifecycle::{pressure, readings};
 use crate::registry::events::{Operation, Source, Timer};
+
+/// The sum of all allocations that have been put into graphs, which no launch can need more than.
+static BYTES: AtomicUsize = AtomicUsize::new(0);
+/// The executable graphs that have had their room since the last was made, or graph memory was trimmed.
+static HAVE_ROOM: Mutex<BTreeSet<usize>> = Mutex::new(Rank::Leaf, BTreeSet::new());
 
 /// The start of `CUgraphNodeParams`, whose rest depends on the type.
 #[repr(C)]
@@ -23,9 +35,43 @@ struct Node<T> {
 
 #[cold]
 pub fn note_allocation(address: usize, size: usize, device: Device) {
+    let _ = BYTES.fetch_update(Relaxed, Relaxed, |bytes| Some(bytes.saturating_add(size)));
     readings::note_graph_memory();
     let range = address..address.saturating_add(size);
-    Timer::start_allocation().record(Operation::AllocateMiss, Source::Graph, device, &range, size);
+    if trace::is_on() {
+        Timer::start_allocation().record(
+            Operation::AllocateMiss,
+            Source::Graph,
+            device,
+            &range,
+            size,
+        );
+    }
+}
+
+/// Call this before `executable` is launched or uploaded.
+#[inline]
+pub fn make_room(executable: usize) {
+    let bytes = BYTES.load(Relaxed);
+    if bytes > 0 && HAVE_ROOM.lock().insert(executable) {
+        pressure::make_room_ahead(bytes);
+    }
+}
+
+pub fn upload(call: &Call<cuGraphUpload>) -> i32 {
+    make_room(call.arguments.0);
+    call.forward_making_room()
+}
+
+/// Handles a call that may upload a new executable graph, which may have the handle of an older one.
+pub fn instantiate(call: &Call<impl Arguments>) -> i32 {
+    HAVE_ROOM.lock().clear();
+    make_room(0);
+    call.forward_making_room()
+}
+
+pub fn trim(call: &Call<cuDeviceGraphMemTrim>) -> i32 {
+    call.forward_then(|| HAVE_ROOM.lock().clear())
 }
 
 /// The free has no size and no device, which a reader takes from the allocation.
@@ -48,7 +94,7 @@ fn note_node(node: &CUDA_MEM_ALLOC_NODE_PARAMS) {
 
 pub fn add_allocation(call: &Call<cuGraphAddMemAllocNode>) -> i32 {
     let code = foreign::may_appear(call);
-    if code == CUDA_SUCCESS && trace::is_on() {
+    if code == CUDA_SUCCESS {
         // SAFETY: the driver has just written the address there.
         unsafe { call.arguments.4.read() }.inspect(note_node);
     }
@@ -67,7 +113,7 @@ fn add(call: &Call<impl Arguments>, node: usize) -> i32 {
         unsafe { (node as *const Node<T>).read_unaligned() }
     }
     let code = foreign::may_appear(call);
-    if code == CUDA_SUCCESS && trace::is_on() {
+    if code == CUDA_SUCCESS {
         // SAFETY: the driver has just accepted the parameters there.
         unsafe {
             match read::<()>(node).kind {

@@ -95,7 +95,7 @@ pub fn allocate_managed(call: &Call<cuMemAllocManaged>) -> i32 {
 }
 
 /// Forwards an allocation from the driver's pool. A record would add a third to the time of an allocation and
-/// its free, so one is made only for a trace. Otherwise the registry learns of the buffer at its first query.
+/// its free, so one is made only for a trace or beside a capture. Otherwise the registry learns of the buffer at its first query.
 #[inline(always)]
 pub fn allocate_in_stream_order(
     call: &Call<impl Arguments>,
@@ -103,8 +103,8 @@ pub fn allocate_in_stream_order(
     size: usize,
     stream: StreamRef,
 ) -> i32 {
-    if trace::is_on() {
-        return trace_in_stream_order(call, place, size, stream);
+    if trace::is_on() || captures::any_open() {
+        return record_in_stream_order(call, place, size, stream);
     }
     events::time_call(Source::Pool, || {
         call.allocating(Request { size, device: None }, place, |base| {
@@ -115,7 +115,7 @@ pub fn allocate_in_stream_order(
 }
 
 #[cold]
-fn trace_in_stream_order(
+fn record_in_stream_order(
     call: &Call<impl Arguments>,
     place: Out<usize>,
     size: usize,

@@ -1,7 +1,7 @@
 //! The program's events and waits, from which the stream-ordered pool learns which stream may reuse a block,
 //! and when to give finished blocks back.
 
-use super::{capture, launch};
+use super::{capture, graph, launch};
 use crate::alloc::pool::{self, progress};
 use crate::driver::StreamRef;
 use crate::driver::api::*;
@@ -26,6 +26,7 @@ pub fn destroy_event(call: &Call<cuEventDestroy_v2>) -> i32 {
 
 pub fn launch_graph(call: &Call<cuGraphLaunch>) -> i32 {
     progress::note_graph_launch();
+    graph::make_room(call.arguments.0);
     launch::of(call, call.arguments.0)
 }
 

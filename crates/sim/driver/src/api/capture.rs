@@ -245,6 +245,7 @@ entry_points!(
             Ok(gpu.executables.add(Executable {
                 ops,
                 frees_on_launch,
+                has_run_out: false,
             }))
         })
     }
@@ -258,16 +259,32 @@ entry_points!(
     }
 
     #[export(cuGraphLaunch = 10000, cuGraphLaunch_ptsz = 10000)]
-    fn launch(gpu: &mut Gpu, executable: Handle, stream: Handle) -> Status {
-        let executable = gpu.executables.0.get(&executable).ok_or(INVALID_VALUE)?;
+    fn launch(gpu: &mut Gpu, handle: Handle, stream: Handle) -> Status {
+        let executable = gpu.executables.0.get(&handle).ok_or(INVALID_VALUE)?;
         ensure(
             executable.frees_on_launch || !leaves_memory(gpu, &executable.ops),
             INVALID_VALUE,
         )?;
-        executable
-            .ops
-            .clone()
-            .into_iter()
+        let (ops, has_run_out) = (executable.ops.clone(), executable.has_run_out);
+        if has_run_out || ops.iter().any(|op| lacks_room(gpu, op)) {
+            gpu.executables.get(handle)?.has_run_out = true;
+            return Err(OUT_OF_MEMORY);
+        }
+        ops.into_iter()
             .try_for_each(|op| gpu.submit(stream, op).map(drop))
     }
 );
+
+/// Whether `op` allocates more than is free. Memory that the graph still has from its last launch is reused.
+fn lacks_room(gpu: &Gpu, op: &Op) -> bool {
+    let &Op::GraphAllocate {
+        address,
+        size,
+        device,
+    } = op
+    else {
+        return false;
+    };
+    !gpu.memory.regions.contains_key(&address)
+        && size > gpu.driver.node.free_bytes(gpu.devices[device].physical)
+}
