@@ -2,6 +2,7 @@
 
 use crate::base::error::Error;
 use crate::base::{config, process, program};
+use crate::caller::Family;
 use crate::driver::api::*;
 use crate::driver::sys::*;
 use crate::driver::{Context, Device};
@@ -91,8 +92,11 @@ fn open_or(call: &Open, by_driver: fn(&Open) -> i32) -> i32 {
 
 fn refuse(error: &Error) -> i32 {
     let code = code_for(error);
-    // An MPI expects this refusal, and closes its older mappings.
-    if code != CUDA_ERROR_ALREADY_MAPPED {
+    // An MPI expects the first refusal, and closes its older mappings. UCX opens a handle to learn whether it can
+    // reach the device, and stages the message if not.
+    let is_expected = code == CUDA_ERROR_ALREADY_MAPPED
+        || (matches!(error, Error::Unsupported(_)) && identify_caller().family == Family::Ucx);
+    if !is_expected {
         log::error!("cuIpcOpenMemHandle: {error}");
     }
     code
