@@ -1,14 +1,16 @@
 //! Puts off the driver's free of a `cudaMalloc` buffer while a peer maps it.
 //!
 //! The driver would give a small buffer's bytes to the next allocation, under the peer's mapping. The device
-//! gets none of the memory back before the peer lets go, so waiting for that costs nothing.
+//! gets none of the memory back before the peer lets go, so waiting for that costs nothing. A peer whose GPU is never
+//! idle never lets go, so the cache may take such a block again, where the driver would have reused its place.
 
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use super::owner::{self, KeepOutcome, Memory, Registration, Store};
 use super::upkeep::WORKER;
 use super::{pressure, release};
-use crate::base::sync::{Mutex, Rank};
+use crate::base::sync::{Mutex, Rank, soon};
 use crate::base::worker::Next;
 use crate::driver::PAGE;
 use crate::driver::{Context, Device, pointer};
@@ -27,9 +29,12 @@ struct DeferredFree {
     freed_at: Option<Epoch>,
     /// The time until which an allocation waits for the peers' idle mappings to close.
     expected_by: Option<Instant>,
+    /// Whether this was a cache's block, and nothing can touch it any more.
+    is_reusable: bool,
 }
 
 static DEFERRED: Mutex<Vec<DeferredFree>> = Mutex::new(Rank::DeferredFrees, Vec::new());
+static MAY_TAKE_BACK: AtomicBool = AtomicBool::new(true);
 static OWNER: Registration = Registration::new(&DeferredFrees, None);
 
 /// What has ended the buffer.
@@ -81,7 +86,10 @@ pub fn keep(buffer: &Buffer, peers: PeerMappings, ending: Ending) -> KeepOutcome
     {
         owner.forget(earlier.slot);
     }
+    let has_no_user =
+        peers == PeerMappings::Idle && (freed_at.is_none() || ending == Ending::Eviction);
     DEFERRED.lock().push(DeferredFree {
+        is_reusable: has_no_user && earlier.is_some() && !buffer.is_exposed,
         buffer,
         context,
         freed_at,
@@ -90,6 +98,26 @@ pub fn keep(buffer: &Buffer, peers: PeerMappings, ending: Ending) -> KeepOutcome
     WORKER.request();
     pressure::let_neighbours_ask(device);
     KeepOutcome::Kept
+}
+
+/// Ends [`take_back`]. Call this before UCX gets a handle: it knows a buffer by the driver's id alone, and would
+/// go on using the mapping that it had before the block's release.
+pub fn stop_taking_back() {
+    MAY_TAKE_BACK.store(false, SeqCst);
+}
+
+/// Cancels the free of a block of `context` whose recorded size `fits`, and gives the block's base. The peer
+/// can open the block's next handle without closing anything, since the driver counts opens of the same memory.
+pub fn take_back(context: Context, fits: impl Fn(usize) -> bool) -> Option<usize> {
+    if !MAY_TAKE_BACK.load(SeqCst) {
+        return None;
+    }
+    let mut deferred = soon(|| DEFERRED.try_lock())?;
+    let is_chosen = |free: &DeferredFree| {
+        free.is_reusable && free.context == context && fits(free.buffer.range().len())
+    };
+    let position = deferred.iter().rposition(is_chosen)?;
+    Some(deferred.swap_remove(position).buffer.range().start)
 }
 
 fn free_unmapped() -> Next {

@@ -10,7 +10,7 @@
 
 pub mod budget;
 pub mod context;
-mod deferred;
+pub mod deferred;
 pub mod dma_bufs;
 pub mod free;
 pub mod free_hooks;

@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use super::share;
+use crate::alloc::malloc::device;
 use crate::base::config::settings;
 use crate::base::error::{Error, Result, invalid};
 use crate::caller::{Caller, Family, Opens};
@@ -13,7 +14,7 @@ use crate::ipc::import::{self, Holder, Terms, Until, lost};
 use crate::ipc::neighbours::exporters;
 use crate::ipc::{IpcHandle, ranks};
 use crate::lifecycle::budget::{self, Budget};
-use crate::lifecycle::pressure;
+use crate::lifecycle::{deferred, pressure};
 use crate::order::{captures, contexts, launches};
 use crate::patch::{self, Trust};
 use crate::registry::{self, Entry};
@@ -30,15 +31,23 @@ pub fn export_malloc(buffer: &Entry, caller: &Caller) -> Result<[u8; 64]> {
         ranks::announce_added_mapping();
         return export::give_malloc(&handle, Receivers::OpenForEachMessage);
     }
+    if caller.family == Family::Ucx {
+        deferred::stop_taking_back();
+    }
     let is_small = buffer.range.len() <= LARGEST_SMALL;
     let receivers = match ranks::all_run_gpumem() {
         false => Receivers::Unknown,
-        true if is_small && may_be_cached(buffer) => Receivers::OfSmallBlock,
+        true if is_small && device::keeps_small_blocks() && may_be_cached(buffer) => {
+            Receivers::OfSmallBlock
+        }
         true => Receivers::AllRunGpumem,
     };
     let bytes = export::give_malloc(&handle, receivers)?;
     if (is_small || receivers == Receivers::Unknown) && !IpcHandle::is_gpumems(&bytes) {
         registry::mark_exposed(buffer.range.clone());
+        if is_small {
+            device::stop_keeping_small_blocks();
+        }
     } else if may_be_cached(buffer) {
         ranks::announce_added_mapping();
     }

@@ -261,6 +261,35 @@ CASE(the_release_of_a_cached_small_block_ends_a_peers_mapping, .env = {TWO_RANKS
     peer_finish(peer);
 }
 
+/* Gives the addresses of two buffers, between which the cache has released the first under a busy peer's mapping. */
+static void release_beside_a_busy_peer(enum caller caller, char *buffers[2])
+{
+    struct peer peer = start_second_rank();
+    ON_PEER(peer, start_cuda, &peer);
+    for (uint32_t round = 0; round < 2; round++) {
+        struct message message = message_new(caller, buffers[round] = cuda_alloc(300 * KIB), KIB, round);
+        ON_PEER(peer, receive_beside_a_kernel, &message);
+        CHECK_OK(cudaFree(message.ptr));
+        CHECK_OK(gpumem_trim());
+    }
+    ON_PEER(peer, step_open_the_gate, &peer);
+    peer_finish(peer);
+}
+
+CASE(a_released_block_that_a_busy_peer_still_maps_serves_the_next_request, .env = {TWO_RANKS})
+{
+    char *buffers[2];
+    release_beside_a_busy_peer(OPEN_MPI, buffers);
+    CHECK(buffers[0] == buffers[1]);
+}
+
+CASE(a_released_block_whose_id_ucx_knows_is_not_used_again, .env = {TWO_RANKS})
+{
+    char *buffers[2];
+    release_beside_a_busy_peer(UCX, buffers);
+    CHECK(buffers[0] != buffers[1]);
+}
+
 /* The second rank never starts CUDA under gpumem, so no release could end its mappings. */
 CASE(a_block_that_a_rank_without_gpumem_may_map_is_not_cached, .env = {TWO_RANKS})
 {
@@ -270,6 +299,9 @@ CASE(a_block_that_a_rank_without_gpumem_may_map_is_not_cached, .env = {TWO_RANKS
         CHECK_OK(cudaFree(message_new(OPEN_MPI, cuda_alloc(round % 2 ? 4 * MIB : KIB), KIB, round).ptr));
         CHECK_EQ(stats().malloc_cached_blocks, 0);
     }
+    doing("a small block that is not sent, which would move the others");
+    CHECK_OK(cudaFree(cuda_alloc(KIB)));
+    CHECK_EQ(stats().malloc_cached_blocks, 0);
 }
 
 /* Another receiver may have made gpumem replace the handle, which stock repeats and so never closes. */

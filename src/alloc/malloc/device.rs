@@ -1,18 +1,18 @@
 //! `cudaMalloc` and `cudaMallocPitch`, and the free that does not wait.
 
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use super::blocks::{self, BlockRequest, wait_for};
 use super::policy::policy;
-use crate::alloc::cache::{Backend, Block, Cache, KeepTerms, Taken, Usage};
+use crate::alloc::cache::{ALIGNMENT, Backend, Block, Cache, KeepTerms, Taken, Usage};
 use crate::base::error::{Result, retry_once};
 use crate::base::logging;
 use crate::base::worker::Next;
-use crate::driver::{Context, Device, devices, sys};
+use crate::driver::{Context, Device, LARGEST_SMALL, devices, sys};
 use crate::lifecycle::owner::{Freed, KeepOutcome, Memory, Owner, Registration, Store};
-use crate::lifecycle::{release, upkeep};
+use crate::lifecycle::{deferred, release, upkeep};
 use crate::order::contexts::{self, KeepAlive, Known};
 use crate::order::fence::{self, Epoch};
 use crate::order::{barrier, captures};
@@ -45,6 +45,19 @@ static CACHE: Cache = Cache::new(Backend {
 });
 /// The step in which the driver rounds a row up, or `None` if it has been seen to do otherwise.
 static PITCH_STEP: OnceLock<Option<usize>> = OnceLock::new();
+
+static KEEPS_SMALL: AtomicBool = AtomicBool::new(true);
+
+/// Whether freed blocks of up to 1 MiB may still be cached.
+pub fn keeps_small_blocks() -> bool {
+    KEEPS_SMALL.load(Relaxed)
+}
+
+/// Stops caching such blocks. Call this when a peer keeps a small buffer mapped for good: a cached block would move
+/// later buffers onto that mapping, and the peer would have to close it where it need not on stock.
+pub fn stop_keeping_small_blocks() {
+    KEEPS_SMALL.store(false, Relaxed);
+}
 
 pub fn usage() -> Usage {
     CACHE.table().usage()
@@ -79,7 +92,11 @@ fn allocate_slowly(
     if policy().debug {
         CACHE.log.get_or_init(|| log);
     }
-    request.create(&CACHE, policy().keep, |size| Some((create(size)?, 0)))
+    request.create(&CACHE, policy().keep, |size| {
+        let fits = |old: usize| old.next_multiple_of(ALIGNMENT) == size;
+        let deferred = deferred::take_back(request.key.context?, fits);
+        Some((deferred.or_else(|| create(size))?, 0))
+    })
 }
 
 /// Gives the driver's pitch for rows of `width` bytes, once [`note_pitch`] has confirmed its rule.
@@ -178,6 +195,7 @@ fn order_after_work(freed: &Freed) -> Option<Option<Epoch>> {
         buffer.range().len(),
     );
     let may_keep = !captures::any_open()
+        && (size > LARGEST_SMALL || keeps_small_blocks())
         && policy().before_keeping.verify(Trust::REUSE)
         && upkeep::WORKER.is_running()
         && CACHE.would_keep(freed, policy().cap, policy().keep);
