@@ -59,6 +59,23 @@ CASE(the_caches_give_way_before_a_graph_takes_its_memory, .exclusive = true)
     CHECK_OK(cudaStreamSynchronize(stream));
 }
 
+CASE(small_graphs_do_not_add_up_to_empty_the_caches, .exclusive = true)
+{
+    void *ptr;
+    cudaGraph_t graph;
+    cudaGraphExec_t executable;
+    fill_both_caches();
+    cudaStream_t stream = new_stream();
+    for (int round = 0; round < 8; round++) {
+        CHECK_OK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal));
+        CHECK_OK(cudaMallocAsync(&ptr, free_device_bytes() / 4, stream));
+        CHECK_OK(cudaFreeAsync(ptr, stream));
+        CHECK_OK(cudaStreamEndCapture(stream, &graph));
+        CHECK_OK(cudaGraphInstantiate(&executable, graph, 0));
+    }
+    CHECK_EQ(stats().cached_bytes + stats().malloc_cached_bytes, 2 * CACHED);
+}
+
 CASE(a_block_whose_fence_does_not_pass_is_released)
 {
     struct gate gate;

@@ -20,8 +20,10 @@ use crate::interpose::call::{Arguments, Call};
 use crate::lifecycle::{pressure, readings};
 use crate::registry::events::{Operation, Source, Timer};
 
-/// The sum of all allocations that have been put into graphs, which no launch can need more than.
-static BYTES: AtomicUsize = AtomicUsize::new(0);
+/// The bytes of the allocations that have been put into graphs since the last executable one was made.
+static NEW_BYTES: AtomicUsize = AtomicUsize::new(0);
+/// The most such bytes that any executable graph has had, and so the most that a launch can need.
+static MOST_BYTES: AtomicUsize = AtomicUsize::new(0);
 /// The executable graphs that have had their room since the last was made, or graph memory was trimmed.
 static HAVE_ROOM: Mutex<BTreeSet<usize>> = Mutex::new(Rank::Leaf, BTreeSet::new());
 
@@ -35,7 +37,7 @@ struct Node<T> {
 
 #[cold]
 pub fn note_allocation(address: usize, size: usize, device: Device) {
-    let _ = BYTES.fetch_update(Relaxed, Relaxed, |bytes| Some(bytes.saturating_add(size)));
+    let _ = NEW_BYTES.fetch_update(Relaxed, Relaxed, |bytes| Some(bytes.saturating_add(size)));
     readings::note_graph_memory();
     let range = address..address.saturating_add(size);
     if trace::is_on() {
@@ -52,7 +54,7 @@ pub fn note_allocation(address: usize, size: usize, device: Device) {
 /// Call this before `executable` is launched or uploaded.
 #[inline]
 pub fn make_room(executable: usize) {
-    let bytes = BYTES.load(Relaxed);
+    let bytes = MOST_BYTES.load(Relaxed);
     if bytes > 0 && HAVE_ROOM.lock().insert(executable) {
         pressure::make_room_ahead(bytes);
     }
@@ -65,6 +67,7 @@ pub fn upload(call: &Call<cuGraphUpload>) -> i32 {
 
 /// Handles a call that may upload a new executable graph, which may have the handle of an older one.
 pub fn instantiate(call: &Call<impl Arguments>) -> i32 {
+    MOST_BYTES.fetch_max(NEW_BYTES.swap(0, Relaxed), Relaxed);
     HAVE_ROOM.lock().clear();
     make_room(0);
     call.forward_making_room()
