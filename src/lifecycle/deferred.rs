@@ -4,6 +4,7 @@
 //! gets none of the memory back before the peer lets go, so waiting for that costs nothing. A peer whose GPU is never
 //! idle never lets go, so the cache may take such a block again, where the driver would have reused its place.
 
+use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
@@ -35,6 +36,8 @@ struct DeferredFree {
 
 static DEFERRED: Mutex<Vec<DeferredFree>> = Mutex::new(Rank::DeferredFrees, Vec::new());
 static MAY_TAKE_BACK: AtomicBool = AtomicBool::new(true);
+/// The bases of the blocks that were taken back, and have not been released since.
+static TAKEN_BACK: Mutex<BTreeSet<usize>> = Mutex::new(Rank::Leaf, BTreeSet::new());
 static OWNER: Registration = Registration::new(&DeferredFrees, None);
 
 /// What has ended the buffer.
@@ -117,7 +120,18 @@ pub fn take_back(context: Context, fits: impl Fn(usize) -> bool) -> Option<usize
         free.is_reusable && free.context == context && fits(free.buffer.range().len())
     };
     let position = deferred.iter().rposition(is_chosen)?;
-    Some(deferred.swap_remove(position).buffer.range().start)
+    let base = deferred.swap_remove(position).buffer.range().start;
+    TAKEN_BACK.lock().insert(base);
+    Some(base)
+}
+
+/// Gives what peers may still map of a cache's block from before it was taken back. Call this at its release.
+#[cold]
+pub fn earlier_mappings(base: usize) -> PeerMappings {
+    match TAKEN_BACK.lock().remove(&base) {
+        true => PeerMappings::Idle,
+        false => PeerMappings::None,
+    }
 }
 
 fn free_unmapped() -> Next {

@@ -95,7 +95,10 @@ fn notify(claim: &mut Claim, how: How) -> KeepOutcome {
         }
     }
     dma_bufs::close(&range);
-    let peers = export::release(&range);
+    let mut peers = export::release(&range);
+    if kind == Kind::Malloc && claim.buffer.ownership.is_some() {
+        peers = peers.max(deferred::earlier_mappings(range.start));
+    }
     if how != How::LikelyRefused {
         trace_end(claim, how);
     }

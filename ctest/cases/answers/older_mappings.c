@@ -272,6 +272,11 @@ static void release_beside_a_busy_peer(enum caller caller, char *buffers[2])
         CHECK_OK(cudaFree(message.ptr));
         CHECK_OK(gpumem_trim());
     }
+    doing("a block that is taken back and not sent, and then a buffer of another size");
+    CHECK_OK(cudaFree(cuda_alloc(300 * KIB)));
+    CHECK_OK(gpumem_trim());
+    char *other = cuda_alloc(200 * KIB);
+    CHECK(other != buffers[1]);
     ON_PEER(peer, step_open_the_gate, &peer);
     peer_finish(peer);
 }

@@ -29,7 +29,7 @@ struct StillMapped {
 }
 
 /// What the importers have of some memory at the moment of its release.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum PeerMappings {
     None,
     /// Importers map the memory but no longer touch it, and will close those mappings soon.
