@@ -100,18 +100,20 @@ static void contexts_between_messages(void)
 static void messages_on_a_full_device(void)
 {
     size_t free_bytes, total;
-    struct buffer buffer = buffer_new(rank == 0 ? ASYNC : PINNED, 4 * MIB);
+    struct buffer filler = {0}, buffer = buffer_new(rank == 0 ? ASYNC : PINNED, 4 * MIB);
     if (rank == 1) {
         MUST(cudaMemGetInfo(&free_bytes, &total));
-        buffer_new(PLAIN, free_bytes - 900 * MIB);
+        filler = buffer_new(PLAIN, free_bytes - 900 * MIB);
     }
     MUST(MPI_Barrier(MPI_COMM_WORLD));
     for (int message = 0; message < 4; message++) {
         transfer(buffer);
     }
     if (rank == 1) {
-        buffer_new(PLAIN, 600 * MIB);
+        buffer_free(buffer_new(PLAIN, 600 * MIB));
+        buffer_free(filler);
     }
+    MUST(MPI_Barrier(MPI_COMM_WORLD));
 }
 
 /* A new buffer has to be filled, so a copy into it is timed too, whether or not it is new. */
