@@ -101,6 +101,8 @@ static void messages_on_a_full_device(void)
 {
     size_t free_bytes, total;
     struct buffer filler = {0}, buffer = buffer_new(rank == 0 ? ASYNC : PINNED, 4 * MIB);
+    /* Rank 0's context may be on the same device, so it must exist before the free memory is read. */
+    MUST(MPI_Barrier(MPI_COMM_WORLD));
     if (rank == 1) {
         MUST(cudaMemGetInfo(&free_bytes, &total));
         filler = buffer_new(PLAIN, free_bytes - 900 * MIB);
