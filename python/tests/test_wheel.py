@@ -90,7 +90,7 @@ def test_mpiexec_runs_the_installed_command(python, python_from_git):
         del env["PYTHONPATH"]
         runner = ROOT / "tests" / "mpi" / "run.py"
         output = run(sys.executable, runner, "--openmpi", OPEN_MPI, "--sim", "pool", env=env)
-        assert output.count("gpumem run --cache -- programs/stream-ordered") == 3
+        assert output.count("gpumem run --cache -- programs/stream-ordered") == 5
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86-64")
