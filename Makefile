@@ -109,6 +109,7 @@ MORE_CHECKS += test-debug
 MORE_CHECKS += test-aarch64
 MORE_CHECKS += test-drivers
 MORE_CHECKS += test-installed
+MORE_CHECKS += test-from-source
 MORE_CHECKS += test-openmpi
 MORE_CHECKS += test-python
 
@@ -161,6 +162,9 @@ test-debug:
 
 # These are about scale, and take minutes under the emulator.
 NOT_UNDER_QEMU := -x load.cost_grows -x load.sixty_four -x crowded_device -x descriptor_use_stays_flat
+# These repeat one step thousands of times, and other cases take that step under the emulator.
+NOT_UNDER_QEMU += -x random_sizes_leave -x ranks_that_nearly_fill -x a_child_forked_during -x pool.free_memory
+NOT_UNDER_QEMU += -x faults.every_driver_call -x triton.driver_failures -x threads_and_resets_meet
 
 test-aarch64: build-tools
 	@scripts/aarch64/run.sh test build/aarch64 $(or $(CASES),$(NOT_UNDER_QEMU) /on)
@@ -176,7 +180,10 @@ test-installed: build
 	ctest --test-dir $(INSTALLED)/ctest --output-on-failure --no-tests=error;
 
 test-package: build
-	BUILD_DIR=$(BUILD) pytest tests/package $(PYTEST_ARGS)
+	BUILD_DIR=$(BUILD) pytest tests/package -m "not from_source" $(PYTEST_ARGS)
+
+test-from-source: build
+	BUILD_DIR=$(BUILD) pytest tests/package -m from_source $(PYTEST_ARGS)
 
 test-drivers: build build-aarch64
 	BUILD_DIR=$(BUILD) PYTHONPATH=tests/package pytest tests/drivers $(PYTEST_ARGS)

@@ -57,7 +57,9 @@ def python(wheel):
 def python_from_git(tmp_path_factory):
     if not (ROOT / ".git").exists():
         pytest.skip("needs a git checkout")
-    return install(tmp_path_factory.mktemp("git"), f"git+file://{ROOT}", BUILDTYPE="debug")
+    # The test of the meson subproject has built the same dependencies there.
+    settings = {"BUILDTYPE": "debug", "CARGO_TARGET_DIR": str(ROOT / "target" / "from-git")}
+    return install(tmp_path_factory.mktemp("git"), f"git+file://{ROOT}", **settings)
 
 
 def show(python, expression, **settings):

@@ -75,6 +75,7 @@ def test_cmake_package(prefix, lib_dir, sim_dir, consumer):
 
 
 @needs_git
+@pytest.mark.from_source
 def test_meson_subproject_from_a_git_url(sim_dir, consumer, tmp_path):
     (consumer / "subprojects").mkdir()
     (consumer / "subprojects" / "gpumem.wrap").write_text(
@@ -82,7 +83,8 @@ def test_meson_subproject_from_a_git_url(sim_dir, consumer, tmp_path):
         "[provide]\ndependency_names = gpumem\n"
     )
     build, prefix = consumer / "build", tmp_path / "prefix"
-    env = {"CARGO_TARGET_DIR": tmp_path / "cargo"}
+    # The wheel's tests build from the same URL, and reuse the dependencies in this folder.
+    env = {"CARGO_TARGET_DIR": ROOT / "target" / "from-git"}
     options = ["--force-fallback-for=gpumem", f"--prefix={prefix}", "--libdir=lib"]
     options.append("-Dgpumem:optimization=0")
     run("meson", "setup", build, consumer, *options)
@@ -93,6 +95,7 @@ def test_meson_subproject_from_a_git_url(sim_dir, consumer, tmp_path):
 
 
 @needs_git
+@pytest.mark.from_source
 def test_archive_installs_offline(tmp_path):
     archive = run(ROOT / "scripts" / "dist.sh", tmp_path, cwd=ROOT).split()[-1]
     run("tar", "-xf", archive, cwd=tmp_path)
