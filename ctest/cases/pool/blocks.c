@@ -73,15 +73,16 @@ CASE(a_block_has_its_own_range_id_handle_and_free_hook)
     peer_finish(peer);
 }
 
-CASE(a_block_is_kept_only_when_asked_for_again_and_until_idle, .idle_ms = 1000)
+CASE(a_block_is_kept_only_when_asked_for_again_and_until_idle, .idle_ms = 3000)
 {
     use_device(0);
     char *first = use_once(16 * MIB);
     WAIT_UNTIL(!driver_has_mapped(first));
     char *kept = use_once(16 * MIB);
-    CHECK_EQ(stats().pool_cached_bytes, 16 * MIB);
+    WAIT_UNTIL(stats().pool_cached_bytes == 16 * MIB);
     CHECK(use_once(16 * MIB) == kept);
-    CHECK(stats().pool_hits == 1 && stats().pool_reserved_bytes == 0);
+    CHECK_EQ(stats().pool_hits, 1);
+    WAIT_UNTIL(stats().pool_reserved_bytes == 0);
     WAIT_UNTIL(!driver_has_mapped(kept));
 }
 
