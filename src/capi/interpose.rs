@@ -120,6 +120,20 @@ pub unsafe extern "C" fn cuPointerGetAttribute(
     address: usize,
 ) -> c_int {
     // SAFETY: the caller's promise.
+    unsafe { query_pointer(value, name, address) }
+}
+
+/// As [`cuPointerGetAttribute`], whose address could be another library's definition of that name.
+///
+/// # Safety
+/// As the driver's function.
+#[inline(always)]
+pub(super) unsafe extern "C" fn query_pointer(
+    value: *mut c_void,
+    name: c_int,
+    address: usize,
+) -> c_int {
+    // SAFETY: the caller's promise.
     let ask = || unsafe {
         match interpose::recall_one(value, name, address) {
             Some(code) => Ok(code),

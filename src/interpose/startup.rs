@@ -83,9 +83,19 @@ pub fn patch_if_loaded() {
 }
 
 /// As [`patch_if_loaded`], and logs a failure at once, since a preloaded gpumem may never be called again.
-pub fn patch_for_preload() {
+/// Whoever looks `cuPointerGetAttribute` up in the driver from now on gets the function at `query`.
+pub fn patch_for_preload(query: usize) {
+    static IS_REDIRECTED: AtomicBool = AtomicBool::new(false);
     patch_if_loaded();
-    if let Some(Err(why)) = PATCHED.get() {
+    if PATCHED.get() == Some(&Ok(()))
+        && !IS_REDIRECTED.swap(true, Relaxed)
+        && let Ok(driver) = loader::library()
+        && let Some(entry) = driver.symbol(c"cuPointerGetAttribute")
+    {
+        // gpumem's own calls must still find the driver's function.
+        loader::resolve_all(driver);
+        patch::redirect_symbol(entry, query);
+    } else if let Some(Err(why)) = PATCHED.get() {
         settings();
         patch::distrust(Trust::ALL, log::Level::Warn, why);
     } else if config::interception_is_turned_off() && loader::library_if_loaded().is_some() {

@@ -15,6 +15,7 @@ mod install;
 mod probe;
 mod seal;
 pub mod stub;
+mod symbol;
 mod trust;
 #[cfg(target_arch = "x86_64")]
 pub mod x86_64;
@@ -27,6 +28,7 @@ use x86_64 as arch;
 pub use install::{Target, activate, install, plan};
 pub use probe::on_probing_thread;
 pub use seal::{Watch, trusts, unjudged, verify};
+pub use symbol::redirect_symbol;
 pub use trust::{
     Trust, distrust, has_missed_calls, note_missed_calls, on_end_of_reuse, why_distrusted,
 };

@@ -1,6 +1,8 @@
 /* Pointer queries give, byte for byte, what they give in a process where the driver answers. */
 #include "answers.h"
 
+#include <dlfcn.h>
+
 #define UNWRITTEN 0x5c5c5c5c5c5c5c5cull
 
 /* These may be remembered. The last may not. */
@@ -59,6 +61,14 @@ static void note(size_t kind, size_t name, int form, CUresult code, uint64_t val
         (unsigned char)kind,                 (unsigned char)name, (unsigned char)form};
 }
 
+/* Runtimes get the driver's own entry point, where `dlsym` gives gpumem's function. */
+static void *entry_point(void)
+{
+    void *entry;
+    CHECK_OK(cuGetProcAddress("cuPointerGetAttribute", &entry, 12000, 0, NULL));
+    return entry;
+}
+
 static void ask_about(size_t kind, const char *ptr)
 {
     uint64_t values[NAMES];
@@ -71,8 +81,7 @@ static void ask_about(size_t kind, const char *ptr)
     for (size_t i = 0; i < NAMES; i++) {
         note(kind, i, 0, code, values[i], ptr);
     }
-    /* One is the core's exported symbol, and one the driver's entry point. */
-    __typeof__(cuPointerGetAttribute) *ways[] = {cuPointerGetAttribute, DRIVER(cuPointerGetAttribute)};
+    __typeof__(cuPointerGetAttribute) *ways[] = {DRIVER(cuPointerGetAttribute), entry_point()};
     for (size_t i = 0; i < NAMES * 2; i++) {
         uint64_t value = UNWRITTEN;
         code = ways[i % 2](&value, names[i / 2], DEVICE_ADDRESS(ptr));
@@ -171,4 +180,14 @@ CASE(repeated_queries_do_not_reach_the_driver, .needs = SIMULATOR)
             before = calls;
         }
     }
+}
+
+/* The driver's entry point logs each refusal, which takes twenty times as long as gpumem's answer. */
+CASE(a_query_that_is_looked_up_in_the_driver_passes_no_entry_point)
+{
+    Dl_info looked_up, entry;
+    use_device(0);
+    CHECK(dladdr((void *)DRIVER(cuPointerGetAttribute), &looked_up) && dladdr(entry_point(), &entry));
+    CHECK(strstr(looked_up.dli_fname, "libgpumem.so"));
+    CHECK(strstr(entry.dli_fname, "libcuda.so"));
 }

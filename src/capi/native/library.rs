@@ -115,7 +115,8 @@ fn answer(why_not: impl FnOnce() -> Option<String>) -> c_int {
 #[unsafe(no_mangle)]
 pub extern "C" fn gpumem_preload() {
     crate::base::program::note_preload();
-    let _ = std::panic::catch_unwind(startup::patch_for_preload);
+    let query = crate::capi::interpose::query_pointer as *const () as usize;
+    let _ = std::panic::catch_unwind(|| startup::patch_for_preload(query));
 }
 
 /// Only `libgpumem-preload.so` calls this. It returns what the code at `reader` should find in the variable
