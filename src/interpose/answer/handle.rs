@@ -3,6 +3,7 @@
 //! A refusal sends the caller the way that it takes on stock, so it is the answer wherever gpumem
 //! cannot show that a handle stays right and that its receiver can open it.
 
+use std::ops::Range;
 use std::sync::Once;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -135,9 +136,23 @@ fn own_segment(address: usize) -> Option<Attributes> {
 }
 
 fn of_vmm(address: usize) -> Option<IpcHandle> {
+    let recorded = registry::find(address);
+    if let Some(block) = recorded.as_ref().filter(|it| it.kind == Kind::Nccl) {
+        let caller = identify_caller();
+        if block.state == State::Cached || !gets_block(caller.handles, block) {
+            return None;
+        }
+        return give(caller, block, address, 0);
+    }
     let segment = own_segment(address)?;
     let caller = identify_caller();
-    let buffer = buffer_for(caller.handles, address, &segment)?;
+    let run = run_for(caller.handles, recorded.as_ref(), &segment)?;
+    let offset = segment.mapping.start.checked_sub(run.range.start)?;
+    give(caller, &run, address, offset)
+}
+
+/// Gives `caller` the handle of a block or a run, if its receiver can open it. An MPI's opens at `offset`.
+fn give(caller: &Caller, buffer: &Entry, address: usize, offset: usize) -> Option<IpcHandle> {
     // Without a background close, the MPI's own would wait. UCX may have been promised an exported block's handle.
     let would_wait = caller.opens == Opens::WhileBytesMatch && !launches::can_hold_back();
     if (would_wait && !export::is_exported(&buffer.range))
@@ -145,49 +160,53 @@ fn of_vmm(address: usize) -> Option<IpcHandle> {
     {
         return None;
     }
-    let handle = unless_failed(share::export_buffer(&buffer))?;
+    let handle = unless_failed(share::export_buffer(buffer))?;
     note_added_handle(caller, address);
     Some(match caller.is_known_mpi() {
-        true => handle.lasting(segment.mapping.start.checked_sub(buffer.range.start)?),
+        true => handle.lasting(offset),
         false => handle,
     })
 }
 
-/// Gives the buffer around `segment`, if it is of a kind that the caller gets handles for.
-fn buffer_for(handles: Handles, address: usize, segment: &Attributes) -> Option<Entry> {
-    let recorded = registry::find(address);
-    let is_block = recorded.as_ref().is_some_and(|it| it.kind == Kind::Nccl);
-    // These tests come first, since finding a buffer takes a query for each of its segments.
-    let is_candidate = match handles {
+/// Whether the caller gets a handle for a block of `ncclMemAlloc`, which is one segment that fills its reservation.
+fn gets_block(handles: Handles, block: &Entry) -> bool {
+    match handles {
         Handles::None => false,
         // UCX shares fabric memory by itself, and between nodes too.
-        Handles::Blocks => is_block && segment.handle_types & CU_MEM_HANDLE_TYPE_FABRIC == 0,
-        Handles::SmallSteadyRuns => {
-            is_block || (is_sent_again(segment) && is_small_run(recorded.as_ref(), segment))
-        }
+        Handles::Blocks => own_segment(block.range.start)
+            .is_some_and(|segment| segment.handle_types & CU_MEM_HANDLE_TYPE_FABRIC == 0),
+        Handles::SmallSteadyRuns => !export::overlaps_another_given(&block.range),
+        Handles::AllRuns | Handles::FirstSegments => true,
+    }
+}
+
+/// Gives the run of the program's own segments around `segment`, if the caller gets a handle for it.
+fn run_for(handles: Handles, recorded: Option<&Entry>, segment: &Attributes) -> Option<Entry> {
+    // These tests come first, since finding a run takes a query for each of its segments.
+    let is_candidate = match handles {
+        Handles::None | Handles::Blocks => false,
+        Handles::SmallSteadyRuns => is_sent_again(segment) && is_small_run(recorded, segment),
         Handles::AllRuns => true,
         Handles::FirstSegments => segment.mapping.start == segment.range.start,
     };
     if !is_candidate {
         return None;
     }
-    let block = recorded.filter(|it| is_block && it.state == State::Live);
-    let buffer = block.or_else(|| query::buffer(address).ok()?)?;
+    let run = query::buffer(segment.mapping.start).ok()??;
+    let Range { start, end } = run.range;
     let is_right = match handles {
         // A message may go on into a reservation that touches the run by chance. And Open MPI would
         // drop an older handle's mapping, even while a message is using it.
         Handles::SmallSteadyRuns => {
-            (is_block || !vmm::has_memory_in(&(buffer.range.end..buffer.range.end + 1)))
-                && !export::overlaps_another_given(&buffer.range)
+            !vmm::has_memory_in(&(end..end + 1)) && !export::overlaps_another_given(&run.range)
         }
         // An offset from the reservation's start could lead beyond a gap, where the handle maps nothing.
         Handles::FirstSegments => {
-            buffer.range.start == segment.range.start
-                && !vmm::has_memory_in(&(buffer.range.end..segment.range.end))
+            start == segment.range.start && !vmm::has_memory_in(&(end..segment.range.end))
         }
         _ => true,
     };
-    (is_right && matches!(buffer.kind, Kind::Nccl | Kind::Vmm)).then_some(buffer)
+    (is_right && run.kind == Kind::Vmm).then_some(run)
 }
 
 /// Notes a message from `segment`, and says whether the segment has had one before or is exported already.
