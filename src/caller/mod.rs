@@ -15,6 +15,7 @@ use std::path::PathBuf;
 
 pub use gpumem_callers::{Caller, Family, Handles, Opens, UNKNOWN};
 pub use recognise::{at, has_known_mpich};
+use smallvec::SmallVec;
 
 use crate::base::libraries::Listing;
 use crate::base::loaded::file_name;
@@ -132,7 +133,7 @@ pub fn is_mpi_or_libfabric() -> bool {
 
 /// Whether the exported function `name` has led to this call, through a few others at most.
 pub fn is_within(name: &'static CStr) -> bool {
-    let mut calls = Vec::new();
+    let (mut calls, mut is_found) = (SmallVec::<[usize; NEAR_FRAMES]>::new(), false);
     with_known(|known| {
         known.walk(|frame, _| {
             calls.push(frame.call);
@@ -140,16 +141,18 @@ pub fn is_within(name: &'static CStr) -> bool {
                 true => Continue(()),
                 false => Break(()),
             }
-        })
+        });
+        let recall = |call: usize| known.is_in_function.get(&(call, name));
+        is_found = calls.iter().any(|&call| recall(call) == Some(&true));
+        calls.retain(|call| !is_found && recall(*call).is_none());
     });
-    calls.into_iter().any(|call| {
-        with_known(|known| known.is_in_function.get(&(call, name)).copied()).unwrap_or_else(|| {
-            // `dladdr` takes the loader's lock, so it is called under none of ours.
-            let is_there = is_in_function(call, name);
-            with_known(|known| known.is_in_function.insert((call, name), is_there));
-            is_there
-        })
-    })
+    for call in calls {
+        // `dladdr` takes the loader's lock, so it is called under none of ours.
+        let is_there = is_in_function(call, name);
+        with_known(|known| known.is_in_function.insert((call, name), is_there));
+        is_found |= is_there;
+    }
+    is_found
 }
 
 fn is_in_function(code: usize, name: &CStr) -> bool {
