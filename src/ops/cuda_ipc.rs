@@ -34,10 +34,10 @@ pub fn export_malloc(buffer: &Entry, caller: &Caller) -> Result<[u8; 64]> {
     if caller.family == Family::Ucx {
         deferred::stop_taking_back();
     }
-    let is_small = buffer.range.len() <= LARGEST_SMALL;
+    let (is_small, may_be_cached) = (buffer.range.len() <= LARGEST_SMALL, may_be_cached(buffer));
     let receivers = match ranks::all_run_gpumem() {
         false => Receivers::Unknown,
-        true if is_small && device::keeps_small_blocks() && may_be_cached(buffer) => {
+        true if is_small && device::keeps_small_blocks() && may_be_cached => {
             Receivers::OfSmallBlock
         }
         true => Receivers::AllRunGpumem,
@@ -48,7 +48,7 @@ pub fn export_malloc(buffer: &Entry, caller: &Caller) -> Result<[u8; 64]> {
         if is_small {
             device::stop_keeping_small_blocks();
         }
-    } else if may_be_cached(buffer) {
+    } else if may_be_cached {
         ranks::announce_added_mapping();
     }
     Ok(bytes)
