@@ -6,6 +6,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 
 import mps
 from launch import Job, Mpich
@@ -85,8 +86,7 @@ def timed_ways(options: argparse.Namespace) -> Iterator[Way]:
     with under_mps(options) as env:
         for way in ways(options, timed=True):
             if re.search(options.only or "", way.title):
-                way.env |= env
-                yield way
+                yield replace(way, env=way.env | env, binds=not options.sim)
 
 
 def preload_bench(options: argparse.Namespace) -> bool:
@@ -95,8 +95,10 @@ def preload_bench(options: argparse.Namespace) -> bool:
     for way in timed_ways(options):
         if way.is_relinked:
             continue
+        if way.title == "UCX":
+            unbound = replace(way, binds=False)
+            passed &= against_stock(unbound, ["programs/latency", "queries"], options.rounds)
         rows = ["kept/cudaMalloc", "held/cudaMalloc"]
-        rows += ["queries"] if way.title == "UCX" else []
         # Stock MPICH fails in each of these.
         rows += ["new/cudaMalloc", "kept/vmm", "kept/stock-ncclMemAlloc", "new/ncclMemAlloc"]
         rows += ["new/vmm", "held/stock-ncclMemAlloc"]
@@ -139,7 +141,7 @@ def new_buffers(options: argparse.Namespace) -> bool:
 
 
 def halo(options: argparse.Namespace) -> bool:
-    """A step of the halo exchange: stock with kept buffers, `--cache`, and stock with new ones."""
+    """A step of the halo exchange: stock with kept buffers, and each way with new ones."""
     passed = True
     for way in timed_ways(options):
         # Over smcuda, a message from managed memory takes a tenth of a second.
@@ -148,9 +150,13 @@ def halo(options: argparse.Namespace) -> bool:
             jobs: dict[str, list[Job]] = defaultdict(list)
             for _ in range(options.rounds):
                 jobs["kept by hand"].append(way.stock_job(4, [*command, "keep"], 20).run())
-                jobs["gpumem"].append(way.job(4, command, 20, cache=True).run())
-            jobs["stock"].append(way.stock_job(4, command, 10).run())
-            passed &= all(is_right(job) for job in jobs["gpumem"])
+                jobs["cache"].append(way.job(4, command, 20, cache=True).run())
+                # With no cache the other kinds are slow, and gpumem leaves them to the driver.
+                if kind == "device":
+                    jobs["plain run"].append(way.job(4, command, 20).run())
+                if kind == "device" or not jobs["stock"]:
+                    jobs["stock"].append(way.stock_job(4, command, 10).run())
+            passed &= all(is_right(job) for job in jobs["cache"] + jobs["plain run"])
             failures, medians = "", {}
             for name, each in jobs.items():
                 failures += "".join(f" ({name}: {job.verdict})" for job in each if job.status)

@@ -1,6 +1,7 @@
 """The ways in which users run an MPI with gpumem, and how a job is judged."""
 
 import argparse
+import os
 import re
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ PRELOADED = ["gpumem", "run", "--"]
 OVER_UCX = {"OMPI_MCA_pml": "ucx", "OMPI_MCA_btl": "self"}
 OVER_SMCUDA = {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,smcuda", "OMPI_MCA_osc": "^ucx"}
 CUDA_FIRST = {"CUDA_BEFORE_MPI": "1"}
+BIND = 'exec taskset -c "$(echo "$0" | cut -d, -f$((${OMPI_COMM_WORLD_RANK:-$PMI_RANK} + 1)))" "$@"'
 
 
 @dataclass
@@ -19,6 +21,8 @@ class Way:
     mpi: Mpich | OpenMpi
     env: dict[str, str]
     is_relinked: bool = False
+    binds: bool = False
+    """Each rank gets a core of its own, as on a cluster. Unbound jobs differ by up to a third."""
 
     @property
     def needs_cache_for_pool(self) -> bool:
@@ -28,10 +32,17 @@ class Way:
     def job(self, ranks: int, command: list[str], timeout: int, cache: bool = False) -> Job:
         prefix = WITH_CACHE if cache else [] if self.is_relinked else PRELOADED
         build = "gpumem" if self.is_relinked else "stock"
-        return Job(self.mpi, build, ranks, prefix + command, self.env, timeout)
+        return Job(self.mpi, build, ranks, self.binder(ranks) + prefix + command, self.env, timeout)
 
     def stock_job(self, ranks: int, command: list[str], timeout: int) -> Job:
-        return Job(self.mpi, "stock", ranks, command, self.env, timeout)
+        return Job(self.mpi, "stock", ranks, self.binder(ranks) + command, self.env, timeout)
+
+    def binder(self, ranks: int) -> list[str]:
+        # A virtual machine may hide which CPUs share a core, so every second one is left out.
+        cpus = sorted(os.sched_getaffinity(0))[::-2]
+        if not self.binds or len(cpus) < ranks:
+            return []
+        return ["sh", "-c", BIND, ",".join(map(str, cpus))]
 
 
 def ways(options: argparse.Namespace, timed: bool = False) -> list[Way]:
