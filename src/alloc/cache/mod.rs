@@ -8,19 +8,23 @@
 //!
 //! A block is never split or joined, so it stays one allocation of the driver's.
 
+mod allocate;
+mod block;
 mod demand;
 mod pages;
 mod pending;
 mod release;
 mod table;
 
+use std::ops::Range;
 use std::sync::OnceLock;
 
+pub use block::{Block, BlockRequest, Fit, Taken};
 pub use demand::Demand;
 pub use pages::{ALIGNMENT, bytes_taken};
 pub use pending::Fate;
-pub use table::{BinKey, Block, Usage};
-use table::{Slot, Table};
+pub use table::Usage;
+use table::{Account, Slot, Table};
 
 use crate::base::clock::coarse_time;
 use crate::base::config::{Keep, settings};
@@ -30,13 +34,12 @@ use crate::base::trace;
 use crate::base::worker::{Next, Worker};
 use crate::driver::pointer::{Location, MemoryType};
 use crate::driver::{Context, Device, PAGE};
-use crate::lifecycle::budget::{self, Budget};
+use crate::lifecycle::budget::Budget;
 use crate::lifecycle::owner::{Freed, KeepOutcome, Memory, Registration, Store};
-use crate::lifecycle::pressure;
 use crate::order::contexts::KeepAlive;
 use crate::order::fence::Epoch;
 use crate::registry::events::{Operation, Source, Timer};
-use crate::registry::{self, Buffer, Kind};
+use crate::registry::{Buffer, Kind};
 
 /// What differs between the allocators that use a [`Cache`].
 pub struct Backend {
@@ -54,6 +57,14 @@ pub struct Backend {
 }
 
 impl Backend {
+    #[inline(always)]
+    const fn account(&self) -> Account {
+        Account {
+            owner: self.owner,
+            is_host: matches!(self.kind, Kind::Pinned),
+        }
+    }
+
     /// The driver can give pinned and managed memory back only by waiting for the device.
     fn release_waits(&self) -> bool {
         matches!(self.kind, Kind::Pinned | Kind::Managed)
@@ -68,23 +79,6 @@ pub struct Cache {
     releasing: Mutex<()>,
     /// It is told of each event, after the trace.
     pub log: OnceLock<fn(&Block, Operation)>,
-}
-
-/// A live block on its way to [`Cache::hand_out`].
-#[derive(Clone, Copy)]
-pub struct Taken {
-    pub slot: usize,
-    pub base: usize,
-}
-
-impl From<Slot<'_>> for Taken {
-    #[inline(always)]
-    fn from(slot: Slot) -> Taken {
-        Taken {
-            slot: slot.index,
-            base: slot.block().base,
-        }
-    }
 }
 
 /// How a freed block may be kept.
@@ -115,7 +109,7 @@ impl KeepTerms {
 
 impl Cache {
     pub const fn new(backend: Backend) -> Cache {
-        let table = Table::new(matches!(backend.kind, Kind::Pinned));
+        let table = Table::new(backend.account());
         Cache {
             backend,
             table: CachePadded::new(SpinMutex::new(Rank::CacheTable, table)),
@@ -136,36 +130,18 @@ impl Cache {
 
     #[inline(always)]
     pub fn budget(&self, device: Device) -> Option<&'static Budget> {
-        match self.backend.kind {
-            Kind::Pinned => Some(budget::of_host()),
-            _ => budget::of(device),
-        }
+        self.backend.account().budget(device)
     }
 
     #[inline(always)]
-    fn publish(&self, device: Device, held: usize) {
-        if let Some(budget) = self.budget(device) {
-            budget.set_held(self.backend.owner.id(), held);
-        }
-    }
-
-    #[inline(always)]
-    fn record(
-        &self,
-        Taken { slot, base }: Taken,
-        size: usize,
-        device: Device,
-        context: Option<Context>,
-    ) -> Buffer {
+    fn record(&self, slot: usize, range: Range<usize>, device: Device) -> Buffer {
         let memory = match self.backend.kind {
             Kind::Pinned => MemoryType::Host,
             Kind::Managed => MemoryType::Managed,
             _ => MemoryType::Device,
         };
         let location = Location { memory, device };
-        let buffer = Buffer::new(base..base + size, location, self.backend.kind);
-        buffer
-            .in_context(context)
+        Buffer::new(range, location, self.backend.kind)
             .owned(self.backend.owner.ownership(slot as u32))
     }
 
@@ -181,68 +157,6 @@ impl Cache {
             timer.record(operation, source, block.device, &held, block.requested);
         }
         self.log.get().inspect(|log| log(&block, operation));
-    }
-
-    /// Takes a clean block of `key`'s bin with at least `size` bytes. The caller passes it on to [`Self::hand_out`].
-    #[inline(always)]
-    pub fn take<'a>(
-        &self,
-        table: &'a mut Table,
-        key: BinKey,
-        size: usize,
-        requested: usize,
-    ) -> Option<Slot<'a>> {
-        let budget = self.budget(key.device)?;
-        let slot = table.take(key, size, requested, budget.waste_limit)?;
-        budget.set_held(self.backend.owner.id(), slot.held());
-        Some(slot)
-    }
-
-    /// As [`Self::take`], where a block of a larger bin will do.
-    pub fn take_closest(&self, key: BinKey, size: usize, requested: usize) -> Option<Taken> {
-        let (budget, mut table) = (self.budget(key.device)?, self.table());
-        let slot = table.take_closest(key, size, requested, budget.waste_limit)?;
-        budget.set_held(self.backend.owner.id(), slot.held());
-        Some(slot.into())
-    }
-
-    /// Adds a block that the driver has just made. The caller passes it on to [`Self::hand_out`].
-    pub fn add(&self, key: BinKey, block: Block) -> Taken {
-        let (slot, base) = (self.table().add(key, block), block.base);
-        Taken { slot, base }
-    }
-
-    /// Call this before the driver makes a block of `size` bytes. It releases the blocks that would
-    /// then be beyond the program's peak, and says whether the new one is likely to be reused.
-    pub fn note_miss(&self, device: Device, size: usize, keep: Keep) -> bool {
-        let (now, idle) = (coarse_time(), settings().cache_idle);
-        let is_expected = self.table().note_miss(device, size, now, idle);
-        if keep == Keep::Reused {
-            let room = self.table().totals(device).room_after(bytes_taken(size));
-            self.shrink_to(device, room);
-        }
-        is_expected || keep == Keep::Always
-    }
-
-    /// Records the first `visible` bytes of a live block as the program's buffer. If the registry
-    /// is full, the cache forgets the block and gives it to the caller.
-    #[inline(always)]
-    pub fn hand_out(
-        &self,
-        key: BinKey,
-        taken: Taken,
-        visible: usize,
-        operation: Operation,
-        timer: Timer,
-    ) -> Result<(), Block> {
-        if registry::insert(&self.record(taken, visible, key.device, key.context)).is_err() {
-            return Err(self.table().remove(taken.slot));
-        }
-        if self.has_listeners() {
-            let block = self.table().block(taken.slot);
-            self.report(block, operation, timer);
-        }
-        Ok(())
     }
 
     /// Whether [`Self::keep`] is likely to keep the block. A free asks this before it waits for the GPU,
@@ -314,7 +228,6 @@ impl Cache {
             slot.mark_spent();
         }
         slot.put(terms.epoch, freed_at);
-        budget.set_held(self.backend.owner.id(), slot.held());
         if self.has_listeners() {
             self.report(*slot.block(), Operation::FreeToCache, freed.timer);
         }
@@ -342,16 +255,7 @@ impl Cache {
         }
     }
 
-    /// Call this before the first block on `device`. It fails where nothing can be cached.
-    pub fn prepare(&self, device: Device) -> Result<()> {
-        budget::prepare()?;
-        if !self.backend.release_waits() {
-            pressure::let_neighbours_ask(device);
-        }
-        Ok(())
-    }
-
-    /// Drops the record of a live block that the driver no longer has.
+    /// Drops the record of a block that the driver no longer has, and that is on no list.
     pub fn forget(&self, slot: u32) {
         let block = self.table().remove(slot as usize);
         (self.backend.clean_up)(&block);
@@ -377,12 +281,7 @@ impl Store for Cache {
     }
 
     fn context_ended(&self, context: Context) {
-        let mut table = self.table();
-        let gone = table.remove_cached_in(context);
-        for block in &gone {
-            self.publish(block.device, table.totals(block.device).footprint.held);
-        }
-        drop(table);
+        let gone = self.table().remove_cached_in(context);
         for mut block in gone {
             block.requested = block.size;
             self.report(block, Operation::Release, Timer::UNTIMED);

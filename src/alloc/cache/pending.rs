@@ -1,6 +1,6 @@
 //! Blocks that are freed in stream order. The back end lists them, and says when their work has ended.
 
-use super::{Cache, Taken};
+use super::Cache;
 use crate::base::clock::{Time, coarse_time};
 use crate::base::config::{Keep, settings};
 use crate::driver::Device;
@@ -39,7 +39,6 @@ impl Cache {
         }
         freed.claim.mark_cached();
         slot.put_pending(freed_at);
-        self.publish(device, slot.held());
         fate
     }
 
@@ -49,20 +48,6 @@ impl Cache {
         if is_urgent || !was_scheduled {
             self.backend.worker.request();
         }
-    }
-
-    /// Makes a pending block live again, if it has `size` bytes and leaves the waste within the limit.
-    pub fn take_pending(
-        &self,
-        slot: usize,
-        size: usize,
-        requested: usize,
-        waste_limit: usize,
-    ) -> Option<Taken> {
-        let mut table = self.table();
-        let slot = table.take_pending(slot, size, requested, waste_limit)?;
-        self.publish(slot.block().device, slot.held());
-        Some(slot.into())
     }
 
     /// Ends a block's wait, and says whether the block stays. If not, [`Self::settle`] releases it.

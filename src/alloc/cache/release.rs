@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::table::Table;
-use super::{Block, Cache, Taken};
+use super::{Block, Cache};
 use crate::base::clock::{Time, coarse_time};
 use crate::base::config::settings;
 use crate::base::error::Result;
@@ -107,36 +107,31 @@ impl Cache {
     }
 
     fn add_clean(&self, like: usize, block: Block) {
-        let (slot, base) = (self.table().add_like(like, block), block.base);
-        let mut record = self.record(Taken { slot, base }, block.size, block.device, None);
+        let slot = self.table().add_like(like, block);
+        let mut record = self.record(slot, block.range(), block.device);
         record.entry.state = State::Cached;
         // If the registry is full, queries take the block for the program's until it is handed out.
         let _ = registry::insert(&record);
-        let mut table = self.table();
-        let mut slot = table.slot(slot);
-        slot.put(None, coarse_time());
-        self.publish(block.device, slot.held());
+        self.table().slot(slot).put(None, coarse_time());
     }
 
-    /// Gives back a block that the table no longer has, and that the program never got.
+    /// Gives back a live block that the program never got.
     #[cold]
-    pub fn discard(&self, block: &Block) {
-        let release = |alive| (self.backend.release)(&alive, block);
+    pub(super) fn discard(&self, slot: usize) {
+        let block = self.table().remove(slot);
+        let release = |alive| (self.backend.release)(&alive, &block);
         match contexts::keep_alive_soon().map(release) {
-            Some(Ok(())) => (self.backend.clean_up)(block),
+            Some(Ok(())) => (self.backend.clean_up)(&block),
             _ => log::warn!("the block at {:#x} could not be given back", block.base),
         }
-        registry::forget(block.base..block.base + block.size);
+        registry::forget(block.range());
     }
 
     /// Releases the block in `slot`, which is on no list, and says whether the block has gone.
     fn release(&self, alive: &KeepAlive, slot: usize) -> bool {
         let block = self.table().block(slot);
-        let taken = Taken {
-            slot,
-            base: block.base,
-        };
-        let mut record = self.record(taken, block.size, block.device, block.context);
+        let record = self.record(slot, block.range(), block.device);
+        let mut record = record.in_context(block.context);
         if (self.backend.exists)(&block) {
             let release = || (self.backend.release)(alive, &block);
             // The record keeps its owner, so that a second free is refused until the block has gone.
@@ -151,11 +146,7 @@ impl Cache {
         self.log
             .get()
             .inspect(|log| log(&block, Operation::Release));
-        let mut table = self.table();
-        table.remove(slot);
-        self.publish(block.device, table.totals(block.device).footprint.held);
-        drop(table);
-        (self.backend.clean_up)(&block);
+        self.forget(slot as u32);
         (self.budget(block.device)).inspect(|budget| budget.note_release());
         true
     }

@@ -1,6 +1,6 @@
 //! How a request is rounded, and the `CCCL_ALLOC_*` settings.
 
-use crate::alloc::cache::ALIGNMENT;
+use crate::alloc::cache::{ALIGNMENT, Fit};
 use crate::base::config::{self, parse};
 use crate::driver::{LARGEST_SMALL, PAGE};
 
@@ -8,16 +8,6 @@ use crate::driver::{LARGEST_SMALL, PAGE};
 const LARGEST: usize = 1 << 46;
 /// Small blocks have eight bins for each doubling.
 const STEP_BITS: u32 = 3;
-
-/// Which blocks can serve a request.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Fit {
-    /// The size class, which names the bin.
-    pub class: usize,
-    pub least: usize,
-    /// The size of a new block that is likely to be reused. Any other new block has `least` bytes.
-    pub roomy: usize,
-}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Bins {
@@ -64,20 +54,17 @@ impl Bins {
             Bins::Fine => {
                 let round_up = |step: usize| (requested + step - 1) & !(step - 1);
                 let least = round_up(ALIGNMENT);
-                Some(if requested > LARGEST_SMALL {
-                    let class = round_up(PAGE);
-                    Fit {
-                        class,
+                let (class, roomy) = match requested > LARGEST_SMALL {
+                    true => (round_up(PAGE), round_up(PAGE)),
+                    false => (
+                        round_up((1 << requested.ilog2() >> STEP_BITS).max(ALIGNMENT)),
                         least,
-                        roomy: class,
-                    }
-                } else {
-                    let class = round_up((1 << requested.ilog2() >> STEP_BITS).max(ALIGNMENT));
-                    Fit {
-                        class,
-                        least,
-                        roomy: least,
-                    }
+                    ),
+                };
+                Some(Fit {
+                    class,
+                    least,
+                    roomy,
                 })
             }
             Bins::Geometric {
@@ -90,11 +77,7 @@ impl Bins {
                 sizes
                     .find(|&size| size >= requested)
                     .filter(|&size| size <= largest)
-                    .map(|size| Fit {
-                        class: size,
-                        least: size,
-                        roomy: size,
-                    })
+                    .map(Fit::exactly)
             }
         }
     }

@@ -4,9 +4,11 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use super::blocks::{self, BlockRequest, wait_for};
+use super::blocks::{self, wait_for};
 use super::policy::policy;
-use crate::alloc::cache::{ALIGNMENT, Backend, Block, Cache, KeepTerms, Taken, Usage};
+use crate::alloc::cache::{
+    ALIGNMENT, Backend, Block, BlockRequest, Cache, KeepTerms, Taken, Usage,
+};
 use crate::base::error::{Result, retry_once};
 use crate::base::logging;
 use crate::base::worker::Next;
@@ -66,9 +68,9 @@ pub fn usage() -> Usage {
 /// Serves `cuMemAlloc`; `None` leaves the request to the driver. `create` calls the driver.
 #[inline]
 pub fn allocate(size: usize, create: impl FnOnce(usize) -> Option<usize>) -> Option<usize> {
-    let request = (policy().bins.fit(size)).and_then(|fit| BlockRequest::new(size, fit, 0));
-    let taken = request.and_then(|request| match request.take(&CACHE) {
-        Some(taken) => request.hand_out(&CACHE, taken, Operation::AllocateHit),
+    let request = (policy().bins.fit(size)).and_then(|fit| blocks::request(size, fit, 0));
+    let taken = request.and_then(|request| match CACHE.take(&request) {
+        Some(taken) => CACHE.hand_out(&request, taken).ok(),
         None => allocate_slowly(request, create),
     });
     taken.map(|taken| taken.base).or_else(|| pass(size))
@@ -79,24 +81,23 @@ fn allocate_slowly(
     request: BlockRequest,
     create: impl FnOnce(usize) -> Option<usize>,
 ) -> Option<Taken> {
-    if let Some(taken) = take_after_fence(&request).or_else(|| request.take_closest(&CACHE)) {
-        return request.hand_out(&CACHE, taken, Operation::AllocateHit);
+    if let Some(taken) = take_after_fence(&request).or_else(|| CACHE.take_closest(&request)) {
+        return CACHE.hand_out(&request, taken).ok();
     }
     // Without stream-ordered frees, giving a block back would wait for the program's kernels.
     let has_pools = sys::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED;
     if request.key.device.attribute(has_pools).ok()? == 0
-        || request.fit.least > policy().cap.unwrap_or(usize::MAX)
+        || request.least > policy().cap.unwrap_or(usize::MAX)
     {
         return None;
     }
     if policy().debug {
         CACHE.log.get_or_init(|| log);
     }
-    request.create(&CACHE, policy().keep, |size| {
-        let fits = |old: usize| old.next_multiple_of(ALIGNMENT) == size;
-        let deferred = deferred::take_back(request.key.context?, fits);
-        Some((deferred.or_else(|| create(size))?, 0))
-    })
+    let size = CACHE.note_miss(&request, policy().keep)?;
+    let fits = |old: usize| old.next_multiple_of(ALIGNMENT) == size;
+    let base = deferred::take_back(request.key.context?, fits).or_else(|| create(size))?;
+    CACHE.adopt(request, base, size, 0)
 }
 
 /// Gives the driver's pitch for rows of `width` bytes, once [`note_pitch`] has confirmed its rule.
@@ -130,26 +131,26 @@ fn pass(requested: usize) -> Option<usize> {
 
 fn take_after_fence(request: &BlockRequest) -> Option<Taken> {
     static FENCES: AtomicU32 = AtomicU32::new(0);
-    let BlockRequest { key, fit, .. } = *request;
+    let BlockRequest { key, least, .. } = *request;
     if policy().waits {
         return None;
     }
-    for _ in 0..MAX_FENCES + fit.least / BYTES_FOR_A_FENCE {
+    for _ in 0..MAX_FENCES + least / BYTES_FOR_A_FENCE {
         let mut table = CACHE.table();
-        if let Some(slot) = CACHE.take(&mut table, key, fit.least, request.size) {
-            return Some(slot.into());
+        if let Some(slot) = table.take(request) {
+            return Some(slot.hit());
         }
         let (counts, wanted) = (table.counts(key), table.newest_epoch(key.device)?);
         drop(table);
-        let may_grow = counts.pending < MAX_DEPTH
-            && (counts.live == 0 || fit.least <= LARGEST_TO_GROW_IN_COMPANY);
+        let may_grow =
+            counts.pending < MAX_DEPTH && (counts.live == 0 || least <= LARGEST_TO_GROW_IN_COMPANY);
         let is_time_to_grow =
             || FENCES.fetch_add(1, Relaxed) % FENCES_BEFORE_GROWING == FENCES_BEFORE_GROWING - 1;
         if counts.pending == 0 || (may_grow && is_time_to_grow()) {
             return None;
         }
         let passed = advance_fence(key.device, wanted).ok()??;
-        let taken = request.take(&CACHE);
+        let taken = CACHE.take(request);
         // On an idle device, other threads may have been quicker and left newer blocks.
         if taken.is_some() || passed <= wanted {
             return taken;

@@ -5,7 +5,7 @@ use std::ops::{Range, RangeInclusive};
 use std::sync::OnceLock;
 
 use super::bins::Bins;
-use super::blocks::{self, BlockRequest};
+use super::blocks;
 use crate::alloc::cache::{Backend, Block, Cache, Usage};
 use crate::base::config::settings;
 use crate::base::error::Result;
@@ -50,9 +50,9 @@ pub fn allocate(
     flags: u32,
     create: impl FnOnce(usize) -> Option<usize>,
 ) -> Option<usize> {
-    let request = BlockRequest::new(size, Bins::Fine.fit(size)?, flags)?;
+    let request = blocks::request(size, Bins::Fine.fit(size)?, flags)?;
     let create = |size| Some((create(size)?, 0));
-    let taken = request.serve(&CACHE, settings().cache_keep, create)?;
+    let taken = blocks::serve(&CACHE, request, settings().cache_keep, create)?;
     if SLOW_TO_FETCH.contains(&size) {
         let faults = page_faults();
         CACHE.table().slot(taken.slot).set_handle(faults);

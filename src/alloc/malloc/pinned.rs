@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 use rustix::mm;
 
 use super::bins::Bins;
-use super::blocks::{self, BlockRequest};
+use super::blocks;
 use super::{huge_pages, is_on};
-use crate::alloc::cache::{Backend, BinKey, Block, Cache, KeepTerms, Usage};
+use crate::alloc::cache::{Backend, Block, BlockRequest, Cache, KeepTerms, Usage};
 use crate::base::config::{Kinds, settings};
 use crate::base::error::{Error, Result};
 use crate::base::worker::Next;
@@ -25,7 +25,7 @@ use crate::lifecycle::{budget, upkeep};
 use crate::order::captures;
 use crate::order::contexts::{self, KeepAlive};
 use crate::patch::{self, Trust};
-use crate::registry::events::{Operation, Timer};
+use crate::registry::events::Timer;
 use crate::registry::{self, Buffer, Claim, Claimed, Kind};
 
 /// This bit of a block's handle says that gpumem mapped its memory. The other bits are [`stamp`]'s.
@@ -56,7 +56,7 @@ pub fn allocate(
     flags: u32,
     create: impl FnOnce(usize) -> Option<usize>,
 ) -> Option<usize> {
-    let request = BlockRequest::new(size, Bins::Fine.fit(size)?, flags)?;
+    let request = blocks::request(size, Bins::Fine.fit(size)?, flags)?;
     let create = |size| {
         make_room_for(size, request.key.device);
         let stamp = stamp();
@@ -65,7 +65,7 @@ pub fn allocate(
             None => Some((create(size)?, stamp)),
         }
     };
-    Some(request.serve(&CACHE, settings().cache_keep, create)?.base)
+    Some(blocks::serve(&CACHE, request, settings().cache_keep, create)?.base)
 }
 
 /// Gives a value that changes at each `fork`. A child shares the blocks that are older than it, and may read
@@ -111,41 +111,20 @@ pub fn allocate_own(size: usize) -> Result<usize> {
         true => contexts::owner_for(current)?,
         false => (current, Context::current_device()?),
     };
-    let key = BinKey {
-        device,
-        flags: 0,
-        context: Some(context),
-        size_class: fit.class,
-    };
-    let request = BlockRequest {
-        key,
-        fit,
-        size,
-        timer: Timer::start_allocation(),
-    };
-    while let Some(taken) = request
-        .take(&CACHE)
-        .or_else(|| request.take_closest(&CACHE))
-    {
+    let request = BlockRequest::new(size, fit, device, Some(context), Timer::start_allocation());
+    while let Some(taken) = CACHE.take_closest(&request) {
         if patch::trusts(Trust::MEMORY) || !has_gone_unseen(taken.slot) {
-            let taken = request.hand_out(&CACHE, taken, Operation::AllocateHit);
-            return Ok(taken.ok_or(registry::Full)?.base);
+            return Ok(CACHE.hand_out(&request, taken)?.base);
         }
         CACHE.forget(taken.slot as u32);
     }
-    let mut failure = None;
-    let create = |size| {
-        let created = output(|base| api::cuMemHostAlloc(base, size, 0));
-        let base = created.map_err(|error| failure = Some(error)).ok()?;
-        Some((base, stamp()))
-    };
-    match request.create(&CACHE, settings().cache_keep, create) {
-        Some(taken) => Ok(taken.base),
-        None => failure.map_or_else(
-            || output(|base| api::observed::cuMemHostAlloc(base, size, 0)),
-            Err,
-        ),
+    if let Some(size) = CACHE.note_miss(&request, settings().cache_keep) {
+        let base = output(|base| api::cuMemHostAlloc(base, size, 0))?;
+        if CACHE.adopt(request, base, size, stamp()).is_some() {
+            return Ok(base);
+        }
     }
+    output(|base| api::observed::cuMemHostAlloc(base, size, 0))
 }
 
 /// Gives the record of the cache's block that holds `address`, live or not.

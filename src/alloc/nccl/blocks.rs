@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 
 use super::cleaner::Cleaner;
 use super::recipe::{self, Recipe};
-use crate::alloc::cache::{Backend, BinKey, Block, Cache, KeepTerms, Taken, Usage};
+use crate::alloc::cache::{Backend, Block, BlockRequest, Cache, Fit, KeepTerms, Usage};
 use crate::base::config::settings;
 use crate::base::error::Result;
 use crate::base::sync::{PrefetchHints, get_or_try_init};
@@ -16,8 +16,8 @@ use crate::lifecycle::owner::{Freed, KeepOutcome, Memory, Owner, Registration, S
 use crate::lifecycle::pressure::{self, Request};
 use crate::order::fence;
 use crate::patch::{self, Trust};
-use crate::registry::events::{Operation, Timer};
-use crate::registry::{self, Buffer, Claim, Claimed, Full, Kind, Ownership};
+use crate::registry::events::Timer;
+use crate::registry::{self, Buffer, Claim, Claimed, Kind, Ownership};
 
 struct PerDevice {
     recipe: Recipe,
@@ -94,70 +94,41 @@ pub fn allocate(device: Device, requested: usize) -> Result<usize> {
     CACHE.prefetch();
     state.hints.prefetch();
     fence::prefetch();
-    let size = state.recipe.round(requested)?;
+    let fit = Fit::exactly(state.recipe.round(requested)?);
+    let request = BlockRequest::new(requested, fit, device, None, timer);
     let mut table = CACHE.table();
-    let Some(slot) = CACHE.take(&mut table, key_of(device, size), size, requested) else {
+    let Some(slot) = table.take(&request) else {
         drop(table);
-        return allocate_slowly(state, device, size, requested, timer);
+        return allocate_slowly(state, request);
     };
     state.hints.remember(slot.addresses());
-    let taken = slot.into();
+    let taken = slot.hit();
     drop(table);
-    hand_out(key_of(device, size), taken, Operation::AllocateHit, timer)
-}
-
-#[inline(always)]
-fn key_of(device: Device, size: usize) -> BinKey {
-    BinKey {
-        device,
-        flags: 0,
-        context: None,
-        size_class: size,
-    }
-}
-
-#[inline(always)]
-fn hand_out(key: BinKey, taken: Taken, operation: Operation, timer: Timer) -> Result<usize> {
-    if let Err(block) = CACHE.hand_out(key, taken, key.size_class, operation, timer) {
-        let _ = recipe::release(&block);
-        return Err(Full.into());
-    }
-    Ok(taken.base)
+    Ok(CACHE.hand_out(&request, taken)?.base)
 }
 
 #[inline(never)]
-fn allocate_slowly(
-    state: &PerDevice,
-    device: Device,
-    size: usize,
-    requested: usize,
-    timer: Timer,
-) -> Result<usize> {
-    let key = key_of(device, size);
+fn allocate_slowly(state: &PerDevice, request: BlockRequest) -> Result<usize> {
+    let BlockRequest { key, least, .. } = request;
     if CACHE.table().counts(key).pending > 0 {
         state.cleaner.step_for_caller();
     }
-    let taken = CACHE
-        .take(&mut CACHE.table(), key, size, requested)
-        .map(Taken::from);
-    if let Some(taken) = taken {
-        return hand_out(key, taken, Operation::AllocateHit, timer);
+    if let Some(taken) = CACHE.take(&request) {
+        return Ok(CACHE.hand_out(&request, taken)?.base);
     }
     if settings().cache && fence::is_supported() {
-        CACHE.prepare(device)?;
-        CACHE.note_miss(device, size, settings().cache_keep);
+        CACHE.note_miss(&request, settings().cache_keep);
         state.cleaner.prepare();
     }
-    let block = pressure::make_room(Request::of(size, device), || {
-        state.recipe.create(size, requested)
-    })?;
+    let create = || state.recipe.create(least, request.size);
+    let block = pressure::make_room(Request::of(least, key.device), create)?;
     // A block that is still recorded at this address was freed unseen.
     match registry::claim_recorded(block.base, 0) {
         Claimed::Won(claim) if claim.buffer.entry.kind == Kind::Nccl => free::forget(&claim),
         Claimed::Won(claim) => claim.cancel(),
         Claimed::Refused | Claimed::Unknown => {}
     }
-    hand_out(key, CACHE.add(key, block), Operation::AllocateMiss, timer)
+    Ok(CACHE.hand_out(&request, CACHE.add(key, block))?.base)
 }
 
 fn block_of(ownership: Option<Ownership>) -> Option<Block> {

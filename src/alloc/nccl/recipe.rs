@@ -109,5 +109,5 @@ impl Recipe {
 
 /// Gives a block back to the driver, without waiting for any kernel. After a failure the block is intact.
 pub fn release(block: &Block) -> Result<()> {
-    WholeAllocation::release(block.base..block.base + block.size, block.handle)
+    WholeAllocation::release(block.range(), block.handle)
 }

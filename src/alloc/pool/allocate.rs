@@ -7,11 +7,10 @@ use super::blocks::{self, CACHE};
 use super::order::{Free, StreamId};
 use super::state::{After, PoolBlock, PoolId, PoolState, Stage, state, tail};
 use super::{peers, pools, progress, sizes};
-use crate::alloc::cache::{BinKey, Taken, bytes_taken};
+use crate::alloc::cache::{BlockRequest, Taken, bytes_taken};
 use crate::alloc::malloc::bins::Bins;
-use crate::alloc::malloc::blocks::BlockRequest;
 use crate::base::config::{Keep, settings};
-use crate::base::error::{Error, Result};
+use crate::base::error::Result;
 use crate::base::program;
 use crate::driver::loader::output;
 use crate::driver::stream::{Lane, RelaxedCapture};
@@ -21,7 +20,7 @@ use crate::lifecycle::budget::{self, Budget};
 use crate::lifecycle::{pressure, upkeep};
 use crate::order::{captures, contexts, frees, launches};
 use crate::patch::{Trust, Watch};
-use crate::registry::events::{Operation, Timer};
+use crate::registry::events::Timer;
 
 /// A missed call of one of these would have passed a block to the driver, or ended it.
 const ENDS_BLOCKS: [&CStr; 5] = [
@@ -130,20 +129,9 @@ impl Job {
             budget::prepare().ok()?;
         }
         blocks::note_use(duty > Duty::SentSizes);
-        let key = BinKey {
-            device,
-            flags: 0,
-            context: Some(context),
-            size_class: fit.class,
-        };
         Some(Job {
             asked,
-            request: BlockRequest {
-                key,
-                fit,
-                size,
-                timer,
-            },
+            request: BlockRequest::new(size, fit, device, Some(context), timer),
             context,
             stream,
             lane: stream.lane().ok()?,
@@ -163,7 +151,7 @@ impl Job {
             _ if self.duty == Duty::Required || sizes::is_sent(size) => self.budget.waste_limit,
             _ => self.budget.waste_limit.min(UNSENT_TAILS),
         };
-        let tail = tail(size, self.request.fit.least);
+        let tail = tail(size, self.request.least);
         let is_wasteful = tail > 0 && tails.unwrap_or(&0) + tail > most_tails;
         let (limit, used, held) = (pool.limit, pool.used, pool.held);
         drop(state);
@@ -252,14 +240,13 @@ impl Job {
         if self.duty < Duty::Required && program::has_mpi() && !can_let_go() {
             return Ok(None);
         }
-        let mut failure: Option<Error> = None;
-        let create = |size| {
-            let created = output(|base| api::cuMemAlloc_v2(base, size));
-            let base = created.map_err(|error| failure = Some(error)).ok()?;
-            Some((base, state().blocks.insert(self.new_block(size)) as u64))
+        let Some(size) = CACHE.note_miss(&self.request, Keep::Reused) else {
+            return Ok(None);
         };
-        let Some(taken) = self.request.create(&CACHE, Keep::Reused, create) else {
-            return failure.map_or(Ok(None), Err);
+        let base = output(|base| api::cuMemAlloc_v2(base, size))?;
+        let key = state().blocks.insert(self.new_block(size));
+        let Some(taken) = CACHE.adopt(self.request, base, size, key as u64) else {
+            return Ok(None);
         };
         self.note_owner(&mut state(), taken);
         Ok(Some(taken))
@@ -311,9 +298,8 @@ impl Job {
                 .as_ref()
                 .and_then(|_| awaited.chain(whole).find_map(take))
         };
-        let clean = || (self.request.take(&CACHE)).or_else(|| self.request.take_closest(&CACHE));
         let taken = take((self.lane.id, u64::MAX))
-            .or_else(clean)
+            .or_else(|| CACHE.take_closest(&self.request))
             .or_else(others)?;
         let after = self.note_owner(&mut state, taken);
         drop(state);
@@ -324,7 +310,7 @@ impl Job {
             blocks::put_back(taken);
             return None;
         }
-        self.request.hand_out(&CACHE, taken, Operation::AllocateHit)
+        CACHE.hand_out(&self.request, taken).ok()
     }
 
     /// Takes a block that `stream` freed no later than its free number `last`.
@@ -335,7 +321,7 @@ impl Job {
         last: u64,
         reach: Reach,
     ) -> Option<Taken> {
-        let (least, size) = (self.request.fit.least, self.request.size);
+        let least = self.request.least;
         let is_usable = |free: &Free| {
             free.number <= last
                 && (free.queue == stream || stream == self.lane.id)
@@ -346,8 +332,15 @@ impl Job {
             Reach::AnySize => usize::MAX,
             _ => self.budget.waste_limit,
         };
-        let take =
-            |free: Free| CACHE.take_pending(state.blocks[free.key].slot, least, size, waste_limit);
+        let take = |free: Free| {
+            let slot = state.blocks[free.key].slot;
+            Some(
+                CACHE
+                    .table()
+                    .take_pending(slot, &self.request, waste_limit)?
+                    .hit(),
+            )
+        };
         let fitting = state.order.fitting(stream, least).take(SEARCH_DEPTH);
         fitting.filter(is_usable).find_map(take)
     }

@@ -13,11 +13,14 @@ use std::time::Duration;
 use slab::Slab;
 pub use slot::Slot;
 
+use super::block::{BinKey, Block, BlockRequest};
 use super::demand::Demand;
 use super::pages::{Footprint, Pages, Place, bytes_taken};
 use crate::base::clock::Time;
 use crate::base::sync::{address_of, prefetch_pair};
 use crate::driver::{Context, Device};
+use crate::lifecycle::budget::{self, Budget};
+use crate::lifecycle::owner::Registration;
 use crate::order::fence::Epoch;
 
 /// A request looks at this many of a bin's newest blocks.
@@ -28,30 +31,6 @@ const SURPLUS_DIVISOR: usize = 4;
 const LEAST_SURPLUS: usize = 32 << 20;
 /// Oversized blocks leave the waste limit divided by this to the pages that small blocks keep.
 const SCATTER_DIVISOR: usize = 8;
-
-/// Names a bin. Blocks whose keys differ only in the size class can stand in for each other.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct BinKey {
-    pub device: Device,
-    /// The flags of the call that made the block.
-    pub flags: u32,
-    pub context: Option<Context>,
-    pub size_class: usize,
-}
-
-#[derive(Debug, Clone, Copy)]
-pub struct Block {
-    pub base: usize,
-    pub size: usize,
-    /// The size that the block's present owner, or its last, asked for.
-    pub requested: usize,
-    pub device: Device,
-    pub context: Option<Context>,
-    /// The driver's buffer id, or 0 if the driver would not say.
-    pub driver_id: u64,
-    /// A value for the back end's own use. For a VMM block it is the handle, which stays open as NCCL's does.
-    pub handle: u64,
-}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Stage {
@@ -195,6 +174,24 @@ pub struct BinCounts {
     pub live: usize,
 }
 
+/// Where a table's held bytes count.
+#[derive(Clone, Copy)]
+pub struct Account {
+    pub owner: &'static Registration,
+    /// Host memory has one budget and one shelf, whichever device a block belongs to.
+    pub is_host: bool,
+}
+
+impl Account {
+    #[inline(always)]
+    pub fn budget(&self, device: Device) -> Option<&'static Budget> {
+        match self.is_host {
+            true => Some(budget::of_host()),
+            false => budget::of(device),
+        }
+    }
+}
+
 pub struct Table {
     entries: Slab<BlockRecord>,
     bins: Slab<Bin>,
@@ -203,8 +200,7 @@ pub struct Table {
     last_bin: usize,
     shelves: Vec<Shelf>,
     pages: Pages,
-    /// Host memory has one shelf, whichever device a block belongs to.
-    is_host: bool,
+    account: Account,
     hits: u64,
     misses: u64,
     /// Whether the background thread will look again without being woken.
@@ -212,7 +208,7 @@ pub struct Table {
 }
 
 impl Table {
-    pub const fn new(is_host: bool) -> Table {
+    pub const fn new(account: Account) -> Table {
         Table {
             entries: Slab::new(),
             bins: Slab::new(),
@@ -220,7 +216,7 @@ impl Table {
             last_bin: usize::MAX,
             shelves: Vec::new(),
             pages: Pages::new(),
-            is_host,
+            account,
             hits: 0,
             misses: 0,
             is_scheduled: false,
@@ -229,7 +225,11 @@ impl Table {
 
     #[inline(always)]
     fn shelf_of(&self, device: Device) -> usize {
-        if self.is_host { 0 } else { device.0 as usize }
+        if self.account.is_host {
+            0
+        } else {
+            device.0 as usize
+        }
     }
 
     #[inline(always)]
@@ -270,82 +270,62 @@ impl Table {
             shelf: &mut self.shelves[shelf],
             entry,
             pages: &mut self.pages,
+            account: &self.account,
         }
     }
 
-    /// Makes a clean block of `key`'s own bin live again. The block has at least `size` bytes, and keeps the
-    /// waste of all live blocks within `waste_limit`.
+    /// Makes a clean block of the request's own bin live again, if that keeps the waste of all live blocks
+    /// within the budget's limit.
     #[inline(always)]
-    pub fn take(
-        &mut self,
-        key: BinKey,
-        size: usize,
-        requested: usize,
-        waste_limit: usize,
-    ) -> Option<Slot<'_>> {
-        if self
-            .bins
-            .get(self.last_bin)
-            .is_none_or(|bin| bin.key != key)
-        {
-            self.last_bin = self.find_bin(key.device, key.flags, key.context, key.size_class)?;
+    pub fn take(&mut self, request: &BlockRequest) -> Option<Slot<'_>> {
+        let key = request.key;
+        let last = self.bins.get(self.last_bin);
+        if last.is_none_or(|bin| bin.key != key) {
+            self.last_bin = self.find_bin(key)?;
         }
-        let wanted = self.wanted(key.device, size, waste_limit);
+        let wanted = self.wanted(request, self.account.budget(key.device)?.waste_limit);
         let index = self.pop_fitting(self.last_bin, wanted)?;
-        Some(self.make_live(index, Stage::Clean, requested))
+        Some(self.make_live(index, Stage::Clean, request.size))
     }
 
     #[inline(always)]
-    fn wanted(&self, device: Device, size: usize, waste_limit: usize) -> Wanted {
-        let waste = self.totals(device).waste + self.pages.scattered();
+    fn wanted(&self, request: &BlockRequest, waste_limit: usize) -> Wanted {
+        let waste = self.totals(request.key.device).waste + self.pages.scattered();
         Wanted {
-            size,
+            size: request.least,
             spare: (waste_limit - waste_limit / SCATTER_DIVISOR).saturating_sub(waste),
             may_reopen: waste <= waste_limit,
         }
     }
 
     /// As [`Self::take`], from the smallest bin that has a block, up to twice the size.
-    pub fn take_closest(
-        &mut self,
-        key: BinKey,
-        size: usize,
-        requested: usize,
-        waste_limit: usize,
-    ) -> Option<Slot<'_>> {
-        let mut wanted = self.wanted(key.device, size, waste_limit);
-        wanted.spare = wanted.spare.min(bytes_taken(size));
+    pub fn take_closest(&mut self, request: &BlockRequest) -> Option<Slot<'_>> {
+        let key = request.key;
+        let mut wanted = self.wanted(request, self.account.budget(key.device)?.waste_limit);
+        wanted.spare = wanted.spare.min(bytes_taken(request.least));
         let largest = BinKey {
             size_class: key.size_class.saturating_add(wanted.spare),
             ..key
         };
-        let has_fit = |&bin: &usize| {
+        let has_fit = |&(_, &bin): &(&BinKey, &usize)| {
             let position = self.bins[bin].position(&self.entries, &self.pages, wanted);
             position.is_some()
         };
-        let bin = self
-            .by_key
-            .range(key..=largest)
-            .map(|it| *it.1)
-            .find(has_fit)?;
+        let (_, &bin) = self.by_key.range(key..=largest).find(has_fit)?;
         let index = self.pop_fitting(bin, wanted)?;
-        Some(self.make_live(index, Stage::Clean, requested))
+        Some(self.make_live(index, Stage::Clean, request.size))
     }
 
-    /// As [`Self::take`], for a pending block that is on no list.
+    /// As [`Self::take`], for a pending block that is on no list, and with the caller's own limit.
     pub fn take_pending(
         &mut self,
         index: usize,
-        size: usize,
-        requested: usize,
+        request: &BlockRequest,
         waste_limit: usize,
     ) -> Option<Slot<'_>> {
-        let entry = self.entries.get(index)?;
-        let fits = entry.fits(
-            self.wanted(entry.block.device, size, waste_limit),
-            &self.pages,
-        );
-        fits.then(|| self.make_live(index, Stage::Pending, requested))
+        let wanted = self.wanted(request, waste_limit);
+        let fits = self.entries.get(index)?.fits(wanted, &self.pages);
+        fits.then(|| self.make_live(index, Stage::Pending, request.size))
     }
 
     #[inline(always)]
@@ -370,25 +350,12 @@ impl Table {
         let mut slot = self.slot(index);
         slot.entry.block.requested = requested;
         slot.shelf.demand.note_hit(slot.entry.block.size);
-        slot.account(Some(from), Some(Stage::Live));
+        slot.change_stage(Some(from), Some(Stage::Live));
         slot
     }
 
-    /// Looks a bin up. The key comes in parts, so that the warm path can keep it in registers.
     #[inline(never)]
-    fn find_bin(
-        &self,
-        device: Device,
-        flags: u32,
-        context: Option<Context>,
-        size_class: usize,
-    ) -> Option<usize> {
-        let key = BinKey {
-            device,
-            flags,
-            context,
-            size_class,
-        };
+    fn find_bin(&self, key: BinKey) -> Option<usize> {
         self.by_key.get(&key).copied()
     }
 
@@ -440,14 +407,14 @@ impl Table {
             is_spent: false,
             freed_at: Time::default(),
         });
-        self.slot(slot).account(None, Some(Stage::Live));
+        self.slot(slot).change_stage(None, Some(Stage::Live));
         slot
     }
 
     /// Removes a block that is live, or that has been taken off the lists.
     pub fn remove(&mut self, slot: usize) -> Block {
         let stage = self.entries[slot].stage;
-        self.slot(slot).account(Some(stage), None);
+        self.slot(slot).change_stage(Some(stage), None);
         self.entries.remove(slot).block
     }
 

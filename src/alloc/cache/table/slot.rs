@@ -1,11 +1,13 @@
 //! One block's changes of stage, and the counts that follow them.
 
-use super::{Bin, Block, BlockRecord, Shelf, Stage};
+use super::{Account, Bin, BlockRecord, Shelf, Stage};
+use crate::alloc::cache::block::{Block, Taken};
 use crate::alloc::cache::demand::Demand;
 use crate::alloc::cache::pages::{Pages, Use};
 use crate::base::clock::Time;
 use crate::base::sync::address_of;
 use crate::order::fence::Epoch;
+use crate::registry::events::Operation;
 
 /// A borrow of one block, and of every count and list that changes with its stage.
 pub struct Slot<'a> {
@@ -14,12 +16,23 @@ pub struct Slot<'a> {
     pub(super) bin: &'a mut Bin,
     pub(super) shelf: &'a mut Shelf,
     pub(super) pages: &'a mut Pages,
+    pub(super) account: &'a Account,
 }
 
 impl Slot<'_> {
     #[inline(always)]
     pub fn block(&self) -> &Block {
         &self.entry.block
+    }
+
+    /// Gives a block that has just been taken from the cache, so that the table's lock can go.
+    #[inline(always)]
+    pub fn hit(self) -> Taken {
+        Taken {
+            slot: self.index,
+            base: self.entry.block.base,
+            operation: Operation::AllocateHit,
+        }
     }
 
     #[inline(always)]
@@ -61,9 +74,9 @@ impl Slot<'_> {
         ]
     }
 
-    /// Changes the block's stage and every count with it. `None` stands for a block that is not in the table.
+    /// Changes the block's stage and every count with it, the budget's too. `None` stands for a block that is not in the table.
     #[inline(always)]
-    pub(super) fn account(&mut self, from: Option<Stage>, to: Option<Stage>) {
+    pub(super) fn change_stage(&mut self, from: Option<Stage>, to: Option<Stage>) {
         let (totals, size) = (&mut self.shelf.totals, self.entry.block.size);
         let use_of = |stage| match stage {
             None => Use::Absent,
@@ -91,6 +104,11 @@ impl Slot<'_> {
             self.pages
                 .change(self.entry.place, was, is, &mut totals.footprint);
         }
+        if cached.0 != cached.1
+            && let Some(budget) = self.account.budget(self.entry.block.device)
+        {
+            budget.set_held(self.account.owner.id(), totals.footprint.held);
+        }
         self.entry.stage = to.unwrap_or(self.entry.stage);
     }
 
@@ -98,15 +116,15 @@ impl Slot<'_> {
     #[inline(always)]
     pub fn put(&mut self, epoch: Option<Epoch>, now: Time) {
         match epoch {
-            Some(_) => self.account(Some(Stage::Live), Some(Stage::Pending)),
-            None => self.account(Some(Stage::Live), Some(Stage::Clean)),
+            Some(_) => self.change_stage(Some(Stage::Live), Some(Stage::Pending)),
+            None => self.change_stage(Some(Stage::Live), Some(Stage::Clean)),
         }
         self.list(epoch, now);
     }
 
     /// Caches a live block as pending, and on no list.
     pub fn put_pending(&mut self, now: Time) {
-        self.account(Some(Stage::Live), Some(Stage::Pending));
+        self.change_stage(Some(Stage::Live), Some(Stage::Pending));
         self.entry.freed_at = now;
     }
 
@@ -137,7 +155,7 @@ impl Slot<'_> {
 
     /// Makes a pending block clean. Its work must have ended, and it must be on no list.
     pub fn push_clean(&mut self) {
-        self.account(Some(Stage::Pending), Some(Stage::Clean));
+        self.change_stage(Some(Stage::Pending), Some(Stage::Clean));
         self.bin.clean.push_back(self.index);
     }
 }

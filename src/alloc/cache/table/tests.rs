@@ -1,42 +1,61 @@
 //! The table's own tests.
 
 use super::*;
+use crate::alloc::cache::Fit;
+use crate::lifecycle::owner::{Memory, Store};
 use crate::order::fence;
+use crate::registry::events::Timer;
 
-const DEVICE: Device = Device(1);
-const KEY: BinKey = BinKey {
-    device: DEVICE,
-    flags: 0,
-    context: Some(Context(8)),
-    size_class: 4096,
-};
+const DEVICE: Device = Device(0);
+
+struct NoStore;
+
+impl Store for NoStore {
+    fn shrink(&self, _: Memory, _: usize) {}
+}
+
+/// Gives a table for host memory, whose budget needs no driver.
+fn new_table() -> Table {
+    static OWNER: Registration = Registration::new(&NoStore, None);
+    Table::new(Account {
+        owner: &OWNER,
+        is_host: true,
+    })
+}
+
+fn request(size: usize) -> BlockRequest {
+    BlockRequest::new(
+        size,
+        Fit::exactly(4096),
+        DEVICE,
+        Some(Context(8)),
+        Timer::UNTIMED,
+    )
+}
 
 fn cached(table: &mut Table, size: usize, epoch: Option<Epoch>, freed_at: u64) -> usize {
-    let base = 4096 * table.entries.len();
-    let (requested, device, context) = (size, DEVICE, KEY.context);
-    let slot = table.add(
-        KEY,
-        Block {
-            base,
-            size,
-            requested,
-            device,
-            context,
-            driver_id: 0,
-            handle: 0,
-        },
-    );
+    let key = request(size).key;
+    let block = Block {
+        base: 4096 * table.entries.len(),
+        size,
+        requested: size,
+        device: key.device,
+        context: key.context,
+        driver_id: 0,
+        handle: 0,
+    };
+    let slot = table.add(key, block);
     table.slot(slot).put(epoch, Time(freed_at));
     slot
 }
 
-fn take(table: &mut Table, requested: usize) -> Option<usize> {
-    table.take(KEY, 4096, requested, 0).map(|slot| slot.index)
+fn take(table: &mut Table, size: usize) -> Option<usize> {
+    table.take(&request(size)).map(|slot| slot.index)
 }
 
 #[test]
 fn the_newest_block_that_fits_is_reused_and_the_oldest_goes_first() {
-    let mut table = Table::new(false);
+    let mut table = new_table();
     let slots =
         [(4096, 1), (4096, 2), (3584, 3)].map(|(size, time)| cached(&mut table, size, None, time));
     assert_eq!(take(&mut table, 4000), Some(slots[1]));
@@ -56,7 +75,7 @@ fn the_newest_block_that_fits_is_reused_and_the_oldest_goes_first() {
 
 #[test]
 fn a_block_waits_until_the_fence_is_past_the_latest_epoch_before_it() {
-    let (mut table, earlier, later) = (Table::new(false), fence::now(), fence::tick());
+    let (mut table, earlier, later) = (new_table(), fence::now(), fence::tick());
     let first = cached(&mut table, 4096, Some(later), 1);
     cached(&mut table, 4096, Some(earlier), 1);
     assert_eq!(table.newest_epoch(DEVICE), Some(later));
@@ -81,7 +100,7 @@ fn one_prefetch_covers_each_part_of_a_warm_call() {
 
 #[test]
 fn a_contexts_end_leaves_nothing_held() {
-    let mut table = Table::new(false);
+    let mut table = new_table();
     cached(&mut table, 4096, None, 1);
     cached(&mut table, 4096, Some(fence::now()), 1);
     assert_eq!(table.remove_cached_in(Context(8)).len(), 2);
@@ -91,7 +110,7 @@ fn a_contexts_end_leaves_nothing_held() {
 
 #[test]
 fn an_entrys_address_is_found_from_anothers() {
-    let mut table = Table::new(false);
+    let mut table = new_table();
     let slots = [1, 2, 3].map(|time| cached(&mut table, 4096, None, time));
     for other in slots {
         let found = address_beside(&table.entries, slots[1], other);
