@@ -35,12 +35,22 @@ pub enum Place {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Use {
+pub enum Stage {
+    /// The block is not in the table.
     Absent,
     Live,
-    Cached,
+    Pending,
+    Clean,
 }
 
+impl Stage {
+    #[inline(always)]
+    pub fn is_cached(self) -> bool {
+        matches!(self, Stage::Pending | Stage::Clean)
+    }
+}
+
+#[derive(Default)]
 struct Page {
     number: usize,
     live: u32,
@@ -80,20 +90,18 @@ impl Pages {
         }
     }
 
-    /// Gives the place of a new block, which is [`Use::Absent`] until its first [`Self::change`].
+    /// Gives the place of a new block, which is [`Stage::Absent`] until its first [`Self::change`].
     pub fn place(&mut self, base: usize, size: usize) -> Place {
         if size > LARGEST_SMALL {
             return Place::OwnPages {
                 bytes: size.next_multiple_of(PAGE),
             };
         }
-        let (number, live, cached) = (base / PAGE, 0, 0);
+        let number = base / PAGE;
         let new = || {
             self.all.insert(Page {
                 number,
-                live,
-                cached,
-                is_reopened: false,
+                ..Page::default()
             })
         };
         Place::SharedPage {
@@ -121,46 +129,42 @@ impl Pages {
         matches!(place, Place::SharedPage { index } if self.all[index].live == 0)
     }
 
-    /// Records that a block at `place` has changed its use, and updates `total` to match.
+    /// Records that a block at `place` has changed its stage, and updates `total` to match.
     #[inline(always)]
-    pub fn change(&mut self, place: Place, from: Use, to: Use, total: &mut Footprint) {
-        let (before, after) = match place {
+    pub fn change(&mut self, place: Place, from: Stage, to: Stage, total: &mut Footprint) {
+        let (was_cached, is_cached) = (from.is_cached(), to.is_cached());
+        let index = match place {
+            Place::SharedPage { index } => index,
             Place::OwnPages { bytes } => {
-                let footprint = |state| {
-                    let held = usize::from(state == Use::Cached) * bytes;
-                    Footprint {
-                        held,
-                        releasable: held,
-                    }
-                };
-                (footprint(from), footprint(to))
-            }
-            Place::SharedPage { index } => {
-                let page = &mut self.all[index];
-                let before = page.footprint();
-                self.scattered -= page.scattered_bytes();
-                if page.live == 0 {
-                    page.is_reopened = from == Use::Cached;
-                }
-                page.live = page.live + u32::from(to == Use::Live) - u32::from(from == Use::Live);
-                page.cached =
-                    page.cached + u32::from(to == Use::Cached) - u32::from(from == Use::Cached);
-                let after = page.footprint();
-                self.scattered += page.scattered_bytes();
-                if page.live + page.cached == 0 {
-                    self.by_number.remove(&self.all.remove(index).number);
-                }
-                (before, after)
+                let (before, after) = (
+                    usize::from(was_cached) * bytes,
+                    usize::from(is_cached) * bytes,
+                );
+                total.held = total.held + after - before;
+                total.releasable = total.releasable + after - before;
+                return;
             }
         };
-        total.held = total.held + after.held - before.held;
-        total.releasable = total.releasable + after.releasable - before.releasable;
+        let page = &mut self.all[index];
+        let before = page.footprint();
+        self.scattered -= page.scattered_bytes();
+        if page.live == 0 {
+            page.is_reopened = was_cached;
+        }
+        page.live = page.live + u32::from(to == Stage::Live) - u32::from(from == Stage::Live);
+        page.cached = page.cached + u32::from(is_cached) - u32::from(was_cached);
+        self.scattered += page.scattered_bytes();
+        total.held = total.held + page.footprint().held - before.held;
+        total.releasable = total.releasable + page.footprint().releasable - before.releasable;
+        if page.live + page.cached == 0 {
+            self.by_number.remove(&self.all.remove(index).number);
+        }
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::{Use::*, *};
+    use super::{Stage::*, *};
 
     #[test]
     fn a_page_counts_once_and_is_releasable_only_with_nothing_live_in_it() {
@@ -171,12 +175,12 @@ mod tests {
             .iter()
             .for_each(|&place| pages.change(place, Absent, Live, &mut total));
         let steps = [
-            (0, Live, Cached, 1, 0),
-            (2, Live, Cached, 3, 2),
-            (1, Live, Cached, 3, 3),
-            (0, Cached, Live, 3, 2),
+            (0, Live, Clean, 1, 0),
+            (2, Live, Clean, 3, 2),
+            (1, Live, Clean, 3, 3),
+            (0, Clean, Live, 3, 2),
             (0, Live, Absent, 3, 3),
-            (1, Cached, Absent, 2, 2),
+            (1, Clean, Absent, 2, 2),
         ];
         for (block, from, to, held, releasable) in steps {
             pages.change(places[block], from, to, &mut total);

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use super::table::Table;
 use super::{Block, Cache};
-use crate::base::clock::{Time, coarse_time};
-use crate::base::config::settings;
+use crate::base::clock::coarse_time;
+use crate::base::config::{Keep, settings};
 use crate::base::error::Result;
 use crate::base::sync::soon;
 use crate::base::worker::Next;
@@ -13,7 +13,7 @@ use crate::driver::{Context, Device};
 use crate::lifecycle::budget;
 use crate::lifecycle::free::{self, How};
 use crate::order::contexts::{self, KeepAlive};
-use crate::order::{fence, launches};
+use crate::order::launches;
 use crate::registry::events::Operation;
 use crate::registry::{self, State};
 
@@ -39,7 +39,7 @@ impl Cache {
 
     /// Releases the clean blocks of up to `largest` bytes, inside a program's call that may wait for the GPU.
     pub fn release_waiting(&self, device: Device, largest: usize) {
-        if self.table().totals(device).blocks > 0 {
+        if self.table().totals(device).footprint.held > 0 {
             let next = |table: &mut Table| table.pop_clean_where(device, |it| it.size <= largest);
             self.release_each_after(next, |_| (), Waiting::Allowed);
         }
@@ -76,12 +76,8 @@ impl Cache {
             }
         }
         for slot in failed {
-            let mut table = self.table();
-            let mut slot = table.slot(slot);
             // The block's importers have been told to let go, unknown to an MPI, so it cannot be reused.
-            slot.mark_spent();
-            slot.put_back(fence::now(), coarse_time());
-            drop(table);
+            self.table().slot(slot).put_back_spent();
             self.backend.worker.request();
         }
     }
@@ -91,7 +87,7 @@ impl Cache {
     pub fn replace_spent(&self, device: Device, create: impl Fn(&Block) -> Result<Block>) {
         let (mut is_first, mut created) = (true, None);
         let oldest = |table: &mut Table| match std::mem::take(&mut is_first) {
-            true => table.pop_spent_since(device, Time::MAX),
+            true => table.pop_spent(device),
             false => None,
         };
         let replace = |slot| {
@@ -151,16 +147,34 @@ impl Cache {
         true
     }
 
-    /// Releases clean blocks until at most `bytes` are held. The largest go first, since each block that
-    /// goes costs a call now and a miss later, whatever its size.
+    /// Releases clean blocks until at most `bytes` are held.
     pub fn shrink_to(&self, device: Device, bytes: usize) {
-        let is_over = |table: &Table| table.totals(device).footprint.held > bytes;
+        self.release_largest(device, |table| table.totals(device).footprint.held > bytes);
+    }
+
+    /// Releases clean blocks while the table `is_over`. The largest go first, since each block that
+    /// goes costs a call now and a miss later, whatever its size.
+    pub(super) fn release_largest(&self, device: Device, is_over: impl Fn(&mut Table) -> bool) {
         // Blocks that another thread is releasing still count, so this waits for them too.
-        if is_over(&self.table()) {
+        if is_over(&mut self.table()) {
             self.release_each(|table| match is_over(table) {
                 true => table.pop_largest_clean(device),
                 false => None,
             });
+        }
+    }
+
+    /// Releases the spent blocks, and the clean ones that there is no room for.
+    pub fn settle(&self, device: Device, keep: Keep) {
+        self.release_each(|table| table.pop_spent(device));
+        let (owner, totals) = (self.backend.owner.id(), self.table().totals(device));
+        if let Some(budget) = self.budget(device).filter(|_| totals.footprint.held > 0) {
+            budget.make_room(owner, 0, None);
+            let room = match keep {
+                Keep::Always => usize::MAX,
+                _ => totals.room_after(0),
+            };
+            self.shrink_to(device, room.min(budget.allowance(owner, None)));
         }
     }
 
@@ -172,7 +186,7 @@ impl Cache {
         }
         let idle = settings().cache_idle;
         let time_left = |table: &Table, device| {
-            Some(idle.saturating_sub(coarse_time().since(table.oldest_clean_free(device)?)))
+            Some(idle.saturating_sub(coarse_time().since(table.oldest_clean(device)?.0)))
         };
         let devices = self.table().devices();
         for device in devices {

@@ -78,7 +78,7 @@ pub fn keep_after_waiting(cache: &Cache, freed: Freed, keep: Keep) -> KeepOutcom
     let may_keep = !captures::any_open()
         && patch::trusts(Trust::REUSE)
         && upkeep::WORKER.is_running()
-        && cache.would_keep(&freed, None, keep)
+        && cache.would_keep(&freed, &KeepTerms::clean(keep))
         && are_other_devices_idle(device)
         && captures::while_none(|| wait_for(owner)) == Some(true);
     match may_keep {

@@ -140,13 +140,12 @@ fn take_after_fence(request: &BlockRequest) -> Option<Taken> {
         if let Some(slot) = table.take(request) {
             return Some(slot.hit());
         }
-        let (counts, wanted) = (table.counts(key), table.newest_epoch(key.device)?);
+        let ((pending, live), wanted) = (table.counts(key), table.newest_epoch(key.device)?);
         drop(table);
-        let may_grow =
-            counts.pending < MAX_DEPTH && (counts.live == 0 || least <= LARGEST_TO_GROW_IN_COMPANY);
+        let may_grow = pending < MAX_DEPTH && (live == 0 || least <= LARGEST_TO_GROW_IN_COMPANY);
         let is_time_to_grow =
             || FENCES.fetch_add(1, Relaxed) % FENCES_BEFORE_GROWING == FENCES_BEFORE_GROWING - 1;
-        if counts.pending == 0 || (may_grow && is_time_to_grow()) {
+        if pending == 0 || (may_grow && is_time_to_grow()) {
             return None;
         }
         let passed = advance_fence(key.device, wanted).ok()??;
@@ -188,7 +187,7 @@ fn poll_waiting(device: Device) -> Result<bool> {
 /// in `cuMemFree`, or the GPU will; an epoch to wait for later; or `None` if the driver should free the
 /// block.
 #[inline(always)]
-fn order_after_work(freed: &Freed) -> Option<Option<Epoch>> {
+fn order_after_work(freed: &Freed, terms: &KeepTerms) -> Option<Option<Epoch>> {
     let buffer = &freed.claim.buffer;
     let (owner, device, size) = (
         buffer.context?,
@@ -199,7 +198,7 @@ fn order_after_work(freed: &Freed) -> Option<Option<Epoch>> {
         && (size > LARGEST_SMALL || keeps_small_blocks())
         && policy().before_keeping.verify(Trust::REUSE)
         && upkeep::WORKER.is_running()
-        && CACHE.would_keep(freed, policy().cap, policy().keep);
+        && CACHE.would_keep(freed, terms);
     if !may_keep {
         return None;
     }
@@ -235,15 +234,14 @@ struct DeviceBlocks;
 
 impl Owner for DeviceBlocks {
     fn keep(&self, freed: Freed) -> KeepOutcome {
-        let Some(epoch) = order_after_work(&freed) else {
-            return KeepOutcome::Declined;
-        };
         let terms = KeepTerms {
-            epoch,
             own_cap: policy().cap,
             ..KeepTerms::clean(policy().keep)
         };
-        CACHE.keep(freed, terms)
+        match order_after_work(&freed, &terms) {
+            Some(epoch) => CACHE.keep(freed, KeepTerms { epoch, ..terms }),
+            None => KeepOutcome::Declined,
+        }
     }
 
     fn forget(&self, slot: u32) {

@@ -110,7 +110,8 @@ pub fn allocate(device: Device, requested: usize) -> Result<usize> {
 #[inline(never)]
 fn allocate_slowly(state: &PerDevice, request: BlockRequest) -> Result<usize> {
     let BlockRequest { key, least, .. } = request;
-    if CACHE.table().counts(key).pending > 0 {
+    let (pending, _) = CACHE.table().counts(key);
+    if pending > 0 {
         state.cleaner.step_for_caller();
     }
     if let Some(taken) = CACHE.take(&request) {
@@ -158,10 +159,8 @@ fn keep(freed: Freed, is_spent: bool) -> KeepOutcome {
     }
     let terms = KeepTerms {
         epoch: Some(fence::now()),
-        own_cap: None,
-        keep: settings().cache_keep,
         is_spent,
-        is_forced: false,
+        ..KeepTerms::clean(settings().cache_keep)
     };
     let outcome = CACHE.keep(freed, terms);
     if outcome == KeepOutcome::Kept {

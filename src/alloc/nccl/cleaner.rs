@@ -95,7 +95,12 @@ impl Cleaner {
     }
 
     fn release_waiting_since(&self, time: Time) {
-        if self.cache.table().has_waited_since(self.device, time) {
+        if self
+            .cache
+            .table()
+            .waiting_since(self.device, time)
+            .is_some()
+        {
             self.cache
                 .release_each(|table| table.pop_waiting_since(self.device, time));
         }
@@ -111,9 +116,9 @@ impl Cleaner {
 
     /// Lists blocks whose zeroing did not happen as waiting again, so that a failed release loses none.
     fn wait_again(&self, slots: impl IntoIterator<Item = usize>) {
-        let (mut table, now) = (self.cache.table(), coarse_time());
+        let mut table = self.cache.table();
         for slot in slots {
-            table.slot(slot).put_back(fence::now(), now);
+            table.slot(slot).put_back();
         }
     }
 

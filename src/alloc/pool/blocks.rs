@@ -7,7 +7,7 @@ use super::state::{self, After, is_in_use, state};
 use super::{carried, peers, progress, sizes};
 use crate::alloc::cache::{Backend, Cache, Fate, Taken};
 use crate::alloc::malloc::blocks::exists;
-use crate::base::clock::{Time, coarse_time};
+use crate::base::clock::coarse_time;
 use crate::base::config::{Keep, settings};
 use crate::base::error::retry_once;
 use crate::base::worker::Next;
@@ -156,7 +156,7 @@ impl Store for PoolBlocks {
     fn shrink(&self, memory: Memory, bytes: usize) {
         if let Memory::Device(device) = memory {
             progress::poll(&CACHE);
-            CACHE.release_each(|table| table.pop_spent_since(device, Time::MAX));
+            CACHE.release_each(|table| table.pop_spent(device));
             CACHE.shrink_to(device, bytes);
             if bytes == 0 {
                 state().give_up_thresholds(device);

@@ -86,9 +86,14 @@ fn end_waiting(cache: &Cache, free: Free) -> Option<Device> {
         _ => return None,
     };
     block.after = After::Nothing;
-    let device = block.device;
-    let stays = cache.end_pending(block.slot, fate);
-    state.set_stage(free.key, if stays { Stage::Spare } else { Stage::Unused });
+    let (slot, device) = (block.slot, block.device);
+    if matches!(fate, Fate::Stays | Fate::NeedsRoom) {
+        cache.table().slot(slot).push_clean();
+        state.set_stage(free.key, Stage::Spare);
+    } else {
+        cache.table().slot(slot).put_back_spent();
+        state.set_stage(free.key, Stage::Unused);
+    }
     (fate != Fate::Stays).then_some(device)
 }
 

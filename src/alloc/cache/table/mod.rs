@@ -15,7 +15,7 @@ pub use slot::Slot;
 
 use super::block::{BinKey, Block, BlockRequest};
 use super::demand::Demand;
-use super::pages::{Footprint, Pages, Place, bytes_taken};
+use super::pages::{Footprint, Pages, Place, Stage, bytes_taken};
 use crate::base::clock::Time;
 use crate::base::sync::{address_of, prefetch_pair};
 use crate::driver::{Context, Device};
@@ -31,13 +31,6 @@ const SURPLUS_DIVISOR: usize = 4;
 const LEAST_SURPLUS: usize = 32 << 20;
 /// Oversized blocks leave the waste limit divided by this to the pages that small blocks keep.
 const SCATTER_DIVISOR: usize = 8;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Stage {
-    Live,
-    Pending,
-    Clean,
-}
 
 /// One block's record. A `BlockRecord`, a `Bin` and a `Shelf` each keep a warm call's fields in two cache lines.
 #[repr(align(128))]
@@ -122,8 +115,6 @@ impl Bin {
 
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Totals {
-    pub blocks: usize,
-    pub bytes: usize,
     pub pending_bytes: usize,
     pub footprint: Footprint,
     /// `live` is what the live blocks would take under stock, and `waste` what they take beyond that.
@@ -165,13 +156,6 @@ pub struct Usage {
     pub pending_bytes: u64,
     pub hits: u64,
     pub misses: u64,
-}
-
-/// How many blocks of one bin there are.
-#[derive(Default)]
-pub struct BinCounts {
-    pub pending: usize,
-    pub live: usize,
 }
 
 /// Where a table's held bytes count.
@@ -233,6 +217,11 @@ impl Table {
     }
 
     #[inline(always)]
+    fn shelf(&self, device: Device) -> Option<&Shelf> {
+        self.shelves.get(self.shelf_of(device))
+    }
+
+    #[inline(always)]
     pub fn block(&self, slot: usize) -> Block {
         self.entries[slot].block
     }
@@ -244,20 +233,18 @@ impl Table {
 
     #[inline(always)]
     pub fn totals(&self, device: Device) -> Totals {
-        let shelf = self.shelves.get(self.shelf_of(device));
-        shelf.map_or_else(Totals::default, |shelf| shelf.totals)
+        self.shelf(device)
+            .map_or_else(Totals::default, |shelf| shelf.totals)
     }
 
     pub fn devices(&self) -> impl Iterator<Item = Device> + use<> {
         (0..self.shelves.len() as i32).map(Device)
     }
 
-    pub fn counts(&self, key: BinKey) -> BinCounts {
+    /// Gives the numbers of pending and of live blocks in a bin.
+    pub fn counts(&self, key: BinKey) -> (usize, usize) {
         let bin = self.by_key.get(&key).map(|&bin| &self.bins[bin]);
-        bin.map_or_else(BinCounts::default, |&Bin { pending, live, .. }| BinCounts {
-            pending,
-            live,
-        })
+        bin.map_or((0, 0), |bin| (bin.pending, bin.live))
     }
 
     #[inline(always)]
@@ -350,7 +337,7 @@ impl Table {
         let mut slot = self.slot(index);
         slot.entry.block.requested = requested;
         slot.shelf.demand.note_hit(slot.entry.block.size);
-        slot.change_stage(Some(from), Some(Stage::Live));
+        slot.change_stage(from, Stage::Live);
         slot
     }
 
@@ -403,73 +390,62 @@ impl Table {
             block,
             bin,
             place: self.pages.place(block.base, block.size),
-            stage: Stage::Live,
+            stage: Stage::Absent,
             is_spent: false,
             freed_at: Time::default(),
         });
-        self.slot(slot).change_stage(None, Some(Stage::Live));
+        self.slot(slot).change_stage(Stage::Absent, Stage::Live);
         slot
     }
 
     /// Removes a block that is live, or that has been taken off the lists.
     pub fn remove(&mut self, slot: usize) -> Block {
         let stage = self.entries[slot].stage;
-        self.slot(slot).change_stage(Some(stage), None);
+        self.slot(slot).change_stage(stage, Stage::Absent);
         self.entries.remove(slot).block
     }
 
     /// The epoch that the fence must pass before no block on `device` waits for it.
     #[inline]
     pub fn newest_epoch(&self, device: Device) -> Option<Epoch> {
-        Some(self.shelves.get(device.0 as usize)?.waiting.back()?.1)
-    }
-
-    fn pop_waiting(
-        &mut self,
-        device: Device,
-        is_chosen: impl Fn(&BlockRecord, Epoch) -> bool,
-    ) -> Option<usize> {
-        let waiting = &mut self.shelves.get_mut(device.0 as usize)?.waiting;
-        let &(slot, epoch) = waiting.front()?;
-        if !is_chosen(&self.entries[slot], epoch) {
-            return None;
-        }
-        waiting.pop_front();
-        Some(slot)
+        Some(self.shelf(device)?.waiting.back()?.1)
     }
 
     /// Takes off the lists the next block whose earlier work ended before `passed`.
     pub fn pop_ready(&mut self, device: Device, passed: Epoch) -> Option<usize> {
-        self.pop_waiting(device, |_, epoch| epoch < passed)
-    }
-
-    /// Whether a block that was freed by `time` still waits for the fence, or to be replaced.
-    pub fn has_waited_since(&self, device: Device, time: Time) -> bool {
-        self.shelves.get(device.0 as usize).is_some_and(|shelf| {
-            let oldest = shelf.waiting.front().map(|(slot, _)| slot);
-            let mut oldest = oldest.into_iter().chain(shelf.spent.front());
-            oldest.any(|&slot| self.entries[slot].freed_at <= time)
-        })
-    }
-
-    /// Takes off the lists the next pending block that was freed by `time`.
-    pub fn pop_waiting_since(&mut self, device: Device, time: Time) -> Option<usize> {
-        self.pop_spent_since(device, time)
-            .or_else(|| self.pop_waiting(device, |entry, _| entry.freed_at <= time))
-    }
-
-    /// Takes off the lists the oldest spent block, if it was freed by `time`.
-    pub fn pop_spent_since(&mut self, device: Device, time: Time) -> Option<usize> {
-        let spent = &mut self.shelves.get_mut(device.0 as usize)?.spent;
-        if self.entries[*spent.front()?].freed_at > time {
+        let &(slot, epoch) = self.shelf(device)?.waiting.front()?;
+        if epoch >= passed {
             return None;
         }
-        spent.pop_front()
+        self.shelf_for(device).waiting.pop_front();
+        Some(slot)
+    }
+
+    /// Gives a block that was freed by `time` and still waits to be replaced, or else for the fence.
+    pub fn waiting_since(&self, device: Device, time: Time) -> Option<usize> {
+        let shelf = self.shelf(device)?;
+        let oldest = [shelf.spent.front(), shelf.waiting.front().map(|it| &it.0)];
+        let mut slots = oldest.into_iter().flatten().copied();
+        slots.find(|&slot| self.entries[slot].freed_at <= time)
+    }
+
+    /// Takes the block of [`Self::waiting_since`] off the lists.
+    pub fn pop_waiting_since(&mut self, device: Device, time: Time) -> Option<usize> {
+        let slot = self.waiting_since(device, time)?;
+        match self.entries[slot].is_spent {
+            true => self.pop_spent(device),
+            false => Some(self.shelf_for(device).waiting.pop_front()?.0),
+        }
+    }
+
+    /// Takes the oldest spent block off the lists.
+    pub fn pop_spent(&mut self, device: Device) -> Option<usize> {
+        let shelf = self.shelf_of(device);
+        self.shelves.get_mut(shelf)?.spent.pop_front()
     }
 
     pub fn has_spent(&self, device: Device) -> bool {
-        let shelf = self.shelves.get(device.0 as usize);
-        shelf.is_some_and(|shelf| !shelf.spent.is_empty())
+        self.shelf(device).is_some_and(|it| !it.spent.is_empty())
     }
 
     fn clean_bins(&self, device: Device) -> impl Iterator<Item = (usize, &Bin)> {
@@ -480,7 +456,7 @@ impl Table {
     }
 
     /// The time of the free, and the bin, of the oldest clean block.
-    fn oldest_clean(&self, device: Device) -> Option<(Time, usize)> {
+    pub fn oldest_clean(&self, device: Device) -> Option<(Time, usize)> {
         let oldest = |(index, bin): (usize, &Bin)| (self.entries[bin.clean[0]].freed_at, index);
         self.clean_bins(device).map(oldest).min()
     }
@@ -512,10 +488,6 @@ impl Table {
             |(index, bin): (usize, &Bin)| Some((index, bin.clean.iter().position(is_chosen)?));
         let (bin, position) = self.clean_bins(device).find_map(find)?;
         self.bins[bin].clean.remove(position)
-    }
-
-    pub fn oldest_clean_free(&self, device: Device) -> Option<Time> {
-        self.oldest_clean(device).map(|(freed_at, _)| freed_at)
     }
 
     /// Removes and gives the cached blocks of `context`. No caller may have one of them off the lists.
@@ -557,19 +529,17 @@ impl Table {
             misses: self.misses,
             ..Usage::default()
         };
-        for (_, BlockRecord { block, .. }) in self
-            .entries
-            .iter()
-            .filter(|(_, entry)| entry.stage == Stage::Live)
-        {
-            usage.live_blocks += 1;
-            usage.live_bytes += block.size as u64;
-            usage.rounding_waste_bytes += (block.size - block.requested) as u64;
-        }
-        for Shelf { totals, .. } in &self.shelves {
-            usage.cached_blocks += totals.blocks as u64;
-            usage.cached_bytes += totals.bytes as u64;
-            usage.pending_bytes += totals.pending_bytes as u64;
+        for (_, BlockRecord { block, stage, .. }) in &self.entries {
+            let size = block.size as u64;
+            if *stage == Stage::Live {
+                usage.live_blocks += 1;
+                usage.live_bytes += size;
+                usage.rounding_waste_bytes += size - block.requested as u64;
+            } else {
+                usage.cached_blocks += 1;
+                usage.cached_bytes += size;
+                usage.pending_bytes += u64::from(*stage == Stage::Pending) * size;
+            }
         }
         usage
     }

@@ -1,12 +1,12 @@
 //! One block's changes of stage, and the counts that follow them.
 
-use super::{Account, Bin, BlockRecord, Shelf, Stage};
+use super::{Account, Bin, BlockRecord, Shelf};
 use crate::alloc::cache::block::{Block, Taken};
-use crate::alloc::cache::demand::Demand;
-use crate::alloc::cache::pages::{Pages, Use};
-use crate::base::clock::Time;
+use crate::alloc::cache::pages::{Pages, Stage};
+use crate::base::clock::{Time, coarse_time};
+use crate::base::config::settings;
 use crate::base::sync::address_of;
-use crate::order::fence::Epoch;
+use crate::order::fence::{self, Epoch};
 use crate::registry::events::Operation;
 
 /// A borrow of one block, and of every count and list that changes with its stage.
@@ -35,21 +35,28 @@ impl Slot<'_> {
         }
     }
 
+    /// Records the free of the block, and gives a time that is later than that of any earlier free.
     #[inline(always)]
-    pub fn demand(&mut self) -> &mut Demand {
-        &mut self.shelf.demand
+    pub fn note_free(&mut self, now: Time) -> Time {
+        let size = self.entry.block.size;
+        self.shelf
+            .demand
+            .note_free(size, now, settings().cache_idle)
     }
 
-    /// The bytes that the cache holds on the block's device.
+    /// Whether the block is likely to be asked for again.
     #[inline(always)]
-    pub fn held(&self) -> usize {
-        self.shelf.totals.footprint.held
+    pub fn is_expected(&self, now: Time) -> bool {
+        let size = self.entry.block.size;
+        self.shelf
+            .demand
+            .is_expected(size, now, settings().cache_idle)
     }
 
     /// The bytes that would be held if this live block were cached too.
     #[inline(always)]
     pub fn held_if_cached(&self) -> usize {
-        self.held() + self.pages.cost(self.entry.place)
+        self.shelf.totals.footprint.held + self.pages.cost(self.entry.place)
     }
 
     /// The most that the cache may hold once this live block is cached, by the program's own peak.
@@ -74,24 +81,15 @@ impl Slot<'_> {
         ]
     }
 
-    /// Changes the block's stage and every count with it, the budget's too. `None` stands for a block that is not in the table.
+    /// Changes the block's stage and every count with it, the budget's too.
     #[inline(always)]
-    pub(super) fn change_stage(&mut self, from: Option<Stage>, to: Option<Stage>) {
+    pub(super) fn change_stage(&mut self, from: Stage, to: Stage) {
         let (totals, size) = (&mut self.shelf.totals, self.entry.block.size);
-        let use_of = |stage| match stage {
-            None => Use::Absent,
-            Some(Stage::Live) => Use::Live,
-            Some(_) => Use::Cached,
-        };
         let shift = |count: &mut usize, amount: usize, (was, is): (bool, bool)| {
             *count = *count + usize::from(is) * amount - usize::from(was) * amount;
         };
-        let (was, is) = (use_of(from), use_of(to));
-        let cached = (was == Use::Cached, is == Use::Cached);
-        let live = (was == Use::Live, is == Use::Live);
-        let pending = (from == Some(Stage::Pending), to == Some(Stage::Pending));
-        shift(&mut totals.blocks, 1, cached);
-        shift(&mut totals.bytes, size, cached);
+        let live = (from == Stage::Live, to == Stage::Live);
+        let pending = (from == Stage::Pending, to == Stage::Pending);
         shift(&mut totals.pending_bytes, size, pending);
         shift(&mut self.bin.pending, 1, pending);
         shift(&mut self.bin.live, 1, live);
@@ -100,31 +98,29 @@ impl Slot<'_> {
         if live.1 {
             totals.peak = totals.peak.max(totals.live + totals.pending_bytes);
         }
-        if was != is {
-            self.pages
-                .change(self.entry.place, was, is, &mut totals.footprint);
-        }
-        if cached.0 != cached.1
+        self.pages
+            .change(self.entry.place, from, to, &mut totals.footprint);
+        if from.is_cached() != to.is_cached()
             && let Some(budget) = self.account.budget(self.entry.block.device)
         {
             budget.set_held(self.account.owner.id(), totals.footprint.held);
         }
-        self.entry.stage = to.unwrap_or(self.entry.stage);
+        self.entry.stage = to;
     }
 
     /// Caches a live block. With an epoch it waits for the work before that; without, it is clean.
     #[inline(always)]
     pub fn put(&mut self, epoch: Option<Epoch>, now: Time) {
         match epoch {
-            Some(_) => self.change_stage(Some(Stage::Live), Some(Stage::Pending)),
-            None => self.change_stage(Some(Stage::Live), Some(Stage::Clean)),
+            Some(_) => self.change_stage(Stage::Live, Stage::Pending),
+            None => self.change_stage(Stage::Live, Stage::Clean),
         }
         self.list(epoch, now);
     }
 
     /// Caches a live block as pending, and on no list.
     pub fn put_pending(&mut self, now: Time) {
-        self.change_stage(Some(Stage::Live), Some(Stage::Pending));
+        self.change_stage(Stage::Live, Stage::Pending);
         self.entry.freed_at = now;
     }
 
@@ -134,8 +130,15 @@ impl Slot<'_> {
     }
 
     /// Returns a block to the lists after it was taken off them and not released.
-    pub fn put_back(&mut self, epoch: Epoch, now: Time) {
-        self.list((self.entry.stage == Stage::Pending).then_some(epoch), now);
+    pub fn put_back(&mut self) {
+        let is_pending = self.entry.stage == Stage::Pending;
+        self.list(is_pending.then(fence::now), coarse_time());
+    }
+
+    /// As [`Self::put_back`], for a block that must not be reused.
+    pub fn put_back_spent(&mut self) {
+        self.mark_spent();
+        self.put_back();
     }
 
     #[inline(always)]
@@ -155,7 +158,7 @@ impl Slot<'_> {
 
     /// Makes a pending block clean. Its work must have ended, and it must be on no list.
     pub fn push_clean(&mut self) {
-        self.change_stage(Some(Stage::Pending), Some(Stage::Clean));
+        self.change_stage(Stage::Pending, Stage::Clean);
         self.bin.clean.push_back(self.index);
     }
 }

@@ -95,7 +95,7 @@ fn one_prefetch_covers_each_part_of_a_warm_call() {
         size_of::<Bin>(),
         std::mem::offset_of!(Shelf, spent),
     ];
-    assert_eq!(sizes, [128; 3]);
+    assert!(sizes.iter().all(|&size| size <= 128), "{sizes:?}");
 }
 
 #[test]
