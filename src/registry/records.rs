@@ -120,17 +120,6 @@ pub fn forget_where(is_gone: impl Fn(&Buffer) -> bool) {
     TREE.touch(&mut writer.tree);
 }
 
-/// Gives each record that is `wanted`.
-#[cfg(test)]
-pub fn select(wanted: impl Fn(&Buffer) -> bool) -> Vec<Buffer> {
-    let writer = WRITER.lock();
-    writer
-        .buffers()
-        .map(|(_, buffer)| buffer)
-        .filter(wanted)
-        .collect()
-}
-
 pub fn len() -> usize {
     WRITER.lock().len()
 }

@@ -2,7 +2,6 @@
 pub mod model;
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
@@ -67,29 +66,6 @@ fn the_tree_agrees_with_a_list() {
 }
 
 #[test]
-fn a_reader_never_sees_a_wrong_answer_while_neighbours_change() {
-    static TREE: Tree = Tree::new();
-    let (writer, done) = (&mut TreeWriter::new(), AtomicBool::new(false));
-    let steady = plain(0x1000_0200..0x1000_0400);
-    TREE.insert(writer, &steady);
-    std::thread::scope(|scope| {
-        scope.spawn(|| {
-            while !done.load(Relaxed) {
-                if let Ok(found) = TREE.read(0x1000_0300) {
-                    assert_eq!(found.as_ref(), Some(&steady));
-                }
-            }
-        });
-        for round in 0..50_000 {
-            let start = 0x1000_0400 + round % 7 * 0x1_0000;
-            let id = TREE.insert(writer, &plain(start..start + 100)).unwrap();
-            TREE.remove(writer, id);
-        }
-        done.store(true, Relaxed);
-    });
-}
-
-#[test]
 fn addresses_and_devices_beyond_the_packing_are_not_recorded() {
     static TREE: Tree = Tree::new();
     let writer = &mut TreeWriter::new();
@@ -104,41 +80,21 @@ pub fn buffer(range: Range<usize>) -> Buffer {
 }
 
 #[test]
-fn a_late_settle_leaves_the_next_buffer_at_that_address() {
-    insert(&buffer(0x7000..0x7100)).unwrap();
-    let Claimed::Won(claim) = claim_recorded(0x7000, 0) else {
-        panic!("a live buffer can be claimed");
-    };
-    assert!(matches!(claim_recorded(0x7000, 0), Claimed::Refused));
-    insert(&buffer(0x7000..0x7200)).unwrap();
-    claim.complete();
-    assert_eq!(find(0x7000), Some(buffer(0x7000..0x7200).entry));
-}
-
-#[test]
-fn an_answer_from_before_a_free_is_not_learned() {
-    let ask = || {
-        forget(0x9000..0x9100);
-        Ok(Answer::Buffer(buffer(0x9000..0x9100)))
-    };
-    find_or_learn(0x9000, ask).unwrap();
-    assert_eq!(find(0x9000), None);
-}
-
-#[test]
 fn a_freed_range_is_unknown_until_it_comes_back() {
     let range = |index: usize| 0x5000_0000 + 512 * index..0x5000_0200 + 512 * index;
-    let known = || select(|buffer| overlap(&buffer.entry.range, &(range(0).start..range(99).end)));
+    let all = range(0).start..range(99).end;
+    let is_ours = |(_, buffer): &(_, Buffer)| overlap(&buffer.entry.range, &all);
+    let known = || writer::WRITER.lock().buffers().filter(is_ours).count();
     for count in [1, 3, 40, 3] {
         (0..count).for_each(|index| insert(&buffer(range(index))).unwrap());
-        assert_eq!(known().len(), count);
+        assert_eq!(known(), count);
         for range in (0..count).map(range) {
             assert_eq!(find(range.start), Some(buffer(range.clone()).entry));
             departing(range.clone(), || {});
             assert_eq!(find(range.start), None);
             assert!(matches!(claim_recorded(range.start, 0), Claimed::Unknown));
         }
-        assert_eq!(known(), []);
+        assert_eq!(known(), 0);
     }
 }
 

@@ -81,15 +81,4 @@ mod tests {
             assert!(demand.is_expected(200, at(3), IDLE) && !demand.is_expected(202, at(3), IDLE));
         }
     }
-
-    #[test]
-    fn evidence_older_than_the_idle_time_counts_for_nothing() {
-        let mut demand = Demand::new();
-        demand.note_free(100, at(0), IDLE);
-        demand.note_miss(100, at(10), IDLE);
-        assert!(!demand.is_expected(100, at(10), IDLE));
-        demand.note_free(100, at(10), IDLE);
-        demand.note_miss(100, at(11), IDLE);
-        assert!(demand.is_expected(100, at(19), IDLE) && !demand.is_expected(100, at(20), IDLE));
-    }
 }

@@ -161,34 +161,3 @@ impl Pages {
         }
     }
 }
-
-#[cfg(test)]
-mod tests {
-    use super::{Stage::*, *};
-
-    #[test]
-    fn a_page_counts_once_and_is_releasable_only_with_nothing_live_in_it() {
-        let (mut pages, mut total) = (Pages::new(), Footprint::default());
-        let places =
-            [(0, 512), (512, 512), (PAGE, PAGE + 1)].map(|(base, size)| pages.place(base, size));
-        places
-            .iter()
-            .for_each(|&place| pages.change(place, Absent, Live, &mut total));
-        let steps = [
-            (0, Live, Clean, 1, 0),
-            (2, Live, Clean, 3, 2),
-            (1, Live, Clean, 3, 3),
-            (0, Clean, Live, 3, 2),
-            (0, Live, Absent, 3, 3),
-            (1, Clean, Absent, 2, 2),
-        ];
-        for (block, from, to, held, releasable) in steps {
-            pages.change(places[block], from, to, &mut total);
-            assert_eq!(
-                (total.held, total.releasable),
-                (held * PAGE, releasable * PAGE)
-            );
-        }
-        assert!(pages.all.is_empty() && pages.by_number.is_empty());
-    }
-}

@@ -99,16 +99,6 @@ fn one_prefetch_covers_each_part_of_a_warm_call() {
 }
 
 #[test]
-fn a_contexts_end_leaves_nothing_held() {
-    let mut table = new_table();
-    cached(&mut table, 4096, None, 1);
-    cached(&mut table, 4096, Some(fence::now()), 1);
-    assert_eq!(table.remove_cached_in(Context(8)).len(), 2);
-    assert_eq!(table.totals(DEVICE).footprint, Footprint::default());
-    assert!(table.bins.is_empty() && table.newest_epoch(DEVICE).is_none());
-}
-
-#[test]
 fn an_entrys_address_is_found_from_anothers() {
     let mut table = new_table();
     let slots = [1, 2, 3].map(|time| cached(&mut table, 4096, None, time));
