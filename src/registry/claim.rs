@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::entry::{Buffer, Kind, State};
 use super::handles;
 use super::pools::RecordId;
-use super::writer::{RegistryWriter, TREE, WRITER};
+use super::writer::{Details, RegistryWriter, TREE, WRITER};
 use crate::driver::pointer::Location;
 
 const MAX_JUST_FREED: usize = 64;
@@ -172,8 +172,9 @@ impl Claim {
         writer: &mut RegistryWriter,
         change: impl FnOnce(&mut RegistryWriter, RecordId),
     ) {
+        let is_ours = |details: &Details| details.claim == self.number;
         match self.record {
-            Some(id) if writer.details(id).claim == self.number => change(writer, id),
+            Some(id) if writer.details_if_any(id).is_some_and(is_ours) => change(writer, id),
             _ => TREE.touch(&mut writer.tree),
         }
     }

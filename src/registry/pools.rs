@@ -50,6 +50,17 @@ impl RecordId {
         self.0 << 1
     }
 
+    /// Names the record that has `key` in the writer's slab. Record 0 is never given out.
+    #[inline(always)]
+    pub fn of_key(key: usize) -> RecordId {
+        RecordId(key as u32 + 1)
+    }
+
+    #[inline(always)]
+    pub fn key(self) -> usize {
+        (self.0 as usize).wrapping_sub(1)
+    }
+
     #[inline(always)]
     fn index(self) -> usize {
         self.0 as usize % CAPACITY
@@ -138,35 +149,5 @@ impl Pools {
         };
         (address.wrapping_sub(start) < length)
             .then(|| Entry::from_tag(start..start.wrapping_add(length), summary as u16))
-    }
-}
-
-/// Hands out the indices of a pool, from 1.
-pub struct Indices {
-    highest: u32,
-    free: Vec<u32>,
-}
-
-impl Indices {
-    pub const fn new() -> Indices {
-        Indices {
-            highest: 0,
-            free: Vec::new(),
-        }
-    }
-
-    pub fn take(&mut self) -> u32 {
-        self.free.pop().unwrap_or_else(|| {
-            self.highest += 1;
-            self.highest
-        })
-    }
-
-    pub fn give_back(&mut self, index: u32) {
-        self.free.push(index);
-    }
-
-    pub fn in_use(&self) -> usize {
-        self.highest as usize - self.free.len()
     }
 }

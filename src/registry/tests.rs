@@ -6,6 +6,7 @@ use std::ops::Range;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
+use super::pools::RecordId;
 use super::tree::{Tree, TreeWriter, overlap};
 use super::*;
 use crate::driver::Device;
@@ -36,13 +37,13 @@ fn the_tree_agrees_with_a_list() {
     let outcome = runner.run(&steps, |steps| {
         let writer = &mut *writer.borrow_mut();
         let mut model: Vec<Range<usize>> = Vec::new();
-        for (range, keep) in &steps {
+        for (key, (range, keep)) in steps.iter().enumerate() {
             while let Some(id) = TREE.first_in(writer, range) {
                 TREE.remove(writer, id);
             }
             model.retain(|other| !overlap(other, range));
             if *keep {
-                TREE.insert(writer, &plain(range.clone()));
+                TREE.insert(writer, RecordId::of_key(key), &plain(range.clone()));
                 model.push(range.clone());
             }
             for address in steps
@@ -59,7 +60,7 @@ fn the_tree_agrees_with_a_list() {
         while let Some(id) = TREE.first_in(writer, &(0..usize::MAX)) {
             TREE.remove(writer, id);
         }
-        prop_assert_eq!((writer.records(), writer.nodes()), (0, 0));
+        prop_assert_eq!(writer.nodes.len(), 0);
         Ok(())
     });
     outcome.unwrap();
@@ -68,10 +69,13 @@ fn the_tree_agrees_with_a_list() {
 #[test]
 fn addresses_and_devices_beyond_the_packing_are_not_recorded() {
     static TREE: Tree = Tree::new();
-    let writer = &mut TreeWriter::new();
-    assert_eq!(TREE.insert(writer, &plain(1 << 56..(1 << 56) + 8)), None);
+    let (writer, id) = (&mut TreeWriter::new(), RecordId(1));
+    assert_eq!(
+        TREE.insert(writer, id, &plain(1 << 56..(1 << 56) + 8)),
+        None
+    );
     let far = Entry::live(8..16, Location::on(Device(254)), Kind::Malloc);
-    assert_eq!(TREE.insert(writer, &far), None);
+    assert_eq!(TREE.insert(writer, id, &far), None);
     assert_eq!(TREE.read(usize::MAX), Ok(None));
 }
 

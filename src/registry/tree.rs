@@ -9,9 +9,10 @@ use std::ops::{ControlFlow, Range, RangeInclusive};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use once_cell::race::{OnceBox, OnceRef};
+use slab::Slab;
 
 use super::entry::{ADDRESS_LIMIT, Entry, State};
-use super::pools::{CAPACITY, FAN, FAN_SHIFT, Indices, Pools, REACH, RecordId, Slot, is_node};
+use super::pools::{CAPACITY, FAN, FAN_SHIFT, Pools, REACH, RecordId, Slot, is_node};
 use crate::base::sync::atomic::{AtomicU64, fence};
 
 const REGION_SHIFT: u32 = 32;
@@ -36,8 +37,8 @@ fn new_region() -> Box<Region> {
 
 /// The writer's own state. Holding it mutably is what makes a thread the only writer.
 pub struct TreeWriter {
-    nodes: Indices,
-    records: Indices,
+    /// The indices of the nodes that are in use.
+    pub nodes: Slab<()>,
     /// The last lookup, kept until the slots change. An allocation and its free repeat the same address.
     last_walk: Cell<Option<(usize, RecordId)>>,
 }
@@ -45,19 +46,9 @@ pub struct TreeWriter {
 impl TreeWriter {
     pub const fn new() -> TreeWriter {
         TreeWriter {
-            nodes: Indices::new(),
-            records: Indices::new(),
+            nodes: Slab::new(),
             last_walk: Cell::new(None),
         }
-    }
-
-    pub fn records(&self) -> usize {
-        self.records.in_use()
-    }
-
-    #[cfg(test)]
-    pub fn nodes(&self) -> usize {
-        self.nodes.in_use()
     }
 }
 
@@ -186,15 +177,14 @@ impl Tree {
         self.write(|| self.pools().hide(id));
     }
 
-    /// Adds `entry`, whose range must overlap no record. Gives `None` if the entry cannot be recorded.
-    pub fn insert(&self, writer: &mut TreeWriter, entry: &Entry) -> Option<RecordId> {
-        let has_room = writer.records.in_use() + 1 < CAPACITY
-            && writer.nodes.in_use() + NODES_PER_INSERT < CAPACITY;
+    /// Adds `entry` under an unused `id`. Its range must overlap no record. Gives `None` if it cannot be recorded.
+    pub fn insert(&self, writer: &mut TreeWriter, id: RecordId, entry: &Entry) -> Option<RecordId> {
+        let has_room =
+            (id.0 as usize) < CAPACITY && writer.nodes.len() + NODES_PER_INSERT < CAPACITY;
         if !entry.fits() || !has_room {
             return None;
         }
         let pools = self.pools.get_or_try_init(|| Pools::map().ok_or(())).ok()?;
-        let id = RecordId(writer.records.take());
         self.write(|| {
             pools.set_range(id, &entry.range);
             pools.show(id, entry);
@@ -207,7 +197,6 @@ impl Tree {
     pub fn remove(&self, writer: &mut TreeWriter, id: RecordId) {
         let mut edit = Edit::new(self.pools(), writer, id);
         self.write(|| self.for_top_slots(&self.range(id), |slot, span| edit.erase(slot, span)));
-        writer.records.give_back(id.0);
     }
 
     /// The lowest record that overlaps `range`, hidden or not.
@@ -271,7 +260,7 @@ impl Tree {
 /// Puts one record into slots, or takes it out of them.
 struct Edit<'a> {
     pools: &'a Pools,
-    nodes: &'a mut Indices,
+    nodes: &'a mut Slab<()>,
     record: u32,
     range: Range<usize>,
 }
@@ -299,7 +288,7 @@ impl<'a> Edit<'a> {
     fn place_below(&mut self, slot: &Slot, span: Span) {
         let occupant = slot.load(Relaxed);
         if !is_node(occupant) {
-            let node = self.nodes.take() << 1 | 1;
+            let node = (self.nodes.insert(()) as u32) << 1 | 1;
             let occupied = span.indices(&self.pools.range(RecordId::in_slot(occupant)));
             fill(&self.pools.node(node).0[occupied], occupant);
             slot.store(node, Relaxed);
@@ -326,7 +315,7 @@ impl<'a> Edit<'a> {
         if !is_node(only) && values.iter().fold(true, is_alone) {
             fill(children, 0);
             slot.store(only, Relaxed);
-            self.nodes.give_back(node >> 1);
+            self.nodes.remove((node >> 1) as usize);
         }
     }
 

@@ -3,6 +3,8 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use slab::Slab;
+
 use super::entry::{Buffer, Entry, Kind, OwnerId, Ownership};
 use super::pools::RecordId;
 use super::tree::{Tree, TreeWriter};
@@ -21,8 +23,8 @@ pub static WRITER: CachePadded<SpinMutex<RegistryWriter>> =
 
 pub struct RegistryWriter {
     pub tree: TreeWriter,
-    /// Each record's details, by its id.
-    details: Vec<Details>,
+    /// Each record's details, by [`RecordId::key`].
+    details: Slab<Details>,
     /// A ring of the last hidden records. One that it names may have been shown again, or removed.
     hidden: [RecordId; KEPT_HIDDEN],
     next_hidden: usize,
@@ -45,22 +47,14 @@ pub struct Details {
     pub is_exposed: bool,
     /// The number of the claim on the buffer, or 0 if no free has begun.
     pub claim: u32,
-    presence: Presence,
-}
-
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Presence {
-    #[default]
-    Absent,
-    Shown,
-    Hidden,
+    is_hidden: bool,
 }
 
 impl RegistryWriter {
     pub const fn new() -> RegistryWriter {
         RegistryWriter {
             tree: TreeWriter::new(),
-            details: Vec::new(),
+            details: Slab::new(),
             hidden: [RecordId(0); KEPT_HIDDEN],
             next_hidden: 0,
             pageable: Vec::new(),
@@ -72,7 +66,13 @@ impl RegistryWriter {
 
     #[inline(always)]
     pub fn details(&mut self, id: RecordId) -> &mut Details {
-        &mut self.details[id.0 as usize]
+        &mut self.details[id.key()]
+    }
+
+    /// As [`Self::details`], for a record that may have been removed.
+    #[inline(always)]
+    pub fn details_if_any(&self, id: RecordId) -> Option<&Details> {
+        self.details.get(id.key())
     }
 
     /// Records `buffer` in place of whatever overlaps it. Gives `None` if it cannot be recorded.
@@ -97,7 +97,7 @@ impl RegistryWriter {
             slot: buffer.ownership.map_or(0, |it| it.slot),
             is_exposed: false,
             claim: 0,
-            presence: Presence::Shown,
+            is_hidden: false,
         };
         Some(id)
     }
@@ -105,16 +105,15 @@ impl RegistryWriter {
     #[inline(never)]
     fn replace(&mut self, entry: Entry) -> Option<RecordId> {
         self.forget(&entry.range);
-        let id = TREE.insert(&mut self.tree, &entry)?;
-        if self.details.len() <= id.0 as usize {
-            self.details.resize(id.0 as usize + 1, Details::default());
-        }
+        let vacant = self.details.vacant_entry();
+        let id = TREE.insert(&mut self.tree, RecordId::of_key(vacant.key()), &entry)?;
+        vacant.insert(Details::default());
         Some(id)
     }
 
     pub fn remove(&mut self, id: RecordId) {
         TREE.remove(&mut self.tree, id);
-        *self.details(id) = Details::default();
+        self.details.remove(id.key());
     }
 
     /// As [`Self::remove`], for a range that may well come back.
@@ -122,12 +121,12 @@ impl RegistryWriter {
     pub fn hide(&mut self, id: RecordId) {
         self.next_hidden = (self.next_hidden + 1) % KEPT_HIDDEN;
         let oldest = std::mem::replace(&mut self.hidden[self.next_hidden], id);
-        if self.details(oldest).presence == Presence::Hidden {
+        if self.details_if_any(oldest).is_some_and(|it| it.is_hidden) {
             self.remove(oldest);
         }
         TREE.hide(&mut self.tree, id);
         *self.details(id) = Details {
-            presence: Presence::Hidden,
+            is_hidden: true,
             ..Details::default()
         };
     }
@@ -157,7 +156,7 @@ impl RegistryWriter {
 
     #[inline(always)]
     fn complete(&self, id: RecordId, entry: Entry) -> Buffer {
-        let details = &self.details[id.0 as usize];
+        let details = &self.details[id.key()];
         Buffer {
             entry,
             context: Context::from_handle(details.context),
@@ -172,18 +171,12 @@ impl RegistryWriter {
     }
 
     pub fn buffers(&self) -> impl Iterator<Item = (RecordId, Buffer)> {
-        let ids = (0..self.details.len() as u32).map(RecordId);
-        ids.filter(|id| self.details[id.0 as usize].presence == Presence::Shown)
-            .filter_map(|id| Some((id, self.complete(id, TREE.entry(id)?))))
+        let ids = self.details.iter().map(|(key, _)| RecordId::of_key(key));
+        ids.filter_map(|id| Some((id, self.complete(id, TREE.entry(id)?))))
     }
 
     /// The number of records, without the hidden ones.
     pub fn len(&self) -> usize {
-        let is_hidden = |&(place, id): &(usize, &RecordId)| {
-            let details = self.details.get(id.0 as usize);
-            details.is_some_and(|details| details.presence == Presence::Hidden)
-                && !self.hidden[..place].contains(id)
-        };
-        self.tree.records() - self.hidden.iter().enumerate().filter(is_hidden).count()
+        self.details.iter().filter(|(_, it)| !it.is_hidden).count()
     }
 }
