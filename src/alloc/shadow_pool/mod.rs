@@ -6,7 +6,6 @@
 
 mod page;
 mod table;
-mod twin;
 
 use crate::base::error::{Error, Result, invalid};
 use crate::base::sync::{Mutex, Rank};
@@ -19,9 +18,8 @@ use crate::lifecycle::pressure::{Request, make_room};
 use crate::order::{captures, contexts};
 use crate::patch::{self, Trust};
 use page::{Layout, NamedStream, Page};
-use table::Table;
 pub use table::Usage;
-use twin::Twin;
+use table::{Table, Twin};
 
 /// CUDA's legacy default stream.
 const DEFAULT_STREAM: StreamRef = StreamRef(crate::driver::sys::CU_STREAM_LEGACY);
@@ -68,8 +66,11 @@ impl ShadowPool {
             return Ok(Pair::default());
         }
         let (lane, _relaxed, _entered) = self.begin(stream)?;
-        let twin = Twin::new(size)?;
-        let host = twin.address();
+        let no_room =
+            |()| Error::OutOfMemory(format!("out of host memory for a twin of {size} bytes"));
+        let mut twin: Twin =
+            bytemuck::try_zeroed_vec(size.div_ceil(size_of::<u128>())).map_err(no_room)?;
+        let host = twin.as_mut_ptr() as usize;
         let placed = self.table.lock().place(size, twin, lane)?;
         let device = placed.or_else(|twin| self.grow(size, twin, lane))?;
         Ok(Pair { device, host })
@@ -90,7 +91,7 @@ impl ShadowPool {
     }
 
     pub fn to_host(&self, address: usize) -> Result<usize> {
-        Ok(self.table.lock().object(address)?.twin.address())
+        Ok(self.table.lock().object(address)?.twin.as_ptr() as usize)
     }
 
     pub fn usage(&self) -> Usage {
@@ -99,7 +100,7 @@ impl ShadowPool {
 
     /// Frees everything. After a failure, what is left is intact and the call can be repeated.
     pub fn release(&mut self) -> Result<()> {
-        let has_context = self.has_context()?;
+        let has_context = !self.lifetime.has_ended()?;
         if !has_context {
             std::mem::forget(self.spare_stream.take());
         }
@@ -137,13 +138,9 @@ impl ShadowPool {
         DEFAULT_STREAM.synchronize()
     }
 
-    fn has_context(&self) -> Result<bool> {
-        Ok(!self.lifetime.has_ended()?)
-    }
-
     /// Checks the stream, and makes the pool's context current until the guards drop.
     fn begin(&self, stream: StreamRef) -> Result<(NamedStream, RelaxedCapture, Entered)> {
-        if !self.has_context()? {
+        if self.lifetime.has_ended()? {
             return Err(invalid!(
                 "the pool's context has been reset or destroyed: destroy the pool"
             ));

@@ -63,6 +63,8 @@ struct Fence {
 pub struct Page {
     pub base: usize,
     pub layout: Layout,
+    /// The number of the last use of the page, which the table sets.
+    pub turn: u64,
     free: u64,
     dirty: u64,
     /// Each stream has at most one fence.
@@ -76,6 +78,7 @@ impl Page {
         let mut page = Page {
             base,
             layout,
+            turn: 0,
             free: 0,
             dirty: 1,
             fences: Vec::new(),

@@ -3,9 +3,11 @@
 use std::collections::BTreeMap;
 
 use super::page::{Layout, NamedStream, Page};
-use super::twin::Twin;
 use crate::base::error::{Result, invalid};
 use crate::base::sync::Map;
+
+/// The host side of an object: zeroed memory, aligned to 16 bytes, that only the program reads and writes.
+pub type Twin = Vec<u128>;
 
 #[derive(Debug)]
 pub struct Object {
@@ -13,16 +15,10 @@ pub struct Object {
     pub twin: Twin,
 }
 
-#[derive(Debug)]
-struct Filed {
-    page: Page,
-    turn: u64,
-}
-
 #[derive(Debug, Default)]
 pub struct Table {
     objects: Map<usize, Object>,
-    pages: Map<usize, Filed>,
+    pages: Map<usize, Page>,
     /// The pages with a free slot, by slot size and by the turn of their last use.
     open: BTreeMap<(usize, u64), usize>,
     turn: u64,
@@ -61,7 +57,7 @@ impl Table {
         let slot_size = Layout::for_object(size).slot_size;
         let open = self.open.range((slot_size, 0)..=(slot_size, u64::MAX));
         for (_, &page) in open.rev() {
-            if let Some(address) = filed(&mut self.pages, page).page.take(size, lane)? {
+            if let Some(address) = page_at(&mut self.pages, page).take(size, lane)? {
                 self.objects.insert(address, Object { page, twin });
                 self.refile(page);
                 return Ok(Ok(address));
@@ -75,14 +71,14 @@ impl Table {
         let base = page.base;
         self.device_bytes += page.layout.bytes();
         self.objects.insert(address, Object { page: base, twin });
-        self.pages.insert(base, Filed { page, turn: 0 });
+        self.pages.insert(base, page);
         self.refile(base);
     }
 
     /// Frees the object's slot. For a page's last object, gives the page and twin for the caller to release.
     pub fn remove(&mut self, address: usize, lane: NamedStream) -> Result<Option<(Page, Twin)>> {
         let base = self.object(address)?.page;
-        let page = &mut filed(&mut self.pages, base).page;
+        let page = page_at(&mut self.pages, base);
         if page.has_one_object() {
             let twin = self.objects.remove(&address).map(|object| object.twin);
             return Ok(self.remove_page(base).zip(twin));
@@ -97,34 +93,33 @@ impl Table {
     pub fn clear(&mut self, mut release: impl FnMut(&mut Page) -> Result<()>) -> Result<()> {
         let bases: Vec<usize> = self.pages.keys().copied().collect();
         let result = bases.into_iter().try_for_each(|base| {
-            release(&mut filed(&mut self.pages, base).page)?;
+            release(page_at(&mut self.pages, base))?;
             self.remove_page(base);
             Ok(())
         });
-        let pages = &self.pages;
         self.objects
-            .retain(|_, object| pages.contains_key(&object.page));
+            .retain(|_, it| self.pages.contains_key(&it.page));
         result
     }
 
     fn remove_page(&mut self, base: usize) -> Option<Page> {
-        let Filed { page, turn } = self.pages.remove(&base)?;
-        self.open.remove(&(page.layout.slot_size, turn));
+        let page = self.pages.remove(&base)?;
+        self.open.remove(&(page.layout.slot_size, page.turn));
         self.device_bytes -= page.layout.bytes();
         Some(page)
     }
 
     fn refile(&mut self, base: usize) {
-        let Filed { page, turn } = filed(&mut self.pages, base);
-        self.open.remove(&(page.layout.slot_size, *turn));
+        let page = page_at(&mut self.pages, base);
+        self.open.remove(&(page.layout.slot_size, page.turn));
         self.turn += 1;
-        *turn = self.turn;
+        page.turn = self.turn;
         if !page.is_full() {
-            self.open.insert((page.layout.slot_size, *turn), base);
+            self.open.insert((page.layout.slot_size, page.turn), base);
         }
     }
 }
 
-fn filed(pages: &mut Map<usize, Filed>, base: usize) -> &mut Filed {
+fn page_at(pages: &mut Map<usize, Page>, base: usize) -> &mut Page {
     pages.get_mut(&base).expect("a page outlives its objects")
 }
