@@ -1,7 +1,8 @@
 //! A pool's peer access. A block has no access rights of its own, so gpumem turns on peer access between the
 //! contexts, and answers the program's own calls about that access as if it were still off.
 
-use std::collections::BTreeSet;
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::carried;
 use super::state::is_in_use;
@@ -11,14 +12,9 @@ use crate::driver::stream::RelaxedCapture;
 use crate::driver::{Context, Device, Pool, api, devices, sys};
 use crate::order::contexts;
 
-struct Link {
-    accessor: Context,
-    owner: Context,
-    /// Whether the program has turned this access on too.
-    is_programs: bool,
-}
-
-static LINKS: Mutex<Vec<Link>> = Mutex::new(Rank::PoolPeers, Vec::new());
+/// For each accessor and owner that gpumem has linked, whether the program has turned that access on too.
+static LINKS: Mutex<BTreeMap<(Context, Context), bool>> =
+    Mutex::new(Rank::PoolPeers, BTreeMap::new());
 
 /// Each peer that a pool has ever been opened to, with the pool's device.
 static ALLOWED: Mutex<BTreeSet<(Device, Device)>> = Mutex::new(Rank::Leaf, BTreeSet::new());
@@ -56,18 +52,16 @@ pub(super) fn link() -> Result<()> {
         };
         let owner = owner.context;
         for accessor in contexts::list(|known| known.device == peer) {
-            if !links
-                .iter()
-                .any(|it| (it.accessor, it.owner) == (accessor, owner))
-            {
-                links.push(enable(accessor, owner)?);
+            if let Entry::Vacant(link) = links.entry((accessor, owner)) {
+                link.insert(enable(accessor, owner)?);
             }
         }
     }
     Ok(())
 }
 
-fn enable(accessor: Context, owner: Context) -> Result<Link> {
+/// Turns the access on, and says whether the program had done so already.
+fn enable(accessor: Context, owner: Context) -> Result<bool> {
     let _entered = accessor.enter()?;
     let is_programs = match api::cuCtxEnablePeerAccess(owner, 0) {
         Err(error) if error.driver_code() == Some(sys::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED) => {
@@ -76,11 +70,7 @@ fn enable(accessor: Context, owner: Context) -> Result<Link> {
         outcome => outcome.map(|()| false)?,
     };
     contexts::note_peer_access(accessor, owner);
-    Ok(Link {
-        accessor,
-        owner,
-        is_programs,
-    })
+    Ok(is_programs)
 }
 
 /// Records whether the program wants the current context to reach `owner`, and gives what it wanted before.
@@ -91,12 +81,10 @@ pub fn switch_for_program(owner: Context, is_on: bool) -> Option<bool> {
     }
     let accessor = Context::current().ok().flatten()?;
     let mut links = LINKS.lock();
-    let is_named = |link: &&mut Link| (link.accessor, link.owner) == (accessor, owner);
-    let link = links.iter_mut().find(is_named)?;
-    Some(std::mem::replace(&mut link.is_programs, is_on))
+    Some(std::mem::replace(links.get_mut(&(accessor, owner))?, is_on))
 }
 
 pub(super) fn context_ended(context: Context) {
     let mut links = LINKS.lock();
-    links.retain(|link| link.accessor != context && link.owner != context);
+    links.retain(|&(accessor, owner), _| accessor != context && owner != context);
 }
