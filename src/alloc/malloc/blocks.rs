@@ -2,9 +2,10 @@
 
 use rustix::mm::{MprotectFlags, mprotect};
 
+use super::bins::Bins;
 use super::policy::policy;
 use crate::alloc::cache::{Block, BlockRequest, Cache, Fit, KeepTerms, Taken};
-use crate::base::config::Keep;
+use crate::base::config::settings;
 use crate::driver::{Context, Device, LARGEST_SMALL, StreamRef, pointer};
 use crate::lifecycle::owner::{Freed, KeepOutcome};
 use crate::lifecycle::upkeep;
@@ -14,7 +15,7 @@ use crate::registry::events::Timer;
 
 /// Describes an allocation in the current context, or gives `None` if only the driver can answer it.
 #[inline(always)]
-pub fn request(size: usize, fit: Fit, flags: u32) -> Option<BlockRequest> {
+pub fn request(size: usize, fit: Fit) -> Option<BlockRequest> {
     let timer = Timer::start_allocation();
     if captures::any_open() || !policy().before_reuse.verify(Trust::REUSE) {
         return None;
@@ -23,25 +24,25 @@ pub fn request(size: usize, fit: Fit, flags: u32) -> Option<BlockRequest> {
     // This is the cheapest call that fails after a kernel's fault, as an allocation must.
     StreamRef(0).is_capturing().ok()?;
     let (context, device) = contexts::owner_for(current).ok()?;
-    let mut request = BlockRequest::new(size, fit, device, Some(context), timer);
-    request.key.flags = flags;
-    Some(request)
+    Some(BlockRequest::new(size, fit, device, Some(context), timer))
 }
 
-/// Serves the request from the cache, or else with a new block. `create` is given the size to allocate,
-/// and gives the base and the value for [`Block::handle`].
+/// Serves pinned or managed memory from `cache`, or else with a new block. `create` is given the size to
+/// allocate and the device, and gives the base and the value for [`Block::handle`].
 #[inline(always)]
 pub fn serve(
     cache: &Cache,
-    request: BlockRequest,
-    keep: Keep,
-    create: impl FnOnce(usize) -> Option<(usize, u64)>,
+    size: usize,
+    flags: u32,
+    create: impl FnOnce(usize, Device) -> Option<(usize, u64)>,
 ) -> Option<Taken> {
+    let mut request = request(size, Bins::Fine.fit(size)?)?;
+    request.key.flags = flags;
     if let Some(taken) = cache.take_closest(&request) {
         return cache.hand_out(&request, taken).ok();
     }
-    let size = cache.note_miss(&request, keep)?;
-    let (base, handle) = create(size)?;
+    let size = cache.note_miss(&request, settings().cache_keep)?;
+    let (base, handle) = create(size, request.key.device)?;
     cache.adopt(request, base, size, handle)
 }
 
@@ -65,7 +66,8 @@ pub fn wait_for(context: Context) -> bool {
 
 /// Offers a freed pinned or managed block to `cache`, after waiting for the GPU as stock's free does.
 #[inline(always)]
-pub fn keep_after_waiting(cache: &Cache, freed: Freed, keep: Keep) -> KeepOutcome {
+pub fn keep_after_waiting(cache: &Cache, freed: Freed) -> KeepOutcome {
+    let terms = KeepTerms::clean(settings().cache_keep);
     let buffer = &freed.claim.buffer;
     let (device, owner) = (
         buffer.entry.location.device,
@@ -78,11 +80,11 @@ pub fn keep_after_waiting(cache: &Cache, freed: Freed, keep: Keep) -> KeepOutcom
     let may_keep = !captures::any_open()
         && patch::trusts(Trust::REUSE)
         && upkeep::WORKER.is_running()
-        && cache.would_keep(&freed, &KeepTerms::clean(keep))
+        && cache.would_keep(&freed, &terms)
         && are_other_devices_idle(device)
         && captures::while_none(|| wait_for(owner)) == Some(true);
     match may_keep {
-        true => cache.keep(freed, KeepTerms::clean(keep)),
+        true => cache.keep(freed, terms),
         false => KeepOutcome::Declined,
     }
 }

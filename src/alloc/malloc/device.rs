@@ -68,7 +68,7 @@ pub fn usage() -> Usage {
 /// Serves `cuMemAlloc`; `None` leaves the request to the driver. `create` calls the driver.
 #[inline]
 pub fn allocate(size: usize, create: impl FnOnce(usize) -> Option<usize>) -> Option<usize> {
-    let request = (policy().bins.fit(size)).and_then(|fit| blocks::request(size, fit, 0));
+    let request = (policy().bins.fit(size)).and_then(|fit| blocks::request(size, fit));
     let taken = request.and_then(|request| match CACHE.take(&request) {
         Some(taken) => CACHE.hand_out(&request, taken).ok(),
         None => allocate_slowly(request, create),

@@ -4,10 +4,8 @@ use std::ffi::CStr;
 use std::ops::{Range, RangeInclusive};
 use std::sync::OnceLock;
 
-use super::bins::Bins;
 use super::blocks;
 use crate::alloc::cache::{Backend, Block, Cache, Usage};
-use crate::base::config::settings;
 use crate::base::error::Result;
 use crate::driver::stream::RelaxedCapture;
 use crate::driver::{LARGEST_SMALL, api, sys};
@@ -50,9 +48,7 @@ pub fn allocate(
     flags: u32,
     create: impl FnOnce(usize) -> Option<usize>,
 ) -> Option<usize> {
-    let request = blocks::request(size, Bins::Fine.fit(size)?, flags)?;
-    let create = |size| Some((create(size)?, 0));
-    let taken = blocks::serve(&CACHE, request, settings().cache_keep, create)?;
+    let taken = blocks::serve(&CACHE, size, flags, |size, _| Some((create(size)?, 0)))?;
     if SLOW_TO_FETCH.contains(&size) {
         let faults = page_faults();
         CACHE.table().slot(taken.slot).set_handle(faults);
@@ -106,7 +102,7 @@ impl Owner for ManagedBlocks {
             CACHE.release_waiting(buffer.entry.location.device, LARGEST_SMALL);
             return KeepOutcome::Declined;
         }
-        blocks::keep_after_waiting(&CACHE, freed, settings().cache_keep)
+        blocks::keep_after_waiting(&CACHE, freed)
     }
 
     fn forget(&self, slot: u32) {

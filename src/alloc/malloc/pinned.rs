@@ -56,16 +56,15 @@ pub fn allocate(
     flags: u32,
     create: impl FnOnce(usize) -> Option<usize>,
 ) -> Option<usize> {
-    let request = blocks::request(size, Bins::Fine.fit(size)?, flags)?;
-    let create = |size| {
-        make_room_for(size, request.key.device);
+    let create = |size, device| {
+        make_room_for(size, device);
         let stamp = stamp();
-        match huge_pages::create(size, flags, request.key.device) {
+        match huge_pages::create(size, flags, device) {
             Some(base) => Some((base, stamp | ON_HUGE_PAGES)),
             None => Some((create(size)?, stamp)),
         }
     };
-    Some(blocks::serve(&CACHE, request, settings().cache_keep, create)?.base)
+    Some(blocks::serve(&CACHE, size, flags, create)?.base)
 }
 
 /// Gives a value that changes at each `fork`. A child shares the blocks that are older than it, and may read
@@ -222,7 +221,7 @@ impl Owner for PinnedBlocks {
             is_on(Kinds::PINNED) || (settings().cache && settings().cache_kinds.has(Kinds::PINNED));
         let block = CACHE.table().block(freed.slot as usize);
         match is_cached && block.handle & !ON_HUGE_PAGES == stamp() && reset_pages(&block) {
-            true => blocks::keep_after_waiting(&CACHE, freed, settings().cache_keep),
+            true => blocks::keep_after_waiting(&CACHE, freed),
             false => KeepOutcome::Declined,
         }
     }
