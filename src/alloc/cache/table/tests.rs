@@ -1,7 +1,9 @@
 //! The table's own tests.
 
+use super::find::address_beside;
 use super::*;
-use crate::alloc::cache::Fit;
+use crate::alloc::cache::{BlockRequest, Fit};
+use crate::base::sync::address_of;
 use crate::lifecycle::owner::{Memory, Store};
 use crate::order::fence;
 use crate::registry::events::Timer;
