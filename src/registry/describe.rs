@@ -4,6 +4,8 @@ use std::collections::VecDeque;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 
+use rangemap::RangeSet;
+
 use super::entry::{Buffer, Kind};
 use super::records::find;
 use super::{imported, vmm};
@@ -145,14 +147,7 @@ fn describe_run(attributes: Attributes) -> Result<Description> {
     })
 }
 
-/// Joins each range to the one before it, if they touch.
+/// Joins the ranges that touch, and gives them in order. None may be empty.
 pub fn merge_adjacent(ranges: impl Iterator<Item = Range<usize>>) -> Vec<Range<usize>> {
-    let mut merged: Vec<Range<usize>> = Vec::new();
-    for range in ranges {
-        match merged.last_mut().filter(|last| last.end == range.start) {
-            Some(last) => last.end = range.end,
-            None => merged.push(range),
-        }
-    }
-    merged
+    RangeSet::from_iter(ranges).into_iter().collect()
 }

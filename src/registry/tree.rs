@@ -13,6 +13,7 @@ use slab::Slab;
 
 use super::entry::{ADDRESS_LIMIT, Entry, State};
 use super::pools::{CAPACITY, FAN, FAN_SHIFT, Pools, REACH, RecordId, Slot, is_node};
+use crate::base::sync::CachePadded;
 use crate::base::sync::atomic::{AtomicU64, fence};
 
 const REGION_SHIFT: u32 = 32;
@@ -56,12 +57,9 @@ impl TreeWriter {
 #[derive(Debug, PartialEq, Eq)]
 pub struct Raced;
 
-#[repr(align(64))]
-struct Version(AtomicU64);
-
 pub struct Tree {
     /// The version is odd while the writer is at work.
-    version: Version,
+    version: CachePadded<AtomicU64>,
     regions: [OnceBox<Region>; ADDRESS_LIMIT >> REGION_SHIFT],
     pools: OnceRef<'static, Pools>,
 }
@@ -70,7 +68,7 @@ impl Tree {
     #[allow(clippy::new_without_default)]
     pub const fn new() -> Tree {
         Tree {
-            version: Version(AtomicU64::new(0)),
+            version: CachePadded::new(AtomicU64::new(0)),
             regions: [const { OnceBox::new() }; ADDRESS_LIMIT >> REGION_SHIFT],
             pools: OnceRef::new(),
         }
@@ -79,16 +77,16 @@ impl Tree {
     /// Gives a number that changes with every insertion and removal.
     #[inline]
     pub fn version(&self) -> u64 {
-        self.version.0.load(Acquire)
+        self.version.load(Acquire)
     }
 
     #[inline(always)]
     pub fn read(&self, address: usize) -> Result<Option<Entry>, Raced> {
-        let before = self.version.0.load(Acquire);
+        let before = self.version.load(Acquire);
         let found = self.walk(address);
         let found = found.and_then(|(pools, id)| pools.entry_at(id, address));
         fence(Acquire);
-        if self.version.0.load(Relaxed) != before & !1 {
+        if self.version.load(Relaxed) != before & !1 {
             return Err(Raced);
         }
         Ok(found)
@@ -241,11 +239,11 @@ impl Tree {
 
     #[inline(always)]
     fn write(&self, change: impl FnOnce()) {
-        let version = self.version.0.load(Relaxed) | 1;
-        self.version.0.store(version, Relaxed);
+        let version = self.version.load(Relaxed) | 1;
+        self.version.store(version, Relaxed);
         fence(Release);
         change();
-        self.version.0.store(version + 1, Release);
+        self.version.store(version + 1, Release);
     }
 
     #[inline]
