@@ -30,7 +30,7 @@ use crate::base::error::Result;
 use crate::base::sync::{CachePadded, Mutex, Rank, SpinGuard, SpinMutex, prefetch};
 use crate::base::trace;
 use crate::base::worker::{Next, Worker};
-use crate::driver::pointer::{Location, MemoryType};
+use crate::driver::pointer::{self, Location, MemoryType};
 use crate::driver::{Context, Device};
 use crate::lifecycle::budget::Budget;
 use crate::lifecycle::owner::{Memory, Registration, Store};
@@ -128,6 +128,13 @@ impl Cache {
             timer.record(operation, source, block.device, &held, block.requested);
         }
         self.log.get().inspect(|log| log(&block, operation));
+    }
+
+    /// Asks the driver whether it has lost the live block in `slot`, to a call that went unseen.
+    #[cold]
+    pub fn has_gone_unseen(&self, slot: usize) -> Result<bool> {
+        let block = self.table().block(slot);
+        Ok(pointer::buffer_id(block.base)? != Some(block.driver_id))
     }
 
     /// Drops the record of a block that the driver no longer has, and that is on no list.

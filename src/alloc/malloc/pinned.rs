@@ -18,7 +18,7 @@ use crate::base::worker::Next;
 use crate::base::{host_memory, process};
 use crate::driver::loader::output;
 use crate::driver::stream::RelaxedCapture;
-use crate::driver::{Context, Device, LARGEST_SMALL, api, pointer, sys};
+use crate::driver::{Context, Device, LARGEST_SMALL, api, sys};
 use crate::lifecycle::free::{self, How};
 use crate::lifecycle::owner::{Freed, KeepOutcome, Memory, Owner, Registration, Store};
 use crate::lifecycle::{budget, upkeep};
@@ -112,7 +112,7 @@ pub fn allocate_own(size: usize) -> Result<usize> {
     };
     let request = BlockRequest::new(size, fit, device, Some(context), Timer::start_allocation());
     while let Some(taken) = CACHE.take_closest(&request) {
-        if patch::trusts(Trust::MEMORY) || !has_gone_unseen(taken.slot) {
+        if patch::trusts(Trust::MEMORY) || CACHE.has_gone_unseen(taken.slot) != Ok(true) {
             return Ok(CACHE.hand_out(&request, taken)?.base);
         }
         CACHE.forget(taken.slot as u32);
@@ -140,18 +140,12 @@ pub fn claim(address: usize) -> Option<Claim> {
     };
     match OWNER.slot_of(claim.buffer.ownership) {
         Some(_) if patch::trusts(Trust::MEMORY) => return Some(claim),
-        Some(slot) if !has_gone_unseen(slot) => return Some(claim),
+        // Inside a host function the driver does not answer, and the block counts as still there.
+        Some(slot) if CACHE.has_gone_unseen(slot) != Ok(true) => return Some(claim),
         Some(_) => free::forget(&claim),
         None => claim.cancel(),
     }
     None
-}
-
-/// Whether the driver has lost the block in `slot`. False inside a host function, where it does not answer.
-#[cold]
-fn has_gone_unseen(slot: usize) -> bool {
-    let block = CACHE.table().block(slot);
-    pointer::buffer_id(block.base).is_ok_and(|id| id != Some(block.driver_id))
 }
 
 /// Frees a claimed block. `free_host` is the driver's `cuMemFreeHost` for its address.

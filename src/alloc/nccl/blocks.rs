@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 
 use super::cleaner::Cleaner;
 use super::recipe::{self, Recipe};
-use crate::alloc::cache::{Backend, Block, BlockRequest, Cache, Fit, KeepTerms, Usage};
+use crate::alloc::cache::{Backend, BlockRequest, Cache, Fit, KeepTerms, Usage};
 use crate::base::config::settings;
 use crate::base::error::Result;
 use crate::base::sync::{PrefetchHints, get_or_try_init};
@@ -17,7 +17,7 @@ use crate::lifecycle::pressure::{self, Request};
 use crate::order::fence;
 use crate::patch::{self, Trust};
 use crate::registry::events::Timer;
-use crate::registry::{self, Buffer, Claim, Claimed, Kind, Ownership};
+use crate::registry::{self, Claimed, Kind};
 
 struct PerDevice {
     recipe: Recipe,
@@ -132,20 +132,33 @@ fn allocate_slowly(state: &PerDevice, request: BlockRequest) -> Result<usize> {
     Ok(CACHE.hand_out(&request, CACHE.add(key, block))?.base)
 }
 
-fn block_of(ownership: Option<Ownership>) -> Option<Block> {
-    Some(CACHE.table().block(ownership?.slot as usize))
-}
-
-pub fn driver_id(buffer: &Buffer) -> Option<u64> {
-    block_of(buffer.ownership).map(|block| block.driver_id)
-}
-
+/// Frees the block at `address`, and says whether there was one. A block is recorded with or without the
+/// interception.
 #[inline(always)]
-pub fn free(claim: &mut Claim) -> Result<()> {
-    let ownership = claim.buffer.ownership;
-    free::run(std::slice::from_mut(claim), How::Free, || {
-        block_of(ownership).as_ref().map_or(Ok(()), recipe::release)
-    })
+pub fn free(address: usize) -> Result<bool> {
+    let Claimed::Won(claim) = &mut registry::claim_recorded(address, 0) else {
+        return Ok(false);
+    };
+    let Some(slot) = OWNER.slot_of(claim.buffer.ownership) else {
+        claim.cancel();
+        return Ok(false);
+    };
+    // Only the interception would see stock `pncclMemFree` free a block.
+    if !patch::trusts(Trust::MEMORY) {
+        patch::verify(Trust::MEMORY);
+        if CACHE
+            .has_gone_unseen(slot)
+            .inspect_err(|_| claim.cancel())?
+        {
+            free::forget(claim);
+            return Ok(false);
+        }
+    }
+    let release = || {
+        let block = CACHE.table().block(slot);
+        recipe::release(&block)
+    };
+    free::run(std::slice::from_mut(claim), How::Free, release).map(|()| true)
 }
 
 #[inline(always)]

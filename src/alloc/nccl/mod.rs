@@ -24,7 +24,7 @@ use crate::driver::{self, Context, Device, devices, loader, pointer, sys};
 use crate::lifecycle::free::{self, How};
 use crate::order::{context_devices, contexts};
 use crate::patch::{self, Trust};
-use crate::registry::{self, Claimed, Kind, State};
+use crate::registry::{self, Kind, State};
 
 const VMM_SINCE: i32 = 12000;
 
@@ -81,37 +81,9 @@ pub fn allocate(size: usize) -> Result<usize> {
 #[inline(always)]
 pub fn free(address: usize) -> Result<()> {
     contexts::notice_current();
-    // A block is recorded with or without the interception.
-    match &mut registry::claim_recorded(address, 0) {
-        Claimed::Won(claim) if claim.buffer.entry.kind == Kind::Nccl => {
-            match patch::trusts(Trust::MEMORY) {
-                true => blocks::free(claim),
-                false => free_unwatched(claim),
-            }
-        }
-        Claimed::Won(claim) => {
-            claim.cancel();
-            free_other(address)
-        }
-        Claimed::Refused | Claimed::Unknown => free_other(address),
-    }
-}
-
-/// Frees a block after checking that stock `pncclMemFree` has not, which only the interception would see.
-#[cold]
-fn free_unwatched(claim: &mut registry::Claim) -> Result<()> {
-    patch::verify(Trust::MEMORY);
-    let base = claim.buffer.entry.range.start;
-    match pointer::buffer_id(base) {
-        Ok(id) if id == blocks::driver_id(&claim.buffer) => blocks::free(claim),
-        Ok(_) => {
-            free::forget(claim);
-            free_other(base)
-        }
-        Err(error) => {
-            claim.cancel();
-            Err(error)
-        }
+    match blocks::free(address)? {
+        true => Ok(()),
+        false => free_other(address),
     }
 }
 
