@@ -3,10 +3,11 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::buddy::Buddy;
 use super::layout::{GLOBALS_SIZE, Layout, Pool, STATE_STRIDE};
+use crate::alloc::space::Space as Offsets;
 use crate::base::error::{Error, Result};
 use crate::base::sync::{Mutex, Rank};
+use crate::driver::loader::log_failed_release;
 use crate::driver::vmm::Reservation;
 
 #[derive(Debug)]
@@ -14,21 +15,21 @@ pub struct Space {
     pub layout: &'static Layout,
     reserve: Reservation,
     globals: Reservation,
-    /// The tree of each pool, indexed by [`Pool`].
-    trees: Vec<Mutex<Buddy>>,
+    /// The free offsets of each pool, indexed by [`Pool`].
+    pools: Vec<Mutex<Offsets>>,
 }
 
 impl Space {
     pub fn reserve(layout: &'static Layout) -> Result<Arc<Space>> {
-        let capacities = layout.pools.iter().map(|pool| pool.capacity);
+        let mut pools = Vec::new();
+        for pool in layout.pools {
+            pools.push(Mutex::new(Rank::Leaf, Offsets::new(pool.capacity as u64)?));
+        }
         Ok(Arc::new(Space {
             layout,
             reserve: Reservation::new(layout.reserve_size, layout.reserve_size)?,
             globals: Reservation::new(GLOBALS_SIZE, GLOBALS_SIZE)?,
-            trees: capacities
-                .map(Buddy::new)
-                .map(|tree| Mutex::new(Rank::Leaf, tree))
-                .collect(),
+            pools,
         }))
     }
 
@@ -44,50 +45,52 @@ impl Space {
         self.globals_base() + rank * STATE_STRIDE
     }
 
+    /// Takes the lowest free block for `size` bytes. As in Triton, a block's size is a power of two, and its
+    /// offset is a multiple of that.
     pub fn take(self: &Arc<Self>, pool: Pool, size: usize) -> Result<Slot> {
         let layout = self.layout.pool(pool)?;
-        let mut tree = self.trees[pool as usize].lock();
-        let offset = tree.take(size).ok_or_else(|| {
+        let length = size.checked_next_power_of_two().unwrap_or(1 << 63) as u64;
+        let taken = self.pools[pool as usize].lock().allocate(length, length);
+        let start = taken.map_err(|_| {
             Error::OutOfMemory(format!(
-                "GSan's pool of {} GiB has no room for {size} bytes; its largest free block has {}",
-                layout.capacity >> 30,
-                tree.largest_free()
+                "GSan's pool of {} GiB has no room for {size} bytes, which take a power of two",
+                layout.capacity >> 30
             ))
         })?;
+        let offset = start as usize;
         let [real, shadow] = layout.place(self.reserve_base(), offset..offset + size);
         Ok(Slot {
             real,
             shadow,
             pool,
-            offset: Some(offset),
+            block: Some(start..start + length),
             space: self.clone(),
         })
     }
 }
 
-/// The addresses of one allocation, which go back to the tree when this is dropped.
+/// The addresses of one allocation, which go back to their pool when this is dropped.
 #[derive(Debug)]
 pub struct Slot {
     pub real: Range<usize>,
     pub shadow: Range<usize>,
     pub pool: Pool,
-    offset: Option<usize>,
+    block: Option<Range<u64>>,
     space: Arc<Space>,
 }
 
 impl Slot {
     /// Keeps the addresses out of use for good, because something is still mapped there.
     pub fn leak(&mut self) {
-        self.offset = None;
+        self.block = None;
     }
 }
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        if let Some(offset) = self.offset {
-            self.space.trees[self.pool as usize]
-                .lock()
-                .give_back(offset);
+        if let Some(Range { start, end }) = self.block {
+            let mut offsets = self.space.pools[self.pool as usize].lock();
+            log_failed_release(offsets.free(start, end - start));
         }
     }
 }
