@@ -16,6 +16,7 @@ pub mod process;
 pub mod program;
 pub mod readable;
 pub mod siblings;
+pub mod symbols;
 pub mod sync;
 pub mod trace;
 pub mod unwind;

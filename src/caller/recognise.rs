@@ -6,7 +6,7 @@ use std::mem::transmute;
 use gpumem_callers::{Caller, Family, UNKNOWN, Version, version_in};
 
 use crate::base::loaded::{self, file_name};
-use crate::driver::loader::definition_seen_by;
+use crate::base::symbols::definition_seen_by;
 
 /// MPICH's `MPI_MAX_LIBRARY_VERSION_STRING`, which is the largest of any MPI.
 const VERSION_TEXT_BYTES: usize = 8192;

@@ -1,26 +1,19 @@
 //! The two callbacks of the Python package's DLPack capsules. They cannot be written in Python,
 //! because they may run while an exception is being raised, or after the interpreter has ended.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{c_char, c_int, c_void};
 
-use crate::driver::loader;
-
-/// # Safety
-/// `F` is the function pointer type that `Python.h` gives `name`.
-unsafe fn python_function<F: Copy>(name: &CStr) -> Option<F> {
-    // SAFETY: the caller's promise.
-    loader::first_definition(name).map(|address| unsafe { std::mem::transmute_copy(&address) })
-}
+use crate::base::symbols::Library;
 
 /// # Safety
 /// The caller owns a reference to the Python object.
 unsafe fn drop_reference(object: *mut c_void) -> Option<()> {
     // SAFETY: these are the signatures in `Python.h`, and the interpreter's lock is held as needed.
     unsafe {
-        let is_running: extern "C" fn() -> c_int = python_function(c"Py_IsInitialized")?;
-        let lock: extern "C" fn() -> c_int = python_function(c"PyGILState_Ensure")?;
-        let unlock: extern "C" fn(c_int) = python_function(c"PyGILState_Release")?;
-        let decrement: extern "C" fn(*mut c_void) = python_function(c"Py_DecRef")?;
+        let is_running: extern "C" fn() -> c_int = Library::FIRST.function(c"Py_IsInitialized")?;
+        let lock: extern "C" fn() -> c_int = Library::FIRST.function(c"PyGILState_Ensure")?;
+        let unlock: extern "C" fn(c_int) = Library::FIRST.function(c"PyGILState_Release")?;
+        let decrement: extern "C" fn(*mut c_void) = Library::FIRST.function(c"Py_DecRef")?;
         (is_running() != 0).then(|| {
             let state = lock();
             decrement(object);
@@ -50,8 +43,8 @@ pub unsafe extern "C" fn gpumem_dlpack_drop_capsule(capsule: *mut c_void) {
     type Ask<T> = extern "C" fn(*mut c_void, *const c_char) -> T;
     // SAFETY: these are the signatures in `Python.h`, and the rest is the caller's promise.
     unsafe {
-        if let Some(has_name) = python_function::<Ask<c_int>>(c"PyCapsule_IsValid")
-            && let Some(content) = python_function::<Ask<*mut c_void>>(c"PyCapsule_GetPointer")
+        if let Some(has_name) = Library::FIRST.function::<Ask<c_int>>(c"PyCapsule_IsValid")
+            && let Some(content) = Library::FIRST.function::<Ask<*mut c_void>>(c"PyCapsule_GetPointer")
             // A consumer renames the capsule when it takes the tensor.
             && let Some(name) = [c"dltensor", c"dltensor_versioned"]
                 .into_iter()

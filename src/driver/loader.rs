@@ -1,84 +1,15 @@
 //! Loading `libcuda.so.1` on first use, and calling into it by exact symbol name.
 
 use std::cell::Cell;
-use std::ffi::{CStr, c_void};
+use std::ffi::CStr;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use crate::base::error::{Error, Result, retry_once};
 use crate::base::process::OnDrop;
-use crate::base::sync::assert_no_lock_is_held;
+use crate::base::symbols::Library;
 
 const SONAME: &CStr = c"libcuda.so.1";
-
-/// A shared library that stays loaded for the life of the process.
-#[derive(Debug, Clone, Copy)]
-pub struct Library(usize);
-
-impl Library {
-    pub fn load(name: &CStr) -> Result<Library, String> {
-        Library::open(name, libc::RTLD_NOW)
-    }
-
-    pub fn if_loaded(name: &CStr) -> Option<Library> {
-        Library::open(name, libc::RTLD_LAZY | libc::RTLD_NOLOAD).ok()
-    }
-
-    fn open(name: &CStr, flags: i32) -> Result<Library, String> {
-        assert_no_lock_is_held("dlopen");
-        // SAFETY: the name is a C string.
-        let handle = unsafe { libc::dlopen(name.as_ptr(), flags) };
-        if handle.is_null() {
-            return Err(take_loader_error());
-        }
-        Ok(Library(handle as usize))
-    }
-
-    pub fn symbol(self, name: &CStr) -> Option<usize> {
-        lookup(self.0, name)
-    }
-}
-
-/// The definition of `name` that comes first in the process.
-pub fn first_definition(name: &CStr) -> Option<usize> {
-    lookup(libc::RTLD_DEFAULT as usize, name)
-}
-
-/// The definition of `name` that comes after gpumem's.
-pub fn next_definition(name: &CStr) -> Option<usize> {
-    lookup(libc::RTLD_NEXT as usize, name)
-}
-
-/// The definition of `name` in a loaded `library` or its dependencies. The library is not kept loaded.
-pub fn definition_seen_by(library: &CStr, name: &CStr) -> Option<usize> {
-    let library = Library::if_loaded(library)?;
-    let address = library.symbol(name);
-    // SAFETY: this gives back only the reference taken above.
-    unsafe { libc::dlclose(library.0 as *mut c_void) };
-    address
-}
-
-/// Calls `dlsym`, and leaves no error behind for the program's next `dlerror`.
-fn lookup(scope: usize, name: &CStr) -> Option<usize> {
-    assert_no_lock_is_held("dlsym");
-    // SAFETY: callers pass an open handle or an `RTLD_` constant, and the name is a C string.
-    let address = unsafe { libc::dlsym(scope as *mut c_void, name.as_ptr()) } as usize;
-    if address == 0 {
-        take_loader_error();
-    }
-    (address != 0).then_some(address)
-}
-
-fn take_loader_error() -> String {
-    // SAFETY: `dlerror` gives NULL or a C string that lasts until this thread's next loader call.
-    unsafe {
-        let text = libc::dlerror();
-        if text.is_null() {
-            return "not loaded".into();
-        }
-        CStr::from_ptr(text).to_string_lossy().into_owned()
-    }
-}
 
 /// Gives the driver, and loads it at the first call. A failure to load lasts for the life of the process.
 pub fn library() -> Result<Library> {

@@ -28,6 +28,7 @@ pub use gpumem_cuda_types as sys;
 pub use handles::{Context, Device, Pool, StreamRef};
 
 use crate::base::error::{DRIVER_CODE_NAMES, Result};
+use crate::base::symbols::Library;
 use loader::{entry_points, output};
 
 /// The size of the pages in which the driver takes device memory. Small `cuMemAlloc` buffers share one, and
@@ -64,7 +65,7 @@ pub fn address_for_runtime(name: &CStr) -> Result<usize> {
 }
 
 /// Loads the driver and looks up all that gpumem calls, so that nothing needs the loader later.
-pub fn load() -> Result<loader::Library> {
+pub fn load() -> Result<Library> {
     let driver = loader::library()?;
     loader::resolve_all(driver);
     DRIVER_CODE_NAMES.get_or_init(|| name_of_code);

@@ -1,11 +1,10 @@
 //! NVML, loaded on demand: it sees every card of the node, whatever `CUDA_VISIBLE_DEVICES` says.
 
-use std::ffi::{CStr, CString, c_char};
-use std::mem::transmute;
+use std::ffi::{CString, c_char};
 
 use super::device::format_uuid;
-use super::loader::Library;
 use super::sys::CUuuid;
+use crate::base::symbols::Library;
 
 type Plain = unsafe extern "C" fn() -> i32;
 type HandleByUuid = unsafe extern "C" fn(*const c_char, &mut usize) -> i32;
@@ -36,24 +35,21 @@ pub struct Nvml {
 impl Nvml {
     pub fn start() -> Option<Nvml> {
         let nvml = Library::load(c"libnvidia-ml.so.1").ok()?;
-        let symbol = |name: &CStr| nvml.symbol(name);
         let lists = [
             c"nvmlDeviceGetComputeRunningProcesses_v3",
             c"nvmlDeviceGetMPSComputeRunningProcesses_v3",
         ];
         // SAFETY: these are the signatures in `nvml.h`.
         unsafe {
-            let init = transmute::<usize, Plain>(symbol(c"nvmlInit_v2")?);
-            let shutdown = transmute::<usize, Plain>(symbol(c"nvmlShutdown")?);
-            let by_uuid = transmute::<usize, HandleByUuid>(symbol(c"nvmlDeviceGetHandleByUUID")?);
-            let get_index = transmute::<usize, GetIndex>(symbol(c"nvmlDeviceGetIndex")?);
-            let get_processes =
-                lists.map(|name| Some(transmute::<usize, GetProcesses>(symbol(name)?)));
+            let init: Plain = nvml.function(c"nvmlInit_v2")?;
+            let shutdown = nvml.function(c"nvmlShutdown")?;
+            let by_uuid = nvml.function(c"nvmlDeviceGetHandleByUUID")?;
+            let get_index = nvml.function(c"nvmlDeviceGetIndex")?;
             (init() == 0).then(|| Nvml {
                 shutdown,
                 by_uuid,
                 get_index,
-                get_processes,
+                get_processes: lists.map(|name| nvml.function(name)),
             })
         }
     }

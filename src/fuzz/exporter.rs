@@ -8,9 +8,9 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use super::runner::{Fuzzer, TIME_CAP};
+use crate::base::symbols::Library;
 use crate::capi::native::ipc::{gpumem_ipc_handle_t, gpumem_ipc_map, gpumem_ipc_unmap};
 use crate::capi::native::status::{GPUMEM_SUCCESS, gpumem_status_t};
-use crate::driver::loader::Library;
 use crate::interpose::startup;
 use crate::ops::query;
 use crate::{alloc, ipc};

@@ -3,8 +3,8 @@
 use std::cell::Cell;
 use std::ffi::{CStr, c_void};
 
+use crate::base::symbols::{self, Library};
 use crate::base::sync::{Map, Rank, RwLock, new_map};
-use crate::driver::loader::{self, Library};
 
 const MAX_CALL_SITES: usize = 4096;
 const RUNTIMES: [&CStr; 4] = [
@@ -37,7 +37,7 @@ impl Object {
 
     /// Finds `name` in this object or in a library that it depends on.
     fn symbol(&self, name: &CStr) -> Option<usize> {
-        loader::definition_seen_by(self.path, name)
+        symbols::definition_seen_by(self.path, name)
     }
 }
 
@@ -79,7 +79,7 @@ fn remembered_free(call_site: usize) -> Option<usize> {
 
 fn resolve(name: &CStr, call_site: usize) -> Option<usize> {
     let foreign = |address: &usize| !is_ours(*address);
-    let next = loader::next_definition(name).filter(foreign);
+    let next = Library::NEXT.symbol(name).filter(foreign);
     // The next definition wins if it is another interposer's. If it is a runtime's, the caller's own runtime
     // comes first, since a process can have several.
     next.filter(|&next| !is_in_runtime(next))
@@ -108,7 +108,9 @@ fn is_in_runtime(address: usize) -> bool {
 
 /// Gives the path of the library whose `ncclMemAlloc` the program's calls reach, if it is not gpumem.
 pub fn rival_nccl() -> Option<String> {
-    let winner = loader::first_definition(c"ncclMemAlloc").filter(|&f| !is_ours(f))?;
+    let winner = Library::FIRST
+        .symbol(c"ncclMemAlloc")
+        .filter(|&f| !is_ours(f))?;
     Some(
         Object::containing(winner)?
             .path
@@ -120,5 +122,5 @@ pub fn rival_nccl() -> Option<String> {
 /// Whether gpumem was linked or preloaded, and not opened privately, so that its symbols can interpose.
 pub fn is_in_global_scope() -> bool {
     // The search uses the program's handle, because `RTLD_DEFAULT` would search gpumem's own scope too.
-    loader::definition_seen_by(c"", c"gpumem_version").is_some()
+    symbols::definition_seen_by(c"", c"gpumem_version").is_some()
 }

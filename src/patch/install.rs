@@ -11,7 +11,7 @@ use super::probe::{self, Probe};
 use super::seal::{self, Hooked};
 use super::stub::{self, InstructionSet, Stub};
 use super::trust::{Loss, Trust};
-use crate::driver::loader::Library;
+use crate::base::symbols::Library;
 
 /// An entry point to hook, if the driver has it.
 pub struct Target {

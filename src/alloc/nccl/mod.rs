@@ -18,9 +18,10 @@ pub use blocks::{allocate as allocate_block, fabric_fallbacks, usage};
 use super::plain;
 use crate::base::config;
 use crate::base::error::{Error, Result, invalid};
+use crate::base::symbols::{self, Library};
 use crate::base::sync::get_or_try_init;
 use crate::driver::vmm::WholeAllocation;
-use crate::driver::{self, Context, Device, devices, loader, pointer, sys};
+use crate::driver::{self, Context, Device, devices, pointer, sys};
 use crate::lifecycle::free::{self, How};
 use crate::order::{context_devices, contexts};
 use crate::patch::{self, Trust};
@@ -45,8 +46,9 @@ fn uses_vmm() -> Result<bool> {
 /// The version of the loaded NCCL, if there is one: 22809 for NCCL 2.28.9.
 fn loaded_nccl_version() -> Option<i32> {
     let name = c"ncclGetVersion";
-    let function = loader::first_definition(name)
-        .or_else(|| loader::definition_seen_by(c"libnccl.so.2", name))?;
+    let function = Library::FIRST
+        .symbol(name)
+        .or_else(|| symbols::definition_seen_by(c"libnccl.so.2", name))?;
     let mut version = 0;
     // SAFETY: this is the signature in `nccl.h`.
     let get = unsafe { std::mem::transmute::<usize, extern "C" fn(&mut i32) -> i32>(function) };

@@ -10,7 +10,7 @@ use std::hash::BuildHasher;
 use gpumem_trace_format::PythonFrame;
 use once_cell::race::OnceBox;
 
-use crate::base::sync::assert_no_lock_is_held;
+use crate::base::symbols::Library;
 use Position::{Index, Pointer};
 
 /// The offsets of fields, which are fixed within a minor version.
@@ -104,36 +104,24 @@ impl Interpreter {
     }
 
     fn look_up() -> Option<Interpreter> {
-        assert_no_lock_is_held("dlsym");
-        let symbol = |name: &CStr| {
-            // SAFETY: the name is a C string. `dlerror` keeps our failure from the program.
-            unsafe {
-                let address = libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr());
-                libc::dlerror();
-                (!address.is_null()).then_some(address)
-            }
-        };
-        macro_rules! function {
-            ($name:literal: $type:ty) => {
-                std::mem::transmute::<*mut libc::c_void, $type>(symbol($name)?)
-            };
-        }
+        let python = Library::FIRST;
         // SAFETY: these are the functions' signatures, and the version is a static C string.
         unsafe {
-            let version = function!(c"Py_GetVersion": extern "C" fn() -> *const c_char)();
-            let version = CStr::from_ptr(version).to_str().ok()?;
-            let code_type = symbol(c"PyCode_Type")? as usize;
+            let get_version: extern "C" fn() -> *const c_char =
+                python.function(c"Py_GetVersion")?;
+            let version = CStr::from_ptr(get_version()).to_str().ok()?;
+            let code_type = python.symbol(c"PyCode_Type")?;
             // Builds without the lock, or that track references, have larger object headers.
             let is_usual =
-                field::<usize>(code_type, OBJECT_TYPE) == symbol(c"PyType_Type")? as usize;
+                field::<usize>(code_type, OBJECT_TYPE) == python.symbol(c"PyType_Type")?;
             Some(Interpreter {
                 layout: LAYOUTS
                     .iter()
                     .find(|layout| is_usual && version.starts_with(layout.version))?,
                 code_type,
-                is_initialized: function!(c"Py_IsInitialized": extern "C" fn() -> c_int),
-                thread_state: function!(c"PyGILState_GetThisThreadState": extern "C" fn() -> usize),
-                line_of: function!(c"PyCode_Addr2Line": unsafe extern "C" fn(usize, c_int) -> c_int),
+                is_initialized: python.function(c"Py_IsInitialized")?,
+                thread_state: python.function(c"PyGILState_GetThisThreadState")?,
+                line_of: python.function(c"PyCode_Addr2Line")?,
             })
         }
     }

@@ -12,8 +12,8 @@ use std::ptr::null_mut;
 
 use super::{allocate, free};
 use crate::base::error::invalid;
+use crate::base::symbols::definition_seen_by;
 use crate::capi::guard::guard;
-use crate::driver::loader::definition_seen_by;
 use crate::interpose::forward::{self, Object};
 use crate::triton::gsan::layout::Pool;
 
