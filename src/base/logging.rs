@@ -3,7 +3,10 @@
 use std::os::fd::BorrowedFd;
 
 use log::{Level, LevelFilter, Log, Metadata, Record};
+use nix::sys::signal::Signal::{SIGPIPE, SIGXFSZ};
 use rustix::io::Errno;
+
+use super::process;
 
 const RANK_VARIABLES: [&str; 5] = [
     "PMI_RANK",
@@ -54,20 +57,14 @@ pub fn write_text(text: &str) {
 
 /// Writes `text` with one call. A closed pipe or `ulimit -f` gives an error instead of a fatal signal.
 pub fn write_without_signal(file: BorrowedFd, text: &str) -> rustix::io::Result<usize> {
-    // SAFETY: all-zero is a valid signal set and a valid time.
-    unsafe {
-        let (mut fatal, mut before) = std::mem::zeroed();
-        libc::sigemptyset(&mut fatal);
-        libc::sigaddset(&mut fatal, libc::SIGPIPE);
-        libc::sigaddset(&mut fatal, libc::SIGXFSZ);
-        libc::pthread_sigmask(libc::SIG_BLOCK, &fatal, &mut before);
-        let outcome = rustix::io::write(file, text.as_bytes());
-        if matches!(outcome, Err(Errno::PIPE | Errno::FBIG)) {
-            libc::sigtimedwait(&fatal, std::ptr::null_mut(), &std::mem::zeroed());
-        }
-        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
-        outcome
+    let fatal = SIGPIPE | SIGXFSZ;
+    let _blocked = process::block_signals(&fatal);
+    let outcome = rustix::io::write(file, text.as_bytes());
+    if matches!(outcome, Err(Errno::PIPE | Errno::FBIG)) {
+        // SAFETY: all-zero is a valid time.
+        unsafe { libc::sigtimedwait(fatal.as_ref(), std::ptr::null_mut(), &std::mem::zeroed()) };
     }
+    outcome
 }
 
 pub fn one_line(text: &str) -> String {

@@ -1,13 +1,15 @@
 //! Living inside somebody else's process: `fork`, exit and background threads.
 
 use std::ffi::{CString, c_void};
-use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
+use std::os::fd::{BorrowedFd, IntoRawFd, OwnedFd, RawFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::{null, null_mut};
 use std::sync::Once;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::*};
 use std::time::{Duration, Instant};
 
+use nix::sys::signal::{SigSet, SigmaskHow};
+use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use rustix::fs::{self, AtFlags, StatxFlags};
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
@@ -146,16 +148,13 @@ impl Drop for PrivateFd {
 /// Gives the process at the other end of a socket. Its pid is 0 outside our PID namespace, which the
 /// type that rustix gives cannot hold.
 pub fn peer_of(socket: BorrowedFd) -> Option<libc::ucred> {
-    let mut peer = libc::ucred {
-        pid: 0,
-        uid: u32::MAX,
-        gid: u32::MAX,
-    };
-    let mut size = size_of_val(&peer) as libc::socklen_t;
-    let (fd, level, name) = (socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED);
-    // SAFETY: the buffer has the stated size.
-    let failed = unsafe { libc::getsockopt(fd, level, name, (&raw mut peer).cast(), &mut size) };
-    (failed == 0).then_some(peer)
+    getsockopt(&socket, PeerCredentials).ok().map(Into::into)
+}
+
+/// Keeps `signals` from this thread while the result lives.
+pub fn block_signals(signals: &SigSet) -> impl Drop + use<> {
+    let earlier = signals.thread_swap_mask(SigmaskHow::SIG_BLOCK);
+    OnDrop(move || _ = earlier.and_then(|mask| mask.thread_set_mask()))
 }
 
 /// Starts a background thread that receives none of the program's signals.
@@ -214,17 +213,11 @@ pub unsafe fn create_thread(
     run: extern "C" fn(*mut c_void) -> *mut c_void,
     argument: *mut c_void,
 ) -> std::io::Result<libc::pthread_t> {
-    // SAFETY: all-zero is a valid signal set, and the rest is the caller's promise.
-    unsafe {
-        let (mut all, mut previous, mut thread) = (std::mem::zeroed(), std::mem::zeroed(), 0);
-        libc::sigfillset(&mut all);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut previous);
-        let code = libc::pthread_create(&mut thread, null(), run, argument);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &previous, null_mut());
-        match code {
-            0 => Ok(thread),
-            _ => Err(std::io::Error::from_raw_os_error(code)),
-        }
+    let (_blocked, mut thread) = (block_signals(&SigSet::all()), 0);
+    // SAFETY: the caller's promise.
+    match unsafe { libc::pthread_create(&mut thread, null(), run, argument) } {
+        0 => Ok(thread),
+        code => Err(std::io::Error::from_raw_os_error(code)),
     }
 }
 

@@ -1,10 +1,11 @@
 //! NCCL's own `NCCL_CUMEM_ENABLE`, read from where NCCL reads it.
 
-use std::ffi::{CStr, CString, OsStr};
+use std::ffi::CString;
 use std::fs::File;
 use std::io::Read;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+
+use nix::unistd::{User, getuid};
 
 const NAME: &str = "NCCL_CUMEM_ENABLE";
 const AUTOMATIC: i64 = -2;
@@ -21,12 +22,11 @@ pub fn cumem_enable(nccl_version: Option<i32>) -> Option<bool> {
         .filter(|_| is_since(CONF_FILE_SINCE))
         .map(PathBuf::from)
         .or_else(|| {
-            let home = if is_since(HOME_VARIABLE_SINCE) {
-                std::env::home_dir()
-            } else {
-                home_in_password_file()
+            let home = match is_since(HOME_VARIABLE_SINCE) {
+                true => std::env::home_dir()?,
+                false => User::from_uid(getuid()).ok()??.dir,
             };
-            Some(home?.join(".nccl.conf"))
+            Some(home.join(".nccl.conf"))
         });
     let text = std::env::var(NAME)
         .ok()
@@ -39,23 +39,6 @@ pub fn cumem_enable(nccl_version: Option<i32>) -> Option<bool> {
         return Some(false);
     };
     (value != AUTOMATIC).then_some(value > 0)
-}
-
-fn home_in_password_file() -> Option<PathBuf> {
-    let (mut text, mut found) = (vec![0; 1 << 16], std::ptr::null_mut());
-    // SAFETY: all-zero is a valid entry, and its strings are in `text`, which has the stated length.
-    unsafe {
-        let mut entry: libc::passwd = std::mem::zeroed();
-        libc::getpwuid_r(
-            libc::getuid(),
-            &mut entry,
-            text.as_mut_ptr(),
-            text.len(),
-            &mut found,
-        );
-        let home = CStr::from_ptr(found.as_ref()?.pw_dir);
-        Some(OsStr::from_bytes(home.to_bytes()).into())
-    }
 }
 
 fn read_file(path: &Path) -> Option<String> {
