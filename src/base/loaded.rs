@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::*};
 use std::time::Duration;
 
 use super::process::OnDrop;
+use super::sync::retry_for;
 
 static THREADS_WALKING: AtomicUsize = AtomicUsize::new(0);
 static THREADS_FORKING: AtomicUsize = AtomicUsize::new(0);
@@ -125,11 +126,5 @@ extern "C" fn in_child() {
 
 /// Waits about half a second for `is_done`. The other side may need a program's lock that this thread holds.
 fn wait_briefly(is_done: impl Fn() -> bool) -> bool {
-    for _ in 0..5000 {
-        if is_done() {
-            return true;
-        }
-        std::thread::sleep(Duration::from_micros(100));
-    }
-    false
+    retry_for(Duration::from_millis(500), || is_done().then_some(())).is_some()
 }

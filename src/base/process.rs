@@ -15,7 +15,7 @@ use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
 use crate::base::error::{Error, Result};
-use crate::base::sync::CachePadded;
+use crate::base::sync::{CachePadded, retry_for};
 
 /// How long exit waits for a background thread to come out of the driver.
 const EXIT_PATIENCE: Duration = Duration::from_secs(2);
@@ -235,13 +235,7 @@ pub fn at_exit(handler: extern "C" fn()) {
 /// Tries a lock for a tenth of a second. An exit handler cannot wait for good, since `exit` may come
 /// from a signal handler that interrupted the lock's holder.
 pub fn retry_briefly<T>(try_lock: impl Fn() -> Option<T>) -> Option<T> {
-    for _ in 0..2000 {
-        if let Some(guard) = try_lock() {
-            return Some(guard);
-        }
-        std::thread::sleep(Duration::from_micros(50));
-    }
-    None
+    retry_for(Duration::from_millis(100), try_lock)
 }
 
 /// Runs a background thread's driver calls, or gives `None` at exit, when the driver may have shut down.

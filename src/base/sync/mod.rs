@@ -13,6 +13,8 @@ mod rank;
 #[cfg(not(all(test, loom)))]
 mod spin;
 
+use std::time::Duration;
+
 #[cfg(not(all(test, loom)))]
 pub use {
     mutex::Mutex,
@@ -35,14 +37,21 @@ pub const fn new_map<K, V>() -> Map<K, V> {
     Map::with_hasher(rustc_hash::FxBuildHasher)
 }
 
+/// Repeats `attempt` until it gives a value, or `patience` has passed.
+#[inline]
+pub fn retry_for<T>(patience: Duration, attempt: impl Fn() -> Option<T>) -> Option<T> {
+    let after_pause = |_| {
+        std::thread::sleep(Duration::from_micros(100));
+        attempt()
+    };
+    // The pauses are counted, so that a stopped process does not use its patience up.
+    attempt().or_else(|| (0..patience.as_micros() / 100).find_map(after_pause))
+}
+
 /// Repeats `attempt` for about 50 ms, for a lock whose holder could be waiting for this thread.
 #[inline]
 pub fn soon<T>(attempt: impl Fn() -> Option<T>) -> Option<T> {
-    let after_pause = |_| {
-        std::thread::sleep(std::time::Duration::from_micros(100));
-        attempt()
-    };
-    attempt().or_else(|| (0..500).find_map(after_pause))
+    retry_for(Duration::from_millis(50), attempt)
 }
 
 /// Gives the cell's value, from `make` if need be. No failure is kept, and racing threads may each make one.
