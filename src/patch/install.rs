@@ -75,7 +75,7 @@ impl Report {
     /// Fails if the losses include [`Trust::MEMORY`], without which no hook is of use.
     fn check(&self) -> Result<(), String> {
         match Loss::sum(self.losses.iter().cloned()) {
-            Some(loss) if loss.what.has(Trust::MEMORY) => Err(loss.why),
+            Some(loss) if loss.what.contains(Trust::MEMORY) => Err(loss.why),
             _ => Ok(()),
         }
     }

@@ -130,18 +130,18 @@ pub fn activate() {
 /// to patch, is checked for a change and judged first. A "no" is for good once start-up is over.
 #[inline(always)]
 pub fn trusts(wanted: Trust) -> bool {
-    let wanted = wanted.and(Trust::MEMORY);
-    trust::current().has(wanted) && (CANARY.is_intact() || judge(wanted))
+    let wanted = wanted | Trust::MEMORY;
+    trust::current().contains(wanted) && (CANARY.is_intact() || judge(wanted))
 }
 
 /// As [`trusts`], but looks at every entry point that could matter.
 pub fn verify(wanted: Trust) -> bool {
-    let count = match wanted.has(Trust::WORK) {
+    let count = match wanted.contains(Trust::WORK) {
         true => usize::MAX,
         false => BEFORE_WORK.load(Relaxed),
     };
     match hooked().iter().take(count).all(|it| it.seal.is_intact()) {
-        true => trust::current().has(wanted),
+        true => trust::current().contains(wanted),
         false => judge(wanted),
     }
 }
@@ -149,21 +149,21 @@ pub fn verify(wanted: Trust) -> bool {
 /// Names an entry point for `what` that has changed since it was last judged. Makes no CUDA call.
 pub fn unjudged(what: Trust) -> Option<&'static CStr> {
     let mut changed = hooked().iter().filter(|it| !it.seal.is_intact());
-    Some(changed.find(|it| it.protects.has(what))?.probe.name)
+    Some(changed.find(|it| it.protects.contains(what))?.probe.name)
 }
 
 #[cold]
 #[inline(never)]
 fn judge(wanted: Trust) -> bool {
     static JUDGING: Mutex<()> = Mutex::new(Rank::Probe, ());
-    if !trust::current().has(Trust::MEMORY) {
+    if !trust::current().contains(Trust::MEMORY) {
         return false;
     }
     let _judging = JUDGING.lock();
     // Code that changes again during the probe will differ from what is read here.
     let changed = hooked().iter().filter(|it| !it.seal.is_intact());
     let changed: Vec<_> = changed.map(|it| (it, it.seal.actual())).collect();
-    if !changed.is_empty() && trust::current().has(Trust::MEMORY) {
+    if !changed.is_empty() && trust::current().contains(Trust::MEMORY) {
         let arrived = probe::run_apart(changed.iter().map(|(it, _)| it.probe).collect());
         let verdicts = changed.iter().zip(arrived);
         let losses = verdicts.filter_map(|((it, _), has_arrived)| it.loss_unless(has_arrived));
@@ -176,7 +176,7 @@ fn judge(wanted: Trust) -> bool {
     if let Some(seal) = canary() {
         CANARY.expected.store(seal.expected.load(Relaxed), Release);
     }
-    trust::current().has(wanted)
+    trust::current().contains(wanted)
 }
 
 /// Whose code an entry point jumps to, if its start has been overwritten.
@@ -199,7 +199,7 @@ impl Watch {
     #[inline]
     pub fn verify(&self, wanted: Trust) -> bool {
         match self.0.iter().all(|seal| seal.is_intact()) {
-            true => trust::current().has(wanted),
+            true => trust::current().contains(wanted),
             false => judge(wanted),
         }
     }

@@ -7,57 +7,46 @@ use crate::base::config;
 use crate::base::sync::{Mutex, Rank};
 use crate::base::trace::{self, Cause};
 
-/// A set of things that gpumem may rely on, each because it sees every call that could change it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Trust(u8);
+bitflags::bitflags! {
+    /// A set of things that gpumem may rely on, each because it sees every call that could change it.
+    #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+    pub struct Trust: u8 {
+        /// Every buffer and context is seen to come and go, so the registry is true. All other trust needs this.
+        const MEMORY = 1;
+        /// No device memory appears unseen, so host addresses may be remembered.
+        const HOST_ADDRESSES = 2;
+        /// No stream capture begins unseen, so a whole context may be fenced.
+        const CAPTURES = 4;
+        /// No peer or device is given access to a buffer unseen, so its memory may be reused.
+        const ACCESS = 8;
+        /// No call came before the interception, and the registry has had room for every buffer.
+        const HISTORY = 16;
+        /// No pointer query goes past gpumem, so its answers may differ from the driver's.
+        const ANSWERS = 32;
+        /// No GPU work that gpumem must hold back or wait for is queued unseen.
+        const WORK = 64;
+
+        const NONE = 0;
+        /// What the fence needs.
+        const FENCE = Self::MEMORY.bits() | Self::CAPTURES.bits();
+        /// What the caches need.
+        const REUSE = Self::FENCE.bits() | Self::ACCESS.bits();
+        /// What answering CUDA's own IPC calls needs.
+        const SHARING = Self::MEMORY.bits() | Self::ACCESS.bits() | Self::ANSWERS.bits();
+        const ALL = !0;
+    }
+}
 
 impl Trust {
-    /// Every buffer and context is seen to come and go, so the registry is true. All other trust needs this.
-    pub const MEMORY: Trust = Trust(1);
-    /// No device memory appears unseen, so host addresses may be remembered.
-    pub const HOST_ADDRESSES: Trust = Trust(2);
-    /// No stream capture begins unseen, so a whole context may be fenced.
-    pub const CAPTURES: Trust = Trust(4);
-    /// No peer or device is given access to a buffer unseen, so its memory may be reused.
-    pub const ACCESS: Trust = Trust(8);
-    /// No call came before the interception, and the registry has had room for every buffer.
-    const HISTORY: Trust = Trust(16);
-
-    /// No pointer query goes past gpumem, so its answers may differ from the driver's.
-    pub const ANSWERS: Trust = Trust(32);
-    /// No GPU work that gpumem must hold back or wait for is queued unseen.
-    pub const WORK: Trust = Trust(64);
-
-    pub const NONE: Trust = Trust(0);
-    /// What the fence needs.
-    pub const FENCE: Trust = Trust(Self::MEMORY.0 | Self::CAPTURES.0);
-    /// What the caches need.
-    pub const REUSE: Trust = Trust(Self::FENCE.0 | Self::ACCESS.0);
-    /// What answering CUDA's own IPC calls needs.
-    pub const SHARING: Trust = Trust(Self::MEMORY.0 | Self::ACCESS.0 | Self::ANSWERS.0);
-    pub const ALL: Trust = Trust(
-        Self::REUSE.0 | Self::HOST_ADDRESSES.0 | Self::HISTORY.0 | Self::ANSWERS.0 | Self::WORK.0,
-    );
-
-    #[inline(always)]
-    pub fn has(self, wanted: Trust) -> bool {
-        self.0 & wanted.0 == wanted.0
-    }
-
-    /// Gives the union of the two sets.
-    pub const fn and(self, other: Trust) -> Trust {
-        Trust(self.0 | other.0)
-    }
-
     /// Says, for the log, what the user loses with this trust.
     fn cost(self) -> &'static str {
-        if self.has(Trust::MEMORY) {
+        if self.contains(Trust::MEMORY) {
             "checking each buffer with the driver instead, without caches"
-        } else if self.0 & Trust::REUSE.0 != 0 {
+        } else if self.intersects(Trust::REUSE) {
             "the caches are off"
         } else if self == Trust::WORK {
             "peers' freed memory is not let go in the background"
-        } else if !self.has(Trust::HOST_ADDRESSES) {
+        } else if !self.contains(Trust::HOST_ADDRESSES) {
             "the driver answers pointer queries itself"
         } else {
             "asking the driver about each host address"
@@ -66,7 +55,7 @@ impl Trust {
 }
 
 struct Losses {
-    lost: u8,
+    lost: Trust,
     why: String,
 }
 
@@ -75,7 +64,7 @@ static ON_END_OF_REUSE: OnceLock<fn()> = OnceLock::new();
 static LOSSES: Mutex<Losses> = Mutex::new(
     Rank::Trust,
     Losses {
-        lost: 0,
+        lost: Trust::NONE,
         why: String::new(),
     },
 );
@@ -83,13 +72,13 @@ static LOSSES: Mutex<Losses> = Mutex::new(
 /// The state as it was last judged.
 #[inline(always)]
 pub(super) fn current() -> Trust {
-    Trust(STATE.load(Acquire))
+    Trust::from_bits_retain(STATE.load(Acquire))
 }
 
 /// Trusts everything that has not been lost already.
 pub(super) fn grant() {
     let losses = LOSSES.lock();
-    STATE.store(Trust::ALL.0 & !losses.lost, SeqCst);
+    STATE.store((Trust::ALL - losses.lost).bits(), SeqCst);
 }
 
 /// Has `callback` run when any part of [`Trust::REUSE`] is lost. The callback may run under any lock.
@@ -100,27 +89,27 @@ pub fn on_end_of_reuse(callback: fn()) {
 /// Gives `what` up for good, and logs `why`. What rests on a call that may have been missed cannot recover.
 pub fn distrust(what: Trust, level: log::Level, why: &str) {
     let is_sharing = config::is_sharing();
-    let is_total = what.has(Trust::MEMORY);
+    let is_total = what.contains(Trust::MEMORY);
     let what = if is_total { Trust::ALL } else { what };
     let mut losses = LOSSES.lock();
-    if Trust(losses.lost).has(what) {
+    if losses.lost.contains(what) {
         return;
     }
-    losses.lost |= what.0;
-    let before = Trust(STATE.fetch_and(!what.0, SeqCst));
+    losses.lost |= what;
+    let before = Trust::from_bits_retain(STATE.fetch_and(!what.bits(), SeqCst));
     if is_total {
-        let was_on = before.has(Trust::MEMORY);
+        let was_on = before.contains(Trust::MEMORY);
         trace::record_gap(if was_on { Cause::Lost } else { Cause::Off }, why);
     }
     // `gpumem doctor` tells a partial loss from a total one by these words.
     let extent = if is_total { "" } else { "all of " };
     let why = format!("not intercepting {extent}the driver: {why}");
-    let sharing = match what.0 & Trust::SHARING.0 != 0 && is_sharing {
+    let sharing = match what.intersects(Trust::SHARING) && is_sharing {
         true => "; GPUMEM_SHARE has no effect, so an MPI shares memory as stock does",
         false => "",
     };
     log::log!(level, "{why}; {}{sharing}", what.cost());
-    if what.0 & Trust::REUSE.0 != 0 {
+    if what.intersects(Trust::REUSE) {
         losses.why = why;
         drop(losses);
         ON_END_OF_REUSE.get().inspect(|callback| callback());
@@ -135,14 +124,14 @@ pub fn why_distrusted() -> String {
 /// Whether the interception works, but there may be contexts, captures and memory that it never saw.
 #[inline]
 pub fn has_missed_calls() -> bool {
-    STATE.load(Relaxed) & (Trust::MEMORY.0 | Trust::HISTORY.0) == Trust::MEMORY.0
+    current() & (Trust::MEMORY | Trust::HISTORY) == Trust::MEMORY
 }
 
 /// Notes for good that there may be contexts, captures or memory that gpumem has no record of.
 pub fn note_missed_calls() {
     let mut losses = LOSSES.lock();
-    losses.lost |= Trust::HISTORY.0;
-    STATE.fetch_and(!Trust::HISTORY.0, SeqCst);
+    losses.lost |= Trust::HISTORY;
+    STATE.fetch_and(!Trust::HISTORY.bits(), SeqCst);
 }
 
 /// What some entry points cost together, and the one reason that is reported for them.
@@ -159,9 +148,9 @@ impl Loss {
         costly.reduce(|sum, next| {
             let is_worse = [Trust::MEMORY, Trust::REUSE]
                 .iter()
-                .any(|bits| sum.what.0 & bits.0 == 0 && next.what.0 & bits.0 != 0);
+                .any(|&part| !sum.what.intersects(part) && next.what.intersects(part));
             Loss {
-                what: sum.what.and(next.what),
+                what: sum.what | next.what,
                 why: if is_worse { next.why } else { sum.why },
             }
         })

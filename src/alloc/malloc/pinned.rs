@@ -211,8 +211,8 @@ struct PinnedBlocks;
 
 impl Owner for PinnedBlocks {
     fn keep(&self, freed: Freed) -> KeepOutcome {
-        let is_cached =
-            is_on(Kinds::PINNED) || (settings().cache && settings().cache_kinds.has(Kinds::PINNED));
+        let is_cached = is_on(Kinds::PINNED)
+            || (settings().cache && settings().cache_kinds.contains(Kinds::PINNED));
         let block = CACHE.table().block(freed.slot as usize);
         match is_cached && block.handle & !ON_HUGE_PAGES == stamp() && reset_pages(&block) {
             true => blocks::keep_after_waiting(&CACHE, freed),

@@ -39,7 +39,7 @@ pub struct Policy {
 /// Whether the program's own calls for that kind of memory are served from the cache.
 #[inline]
 pub fn is_on(kinds: Kinds) -> bool {
-    program::is_preloaded() && policy().kinds.has(kinds)
+    program::is_preloaded() && policy().kinds.contains(kinds)
 }
 
 /// Whether every call that ends `cudaMalloc` memory still reaches gpumem.

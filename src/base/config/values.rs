@@ -57,11 +57,6 @@ bitflags::bitflags! {
 }
 
 impl Kinds {
-    #[inline(always)]
-    pub fn has(self, kinds: Kinds) -> bool {
-        self.contains(kinds)
-    }
-
     /// A name after `-` or `^` is taken away. A list that begins so starts from all kinds.
     pub fn parse(text: &str) -> Option<Kinds> {
         let mut set = None;
