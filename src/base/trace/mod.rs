@@ -245,17 +245,7 @@ pub fn can_record_at_exit() -> bool {
 
 /// The file stays open, because later exit handlers and destructors still free memory.
 extern "C" fn mark_exit() {
-    if process::is_forked_child() {
-        return;
-    }
-    let Some(mut slot) = process::retry_briefly(|| RECORDER.try_lock()) else {
-        return;
-    };
-    if let Some(recorder) = slot.as_mut().filter(|recorder| !recorder.is_inherited()) {
-        recorder.exit();
-        if let Err(why) = recorder.writer.flush() {
-            MODES.fetch_and(!TRACING, Relaxed);
-            log::warn!("GPUMEM_TRACE: {why}");
-        }
+    if can_record_at_exit() {
+        with_recorder(Recorder::exit);
     }
 }

@@ -141,9 +141,9 @@ impl Recorder {
     }
 
     /// Writes the exit record, once. A child that has left its parent's trace has the exit handler
-    /// twice.
+    /// twice, and a child that has not left it writes nothing.
     pub fn exit(&mut self) {
-        if !std::mem::replace(&mut self.has_exited, true) {
+        if !self.is_inherited() && !std::mem::replace(&mut self.has_exited, true) {
             self.launches();
             self.push(|time| Record::Exit { time });
         }
