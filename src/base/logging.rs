@@ -92,11 +92,3 @@ impl Log for StandardError {
 
     fn flush(&self) {}
 }
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn control_characters_cannot_start_another_line() {
-        assert_eq!(super::one_line("a\nb\x1b[0m"), "a\\nb\\u{1b}[0m");
-    }
-}

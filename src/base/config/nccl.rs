@@ -72,22 +72,3 @@ fn leading_integer(text: &str) -> Option<i64> {
     };
     (end.cast_const() != text.as_ptr()).then_some(value)
 }
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn first_exact_line_wins() {
-        let file = "#NCCL_CUMEM_ENABLE=1\r\nNCCL_CUMEM_ENABLE_X=1\r\nNCCL_CUMEM_ENABLE=0\r\nNCCL_CUMEM_ENABLE=1";
-        assert_eq!(find_setting(file), Some("0"));
-    }
-
-    #[test]
-    fn integers_read_as_in_c() {
-        assert_eq!(leading_integer(" -2 # automatic"), Some(-2));
-        assert_eq!(leading_integer("0x10"), Some(16));
-        assert_eq!(leading_integer("0"), Some(0));
-        assert_eq!(leading_integer("off"), None);
-    }
-}

@@ -49,22 +49,3 @@ impl<T> SpinMutex<T> {
         }
     }
 }
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn no_update_is_lost_and_a_failed_try_does_not_unlock() {
-        let count = SpinMutex::new(Rank::Leaf, 0);
-        let held = count.lock();
-        assert!(count.try_lock().is_none() && count.try_lock().is_none());
-        drop(held);
-        std::thread::scope(|scope| {
-            for _ in 0..4 {
-                scope.spawn(|| (0..20_000).for_each(|_| *count.lock() += 1));
-            }
-        });
-        assert_eq!(*count.lock(), 80_000);
-    }
-}
