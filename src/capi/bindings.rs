@@ -7,7 +7,8 @@ use super::native::status::{gpumem_status_t, status};
 use super::shared::unless_shut_down;
 use crate::alloc::nccl;
 use crate::base::error::{Result, invalid};
-use crate::driver::{Context, copy, devices};
+use crate::driver::sys::CU_STREAM_LEGACY;
+use crate::driver::{Context, StreamRef, copy, devices};
 use crate::interpose::startup;
 use crate::triton::context;
 
@@ -68,7 +69,14 @@ pub unsafe extern "C" fn gpumem_copy(
         _ => on_device(device, || {
             Context::synchronize_current()?;
             // SAFETY: the caller vouches for the addresses.
-            unsafe { copy::copy(to as usize, from as usize, size) }
+            unsafe {
+                copy::copy_on(
+                    StreamRef(CU_STREAM_LEGACY),
+                    to as usize,
+                    from as usize,
+                    size,
+                )
+            }
         }),
     })
 }

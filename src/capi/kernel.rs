@@ -9,7 +9,8 @@ use crate::base::process;
 use crate::driver::devices;
 use crate::driver::kernel::*;
 use crate::interpose::startup;
-use crate::triton::kernel::{self, module, tma};
+use crate::triton::context;
+use crate::triton::kernel::{module, tma};
 
 /// The size of a `CUtensorMap`.
 pub const GPUMEM_TMA_DESCRIPTOR_SIZE: usize = 128;
@@ -140,7 +141,8 @@ pub extern "C" fn gpumem_kernel_max_active_clusters(
 pub extern "C" fn gpumem_kernel_set_printf_fifo_size(size: usize) -> gpumem_status_t {
     status("gpumem_kernel_set_printf_fifo_size", || {
         startup::start()?;
-        kernel::set_printf_fifo_size(size)
+        let _entered = context::enter(devices::current()?)?;
+        set_printf_fifo_size(size)
     })
 }
 
@@ -154,7 +156,8 @@ unsafe fn write_descriptor(tiling: Tiling, descriptor: *mut c_void, capacity: us
         ));
     }
     startup::start()?;
-    let map = tma::encode(&tiling)?;
+    let _entered = context::enter(devices::current()?)?;
+    let map = tiling.encode()?;
     // SAFETY: there is room for it.
     unsafe { descriptor.cast::<CUtensorMap>().write_unaligned(map) };
     Ok(())

@@ -5,7 +5,6 @@ use std::ops::Range;
 use super::StreamRef;
 use super::loader::entry_points;
 use super::stream::{RelaxedCapture, Stream};
-use super::sys::CU_STREAM_LEGACY;
 use crate::base::error::{Result, retry_once};
 
 entry_points! { unobserved;
@@ -27,16 +26,7 @@ pub fn initialize(range: Range<usize>, head: &[u8]) -> Result<()> {
     outcome.and(retry_once(|| stream.synchronize()))
 }
 
-/// Copies between any two kinds of memory on the default stream, and waits for that.
-///
-/// # Safety
-/// An address in host memory is valid for `count` bytes.
-pub unsafe fn copy(to: usize, from: usize, count: usize) -> Result<()> {
-    // SAFETY: the caller's promise.
-    unsafe { copy_on(StreamRef(CU_STREAM_LEGACY), to, from, count) }
-}
-
-/// As [`copy`], on `stream`.
+/// Copies between any two kinds of memory on `stream`, and waits for that.
 ///
 /// # Safety
 /// An address in host memory is valid for `count` bytes.

@@ -148,13 +148,13 @@ impl KernelFunction {
     }
 }
 
-/// Gives a `CU_LIMIT_` value of the current context.
-pub fn limit(limit: i32) -> Result<usize> {
-    output(|value| cuCtxGetLimit(value, limit))
-}
-
-pub fn set_limit(limit: i32, value: usize) -> Result<()> {
-    cuCtxSetLimit(limit, value)
+/// Sets the size of the current context's buffer for `printf` in kernels.
+pub fn set_printf_fifo_size(size: usize) -> Result<()> {
+    // Once a kernel has printed, the driver refuses even the size that it already has.
+    if output(|value| cuCtxGetLimit(value, CU_LIMIT_PRINTF_FIFO_SIZE))? == size {
+        return Ok(());
+    }
+    cuCtxSetLimit(CU_LIMIT_PRINTF_FIFO_SIZE, size)
 }
 
 /// A dense tensor of one or two dimensions, and the tile that one copy moves, innermost dimension first.

@@ -1,6 +1,7 @@
 //! Runs a property with a fixed seed, and a cap on each case's memory and time.
 
 use std::alloc::{GlobalAlloc, Layout, System};
+use std::io::Write;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -91,16 +92,12 @@ fn abort_on_hang(cases: mpsc::Receiver<String>) {
             Ok(next) => current = next,
             Err(RecvTimeoutError::Disconnected) => return,
             Err(RecvTimeoutError::Timeout) => {
-                say(&format!("this case hangs: {current}"));
+                // The test harness would hide a line from `eprintln!`.
+                let _ = writeln!(std::io::stderr(), "this case hangs: {current}");
                 std::process::abort();
             }
         }
     }
-}
-
-/// Past the test harness, which would hide the line.
-pub fn say(line: &str) {
-    let _ = rustix::io::write(std::io::stderr(), format!("{line}\n").as_bytes());
 }
 
 /// Text made of `pieces` and a few arbitrary characters.

@@ -1,9 +1,7 @@
 //! Descriptors for the tensor memory accelerator, by the conventions of Triton's code generator.
 
 use crate::base::error::{Result, invalid};
-use crate::driver::devices;
 use crate::driver::kernel::*;
-use crate::triton::context;
 
 const ALIGNMENT: u64 = 16;
 const MAX_EXTENT: u64 = 1 << 32;
@@ -73,11 +71,6 @@ pub fn matrix(
         swizzle,
         promotion: CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
     })
-}
-
-pub fn encode(tiling: &Tiling) -> Result<CUtensorMap> {
-    let _entered = context::enter(devices::current()?)?;
-    tiling.encode()
 }
 
 fn element(size: i32) -> Result<(i32, u64)> {
