@@ -30,8 +30,6 @@ pub(super) enum Fact {
     CanDropMpichCache,
     /// The rank's messages make some rank keep `cudaMalloc` memory mapped, where stock would not.
     AddsMappings,
-    /// The rank's UCX sends stream-ordered blocks of gpumem's, which other ranks may stage on the device.
-    SendsPoolBlocks,
     /// The rank has left MPICH's handle cache on, so the others must too.
     KeepsMpichCache,
     /// The rank has turned that cache off, so the others must too.
@@ -90,17 +88,6 @@ pub fn announce_added_mapping() {
 /// be waiting for a message that stock would deliver without any close.
 pub fn adds_mappings() -> bool {
     ADDS_MAPPINGS.is_completed()
-}
-
-/// Call this before UCX gets the handle of a stream-ordered block.
-pub fn announce_pool_block() {
-    static ANNOUNCED: Once = Once::new();
-    ANNOUNCED.call_once(|| announce(&[Fact::SendsPoolBlocks]));
-}
-
-/// Whether any rank has called [`announce_pool_block`].
-pub fn has_one_that_sends_pool_blocks() -> bool {
-    holds_for_any(Fact::SendsPoolBlocks)
 }
 
 pub(super) fn vouches(place: Placement, rank: usize, fact: Fact) -> bool {

@@ -118,22 +118,6 @@ static void messages_on_a_full_device(void)
     MUST(MPI_Barrier(MPI_COMM_WORLD));
 }
 
-/* Stock UCX stages this message on the device too, so the driver must serve those buffers. */
-static void staging_before_any_block(void)
-{
-    gpumem_stats_t stats;
-    struct buffer buffer = buffer_new(rank == 0 ? NCCL : MANAGED, 4 * MIB);
-    for (int message = 0; message < 4; message++) {
-        transfer(buffer);
-    }
-    buffer_free(buffer);
-    MUST(LOOK_UP(gpumem_get_stats)(&stats, sizeof stats));
-    if (stats.live_blocks != 0) {
-        fail("gpumem has served UCX's staging buffers");
-    }
-    MUST(MPI_Barrier(MPI_COMM_WORLD));
-}
-
 /* A new buffer has to be filled, so a copy into it is timed too, whether or not it is new. */
 static double exchange(struct buffer *buffer, struct buffer source, bool is_new)
 {
@@ -186,8 +170,6 @@ int main(int argc, char **argv)
     start(&argc, &argv, MPI_THREAD_SINGLE);
     if (argc > 1 && strcmp(argv[1], "full") == 0) {
         messages_on_a_full_device();
-    } else if (argc == 1 && on_gpumem()) {
-        staging_before_any_block();
     }
     /* The sizes come again, so some blocks go back and others are kept. */
     for (int round = 0; round < 3; round++) {

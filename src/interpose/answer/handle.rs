@@ -107,9 +107,7 @@ fn of_malloc(buffer: &Entry, address: usize) -> Result<Option<[u8; 64]>, i32> {
         // a handle only if it will open. An unknown library gets none, since it could keep it beyond the free.
         let can_open =
             || caller.handles != Handles::None && can_receive(caller, buffer.location.device);
-        if caller.family == Family::Ucx {
-            ranks::announce_pool_block();
-        } else if !can_open() {
+        if caller.family != Family::Ucx && !can_open() {
             return Err(CUDA_ERROR_INVALID_VALUE);
         }
         note_added_handle(caller, address);

@@ -1,6 +1,6 @@
 //! Serves the buffers in which UCX stages messages on the device.
 //!
-//! A peer's UCX may stage the message of a stream-ordered block on the device, where stock stages it on the host.
+//! A handle that gpumem adds can make a peer's UCX stage a message on the device, where stock stages it on the host.
 //! UCX keeps those buffers until it exits. It hangs if there is no room for them, and loses data if their context
 //! ends. So UCX gets an `ncclMemAlloc` block, which belongs to no context, or managed memory on a nearly full device.
 
@@ -18,7 +18,7 @@ fn is_for_ucx() -> bool {
     caller::identify_allocator().handles == Handles::Blocks
 }
 
-/// Serves a `cuMemAlloc` for UCX's staging in a job that sends such blocks. `None` leaves it to the usual way.
+/// Serves a `cuMemAlloc` for UCX's staging in a job that has such handles. `None` leaves it to the usual way.
 #[inline(always)]
 pub fn allocate(size: usize) -> Option<usize> {
     let is_for_staging = size > LARGEST_SMALL
@@ -26,7 +26,7 @@ pub fn allocate(size: usize) -> Option<usize> {
         && config::is_sharing()
         && is_for_ucx()
         && caller::is_within(c"ucs_mpool_grow");
-    match is_for_staging && ranks::has_one_that_sends_pool_blocks() {
+    match is_for_staging && ranks::has_one_that_adds_mappings() {
         true => create(size),
         false => None,
     }
