@@ -47,43 +47,41 @@ pub enum Fate {
     Spent,
 }
 
-impl Cache {
-    /// A live block may stay if it is likely to be asked for again, and if there is room.
-    #[inline(always)]
-    fn fate(&self, slot: &Slot, terms: &KeepTerms, now: Time) -> Fate {
-        let keeps_all = terms.keep == Keep::Always;
-        let budget = match self.budget(slot.block().device) {
-            Some(budget) if keeps_all || slot.is_expected(now) => budget,
-            _ => return Fate::Goes,
-        };
-        let held = slot.held_if_cached();
-        let has_room = held <= budget.allowance(self.backend.owner.id(), terms.own_cap)
-            && (keeps_all || held <= slot.room_if_cached());
-        if has_room {
-            Fate::Stays
-        } else {
-            Fate::NeedsRoom
-        }
+/// A live block may stay if it is likely to be asked for again, and if there is room.
+#[inline(always)]
+fn fate_of(slot: &Slot, terms: &KeepTerms, now: Time) -> Fate {
+    let keeps_all = terms.keep == Keep::Always;
+    let (budget, owner) = match slot.budget() {
+        Some(budget) if keeps_all || slot.is_expected(now) => budget,
+        _ => return Fate::Goes,
+    };
+    let held = slot.held_if_cached();
+    let has_room = held <= budget.allowance(owner, terms.own_cap)
+        && (keeps_all || held <= slot.room_if_cached());
+    if has_room {
+        Fate::Stays
+    } else {
+        Fate::NeedsRoom
     }
+}
 
+impl Cache {
     /// Whether [`Self::keep`] is likely to keep the block. A free asks this before it waits for the GPU,
     /// since the driver's free would wait a second time, and then for later work too.
     #[inline(always)]
     pub fn would_keep(&self, freed: &Freed, terms: &KeepTerms) -> bool {
         let (now, mut table) = (coarse_time(), self.table());
         let mut slot = table.slot(freed.slot as usize);
-        let fate = self.fate(&slot, terms, now);
+        let fate = fate_of(&slot, terms, now);
         if fate == Fate::Stays {
             return true;
         }
         slot.note_free(now);
-        let block = *slot.block();
-        drop(table);
-        let Some(budget) = self.budget(block.device) else {
+        let (Some((budget, owner)), size) = (slot.budget(), slot.block().size) else {
             return false;
         };
-        let could_fit = fate == Fate::NeedsRoom
-            && budget.make_room(self.backend.owner.id(), block.size, terms.own_cap);
+        drop(table);
+        let could_fit = fate == Fate::NeedsRoom && budget.make_room(owner, size, terms.own_cap);
         budget.note_release();
         could_fit
     }
@@ -94,9 +92,9 @@ impl Cache {
         let (index, now, mut table) = (freed.slot as usize, coarse_time(), self.table());
         let mut slot = table.slot(index);
         let freed_at = slot.note_free(now);
-        let fate = self.fate(&slot, &terms, now);
+        let fate = fate_of(&slot, &terms, now);
         if fate != Fate::Stays && !terms.is_forced {
-            let Some(budget) = self.budget(slot.block().device) else {
+            let Some((budget, _)) = slot.budget() else {
                 return KeepOutcome::Declined;
             };
             drop(table);
@@ -105,7 +103,7 @@ impl Cache {
             }
             table = self.table();
             slot = table.slot(index);
-            if self.fate(&slot, &terms, now) != Fate::Stays {
+            if fate_of(&slot, &terms, now) != Fate::Stays {
                 budget.note_release();
                 return KeepOutcome::Declined;
             }
@@ -142,7 +140,7 @@ impl Cache {
         let is_over = |table: &mut Table| {
             table.totals(block.device).pending_bytes + size
                 <= budget.allowance(owner, terms.own_cap)
-                && self.fate(&table.slot(slot), terms, now) == Fate::NeedsRoom
+                && fate_of(&table.slot(slot), terms, now) == Fate::NeedsRoom
         };
         self.release_largest(block.device, is_over);
     }
@@ -154,7 +152,7 @@ impl Cache {
         let (now, mut table) = (coarse_time(), self.table());
         let mut slot = table.slot(freed.slot as usize);
         let freed_at = slot.note_free(now);
-        let fate = self.fate(&slot, &KeepTerms::clean(keep), now);
+        let fate = fate_of(&slot, &KeepTerms::clean(keep), now);
         self.mark_cached(freed, &slot);
         slot.put_pending(freed_at);
         fate

@@ -6,6 +6,7 @@ use super::{Bin, BlockRecord, Slot, Table};
 use crate::alloc::cache::block::{BinKey, BlockRequest};
 use crate::alloc::cache::pages::{Pages, Stage, bytes_taken};
 use crate::base::sync::{address_of, prefetch_pair};
+use crate::driver::Device;
 
 /// A request looks at this many of a bin's newest blocks.
 const SEARCH_DEPTH: usize = 8;
@@ -66,9 +67,15 @@ impl Table {
         if last.is_none_or(|bin| bin.key != key) {
             self.last_bin = self.find_bin(key)?;
         }
-        let wanted = self.wanted(request, self.account.budget(key.device)?.waste_limit);
+        let wanted = self.wanted(request, self.waste_limit(key.device)?);
         let index = self.pop_fitting(self.last_bin, wanted)?;
         Some(self.make_live(index, Stage::Clean, request.size))
+    }
+
+    #[inline(always)]
+    fn waste_limit(&self, device: Device) -> Option<usize> {
+        let (budget, _) = self.shelf(device)?.budget?;
+        Some(budget.waste_limit)
     }
 
     #[inline(always)]
@@ -84,7 +91,7 @@ impl Table {
     /// As [`Self::take`], from the smallest bin that has a block, up to twice the size.
     pub fn take_closest(&mut self, request: &BlockRequest) -> Option<Slot<'_>> {
         let key = request.key;
-        let mut wanted = self.wanted(request, self.account.budget(key.device)?.waste_limit);
+        let mut wanted = self.wanted(request, self.waste_limit(key.device)?);
         wanted.spare = wanted.spare.min(bytes_taken(request.least));
         let largest = BinKey {
             size_class: key.size_class.saturating_add(wanted.spare),

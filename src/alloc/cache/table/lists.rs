@@ -1,13 +1,18 @@
 //! Chooses the cached blocks that are to be cleaned or released. A `pop_` method takes a block off the lists,
 //! and its caller must release the block or list it again.
 
-use super::{Bin, Table};
+use super::{Bin, Shelf, Table};
 use crate::alloc::cache::block::Block;
 use crate::base::clock::Time;
 use crate::driver::Device;
 use crate::order::fence::Epoch;
 
 impl Table {
+    fn shelf_mut(&mut self, device: Device) -> Option<&mut Shelf> {
+        let index = self.shelf_of(device);
+        self.shelves.get_mut(index)
+    }
+
     /// The epoch that the fence must pass before no block on `device` waits for it.
     #[inline]
     pub fn newest_epoch(&self, device: Device) -> Option<Epoch> {
@@ -16,12 +21,11 @@ impl Table {
 
     /// Takes off the lists the next block whose earlier work ended before `passed`.
     pub fn pop_ready(&mut self, device: Device, passed: Epoch) -> Option<usize> {
-        let &(slot, epoch) = self.shelf(device)?.waiting.front()?;
-        if epoch >= passed {
+        let waiting = &mut self.shelf_mut(device)?.waiting;
+        if waiting.front()?.1 >= passed {
             return None;
         }
-        self.shelf_for(device).waiting.pop_front();
-        Some(slot)
+        Some(waiting.pop_front()?.0)
     }
 
     /// Gives a block that was freed by `time` and still waits to be replaced, or else for the fence.
@@ -37,14 +41,13 @@ impl Table {
         let slot = self.waiting_since(device, time)?;
         match self.entries[slot].is_spent {
             true => self.pop_spent(device),
-            false => Some(self.shelf_for(device).waiting.pop_front()?.0),
+            false => Some(self.shelf_mut(device)?.waiting.pop_front()?.0),
         }
     }
 
     /// Takes the oldest spent block off the lists.
     pub fn pop_spent(&mut self, device: Device) -> Option<usize> {
-        let shelf = self.shelf_of(device);
-        self.shelves.get_mut(shelf)?.spent.pop_front()
+        self.shelf_mut(device)?.spent.pop_front()
     }
 
     pub fn has_spent(&self, device: Device) -> bool {

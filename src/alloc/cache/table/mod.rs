@@ -25,6 +25,7 @@ use crate::driver::{Context, Device};
 use crate::lifecycle::budget::{self, Budget};
 use crate::lifecycle::owner::Registration;
 use crate::order::fence::Epoch;
+use crate::registry::OwnerId;
 
 /// Live and cached blocks together may pass the program's own peak by the peak divided by this.
 const SURPLUS_DIVISOR: usize = 4;
@@ -97,6 +98,8 @@ impl Totals {
 struct Shelf {
     totals: Totals,
     demand: Demand,
+    /// The budget and the cache's id there, as of the last miss. They spare a warm call the lookup.
+    budget: Option<(&'static Budget, OwnerId)>,
     /// The pending blocks that wait for the fence, oldest first.
     waiting: VecDeque<(usize, Epoch)>,
     /// The pending blocks that wait to be replaced, oldest first.
@@ -214,7 +217,6 @@ impl Table {
             shelf: &mut self.shelves[shelf],
             entry,
             pages: &mut self.pages,
-            account: &self.account,
         }
     }
 
@@ -222,7 +224,12 @@ impl Table {
         let index = self.shelf_of(device);
         let count = self.shelves.len().max(index + 1);
         self.shelves.resize_with(count, Shelf::default);
-        &mut self.shelves[index]
+        let shelf = &mut self.shelves[index];
+        shelf.budget = self
+            .account
+            .budget(device)
+            .zip(Some(self.account.owner.id()));
+        shelf
     }
 
     fn bin_for(&mut self, key: BinKey) -> usize {

@@ -1,12 +1,14 @@
 //! One block's changes of stage, and the counts that follow them.
 
-use super::{Account, Bin, BlockRecord, Shelf};
+use super::{Bin, BlockRecord, Shelf};
 use crate::alloc::cache::block::{Block, Taken};
 use crate::alloc::cache::pages::{Pages, Stage};
 use crate::base::clock::{Time, coarse_time};
 use crate::base::config::settings;
 use crate::base::sync::address_of;
+use crate::lifecycle::budget::Budget;
 use crate::order::fence::{self, Epoch};
+use crate::registry::OwnerId;
 use crate::registry::events::Operation;
 
 /// A borrow of one block, and of every count and list that changes with its stage.
@@ -16,13 +18,18 @@ pub struct Slot<'a> {
     pub(super) bin: &'a mut Bin,
     pub(super) shelf: &'a mut Shelf,
     pub(super) pages: &'a mut Pages,
-    pub(super) account: &'a Account,
 }
 
 impl Slot<'_> {
     #[inline(always)]
     pub fn block(&self) -> &Block {
         &self.entry.block
+    }
+
+    /// Gives the budget of the block's memory, and the cache's id there.
+    #[inline(always)]
+    pub fn budget(&self) -> Option<(&'static Budget, OwnerId)> {
+        self.shelf.budget
     }
 
     /// Gives a block that has just been taken from the cache, so that the table's lock can go.
@@ -101,9 +108,9 @@ impl Slot<'_> {
         self.pages
             .change(self.entry.place, from, to, &mut totals.footprint);
         if from.is_cached() != to.is_cached()
-            && let Some(budget) = self.account.budget(self.entry.block.device)
+            && let Some((budget, owner)) = self.shelf.budget
         {
-            budget.set_held(self.account.owner.id(), totals.footprint.held);
+            budget.set_held(owner, totals.footprint.held);
         }
         self.entry.stage = to;
     }
