@@ -29,12 +29,34 @@ static CONSTRUCTOR: extern "C" fn() = {
     construct
 };
 
+/// The version of `dlopen` that every glibc for this architecture has.
+const OLDEST_VERSION: &CStr = match cfg!(target_arch = "aarch64") {
+    true => c"GLIBC_2.17",
+    false => c"GLIBC_2.2.5",
+};
+
+/// Finds the `dlopen` after this library's. Through an earlier library's wrapper of `dlsym`, the search starts
+/// at that library and finds this one, so the C library's function is then asked for by its version.
+fn next_dlopen() -> *mut c_void {
+    // SAFETY: the names are C strings, and all-zero is a valid `Dl_info`.
+    unsafe {
+        let library_of = |code: *const c_void| {
+            let mut info: libc::Dl_info = std::mem::zeroed();
+            libc::dladdr(code, &mut info);
+            info.dli_fbase
+        };
+        let next = libc::dlsym(libc::RTLD_NEXT, c"dlopen".as_ptr());
+        match library_of(next) == library_of(next_dlopen as *const c_void) {
+            true => libc::dlvsym(libc::RTLD_NEXT, c"dlopen".as_ptr(), OLDEST_VERSION.as_ptr()),
+            false => next,
+        }
+    }
+}
+
 fn real_dlopen() -> Dlopen {
     static REAL: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
     if REAL.load(Relaxed).is_null() {
-        // SAFETY: the name is a C string.
-        let next = unsafe { libc::dlsym(libc::RTLD_NEXT, c"dlopen".as_ptr()) };
-        REAL.store(next, Relaxed);
+        REAL.store(next_dlopen(), Relaxed);
     }
     // SAFETY: the C library comes after a preloaded one, and this is its function's signature.
     unsafe { std::mem::transmute::<*mut c_void, Dlopen>(REAL.load(Relaxed)) }
