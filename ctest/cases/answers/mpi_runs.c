@@ -116,6 +116,19 @@ CASE(a_buffer_may_span_reservations_that_were_placed_together)
     peer_finish(peer);
 }
 
+CASE(a_block_that_a_reservation_extends_gets_no_handle)
+{
+    CUdeviceptr after;
+    use_device(0);
+    char *block = nccl_alloc(PAGE);
+    CHECK_OK(cuMemAddressReserve(&after, PAGE, 0, DEVICE_ADDRESS(block + PAGE), 0));
+    if (after != DEVICE_ADDRESS(block + PAGE)) {
+        skip("the driver did not take the address hint");
+    }
+    check_refused(OPEN_MPI, block);
+    check_refused(UCX, block);
+}
+
 static void copy_across_the_end(void *state)
 {
     struct message *it = state;

@@ -170,12 +170,16 @@ fn give(caller: &Caller, buffer: &Entry, address: usize, offset: usize) -> Optio
 
 /// Whether the caller gets a handle for a block of `ncclMemAlloc`, which is one segment that fills its reservation.
 fn gets_block(handles: Handles, block: &Entry) -> bool {
+    // A message may go on into a reservation that the program has placed there, which the handle would not map.
+    let is_extended = || vmm::is_joined_at(block.range.end);
     match handles {
         Handles::None => false,
+        // UCX may have been promised an exported block's handle.
+        Handles::Blocks if is_extended() && !export::is_exported(&block.range) => false,
         // UCX shares fabric memory by itself, and between nodes too.
         Handles::Blocks => own_segment(block.range.start)
             .is_some_and(|segment| segment.handle_types & CU_MEM_HANDLE_TYPE_FABRIC == 0),
-        Handles::SmallSteadyRuns => !export::overlaps_another_given(&block.range),
+        Handles::SmallSteadyRuns => !is_extended() && !export::overlaps_another_given(&block.range),
         Handles::AllRuns | Handles::FirstSegments => true,
     }
 }
