@@ -53,13 +53,11 @@ fn give_way_to_neighbour(device: Device) -> GaveWay {
     }
 }
 
-/// Has the caches give way if `bytes` are not free on a device that is in use, for a call that cannot be repeated.
+/// Has the caches give way on each device that could be too full for a graph's launch, which cannot be repeated.
 #[cold]
-pub fn make_room_ahead(bytes: usize) {
-    let is_short = |&device: &Device| budget::free_memory(device).is_some_and(|free| free < bytes);
-    for device in devices::each().into_iter().flatten().filter(is_short) {
-        release_caches_on(device);
-        if is_short(&device) {
+pub fn make_room_for_graphs() {
+    for device in devices::each().into_iter().flatten() {
+        if budget::lacks_reserve(device) {
             neighbours::ask_to_release(device, Duration::ZERO);
             release_caches_on(device);
         }

@@ -42,36 +42,60 @@ CASE(nothing_that_gives_memory_back_waits_for_unfinished_work, .exclusive = true
     gate_open(&gate);
 }
 
-/* The driver refuses every launch of a graph whose memory has once not fitted. */
-CASE(the_caches_give_way_before_a_graph_takes_its_memory, .exclusive = true)
+static cudaGraphExec_t graph_that_allocates(cudaStream_t stream, size_t size, void **kept)
 {
     void *ptr;
     cudaGraph_t graph;
     cudaGraphExec_t executable;
-    use_device(0);
-    cudaStream_t stream = new_stream();
     CHECK_OK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal));
-    CHECK_OK(cudaMallocAsync(&ptr, free_device_bytes() - CACHED, stream));
+    CHECK_OK(cudaMallocAsync(kept ? kept : &ptr, size, stream));
+    CHECK_OK(kept ? cudaSuccess : cudaFreeAsync(ptr, stream));
     CHECK_OK(cudaStreamEndCapture(stream, &graph));
     CHECK_OK(cudaGraphInstantiate(&executable, graph, 0));
-    fill_both_caches();
+    CHECK_OK(cudaGraphDestroy(graph));
+    return executable;
+}
+
+static void run_graph(cudaGraphExec_t executable, cudaStream_t stream)
+{
     CHECK_OK(cudaGraphLaunch(executable, stream));
     CHECK_OK(cudaStreamSynchronize(stream));
 }
 
-CASE(small_graphs_do_not_add_up_to_empty_the_caches, .exclusive = true)
+/* The driver refuses every launch of a graph whose memory has once not fitted. */
+CASE(the_caches_give_way_before_a_graph_takes_its_memory, .exclusive = true)
 {
     void *ptr;
-    cudaGraph_t graph;
-    cudaGraphExec_t executable;
     fill_both_caches();
     cudaStream_t stream = new_stream();
+    run_graph(graph_that_allocates(stream, free_device_bytes() - CACHED, &ptr), stream);
+}
+
+/* Graphs that have run one by one share their memory, so a later launch can need more than any first one. */
+CASE(the_caches_leave_room_for_all_graphs_at_once, .exclusive = true)
+{
+    void *result;
+    use_device(0);
+    cudaStream_t stream = new_stream();
+    size_t half = (free_device_bytes() - CACHED) / 2;
+    cudaGraphExec_t keeps = graph_that_allocates(stream, half, &result);
+    cudaGraphExec_t frees = graph_that_allocates(stream, half, NULL);
+    run_graph(frees, stream);
+    run_graph(keeps, stream);
+    CHECK_OK(cudaFreeAsync(result, stream));
+    CHECK_OK(cudaStreamSynchronize(stream));
+    CHECK_OK(cudaFree(cuda_alloc(2 * CACHED)));
+    run_graph(keeps, stream);
+    run_graph(frees, stream);
+}
+
+CASE(destroyed_graphs_do_not_add_up_to_empty_the_caches, .exclusive = true)
+{
+    fill_both_caches();
+    cudaStream_t stream = new_stream();
+    size_t quarter = free_device_bytes() / 4;
     for (int round = 0; round < 8; round++) {
-        CHECK_OK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal));
-        CHECK_OK(cudaMallocAsync(&ptr, free_device_bytes() / 4, stream));
-        CHECK_OK(cudaFreeAsync(ptr, stream));
-        CHECK_OK(cudaStreamEndCapture(stream, &graph));
-        CHECK_OK(cudaGraphInstantiate(&executable, graph, 0));
+        CHECK_OK(cudaGraphExecDestroy(graph_that_allocates(stream, quarter, NULL)));
     }
     CHECK_EQ(stats().cached_bytes + stats().malloc_cached_bytes, 2 * CACHED);
 }

@@ -5,26 +5,27 @@
 //! or puts its free into a graph.
 //!
 //! A launch that lacks room for such memory cannot be repeated: the driver keeps all that was free, and refuses
-//! every later launch. So the caches give way before each launch that may have to take new memory.
+//! every later launch. So this process's caches leave room for every address that a graph has allocated, and the
+//! neighbours' caches give way before a graph's first launch.
 
 use std::collections::BTreeSet;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::ops::Range;
+
+use rangemap::RangeSet;
 
 use super::foreign;
 use crate::base::sync::{Mutex, Rank};
 use crate::base::trace;
-use crate::driver::Device;
 use crate::driver::api::*;
 use crate::driver::sys::*;
+use crate::driver::{Device, PAGE};
 use crate::interpose::call::{Arguments, Call};
-use crate::lifecycle::{pressure, readings};
+use crate::lifecycle::{budget, pressure};
 use crate::registry::events::{Operation, Source, Timer};
 
-/// The bytes of the allocations that have been put into graphs since the last executable one was made.
-static NEW_BYTES: AtomicUsize = AtomicUsize::new(0);
-/// The most such bytes that any executable graph has had, and so the most that a launch can need.
-static MOST_BYTES: AtomicUsize = AtomicUsize::new(0);
-/// The executable graphs that have had their room since the last was made, or graph memory was trimmed.
+/// The numbers of the pages that graphs' allocations have had. The driver gives a destroyed graph's to the next.
+static PAGES: Mutex<RangeSet<usize>> = Mutex::new(Rank::Leaf, RangeSet::new());
+/// The executable graphs that have had their room since a graph last changed, or graph memory was trimmed.
 static HAVE_ROOM: Mutex<BTreeSet<usize>> = Mutex::new(Rank::Leaf, BTreeSet::new());
 
 /// The start of `CUgraphNodeParams`, whose rest depends on the type.
@@ -37,9 +38,10 @@ struct Node<T> {
 
 #[cold]
 pub fn note_allocation(address: usize, size: usize, device: Device) {
-    let _ = NEW_BYTES.fetch_update(Relaxed, Relaxed, |bytes| Some(bytes.saturating_add(size)));
-    readings::note_graph_memory();
     let range = address..address.saturating_add(size);
+    if size > 0 {
+        count_pages(address / PAGE..range.end.div_ceil(PAGE));
+    }
     if trace::is_on() {
         Timer::start_allocation().record(
             Operation::AllocateMiss,
@@ -51,12 +53,20 @@ pub fn note_allocation(address: usize, size: usize, device: Device) {
     }
 }
 
+fn count_pages(allocated: Range<usize>) {
+    let mut pages = PAGES.lock();
+    let new: usize = pages.gaps(&allocated).map(|gap| gap.len()).sum();
+    budget::add_graph_bytes(new * PAGE);
+    pages.insert(allocated);
+    drop(pages);
+    HAVE_ROOM.lock().clear();
+}
+
 /// Call this before `executable` is launched or uploaded.
 #[inline]
 pub fn make_room(executable: usize) {
-    let bytes = MOST_BYTES.load(Relaxed);
-    if bytes > 0 && HAVE_ROOM.lock().insert(executable) {
-        pressure::make_room_ahead(bytes);
+    if budget::graph_bytes() > 0 && HAVE_ROOM.lock().insert(executable) {
+        pressure::make_room_for_graphs();
     }
 }
 
@@ -67,7 +77,6 @@ pub fn upload(call: &Call<cuGraphUpload>) -> i32 {
 
 /// Handles a call that may upload a new executable graph, which may have the handle of an older one.
 pub fn instantiate(call: &Call<impl Arguments>) -> i32 {
-    MOST_BYTES.fetch_max(NEW_BYTES.swap(0, Relaxed), Relaxed);
     HAVE_ROOM.lock().clear();
     make_room(0);
     call.forward_making_room()

@@ -231,10 +231,9 @@ entry_points!(
 
     #[export(cuGraphDestroy = 10000)]
     fn destroy_graph(gpu: &mut Gpu, graph: Handle) -> Status {
-        gpu.graphs
-            .remove(graph)
-            .map(drop)
-            .map_err(|_| INVALID_VALUE)
+        let ops = gpu.graphs.remove(graph).map_err(|_| INVALID_VALUE)?;
+        give_addresses_back(gpu, &ops);
+        Ok(())
     }
 
     #[export(cuGraphInstantiateWithFlags = 11040)]
@@ -252,10 +251,12 @@ entry_points!(
 
     #[export(cuGraphExecDestroy = 10000)]
     fn destroy_executable(gpu: &mut Gpu, executable: Handle) -> Status {
-        gpu.executables
+        let destroyed = gpu
+            .executables
             .remove(executable)
-            .map(drop)
-            .map_err(|_| INVALID_VALUE)
+            .map_err(|_| INVALID_VALUE)?;
+        give_addresses_back(gpu, &destroyed.ops);
+        Ok(())
     }
 
     #[export(cuGraphLaunch = 10000, cuGraphLaunch_ptsz = 10000)]
@@ -274,6 +275,22 @@ entry_points!(
             .try_for_each(|op| gpu.submit(stream, op).map(drop))
     }
 );
+
+/// Lets later allocations have the addresses in a destroyed graph's `ops` that nothing refers to any more.
+fn give_addresses_back(gpu: &mut Gpu, ops: &[Op]) {
+    for op in ops {
+        let &Op::GraphAllocate { address, size, .. } = op else {
+            continue;
+        };
+        let executables = gpu.executables.0.values().map(|it| &it.ops);
+        let mut others = gpu.graphs.0.values().chain(executables).flatten();
+        let is_in_graph =
+            others.any(|op| matches!(*op, Op::GraphAllocate { address: it, .. } if it == address));
+        if !is_in_graph && gpu.work.is_empty() && !gpu.memory.regions.contains_key(&address) {
+            gpu.memory.space.give(address, size);
+        }
+    }
+}
 
 /// Whether `op` allocates more than is free. Memory that the graph still has from its last launch is reused.
 fn lacks_room(gpu: &Gpu, op: &Op) -> bool {

@@ -59,6 +59,10 @@ pub struct Work {
 }
 
 impl Work {
+    pub fn is_empty(&self) -> bool {
+        self.tasks.is_empty()
+    }
+
     /// Adds a task, which is blocked by each task of `after` that has not ended.
     pub fn add(&mut self, context: Handle, after: &[TaskId], op: Op) -> TaskId {
         self.last += 1;
