@@ -29,27 +29,20 @@ static CONSTRUCTOR: extern "C" fn() = {
     construct
 };
 
-/// The version of `dlopen` that every glibc for this architecture has.
+/// The version of `dlsym` that every glibc for this architecture has.
 const OLDEST_VERSION: &CStr = match cfg!(target_arch = "aarch64") {
     true => c"GLIBC_2.17",
     false => c"GLIBC_2.2.5",
 };
 
-/// Finds the `dlopen` after this library's. Through an earlier library's wrapper of `dlsym`, the search starts
-/// at that library and finds this one, so the C library's function is then asked for by its version.
+/// Finds the `dlopen` after this library's. That needs the C library's own `dlsym`: a tool's wrapper of it would
+/// search from that tool, or call `dlopen` itself.
 fn next_dlopen() -> *mut c_void {
-    // SAFETY: the names are C strings, and all-zero is a valid `Dl_info`.
+    type Dlsym = unsafe extern "C" fn(*mut c_void, *const c_char) -> *mut c_void;
+    // SAFETY: the names are C strings, and this is that function's signature.
     unsafe {
-        let library_of = |code: *const c_void| {
-            let mut info: libc::Dl_info = std::mem::zeroed();
-            libc::dladdr(code, &mut info);
-            info.dli_fbase
-        };
-        let next = libc::dlsym(libc::RTLD_NEXT, c"dlopen".as_ptr());
-        match library_of(next) == library_of(next_dlopen as *const c_void) {
-            true => libc::dlvsym(libc::RTLD_NEXT, c"dlopen".as_ptr(), OLDEST_VERSION.as_ptr()),
-            false => next,
-        }
+        let dlsym = libc::dlvsym(libc::RTLD_NEXT, c"dlsym".as_ptr(), OLDEST_VERSION.as_ptr());
+        std::mem::transmute::<*mut c_void, Dlsym>(dlsym)(libc::RTLD_NEXT, c"dlopen".as_ptr())
     }
 }
 

@@ -1,4 +1,5 @@
-/* A tool that wraps dlsym, as GPU virtualisers and overlays do. RTLD_NEXT then searches from this library. */
+/* A tool that wraps dlsym, as GPU virtualisers and overlays do. It calls dlopen, and RTLD_NEXT
+ * then searches from this library. */
 #include <dlfcn.h>
 
 #ifdef __aarch64__
@@ -9,7 +10,7 @@
 
 void *dlsym(void *handle, const char *name)
 {
-    __typeof__(dlsym) *real = dlvsym(RTLD_NEXT, "dlsym", OLDEST_VERSION);
+    __typeof__(dlsym) *real = dlvsym(dlopen("libdl.so.2", RTLD_LAZY), "dlsym", OLDEST_VERSION);
     /* A tail call would leave the caller's return address in place. */
     void *volatile found = real(handle, name);
     return found;
