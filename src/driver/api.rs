@@ -197,7 +197,11 @@ intercepted! {
     handled cuGraphAddNode_v2 | cuGraphAddNode_v3: (
         node: Out<usize>, graph: usize, after: usize, edges: usize, count: usize, parameters: usize,
     );
-    handled cuDeviceGraphMemTrim: (device: Device);
+    safe cuGraphDestroy: (graph: usize);
+    handled cuGraphExecDestroy: (executable: usize);
+    handled cuGraphInstantiate | cuGraphInstantiate_v2: (
+        executable: Out<usize>, graph: usize, failed_node: usize, log: usize, log_size: usize,
+    );
     handled cuGraphInstantiateWithFlags: (executable: Out<usize>, graph: usize, flags: u64);
     handled cuGraphInstantiateWithParams | cuGraphInstantiateWithParams_ptsz: (executable: Out<usize>, graph: usize, parameters: usize);
     handled cuGraphUpload | cuGraphUpload_ptsz | cuGraphLaunch | cuGraphLaunch_ptsz: (executable: usize, stream: StreamRef);

@@ -26,7 +26,6 @@ entry_points! { unobserved;
         stream: usize, status: &mut i32, id: &mut u64,
         graph: Option<&mut usize>, nodes: Option<&mut usize>, node_count: Option<&mut usize>,
     );
-    fn cuGraphDestroy(graph: usize);
 }
 
 /// The first driver with `cuCtxRecordEvent`.
@@ -94,6 +93,11 @@ impl StreamRef {
     pub fn is_capturing(self) -> Result<bool> {
         let status = output(|status| cuStreamIsCapturing(self.0, status))?;
         Ok(status != sys::CU_STREAM_CAPTURE_STATUS_NONE)
+    }
+
+    /// Gives the graph into which this stream is being captured.
+    pub fn captured_graph(self) -> Result<usize> {
+        output(|graph| cuStreamGetCaptureInfo_v2(self.0, &mut 0, &mut 0, Some(graph), None, None))
     }
 
     /// Captures nothing on this stream of gpumem's, and gives the id that the driver gave that capture.

@@ -128,9 +128,12 @@ pub fn targets() -> Vec<Target> {
         HOST_ADDRESSES graph::add_node: [cuGraphAddNode]
         HOST_ADDRESSES graph::add_node_with_edges: [cuGraphAddNode_v2, cuGraphAddNode_v3]
         NONE graph::add_free: [cuGraphAddMemFreeNode]
-        NONE graph::instantiate: [cuGraphInstantiateWithFlags, cuGraphInstantiateWithParams, cuGraphInstantiateWithParams_ptsz]
+        NONE graph::instantiate: [cuGraphInstantiateWithFlags]
+        NONE graph::instantiate_with_log: [cuGraphInstantiate, cuGraphInstantiate_v2]
+        NONE graph::instantiate_with_parameters: [cuGraphInstantiateWithParams, cuGraphInstantiateWithParams_ptsz]
         NONE graph::upload: [cuGraphUpload, cuGraphUpload_ptsz]
-        NONE graph::trim: [cuDeviceGraphMemTrim]
+        NONE graph::destroy: [cuGraphDestroy]
+        NONE graph::destroy_executable: [cuGraphExecDestroy]
         MEMORY foreign::may_go: [
             cuModuleUnload, cuLibraryUnload, cuGraphicsUnmapResources, cuGraphicsUnmapResources_ptsz,
         ]

@@ -1,8 +1,7 @@
 //! One budget for each device, which all caches share, and one for pinned host memory.
 //!
 //! The caches never hold more than is free beside them, less a reserve. So they are empty before the
-//! memory is full, and a driver call that gpumem cannot retry still finds room. A graph's launch is such a call,
-//! so on a device the reserve includes all that graphs can allocate.
+//! memory is full, and a driver call that gpumem cannot retry still finds room.
 
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
@@ -63,23 +62,6 @@ impl Drop for Pause {
 }
 
 static BUDGETS: OnceLock<Vec<Budget>> = OnceLock::new();
-static GRAPH_BYTES: AtomicUsize = AtomicUsize::new(0);
-
-/// The most memory that the process's graphs could have at once.
-#[inline(always)]
-pub fn graph_bytes() -> usize {
-    GRAPH_BYTES.load(Relaxed)
-}
-
-pub fn add_graph_bytes(bytes: usize) {
-    GRAPH_BYTES.fetch_add(bytes, Relaxed);
-}
-
-/// Whether less than the reserve is free on a device that is in use.
-pub fn lacks_reserve(device: Device) -> bool {
-    let margin = devices::get(device).map_or(0, |info| info.total_memory / RESERVE_DIVISOR);
-    free_memory(device).is_some_and(|free| free < margin + graph_bytes())
-}
 
 /// Creates the devices' budgets. Call this before a cache takes its first block.
 pub fn prepare() -> Result<()> {
@@ -179,12 +161,8 @@ impl Budget {
 
     #[inline(always)]
     fn limit(&self, cap: usize) -> usize {
-        let reserve = match self.memory {
-            Memory::Device(_) => self.reserve + graph_bytes(),
-            Memory::Host => self.reserve,
-        };
         match self.pauses.load(Relaxed) {
-            0 => cap.min(self.free.load(Relaxed).saturating_sub(reserve)),
+            0 => cap.min(self.free.load(Relaxed).saturating_sub(self.reserve)),
             _ => 0,
         }
     }

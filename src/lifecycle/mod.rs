@@ -14,6 +14,7 @@ pub mod deferred;
 pub mod dma_bufs;
 pub mod free;
 pub mod free_hooks;
+pub mod graphs;
 #[cfg(all(test, loom))]
 mod model;
 pub mod owner;

@@ -6,10 +6,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use super::budget;
 use crate::base::sync::{Mutex, Rank};
 use crate::base::trace::{self, Neighbour, Reading, UNKNOWN};
 use crate::base::{logging, process};
@@ -35,6 +34,7 @@ static LAST_MEASURED: AtomicU64 = AtomicU64::new(0);
 static THREADS_IN_NVML: AtomicUsize = AtomicUsize::new(0);
 /// The context of each array, by its handle.
 static ARRAYS: Mutex<BTreeMap<usize, Context>> = Mutex::new(Rank::Leaf, BTreeMap::new());
+static HAS_GRAPH_MEMORY: AtomicBool = AtomicBool::new(false);
 
 /// Loads NVML if a trace is requested. The caller holds no lock.
 pub fn prepare() {
@@ -53,6 +53,10 @@ pub fn note_pool(pool: Pool, device: Device) {
 /// Call this before the driver destroys the pool.
 pub fn forget_pool(pool: Pool) {
     POOLS.lock().retain(|&(other, _)| other != pool);
+}
+
+pub fn note_graph_memory() {
+    HAS_GRAPH_MEMORY.store(true, Relaxed);
 }
 
 /// Gives the current context's device, and what is in use on it.
@@ -116,7 +120,7 @@ fn read(device: Device, used: Option<u64>, has_context: bool) -> Reading {
     DEVICES_READ.fetch_or(1 << (device.0 % 64), Relaxed);
     Reading {
         unused_in_pools: unused_in_pools(device),
-        reserved_for_graphs: match budget::graph_bytes() > 0 {
+        reserved_for_graphs: match HAS_GRAPH_MEMORY.load(Relaxed) {
             true => pool::reserved_for_graphs(device).unwrap_or(UNKNOWN),
             false => 0,
         },
@@ -138,7 +142,7 @@ extern "C" fn read_at_exit() {
     let has_pools = POOLS.try_lock().is_none_or(|pools| !pools.is_empty());
     for device in devices_read() {
         let mut reading = read_nvml(device, None, false);
-        if has_pools || budget::graph_bytes() > 0 {
+        if has_pools || HAS_GRAPH_MEMORY.load(Relaxed) {
             (reading.unused_in_pools, reading.reserved_for_graphs) = (UNKNOWN, UNKNOWN);
         }
         trace::record_reading(reading, false);

@@ -62,7 +62,7 @@ static void run_graph(cudaGraphExec_t executable, cudaStream_t stream)
     CHECK_OK(cudaStreamSynchronize(stream));
 }
 
-/* The driver refuses every launch of a graph whose memory has once not fitted. */
+/* A launch that runs out of memory loses all that was free. */
 CASE(the_caches_give_way_before_a_graph_takes_its_memory, .exclusive = true)
 {
     void *ptr;
@@ -71,13 +71,21 @@ CASE(the_caches_give_way_before_a_graph_takes_its_memory, .exclusive = true)
     run_graph(graph_that_allocates(stream, free_device_bytes() - CACHED, &ptr), stream);
 }
 
+static void step_fill_both_caches(void *unused)
+{
+    (void)unused;
+    fill_both_caches();
+}
+
 /* Graphs that have run one by one share their memory, so a later launch can need more than any first one. */
-CASE(the_caches_leave_room_for_all_graphs_at_once, .exclusive = true)
+CASE(all_caches_give_way_before_any_launch_of_a_graph, .exclusive = true)
 {
     void *result;
+    struct peer peer = peer_start(NULL);
+    ON_PEER(peer, step_fill_both_caches, &(int){0});
     use_device(0);
     cudaStream_t stream = new_stream();
-    size_t half = (free_device_bytes() - CACHED) / 2;
+    size_t half = (free_device_bytes() + CACHED) / 2;
     cudaGraphExec_t keeps = graph_that_allocates(stream, half, &result);
     cudaGraphExec_t frees = graph_that_allocates(stream, half, NULL);
     run_graph(frees, stream);
@@ -87,16 +95,16 @@ CASE(the_caches_leave_room_for_all_graphs_at_once, .exclusive = true)
     CHECK_OK(cudaFree(cuda_alloc(2 * CACHED)));
     run_graph(keeps, stream);
     run_graph(frees, stream);
+    CHECK_EQ(peer_stats(peer).malloc_cached_bytes + stats().malloc_cached_bytes, 0);
+    peer_finish(peer);
 }
 
-CASE(destroyed_graphs_do_not_add_up_to_empty_the_caches, .exclusive = true)
+CASE(a_destroyed_graph_takes_nothing_from_the_caches, .exclusive = true)
 {
     fill_both_caches();
     cudaStream_t stream = new_stream();
-    size_t quarter = free_device_bytes() / 4;
-    for (int round = 0; round < 8; round++) {
-        CHECK_OK(cudaGraphExecDestroy(graph_that_allocates(stream, quarter, NULL)));
-    }
+    CHECK_OK(cudaGraphExecDestroy(graph_that_allocates(stream, free_device_bytes() - CACHED, NULL)));
+    run_graph(graph_that_allocates(stream, MIB, NULL), stream);
     CHECK_EQ(stats().cached_bytes + stats().malloc_cached_bytes, 2 * CACHED);
 }
 
@@ -227,12 +235,6 @@ CASE(a_capture_that_ends_in_errors_does_not_stop_the_cache, .needs = SIMULATOR)
     CHECK_EQ(cudaStreamEndCapture(stream, &graph), cudaErrorStreamCaptureInvalidated);
     cuda_alloc(4 * MIB);
     CHECK_EQ(stats().malloc_hits, 1);
-}
-
-static void step_fill_both_caches(void *unused)
-{
-    (void)unused;
-    fill_both_caches();
 }
 
 static void step_begin_endless_work(void *unused)

@@ -3,30 +3,15 @@
 //! Such memory comes and goes with launches, inside the driver. The trace counts it from the call that
 //! puts the allocation into a graph, which is the line that a user looks for, to the call that frees it
 //! or puts its free into a graph.
-//!
-//! A launch that lacks room for such memory cannot be repeated: the driver keeps all that was free, and refuses
-//! every later launch. So this process's caches leave room for every address that a graph has allocated, and the
-//! neighbours' caches give way before a graph's first launch.
-
-use std::collections::BTreeSet;
-use std::ops::Range;
-
-use rangemap::RangeSet;
 
 use super::foreign;
-use crate::base::sync::{Mutex, Rank};
 use crate::base::trace;
+use crate::driver::Device;
 use crate::driver::api::*;
 use crate::driver::sys::*;
-use crate::driver::{Device, PAGE};
 use crate::interpose::call::{Arguments, Call};
-use crate::lifecycle::{budget, pressure};
+use crate::lifecycle::{graphs, readings};
 use crate::registry::events::{Operation, Source, Timer};
-
-/// The numbers of the pages that graphs' allocations have had. The driver gives a destroyed graph's to the next.
-static PAGES: Mutex<RangeSet<usize>> = Mutex::new(Rank::Leaf, RangeSet::new());
-/// The executable graphs that have had their room since a graph last changed, or graph memory was trimmed.
-static HAVE_ROOM: Mutex<BTreeSet<usize>> = Mutex::new(Rank::Leaf, BTreeSet::new());
 
 /// The start of `CUgraphNodeParams`, whose rest depends on the type.
 #[repr(C)]
@@ -37,11 +22,10 @@ struct Node<T> {
 }
 
 #[cold]
-pub fn note_allocation(address: usize, size: usize, device: Device) {
+pub fn note_allocation(graph: usize, address: usize, size: usize, device: Device) {
     let range = address..address.saturating_add(size);
-    if size > 0 {
-        count_pages(address / PAGE..range.end.div_ceil(PAGE));
-    }
+    graphs::note_allocation(graph, &range, device);
+    readings::note_graph_memory();
     if trace::is_on() {
         Timer::start_allocation().record(
             Operation::AllocateMiss,
@@ -53,37 +37,42 @@ pub fn note_allocation(address: usize, size: usize, device: Device) {
     }
 }
 
-fn count_pages(allocated: Range<usize>) {
-    let mut pages = PAGES.lock();
-    let new: usize = pages.gaps(&allocated).map(|gap| gap.len()).sum();
-    budget::add_graph_bytes(new * PAGE);
-    pages.insert(allocated);
-    drop(pages);
-    HAVE_ROOM.lock().clear();
-}
-
-/// Call this before `executable` is launched or uploaded.
-#[inline]
-pub fn make_room(executable: usize) {
-    if budget::graph_bytes() > 0 && HAVE_ROOM.lock().insert(executable) {
-        pressure::make_room_for_graphs();
-    }
-}
-
 pub fn upload(call: &Call<cuGraphUpload>) -> i32 {
-    make_room(call.arguments.0);
+    graphs::make_room(call.arguments.0);
     call.forward_making_room()
 }
 
-/// Handles a call that may upload a new executable graph, which may have the handle of an older one.
-pub fn instantiate(call: &Call<impl Arguments>) -> i32 {
-    HAVE_ROOM.lock().clear();
-    make_room(0);
-    call.forward_making_room()
+fn make_executable(call: &Call<impl Arguments>, place: Out<usize>, graph: usize) -> i32 {
+    let code = call.forward_making_room();
+    if let Some(executable) = call.written(place) {
+        graphs::note_executable(executable, graph);
+    }
+    code
 }
 
-pub fn trim(call: &Call<cuDeviceGraphMemTrim>) -> i32 {
-    call.forward_then(|| HAVE_ROOM.lock().clear())
+pub fn instantiate(call: &Call<cuGraphInstantiateWithFlags>) -> i32 {
+    make_executable(call, call.arguments.0, call.arguments.1)
+}
+
+pub fn instantiate_with_log(call: &Call<cuGraphInstantiate_v2>) -> i32 {
+    make_executable(call, call.arguments.0, call.arguments.1)
+}
+
+/// Handles the only form of the call that can upload the graph too.
+pub fn instantiate_with_parameters(call: &Call<cuGraphInstantiateWithParams>) -> i32 {
+    graphs::make_room_for_graph(call.arguments.1);
+    make_executable(call, call.arguments.0, call.arguments.1)
+}
+
+/// The record goes first, since another thread may get the handle as soon as the driver has returned.
+pub fn destroy(call: &Call<cuGraphDestroy>) -> i32 {
+    graphs::forget_graph(call.arguments.0);
+    call.forward()
+}
+
+pub fn destroy_executable(call: &Call<cuGraphExecDestroy>) -> i32 {
+    graphs::forget_executable(call.arguments.0);
+    call.forward()
 }
 
 /// The free has no size and no device, which a reader takes from the allocation.
@@ -100,15 +89,20 @@ pub fn note_free(code: i32, address: usize) -> i32 {
     code
 }
 
-fn note_node(node: &CUDA_MEM_ALLOC_NODE_PARAMS) {
-    note_allocation(node.dptr, node.bytesize, Device(node.poolProps.location.id));
+fn note_node(graph: usize, node: &CUDA_MEM_ALLOC_NODE_PARAMS) {
+    note_allocation(
+        graph,
+        node.dptr,
+        node.bytesize,
+        Device(node.poolProps.location.id),
+    );
 }
 
 pub fn add_allocation(call: &Call<cuGraphAddMemAllocNode>) -> i32 {
     let code = foreign::may_appear(call);
     if code == CUDA_SUCCESS {
         // SAFETY: the driver has just written the address there.
-        unsafe { call.arguments.4.read() }.inspect(note_node);
+        unsafe { call.arguments.4.read() }.inspect(|node| note_node(call.arguments.1, node));
     }
     code
 }
@@ -117,7 +111,7 @@ pub fn add_free(call: &Call<cuGraphAddMemFreeNode>) -> i32 {
     note_free(call.forward(), call.arguments.4)
 }
 
-fn add(call: &Call<impl Arguments>, node: usize) -> i32 {
+fn add(call: &Call<impl Arguments>, graph: usize, node: usize) -> i32 {
     /// # Safety
     /// `node` is the address of a `CUgraphNodeParams`, which is larger than any of its forms.
     unsafe fn read<T>(node: usize) -> Node<T> {
@@ -129,7 +123,8 @@ fn add(call: &Call<impl Arguments>, node: usize) -> i32 {
         // SAFETY: the driver has just accepted the parameters there.
         unsafe {
             match read::<()>(node).kind {
-                CU_GRAPH_NODE_TYPE_MEM_ALLOC => note_node(&read(node).parameters),
+                CU_GRAPH_NODE_TYPE_MEM_ALLOC => note_node(graph, &read(node).parameters),
+                CU_GRAPH_NODE_TYPE_GRAPH => graphs::note_child(graph, read(node).parameters),
                 CU_GRAPH_NODE_TYPE_MEM_FREE => return note_free(code, read(node).parameters),
                 _ => {}
             }
@@ -139,9 +134,9 @@ fn add(call: &Call<impl Arguments>, node: usize) -> i32 {
 }
 
 pub fn add_node(call: &Call<cuGraphAddNode>) -> i32 {
-    add(call, call.arguments.4)
+    add(call, call.arguments.1, call.arguments.4)
 }
 
 pub fn add_node_with_edges(call: &Call<cuGraphAddNode_v2>) -> i32 {
-    add(call, call.arguments.5)
+    add(call, call.arguments.1, call.arguments.5)
 }

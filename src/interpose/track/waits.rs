@@ -1,11 +1,12 @@
 //! The program's events and waits, from which the stream-ordered pool learns which stream may reuse a block,
 //! and when to give finished blocks back.
 
-use super::{capture, graph, launch};
+use super::{capture, launch};
 use crate::alloc::pool::{self, progress};
 use crate::driver::StreamRef;
 use crate::driver::api::*;
 use crate::interpose::call::{Arguments, Call, code_of, result_of};
+use crate::lifecycle::graphs;
 
 fn record(call: &Call<impl Arguments>, event: usize, stream: StreamRef) -> i32 {
     call.forward_then(|| progress::note_record(event, Some(call.resolve(stream))))
@@ -26,7 +27,7 @@ pub fn destroy_event(call: &Call<cuEventDestroy_v2>) -> i32 {
 
 pub fn launch_graph(call: &Call<cuGraphLaunch>) -> i32 {
     progress::note_graph_launch();
-    graph::make_room(call.arguments.0);
+    graphs::make_room(call.arguments.0);
     launch::of(call, call.arguments.0)
 }
 

@@ -244,7 +244,6 @@ entry_points!(
             Ok(gpu.executables.add(Executable {
                 ops,
                 frees_on_launch,
-                has_run_out: false,
             }))
         })
     }
@@ -266,9 +265,11 @@ entry_points!(
             executable.frees_on_launch || !leaves_memory(gpu, &executable.ops),
             INVALID_VALUE,
         )?;
-        let (ops, has_run_out) = (executable.ops.clone(), executable.has_run_out);
-        if has_run_out || ops.iter().any(|op| lacks_room(gpu, op)) {
-            gpu.executables.get(handle)?.has_run_out = true;
+        let ops = executable.ops.clone();
+        if let Some(device) = ops.iter().find_map(|op| device_without_room(gpu, op)) {
+            // After such a failure, a GPU has lost for good the memory that was free.
+            let free = gpu.driver.node.free_bytes(gpu.devices[device].physical);
+            std::mem::forget(gpu.new_block(device, free));
             return Err(OUT_OF_MEMORY);
         }
         ops.into_iter()
@@ -292,16 +293,16 @@ fn give_addresses_back(gpu: &mut Gpu, ops: &[Op]) {
     }
 }
 
-/// Whether `op` allocates more than is free. Memory that the graph still has from its last launch is reused.
-fn lacks_room(gpu: &Gpu, op: &Op) -> bool {
+/// Gives the device on which `op` allocates more than is free. Memory that the graph still has from its last launch is reused.
+fn device_without_room(gpu: &Gpu, op: &Op) -> Option<usize> {
     let &Op::GraphAllocate {
         address,
         size,
         device,
     } = op
     else {
-        return false;
+        return None;
     };
-    !gpu.memory.regions.contains_key(&address)
-        && size > gpu.driver.node.free_bytes(gpu.devices[device].physical)
+    let free = gpu.driver.node.free_bytes(gpu.devices[device].physical);
+    (!gpu.memory.regions.contains_key(&address) && size > free).then_some(device)
 }

@@ -48,6 +48,4 @@ impl Captures {
 pub struct Executable {
     pub ops: Vec<Op>,
     pub frees_on_launch: bool,
-    /// A GPU refuses every launch after one that has run out of memory.
-    pub has_run_out: bool,
 }
