@@ -111,6 +111,11 @@ def test_address_sanitizer_builds_run_and_still_find_faults(gpumem, lib_dir, tmp
         assert run(program, env={"LD_PRELOAD": preloads(lib_dir)}) == ""
 
 
+def test_the_command_runs_under_a_preloaded_leak_sanitizer(gpumem):
+    env = {"LD_PRELOAD": "liblsan.so.0", "LSAN_OPTIONS": "detect_leaks=0"}
+    assert run(gpumem, "run", "echo", "done", env=env).strip() == "done"
+
+
 RACES = """
 #include <dlfcn.h>
 #include <pthread.h>

@@ -33,6 +33,8 @@ static INHERITED_SIGPIPE: AtomicUsize = AtomicUsize::new(libc::SIG_DFL);
 #[unsafe(link_section = ".init_array")]
 static BEFORE_MAIN: extern "C" fn() = {
     extern "C" fn save_sigpipe() {
+        // A preloaded LeakSanitizer starts at the first allocation, and its `signal` crashes before that.
+        std::hint::black_box(Box::new(0));
         // SAFETY: ignoring the signal is what Rust's start-up is about to do.
         INHERITED_SIGPIPE.store(
             unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) },
