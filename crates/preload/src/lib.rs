@@ -7,14 +7,13 @@
 //! The library needs glibc's loader, and does not watch `dlmopen` or a driver's path with `$ORIGIN` in it.
 
 mod environment;
+mod next;
 mod search;
 
 use std::ffi::{CStr, CString, c_char, c_int, c_uint, c_void};
-use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
 use gpumem_cuda_types::CUDA_ERROR_NO_DEVICE;
-
-type Dlopen = unsafe extern "C" fn(*const c_char, c_int) -> *mut c_void;
+use next::{Dlopen, real_dlopen};
 
 unsafe extern "C" {
     safe fn gpumem_preload();
@@ -28,32 +27,6 @@ static CONSTRUCTOR: extern "C" fn() = {
     }
     construct
 };
-
-/// The version of `dlsym` that every glibc for this architecture has.
-const OLDEST_VERSION: &CStr = match cfg!(target_arch = "aarch64") {
-    true => c"GLIBC_2.17",
-    false => c"GLIBC_2.2.5",
-};
-
-/// Finds the `dlopen` after this library's. That needs the C library's own `dlsym`: a tool's wrapper of it would
-/// search from that tool, or call `dlopen` itself.
-fn next_dlopen() -> *mut c_void {
-    type Dlsym = unsafe extern "C" fn(*mut c_void, *const c_char) -> *mut c_void;
-    // SAFETY: the names are C strings, and this is that function's signature.
-    unsafe {
-        let dlsym = libc::dlvsym(libc::RTLD_NEXT, c"dlsym".as_ptr(), OLDEST_VERSION.as_ptr());
-        std::mem::transmute::<*mut c_void, Dlsym>(dlsym)(libc::RTLD_NEXT, c"dlopen".as_ptr())
-    }
-}
-
-fn real_dlopen() -> Dlopen {
-    static REAL: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
-    if REAL.load(Relaxed).is_null() {
-        REAL.store(next_dlopen(), Relaxed);
-    }
-    // SAFETY: the C library comes after a preloaded one, and this is its function's signature.
-    unsafe { std::mem::transmute::<*mut c_void, Dlopen>(REAL.load(Relaxed)) }
-}
 
 /// Intercepts a load of the driver, and then jumps to the real `dlopen`. A call would not do, since the real
 /// one reads its return address to search the caller's run path.

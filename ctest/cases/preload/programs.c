@@ -46,13 +46,18 @@ CASE(every_way_to_the_driver_is_cached)
     check_output(LIST(host, fixture("libpreload-driver-plugin.so")), env, CACHED);
 }
 
-CASE(an_earlier_tool_may_wrap_dlsym)
+static void run_behind(const char *tool)
 {
-    const char *tool = fixture("libpreload-dlsym-tool.so");
     const char *const *env = LIST(format_text("LD_PRELOAD=%s %s", tool, path_of("libgpumem-preload.so")));
     check_output(LIST(fixture("preload-runtime")), env, CACHED);
     check_output(LIST(fixture("preload-driver")), env, CACHED);
     check_output(LIST(fixture("preload-driver-opened")), env, CACHED);
+}
+
+CASE(an_earlier_tool_may_wrap_dlsym_or_dlvsym)
+{
+    run_behind(fixture("libpreload-dlsym-tool.so"));
+    run_behind(fixture("libpreload-dlvsym-tool.so"));
 }
 
 CASE(the_cache_is_off_unless_asked_for, .needs = SIMULATOR)
