@@ -1,6 +1,5 @@
 //! How the caches give way when device memory is short. `unfinished.rs` has the waits for GPU work.
 
-use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use super::budget::{self, Pause};
@@ -9,9 +8,7 @@ use super::unfinished::{self, Unfinished};
 use super::{dma_bufs, readings};
 use crate::base::config::settings;
 use crate::base::error::{Error, Result};
-use crate::base::sync::{Mutex, Rank};
 use crate::base::trace::{self, OutOfMemory};
-use crate::driver::vmm::ADDRESS_STEP;
 use crate::driver::{Context, Device, devices};
 use crate::ipc::neighbours::memory::{self as neighbours, GaveWay};
 use crate::ipc::{export, import, ranks};
@@ -54,27 +51,6 @@ fn give_way_to_neighbour(device: Device) -> GaveWay {
         has_released: cached_bytes(device) < before,
         _until_served: Box::new(pause),
     }
-}
-
-/// Has the caches give way unless `bytes` and a step more are free on `device`, for a call that must not fail.
-#[cold]
-pub fn make_room_ahead(device: Device, bytes: usize) {
-    /// What was free when no neighbour last answered. A new neighbour's first block would change that.
-    static FREE_WHEN_ALONE: Mutex<BTreeMap<Device, usize>> =
-        Mutex::new(Rank::Leaf, BTreeMap::new());
-    let too_little = || budget::free_memory(device).filter(|&free| free < bytes + ADDRESS_STEP);
-    let Some(free) = too_little() else {
-        return;
-    };
-    release_caches_on(device);
-    let is_alone = FREE_WHEN_ALONE.lock().get(&device) == Some(&free);
-    if is_alone || too_little().is_none() {
-        return;
-    }
-    if neighbours::ask_to_release(device, Duration::ZERO).has_reached_nobody() {
-        FREE_WHEN_ALONE.lock().insert(device, free);
-    }
-    release_caches_on(device);
 }
 
 /// What an allocation asks for, as far as that is known.

@@ -99,6 +99,19 @@ CASE(all_caches_give_way_before_any_launch_of_a_graph, .exclusive = true)
     peer_finish(peer);
 }
 
+CASE(the_result_of_a_destroyed_graph_is_not_room_for_the_next, .exclusive = true)
+{
+    void *result;
+    use_device(0);
+    cudaStream_t stream = new_stream();
+    size_t half = (free_device_bytes() - CACHED) / 2;
+    cudaGraphExec_t first = graph_that_allocates(stream, half, &result);
+    run_graph(first, stream);
+    CHECK_OK(cudaGraphExecDestroy(first));
+    fill_both_caches();
+    run_graph(graph_that_allocates(stream, half, NULL), stream);
+}
+
 CASE(a_destroyed_graph_takes_nothing_from_the_caches, .exclusive = true)
 {
     fill_both_caches();

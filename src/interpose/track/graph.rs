@@ -24,7 +24,7 @@ struct Node<T> {
 #[cold]
 pub fn note_allocation(graph: usize, address: usize, size: usize, device: Device) {
     let range = address..address.saturating_add(size);
-    graphs::note_allocation(graph, &range, device);
+    graphs::note_allocation(graph, &range);
     readings::note_graph_memory();
     if trace::is_on() {
         Timer::start_allocation().record(
@@ -38,8 +38,7 @@ pub fn note_allocation(graph: usize, address: usize, size: usize, device: Device
 }
 
 pub fn upload(call: &Call<cuGraphUpload>) -> i32 {
-    graphs::make_room(call.arguments.0);
-    call.forward_making_room()
+    graphs::with_room_for_launch(call.arguments.0, || call.forward_making_room())
 }
 
 fn make_executable(call: &Call<impl Arguments>, place: Out<usize>, graph: usize) -> i32 {
@@ -60,8 +59,8 @@ pub fn instantiate_with_log(call: &Call<cuGraphInstantiate_v2>) -> i32 {
 
 /// Handles the only form of the call that can upload the graph too.
 pub fn instantiate_with_parameters(call: &Call<cuGraphInstantiateWithParams>) -> i32 {
-    graphs::make_room_for_graph(call.arguments.1);
-    make_executable(call, call.arguments.0, call.arguments.1)
+    let (place, graph, _) = call.arguments;
+    graphs::with_room_for_graph(graph, || make_executable(call, place, graph))
 }
 
 /// The record goes first, since another thread may get the handle as soon as the driver has returned.
@@ -76,8 +75,9 @@ pub fn destroy_executable(call: &Call<cuGraphExecDestroy>) -> i32 {
 }
 
 /// The free has no size and no device, which a reader takes from the allocation.
-pub fn note_free(code: i32, address: usize) -> i32 {
-    if code == CUDA_SUCCESS && trace::is_on() {
+pub fn note_free(code: i32, graph: usize, address: usize) -> i32 {
+    if code == CUDA_SUCCESS {
+        graphs::note_free(graph, address);
         Timer::UNTIMED.record(
             Operation::Free,
             Source::Graph,
@@ -108,7 +108,7 @@ pub fn add_allocation(call: &Call<cuGraphAddMemAllocNode>) -> i32 {
 }
 
 pub fn add_free(call: &Call<cuGraphAddMemFreeNode>) -> i32 {
-    note_free(call.forward(), call.arguments.4)
+    note_free(call.forward(), call.arguments.1, call.arguments.4)
 }
 
 fn add(call: &Call<impl Arguments>, graph: usize, node: usize) -> i32 {
@@ -125,7 +125,9 @@ fn add(call: &Call<impl Arguments>, graph: usize, node: usize) -> i32 {
             match read::<()>(node).kind {
                 CU_GRAPH_NODE_TYPE_MEM_ALLOC => note_node(graph, &read(node).parameters),
                 CU_GRAPH_NODE_TYPE_GRAPH => graphs::note_child(graph, read(node).parameters),
-                CU_GRAPH_NODE_TYPE_MEM_FREE => return note_free(code, read(node).parameters),
+                CU_GRAPH_NODE_TYPE_MEM_FREE => {
+                    return note_free(code, graph, read(node).parameters);
+                }
                 _ => {}
             }
         }

@@ -27,8 +27,8 @@ pub fn destroy_event(call: &Call<cuEventDestroy_v2>) -> i32 {
 
 pub fn launch_graph(call: &Call<cuGraphLaunch>) -> i32 {
     progress::note_graph_launch();
-    graphs::make_room(call.arguments.0);
-    launch::of(call, call.arguments.0)
+    let (executable, _) = call.arguments;
+    graphs::with_room_for_launch(executable, || launch::of(call, executable))
 }
 
 pub fn wait_for_event(call: &Call<cuStreamWaitEvent>) -> i32 {

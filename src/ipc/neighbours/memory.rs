@@ -143,7 +143,7 @@ fn answer_askers() -> Next {
 /// The outcome of [`ask_to_release`]. While it lives, the neighbours that have answered cache nothing.
 #[derive(Default)]
 pub struct Asked {
-    sockets: Vec<PrivateFd>,
+    _sockets: Vec<PrivateFd>,
     has_gained: bool,
     /// The bytes of freed memory that the neighbours will unmap once their GPUs are idle.
     pub backlog: usize,
@@ -153,10 +153,6 @@ impl Asked {
     /// Whether a neighbour has given memory back.
     pub fn has_gained(&self) -> bool {
         self.has_gained
-    }
-
-    pub fn has_reached_nobody(&self) -> bool {
-        self.sockets.is_empty()
     }
 }
 
@@ -195,7 +191,7 @@ fn ask(uuid: &CUuuid, patience: Duration) -> Asked {
         }
     }
     Asked {
-        sockets,
+        _sockets: sockets,
         has_gained,
         backlog,
     }

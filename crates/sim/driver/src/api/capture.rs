@@ -269,7 +269,7 @@ entry_points!(
         if let Some(device) = ops.iter().find_map(|op| device_without_room(gpu, op)) {
             // After such a failure, a GPU has lost for good the memory that was free.
             let free = gpu.driver.node.free_bytes(gpu.devices[device].physical);
-            std::mem::forget(gpu.new_block(device, free));
+            std::mem::forget((free > 0).then(|| gpu.new_block(device, free)));
             return Err(OUT_OF_MEMORY);
         }
         ops.into_iter()
