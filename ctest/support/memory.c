@@ -151,18 +151,32 @@ void buffer_free(struct buffer buffer)
     }
 }
 
-char *graph_alloc(size_t size, cudaGraphExec_t *launched)
+cudaGraphExec_t graph_that_allocates(cudaStream_t stream, size_t size, void **kept)
 {
     void *ptr;
     cudaGraph_t graph;
-    cudaStream_t stream = new_stream();
+    cudaGraphExec_t executable;
     CHECK_OK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal));
-    CHECK_OK(cudaMallocAsync(&ptr, size, stream));
+    CHECK_OK(cudaMallocAsync(kept ? kept : &ptr, size, stream));
+    CHECK_OK(kept ? cudaSuccess : cudaFreeAsync(ptr, stream));
     CHECK_OK(cudaStreamEndCapture(stream, &graph));
-    CHECK_OK(cudaGraphInstantiate(launched, graph, 0));
+    CHECK_OK(cudaGraphInstantiate(&executable, graph, 0));
     CHECK_OK(cudaGraphDestroy(graph));
-    CHECK_OK(cudaGraphLaunch(*launched, stream));
+    return executable;
+}
+
+void run_graph(cudaGraphExec_t executable, cudaStream_t stream)
+{
+    CHECK_OK(cudaGraphLaunch(executable, stream));
     CHECK_OK(cudaStreamSynchronize(stream));
+}
+
+char *graph_alloc(size_t size, cudaGraphExec_t *launched)
+{
+    void *ptr;
+    cudaStream_t stream = new_stream();
+    *launched = graph_that_allocates(stream, size, &ptr);
+    run_graph(*launched, stream);
     CHECK_OK(cudaStreamDestroy(stream));
     return ptr;
 }

@@ -197,7 +197,8 @@ intercepted! {
     handled cuGraphAddNode_v2 | cuGraphAddNode_v3: (
         node: Out<usize>, graph: usize, after: usize, edges: usize, count: usize, parameters: usize,
     );
-    safe cuGraphDestroy: (graph: usize);
+    handled cuGraphExecUpdate: (executable: usize, graph: usize, failed_node: usize, result: usize);
+    handled cuGraphExecUpdate_v2: (executable: usize, graph: usize, result: usize);
     handled cuGraphExecDestroy: (executable: usize);
     handled cuGraphInstantiate | cuGraphInstantiate_v2: (
         executable: Out<usize>, graph: usize, failed_node: usize, log: usize, log_size: usize,

@@ -11,6 +11,7 @@ pub mod context;
 pub mod copy;
 pub mod device;
 pub mod devices;
+pub mod graph;
 mod handles;
 pub mod kernel;
 pub mod loader;
@@ -19,7 +20,6 @@ pub mod pointer;
 pub mod pool;
 pub mod sharing;
 pub mod stream;
-
 pub mod vmm;
 
 use std::ffi::{CStr, c_char};

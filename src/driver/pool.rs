@@ -13,20 +13,12 @@ use super::loader::{entry_points, log_failed_release, output};
 
 entry_points! { unobserved;
     fn cuDeviceGetDefaultMemPool(pool: &mut Pool, device: Device);
-    fn cuDeviceGetGraphMemAttribute(device: Device, attribute: i32, value: &mut u64);
     fn cuMemPoolGetAccess(flags: &mut i32, pool: Pool, location: &sys::CUmemLocation);
 }
 
 // This call is never intercepted, so the warm path need not pay for hiding it.
 entry_points! { observed;
     fn cuDeviceGetMemPool(pool: &mut Pool, device: Device);
-}
-
-/// Gives the memory that the driver has reserved on `device` for graphs' allocations.
-pub fn reserved_for_graphs(device: Device) -> Result<u64> {
-    output(|value| {
-        cuDeviceGetGraphMemAttribute(device, sys::CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT, value)
-    })
 }
 
 impl Pool {

@@ -9,6 +9,7 @@ use crate::base::error::Result;
 // These are never intercepted, so the warm paths need not pay for hiding them.
 entry_points! { observed;
     fn cuStreamGetId(stream: StreamRef, id: &mut u64);
+    fn cuGraphDestroy(graph: usize);
     fn cuStreamIsCapturing(stream: usize, status: &mut i32);
 }
 
@@ -93,11 +94,6 @@ impl StreamRef {
     pub fn is_capturing(self) -> Result<bool> {
         let status = output(|status| cuStreamIsCapturing(self.0, status))?;
         Ok(status != sys::CU_STREAM_CAPTURE_STATUS_NONE)
-    }
-
-    /// Gives the graph into which this stream is being captured.
-    pub fn captured_graph(self) -> Result<usize> {
-        output(|graph| cuStreamGetCaptureInfo_v2(self.0, &mut 0, &mut 0, Some(graph), None, None))
     }
 
     /// Captures nothing on this stream of gpumem's, and gives the id that the driver gave that capture.

@@ -132,7 +132,8 @@ pub fn targets() -> Vec<Target> {
         NONE graph::instantiate_with_log: [cuGraphInstantiate, cuGraphInstantiate_v2]
         NONE graph::instantiate_with_parameters: [cuGraphInstantiateWithParams, cuGraphInstantiateWithParams_ptsz]
         NONE graph::upload: [cuGraphUpload, cuGraphUpload_ptsz]
-        NONE graph::destroy: [cuGraphDestroy]
+        NONE graph::update_with_node: [cuGraphExecUpdate]
+        NONE graph::update: [cuGraphExecUpdate_v2]
         NONE graph::destroy_executable: [cuGraphExecDestroy]
         MEMORY foreign::may_go: [
             cuModuleUnload, cuLibraryUnload, cuGraphicsUnmapResources, cuGraphicsUnmapResources_ptsz,

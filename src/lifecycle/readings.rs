@@ -14,7 +14,7 @@ use crate::base::trace::{self, Neighbour, Reading, UNKNOWN};
 use crate::base::{logging, process};
 use crate::driver::nvml::{Nvml, ProcessInfo};
 use crate::driver::stream::RelaxedCapture;
-use crate::driver::{Context, Device, Pool, api, devices, pool, sys};
+use crate::driver::{Context, Device, Pool, api, devices, graph, sys};
 use crate::registry::events::{Operation, Source, Timer};
 
 /// Regular readings may take this long, and one part in this many of the run besides.
@@ -55,8 +55,13 @@ pub fn forget_pool(pool: Pool) {
     POOLS.lock().retain(|&(other, _)| other != pool);
 }
 
+/// Call this when the program puts an allocation into a graph.
 pub fn note_graph_memory() {
     HAS_GRAPH_MEMORY.store(true, Relaxed);
+}
+
+pub fn has_graph_memory() -> bool {
+    HAS_GRAPH_MEMORY.load(Relaxed)
 }
 
 /// Gives the current context's device, and what is in use on it.
@@ -120,8 +125,8 @@ fn read(device: Device, used: Option<u64>, has_context: bool) -> Reading {
     DEVICES_READ.fetch_or(1 << (device.0 % 64), Relaxed);
     Reading {
         unused_in_pools: unused_in_pools(device),
-        reserved_for_graphs: match HAS_GRAPH_MEMORY.load(Relaxed) {
-            true => pool::reserved_for_graphs(device).unwrap_or(UNKNOWN),
+        reserved_for_graphs: match has_graph_memory() {
+            true => graph::reserved_memory(device).unwrap_or(UNKNOWN),
             false => 0,
         },
         ..read_nvml(device, used, has_context)
@@ -142,7 +147,7 @@ extern "C" fn read_at_exit() {
     let has_pools = POOLS.try_lock().is_none_or(|pools| !pools.is_empty());
     for device in devices_read() {
         let mut reading = read_nvml(device, None, false);
-        if has_pools || HAS_GRAPH_MEMORY.load(Relaxed) {
+        if has_pools || has_graph_memory() {
             (reading.unused_in_pools, reading.reserved_for_graphs) = (UNKNOWN, UNKNOWN);
         }
         trace::record_reading(reading, false);

@@ -196,6 +196,7 @@ pub struct CUDA_ARRAY3D_DESCRIPTOR {
 }
 
 #[repr(C)]
+#[derive(Default)]
 pub struct CUDA_MEM_ALLOC_NODE_PARAMS {
     pub poolProps: CUmemPoolProps,
     access: [usize; 2],

@@ -116,9 +116,9 @@ static void receive_and_compute(void *state)
     CHECK_OK(cudaLaunchHostFunc(new_stream(), (cudaHostFn_t)(void (*)(void))usleep, (void *)700000));
 }
 
-CASE(an_allocation_waits_for_a_busy_peer_that_maps_a_freed_block, .exclusive = true)
+/* Gives a size that fits only once `peer`, which is busy, has closed a block that this process has freed. */
+static size_t free_what_a_busy_peer_maps(struct peer peer)
 {
-    struct peer peer = peer_start(NULL);
     use_device(0);
     struct message introduction = message_new(OPEN_MPI, cuda_alloc(PAGE), KIB, 1);
     ON_PEER(peer, open_and_read, &introduction);
@@ -128,6 +128,21 @@ CASE(an_allocation_waits_for_a_busy_peer_that_maps_a_freed_block, .exclusive = t
     struct message message = message_new(OPEN_MPI, ptr, KIB, 2);
     ON_PEER(peer, receive_and_compute, &message);
     end(ptr);
-    end(block(19 * part / 2));
+    return 19 * part / 2;
+}
+
+CASE(an_allocation_waits_for_a_busy_peer_that_maps_a_freed_block, .exclusive = true)
+{
+    struct peer peer = peer_start(NULL);
+    end(block(free_what_a_busy_peer_maps(peer)));
+    peer_finish(peer);
+}
+
+CASE(a_graph_waits_for_a_busy_peer_that_maps_a_freed_block, .exclusive = true)
+{
+    struct peer peer = peer_start(NULL);
+    size_t size = free_what_a_busy_peer_maps(peer);
+    cudaStream_t stream = new_stream();
+    run_graph(graph_that_allocates(stream, size, NULL), stream);
     peer_finish(peer);
 }

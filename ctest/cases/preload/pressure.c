@@ -42,26 +42,6 @@ CASE(nothing_that_gives_memory_back_waits_for_unfinished_work, .exclusive = true
     gate_open(&gate);
 }
 
-static cudaGraphExec_t graph_that_allocates(cudaStream_t stream, size_t size, void **kept)
-{
-    void *ptr;
-    cudaGraph_t graph;
-    cudaGraphExec_t executable;
-    CHECK_OK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal));
-    CHECK_OK(cudaMallocAsync(kept ? kept : &ptr, size, stream));
-    CHECK_OK(kept ? cudaSuccess : cudaFreeAsync(ptr, stream));
-    CHECK_OK(cudaStreamEndCapture(stream, &graph));
-    CHECK_OK(cudaGraphInstantiate(&executable, graph, 0));
-    CHECK_OK(cudaGraphDestroy(graph));
-    return executable;
-}
-
-static void run_graph(cudaGraphExec_t executable, cudaStream_t stream)
-{
-    CHECK_OK(cudaGraphLaunch(executable, stream));
-    CHECK_OK(cudaStreamSynchronize(stream));
-}
-
 /* A launch that runs out of memory loses all that was free. */
 CASE(the_caches_give_way_before_a_graph_takes_its_memory, .exclusive = true)
 {
@@ -110,6 +90,70 @@ CASE(the_result_of_a_destroyed_graph_is_not_room_for_the_next, .exclusive = true
     CHECK_OK(cudaGraphExecDestroy(first));
     fill_both_caches();
     run_graph(graph_that_allocates(stream, half, NULL), stream);
+}
+
+CASE(graphs_that_are_queued_behind_other_work_get_the_cached_memory, .exclusive = true)
+{
+    void *results[2];
+    struct gate gate;
+    fill_both_caches();
+    size_t half = (free_device_bytes() - CACHED) / 2;
+    cudaGraphExec_t first = graph_that_allocates(new_stream(), half, &results[0]);
+    cudaGraphExec_t second = graph_that_allocates(new_stream(), half, &results[1]);
+    gate_close(&gate);
+    CHECK_OK(cudaGraphLaunch(first, gate.stream));
+    CHECK_OK(cudaGraphLaunch(second, gate.stream));
+    gate_open(&gate);
+    CHECK_OK(cudaDeviceSynchronize());
+}
+
+static void step_cache_on_the_second_device(void *free_bytes)
+{
+    use_device(1);
+    cached_block(CACHED);
+    *(size_t *)free_bytes = free_device_bytes();
+}
+
+CASE(a_graph_gets_what_is_cached_on_a_device_where_it_has_no_context, .devices = 2, .exclusive = true)
+{
+    void *ptr;
+    size_t free_bytes;
+    cudaMemPool_t pool;
+    cudaGraph_t graph;
+    cudaGraphExec_t executable;
+    struct peer peer = peer_start(NULL);
+    ON_PEER(peer, step_cache_on_the_second_device, &free_bytes);
+    use_device(0);
+    cached_block(CACHED);
+    cudaStream_t stream = new_stream();
+    CHECK_OK(cudaDeviceGetDefaultMemPool(&pool, 1));
+    CHECK_OK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal));
+    CHECK_OK(cudaMallocFromPoolAsync(&ptr, free_bytes - CACHED / 2, pool, stream));
+    CHECK_OK(cudaStreamEndCapture(stream, &graph));
+    CHECK_OK(cudaGraphInstantiate(&executable, graph, 0));
+    run_graph(executable, stream);
+    CHECK_EQ(stats().malloc_cached_bytes, CACHED);
+    peer_finish(peer);
+}
+
+static void step_cache_again(void *unused)
+{
+    (void)unused;
+    WAIT_UNTIL((cudaFree(cuda_alloc(PAGE)), stats().malloc_cached_bytes > 0));
+}
+
+/* The simulator does not reserve a graph's memory in the driver's steps. */
+CASE(neighbours_cache_again_once_a_graph_has_its_memory, .needs = GPU, .exclusive = true)
+{
+    struct peer peer = peer_start(NULL);
+    ON_PEER(peer, step_fill_both_caches, &(int){0});
+    use_device(0);
+    cudaStream_t stream = new_stream();
+    char *most = cuda_alloc(free_device_bytes() - GIB);
+    run_graph(graph_that_allocates(stream, GIB + CACHED, NULL), stream);
+    CHECK_OK(cudaFree(most));
+    ON_PEER(peer, step_cache_again, &(int){0});
+    peer_finish(peer);
 }
 
 CASE(a_destroyed_graph_takes_nothing_from_the_caches, .exclusive = true)

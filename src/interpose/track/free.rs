@@ -29,8 +29,7 @@ pub fn device(call: &Call<cuMemFree_v2>) -> i32 {
 pub fn in_stream_order(call: &Call<cuMemFreeAsync>) -> i32 {
     let (address, stream) = call.arguments;
     if captures::is_capturing(call.resolve(stream)) {
-        let graph = call.resolve(stream).captured_graph().unwrap_or_default();
-        return graph::note_free(call.forward(), graph, address);
+        return graph::note_free(call.forward(), address);
     }
     // A buffer with no record is from the driver's pool, and describing it would cost more than the free.
     if !patch::has_missed_calls()

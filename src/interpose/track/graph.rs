@@ -22,9 +22,8 @@ struct Node<T> {
 }
 
 #[cold]
-pub fn note_allocation(graph: usize, address: usize, size: usize, device: Device) {
+pub fn note_allocation(address: usize, size: usize, device: Device) {
     let range = address..address.saturating_add(size);
-    graphs::note_allocation(graph, &range);
     readings::note_graph_memory();
     if trace::is_on() {
         Timer::start_allocation().record(
@@ -63,21 +62,23 @@ pub fn instantiate_with_parameters(call: &Call<cuGraphInstantiateWithParams>) ->
     graphs::with_room_for_graph(graph, || make_executable(call, place, graph))
 }
 
-/// The record goes first, since another thread may get the handle as soon as the driver has returned.
-pub fn destroy(call: &Call<cuGraphDestroy>) -> i32 {
-    graphs::forget_graph(call.arguments.0);
-    call.forward()
+pub fn update(call: &Call<cuGraphExecUpdate_v2>) -> i32 {
+    call.forward_then(|| graphs::note_executable(call.arguments.0, call.arguments.1))
 }
 
+pub fn update_with_node(call: &Call<cuGraphExecUpdate>) -> i32 {
+    call.forward_then(|| graphs::note_executable(call.arguments.0, call.arguments.1))
+}
+
+/// The record goes first, since another thread may get the handle as soon as the driver has returned.
 pub fn destroy_executable(call: &Call<cuGraphExecDestroy>) -> i32 {
     graphs::forget_executable(call.arguments.0);
     call.forward()
 }
 
 /// The free has no size and no device, which a reader takes from the allocation.
-pub fn note_free(code: i32, graph: usize, address: usize) -> i32 {
+pub fn note_free(code: i32, address: usize) -> i32 {
     if code == CUDA_SUCCESS {
-        graphs::note_free(graph, address);
         Timer::UNTIMED.record(
             Operation::Free,
             Source::Graph,
@@ -89,29 +90,24 @@ pub fn note_free(code: i32, graph: usize, address: usize) -> i32 {
     code
 }
 
-fn note_node(graph: usize, node: &CUDA_MEM_ALLOC_NODE_PARAMS) {
-    note_allocation(
-        graph,
-        node.dptr,
-        node.bytesize,
-        Device(node.poolProps.location.id),
-    );
+fn note_node(node: &CUDA_MEM_ALLOC_NODE_PARAMS) {
+    note_allocation(node.dptr, node.bytesize, Device(node.poolProps.location.id));
 }
 
 pub fn add_allocation(call: &Call<cuGraphAddMemAllocNode>) -> i32 {
     let code = foreign::may_appear(call);
     if code == CUDA_SUCCESS {
         // SAFETY: the driver has just written the address there.
-        unsafe { call.arguments.4.read() }.inspect(|node| note_node(call.arguments.1, node));
+        unsafe { call.arguments.4.read() }.inspect(note_node);
     }
     code
 }
 
 pub fn add_free(call: &Call<cuGraphAddMemFreeNode>) -> i32 {
-    note_free(call.forward(), call.arguments.1, call.arguments.4)
+    note_free(call.forward(), call.arguments.4)
 }
 
-fn add(call: &Call<impl Arguments>, graph: usize, node: usize) -> i32 {
+fn add(call: &Call<impl Arguments>, node: usize) -> i32 {
     /// # Safety
     /// `node` is the address of a `CUgraphNodeParams`, which is larger than any of its forms.
     unsafe fn read<T>(node: usize) -> Node<T> {
@@ -123,11 +119,8 @@ fn add(call: &Call<impl Arguments>, graph: usize, node: usize) -> i32 {
         // SAFETY: the driver has just accepted the parameters there.
         unsafe {
             match read::<()>(node).kind {
-                CU_GRAPH_NODE_TYPE_MEM_ALLOC => note_node(graph, &read(node).parameters),
-                CU_GRAPH_NODE_TYPE_GRAPH => graphs::note_child(graph, read(node).parameters),
-                CU_GRAPH_NODE_TYPE_MEM_FREE => {
-                    return note_free(code, graph, read(node).parameters);
-                }
+                CU_GRAPH_NODE_TYPE_MEM_ALLOC => note_node(&read(node).parameters),
+                CU_GRAPH_NODE_TYPE_MEM_FREE => return note_free(code, read(node).parameters),
                 _ => {}
             }
         }
@@ -136,9 +129,9 @@ fn add(call: &Call<impl Arguments>, graph: usize, node: usize) -> i32 {
 }
 
 pub fn add_node(call: &Call<cuGraphAddNode>) -> i32 {
-    add(call, call.arguments.1, call.arguments.4)
+    add(call, call.arguments.4)
 }
 
 pub fn add_node_with_edges(call: &Call<cuGraphAddNode_v2>) -> i32 {
-    add(call, call.arguments.1, call.arguments.5)
+    add(call, call.arguments.5)
 }

@@ -126,7 +126,6 @@ fn record_in_stream_order(
         if captures::is_capturing(call.resolve(stream)) {
             registry::forget(base..base.saturating_add(size));
             return graph::note_allocation(
-                call.resolve(stream).captured_graph().unwrap_or_default(),
                 base,
                 size,
                 Context::current_device().unwrap_or_default(),

@@ -75,19 +75,37 @@ fn report(gpu: &mut Gpu, stream: Handle, status: Out<u32>) -> Status<Option<(u64
     Ok(capture.map(|it| (stream.capture, it.graph)))
 }
 
+fn frees(ops: &[Op], address: usize) -> bool {
+    ops.iter()
+        .any(|op| matches!(*op, Op::Free(freed) if freed == address))
+}
+
+/// Takes the memory that a graph leaves allocated during the launch call, as a GPU does, however late the graph runs.
+fn take_memory_of_results(gpu: &mut Gpu, ops: &[Op]) -> Status {
+    for op in ops {
+        if let &Op::GraphAllocate {
+            address,
+            size,
+            device,
+        } = op
+            && !frees(ops, address)
+            && !gpu.memory.regions.contains_key(&address)
+        {
+            gpu.allocate_for_graph(address, size, device)?;
+        }
+    }
+    Ok(())
+}
+
 /// Whether an earlier launch left memory that this one would allocate again.
 fn leaves_memory(gpu: &Gpu, ops: &[Op]) -> bool {
-    let frees = |address| {
-        ops.iter()
-            .any(|op| matches!(*op, Op::Free(freed) if freed == address))
-    };
     let is_live = |address| {
         gpu.memory
             .regions
             .get(&address)
             .is_some_and(|it| it.freed_on.is_none())
     };
-    ops.iter().any(|op| matches!(*op, Op::GraphAllocate { address, .. } if is_live(address) && !frees(address)))
+    ops.iter().any(|op| matches!(*op, Op::GraphAllocate { address, .. } if is_live(address) && !frees(ops, address)))
 }
 
 entry_points!(
@@ -272,6 +290,7 @@ entry_points!(
             std::mem::forget((free > 0).then(|| gpu.new_block(device, free)));
             return Err(OUT_OF_MEMORY);
         }
+        take_memory_of_results(gpu, &ops)?;
         ops.into_iter()
             .try_for_each(|op| gpu.submit(stream, op).map(drop))
     }

@@ -2,9 +2,9 @@
 
 use super::prelude::*;
 use super::vmm::Location;
-use crate::model::new_handle;
 
 // `CUgraphNodeType`.
+const KERNEL: u32 = 0;
 const ALLOCATE: u32 = 10;
 const FREE: u32 = 11;
 
@@ -51,7 +51,71 @@ fn op_for(gpu: &mut Gpu, node: *mut Node<Allocation>) -> Status<Op> {
     }
 }
 
+/// A node's handle is its graph's, with its index above this many bits.
+const INDEX_SHIFT: u32 = 47;
+
+fn node_handle(graph: Handle, index: usize) -> Handle {
+    graph | index << INDEX_SHIFT
+}
+
+fn op_of(gpu: &mut Gpu, node: Handle) -> Status<&Op> {
+    let ops = gpu.graphs.0.get(&(node % (1 << INDEX_SHIFT)));
+    ops.and_then(|ops| ops.get(node >> INDEX_SHIFT))
+        .ok_or(INVALID_VALUE)
+}
+
 entry_points!(
+    #[export(cuGraphGetNodes = 10000)]
+    fn get_nodes(gpu: &mut Gpu, graph: Handle, nodes: *mut Handle, count: Out<usize>) -> Status {
+        let length = gpu.graphs.get(graph).map_err(|_| INVALID_VALUE)?.len();
+        let room = count.replace(length)?;
+        if !nodes.is_null() {
+            // SAFETY: the caller's array has this many places.
+            let nodes = unsafe { std::slice::from_raw_parts_mut(nodes, room.min(length)) };
+            for (index, node) in nodes.iter_mut().enumerate() {
+                *node = node_handle(graph, index);
+            }
+            count.set(nodes.len())?;
+        }
+        Ok(())
+    }
+
+    #[export(cuGraphNodeGetType = 10000)]
+    fn get_type(gpu: &mut Gpu, node: Handle, out: Out<u32>) -> Status {
+        out.set(match op_of(gpu, node)? {
+            Op::GraphAllocate { .. } => ALLOCATE,
+            Op::Free(_) => FREE,
+            _ => KERNEL,
+        })
+    }
+
+    #[export(cuGraphMemAllocNodeGetParams = 11040)]
+    fn get_allocation(gpu: &mut Gpu, node: Handle, out: Out<Allocation>) -> Status {
+        let &Op::GraphAllocate {
+            address,
+            size,
+            device,
+        } = op_of(gpu, node)?
+        else {
+            return Err(INVALID_VALUE);
+        };
+        out.set(Allocation {
+            kinds: [1, 0],
+            location: Location::of_device(device),
+            other_properties_and_access: [0; 11],
+            size,
+            address,
+        })
+    }
+
+    #[export(cuGraphMemFreeNodeGetParams = 11040)]
+    fn get_free(gpu: &mut Gpu, node: Handle, out: Out<usize>) -> Status {
+        match *op_of(gpu, node)? {
+            Op::Free(address) => out.set(address),
+            _ => Err(INVALID_VALUE),
+        }
+    }
+
     // Graph memory goes at its free here, so what is reserved is what is in use.
     #[export(cuDeviceGetGraphMemAttribute = 11040)]
     fn get_memory(gpu: &mut Gpu, device: i32, attribute: u32, out: Out<u64>) -> Status {
@@ -89,7 +153,8 @@ entry_points!(
         out.check()?;
         gpu.graphs.get(graph).map_err(|_| INVALID_VALUE)?;
         let op = op_for(gpu, node)?;
-        gpu.graphs.get(graph)?.push(op);
-        out.set(new_handle())
+        let ops = gpu.graphs.get(graph)?;
+        ops.push(op);
+        out.set(node_handle(graph, ops.len() - 1))
     }
 );

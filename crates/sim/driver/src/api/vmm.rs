@@ -18,6 +18,13 @@ pub struct Location {
 }
 
 impl Location {
+    pub fn of_device(device: usize) -> Location {
+        Location {
+            kind: ON_DEVICE,
+            id: device as i32,
+        }
+    }
+
     pub fn device(self, gpu: &Gpu) -> Status<usize> {
         ensure(self.kind == ON_DEVICE, INVALID_VALUE)?;
         gpu.ordinal(self.id)

@@ -51,6 +51,17 @@ impl Gpu {
         self.wake_waiters();
     }
 
+    /// Puts new memory at the address of a graph's allocation, in place of that from its last launch.
+    pub fn allocate_for_graph(&mut self, address: usize, size: usize, device: usize) -> Status {
+        self.memory.remove(address);
+        let region = Region {
+            block: Some(self.new_block(device, size)?),
+            ..Region::new(Kind::Graph, size, device, 0)
+        };
+        self.memory.insert(address, region);
+        Ok(())
+    }
+
     /// Starts a task that nothing blocks, and says whether it is over already.
     fn start(&mut self, id: TaskId) -> bool {
         let (context, op) = self.work.task(id);
@@ -91,19 +102,7 @@ impl Gpu {
                 address,
                 size,
                 device,
-            } => {
-                self.memory.remove(address);
-                self.new_block(device, size).map(|block| {
-                    let region = Region::new(Kind::Graph, size, device, 0);
-                    self.memory.insert(
-                        address,
-                        Region {
-                            block: Some(block),
-                            ..region
-                        },
-                    );
-                })
-            }
+            } => self.allocate_for_graph(address, size, device),
             Op::Free(address) => {
                 // The region's context may have gone meanwhile, and its address to another allocation.
                 match self
