@@ -106,6 +106,10 @@ pub fn with_room_for_launch<T>(handle: usize, launch: impl FnOnce() -> T) -> T {
     };
     let relaxed = RelaxedCapture::enter();
     needs.retain(|need| may_take_more(need.device));
+    if needs.is_empty() {
+        drop(relaxed);
+        return launch();
+    }
     let bytes = needs.iter().map(|need| need.bytes).sum();
     let others = LAUNCHING.fetch_add(bytes, SeqCst);
     let _launching = OnDrop(|| _ = LAUNCHING.fetch_sub(bytes, SeqCst));
