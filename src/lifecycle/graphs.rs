@@ -1,8 +1,8 @@
 //! Makes room for the memory that a graph's launch will allocate.
 //!
 //! A retry is no remedy for such a launch. When it fails, driver 580 keeps all the memory that was free, and neither
-//! uses that for the next launch nor gives it back at a trim. So the caches give way before any launch that could
-//! need more than is free. Only a launch that would certainly fail also waits for freed memory that peers still map.
+//! uses that for the next launch nor gives it back at a trim. So the caches give way before any launch that is sure to
+//! take memory, or could need more than is free. One that does not fit then waits for freed memory that peers map.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
@@ -19,6 +19,7 @@ use crate::base::sync::{Mutex, Rank};
 use crate::driver::stream::RelaxedCapture;
 use crate::driver::vmm::ADDRESS_STEP;
 use crate::driver::{Device, graph, sys};
+use crate::ipc::export;
 use crate::ipc::neighbours::memory::{self as neighbours, Asked};
 
 /// What one graph allocates on one device.
@@ -26,8 +27,8 @@ use crate::ipc::neighbours::memory::{self as neighbours, Asked};
 struct Need {
     device: Device,
     bytes: usize,
-    /// Whether the graph leaves some of that memory allocated.
-    has_results: bool,
+    /// The most of those bytes that the graph can leave allocated.
+    results: usize,
 }
 
 type Needs = SmallVec<[Need; 2]>;
@@ -62,10 +63,14 @@ fn needs_of(graph: usize) -> Needs {
         *frees_left -= 1;
         *has_results |= *frees_left < 0;
     }
-    let need = |(device, (steps, has_results)): (_, (RangeSet<usize>, _))| Need {
-        device,
-        bytes: steps.iter().map(|steps| steps.len() * ADDRESS_STEP).sum(),
-        has_results,
+    let need = |(device, (steps, has_results)): (_, (RangeSet<usize>, _))| {
+        let bytes = steps.iter().map(|steps| steps.len() * ADDRESS_STEP).sum();
+        let results = if has_results { bytes } else { 0 };
+        Need {
+            device,
+            bytes,
+            results,
+        }
     };
     by_device.into_iter().map(need).collect()
 }
@@ -83,7 +88,7 @@ pub fn forget_executable(handle: usize) {
     let Some(needs) = EXECUTABLES.lock().remove(&handle) else {
         return;
     };
-    MAY_HAVE_ORPHANS.fetch_or(needs.iter().any(|need| need.has_results), SeqCst);
+    MAY_HAVE_ORPHANS.fetch_or(needs.iter().any(|need| need.results > 0), SeqCst);
     ASKED.lock().clear();
 }
 
@@ -91,8 +96,8 @@ pub fn forget_executable(handle: usize) {
 pub fn with_room_for_graph<T>(graph: usize, instantiate: impl FnOnce() -> T) -> T {
     let needs = needs_of(graph);
     let relaxed = RelaxedCapture::enter();
-    for need in &needs {
-        empty_caches_if_short(need.device, need.bytes);
+    for need in needs.iter().filter(|it| is_short(it.device, it.bytes)) {
+        empty_caches(need.device);
     }
     drop(relaxed);
     instantiate()
@@ -113,16 +118,21 @@ pub fn with_room_for_launch<T>(handle: usize, launch: impl FnOnce() -> T) -> T {
     let bytes = needs.iter().map(|need| need.bytes).sum();
     let others = LAUNCHING.fetch_add(bytes, SeqCst);
     let _launching = OnDrop(|| _ = LAUNCHING.fetch_sub(bytes, SeqCst));
-    for need in &needs {
-        if empty_caches_if_short(need.device, need.bytes + others) {
-            wait_for_room(need.device, need.bytes);
+    for need @ &Need { device, bytes, .. } in &needs {
+        // Other processes may be about to take what is free now, so a launch that is sure to take memory does not rely on it.
+        if reserved(device) < bytes || is_short(device, bytes + others) {
+            empty_caches(device);
+            wait_for_room(need);
         }
     }
     drop(relaxed);
     let outcome = launch();
     let _relaxed = RelaxedCapture::enter();
-    for need in needs.iter().filter(|need| !may_take_more(need.device)) {
-        ASKED.lock().remove(&need.device);
+    for &Need { device, bytes, .. } in &needs {
+        let has_asked = ASKED.lock().contains_key(&device);
+        if has_asked && !(may_take_more(device) && is_short(device, bytes)) {
+            ASKED.lock().remove(&device);
+        }
     }
     outcome
 }
@@ -131,37 +141,49 @@ fn reserved(device: Device) -> usize {
     graph::reserved_memory(device).unwrap_or(0) as usize
 }
 
+/// Sums `part` of the needs of all graphs on `device`. The sum has no bound once a destroyed graph has left a result.
+fn sum_of_all(device: Device, part: fn(&Need) -> usize) -> usize {
+    if MAY_HAVE_ORPHANS.load(SeqCst) {
+        return usize::MAX;
+    }
+    let executables = EXECUTABLES.lock();
+    let here = (executables.values().flatten()).filter(|need| need.device == device);
+    here.map(part).sum()
+}
+
 /// Whether a launch could take memory from `device`. Graphs share memory while they run one by one, so any launch
 /// could until the driver has enough for all of them.
 fn may_take_more(device: Device) -> bool {
-    let reserved = reserved(device);
-    let executables = EXECUTABLES.lock();
-    let here = (executables.values().flatten()).filter(|need| need.device == device);
-    MAY_HAVE_ORPHANS.load(SeqCst) || reserved < here.map(|need| need.bytes).sum()
+    reserved(device) < sum_of_all(device, |need| need.bytes)
 }
 
-/// Has the caches of all processes give way unless `bytes` are known to be free, and says whether they still are not.
-fn empty_caches_if_short(device: Device, bytes: usize) -> bool {
-    // The driver leaves a last part of a step unused.
-    let is_enough = |free: Option<usize>| free >= Some(bytes + ADDRESS_STEP);
-    if is_enough(budget::free_memory(device)) {
-        return false;
-    }
+/// Whether `bytes` are not known to be free. The driver leaves a last part of a step unused.
+fn is_short(device: Device, bytes: usize) -> bool {
+    budget::free_memory(device) < Some(bytes + ADDRESS_STEP)
+}
+
+/// Has the caches of all processes on `device` give way.
+fn empty_caches(device: Device) {
     pressure::release_caches_on(device);
-    let mut free = budget::free_memory(device);
-    let has_asked = ASKED.lock().get(&device).is_some_and(|it| it.0 == free);
-    if !is_enough(free) && !has_asked {
-        let asked = neighbours::ask_to_release(device, Duration::ZERO);
-        pressure::release_caches_on(device);
-        free = budget::free_memory(device);
-        ASKED.lock().insert(device, (free, asked));
+    let free = budget::free_memory(device);
+    if ASKED.lock().get(&device).is_some_and(|it| it.0 == free) {
+        return;
     }
-    !is_enough(free)
+    let asked = neighbours::ask_to_release(device, Duration::ZERO);
+    pressure::release_caches_on(device);
+    let free = budget::free_memory(device);
+    ASKED.lock().insert(device, (free, asked));
 }
 
-/// Tries all that a failed allocation would, if `bytes` do not fit even with all of the driver's memory for graphs.
-fn wait_for_room(device: Device, bytes: usize) {
-    let missing = bytes.saturating_sub(reserved(device));
+/// Tries all that a failed allocation would, if `need` does not fit even with the driver's memory for graphs.
+fn wait_for_room(need: &Need) {
+    let (device, mut reusable) = (need.device, reserved(need.device));
+    // Other graphs' results may fill that memory. The doubt is worth a wait only while peers hold freed memory.
+    if !export::held_by_peers(device).is_empty() {
+        let others = sum_of_all(device, |need| need.results).saturating_sub(need.results);
+        reusable = reusable.saturating_sub(others);
+    }
+    let missing = need.bytes.saturating_sub(reusable);
     let fits = || match budget::free_memory(device) {
         Some(free) if free < missing => Err(Error::Driver {
             call: "cuGraphLaunch",

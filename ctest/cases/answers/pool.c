@@ -146,3 +146,15 @@ CASE(a_graph_waits_for_a_busy_peer_that_maps_a_freed_block, .exclusive = true)
     run_graph(graph_that_allocates(stream, size, NULL), stream);
     peer_finish(peer);
 }
+
+CASE(a_graph_waits_for_a_busy_peer_beside_the_result_of_another, .exclusive = true)
+{
+    cudaGraphExec_t other;
+    struct peer peer = peer_start(NULL);
+    use_device(0);
+    graph_alloc(free_device_bytes() / 4, &other);
+    size_t size = free_what_a_busy_peer_maps(peer);
+    cudaStream_t stream = new_stream();
+    run_graph(graph_that_allocates(stream, size, NULL), stream);
+    peer_finish(peer);
+}

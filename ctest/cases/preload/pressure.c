@@ -156,13 +156,29 @@ CASE(neighbours_cache_again_once_a_graph_has_its_memory, .needs = GPU, .exclusiv
     peer_finish(peer);
 }
 
-CASE(a_destroyed_graph_takes_nothing_from_the_caches, .exclusive = true)
+CASE(a_graph_that_has_its_memory_takes_nothing_from_the_caches, .needs = GPU, .exclusive = true)
 {
-    fill_both_caches();
+    use_device(0);
     cudaStream_t stream = new_stream();
     CHECK_OK(cudaGraphExecDestroy(graph_that_allocates(stream, free_device_bytes() - CACHED, NULL)));
-    run_graph(graph_that_allocates(stream, MIB, NULL), stream);
+    cudaGraphExec_t executable = graph_that_allocates(stream, MIB, NULL);
+    run_graph(executable, stream);
+    fill_both_caches();
+    run_graph(executable, stream);
     CHECK_EQ(stats().cached_bytes + stats().malloc_cached_bytes, 2 * CACHED);
+}
+
+/* Another process's graph may take the free memory at the same moment. */
+CASE(all_caches_give_way_to_a_first_launch_however_much_is_free, .exclusive = true)
+{
+    struct peer peer = peer_start(NULL);
+    ON_PEER(peer, step_fill_both_caches, &(int){0});
+    fill_both_caches();
+    cudaStream_t stream = new_stream();
+    run_graph(graph_that_allocates(stream, MIB, NULL), stream);
+    CHECK_EQ(peer_stats(peer).malloc_cached_bytes + stats().malloc_cached_bytes, 0);
+    ON_PEER(peer, step_cache_again, &(int){0});
+    peer_finish(peer);
 }
 
 CASE(a_block_whose_fence_does_not_pass_is_released)

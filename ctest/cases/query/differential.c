@@ -180,21 +180,23 @@ static void load_or_unload_module(void)
     remember(table, MODULE_TABLE_SIZE);
 }
 
+static void trim(void)
+{
+    CHECK_OK(gpumem_trim());
+    cached_count = 0;
+}
+
 static void allocate_in_graph(void)
 {
     cudaGraphExec_t graph;
+    /* The cache gives way to some launches and not to others, so it is emptied before each. */
+    trim();
     size_t size = 1 + pick(MIB);
     char *ptr = graph_alloc(size, &graph);
     remember(ptr, size);
     compare_around((struct buffer){.ptr = ptr, .size = size});
     CHECK_OK(cudaFree(ptr));
     CHECK_OK(cudaGraphExecDestroy(graph));
-}
-
-static void trim(void)
-{
-    CHECK_OK(gpumem_trim());
-    cached_count = 0;
 }
 
 static void run_operations(long count)
