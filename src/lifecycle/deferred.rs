@@ -74,6 +74,8 @@ pub fn keep(buffer: &Buffer, peers: PeerMappings, ending: Ending) -> KeepOutcome
     };
     let freed_at = match (ending == Ending::WaitingFree).then(|| captures::while_none(wait)) {
         Some(Some(Ok(()))) => None,
+        // A cache evicts a block only after its work has ended.
+        _ if fence::is_possible() && ending == Ending::Eviction => None,
         Some(None) | None if fence::is_possible() => Some(fence::now()),
         _ => return KeepOutcome::Declined,
     };
@@ -89,8 +91,7 @@ pub fn keep(buffer: &Buffer, peers: PeerMappings, ending: Ending) -> KeepOutcome
     {
         owner.forget(earlier.slot);
     }
-    let has_no_user =
-        peers == PeerMappings::Idle && (freed_at.is_none() || ending == Ending::Eviction);
+    let has_no_user = peers == PeerMappings::Idle && freed_at.is_none();
     DEFERRED.lock().push(DeferredFree {
         is_reusable: has_no_user && earlier.is_some() && !buffer.is_exposed,
         buffer,
@@ -146,7 +147,8 @@ fn free_unmapped() -> Next {
     deferred.retain(|free| {
         let base = free.buffer.range().start;
         let has_passed = |freed_at| fence::has_passed(&alive, free.context, freed_at) == Ok(true);
-        if still_mapped.contains(&base) || !free.freed_at.is_none_or(has_passed) {
+        // The fence moves first, since the later its event is recorded, the more unrelated work it covers.
+        if !free.freed_at.is_none_or(has_passed) || still_mapped.contains(&base) {
             return true;
         }
         let claim = registry::claim_range(free.buffer.clone());

@@ -158,3 +158,15 @@ CASE(a_graph_waits_for_a_busy_peer_beside_the_result_of_another, .exclusive = tr
     run_graph(graph_that_allocates(stream, size, NULL), stream);
     peer_finish(peer);
 }
+
+CASE(later_work_does_not_keep_a_freed_block_that_a_peer_has_mapped, .exclusive = true)
+{
+    struct gate gate;
+    struct peer peer = peer_start(NULL);
+    size_t size = free_what_a_busy_peer_maps(peer);
+    gate_close(&gate);
+    char *ptr = cuda_alloc(size);
+    gate_open(&gate);
+    CHECK_OK(cudaFree(ptr));
+    peer_finish(peer);
+}
