@@ -5,7 +5,7 @@
 //! take memory, or could need more than is free. One that does not fit then waits for freed memory that peers map.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use rangemap::RangeSet;
@@ -19,8 +19,8 @@ use crate::base::sync::{Mutex, Rank};
 use crate::driver::stream::RelaxedCapture;
 use crate::driver::vmm::ADDRESS_STEP;
 use crate::driver::{Device, graph, sys};
-use crate::ipc::export;
 use crate::ipc::neighbours::memory::{self as neighbours, Asked};
+use crate::ipc::{export, import};
 
 /// What one graph allocates on one device.
 #[derive(Clone, Copy)]
@@ -29,20 +29,33 @@ struct Need {
     bytes: usize,
     /// The most of those bytes that the graph can leave allocated.
     results: usize,
+    has_launched: bool,
 }
 
 type Needs = SmallVec<[Need; 2]>;
 
+/// What earlier launches have left behind on one device.
+#[derive(Default)]
+struct History {
+    /// The sums of the needs of destroyed graphs, which may still be running, and whose results may still be live.
+    destroyed_bytes: usize,
+    destroyed_results: usize,
+    /// The graph that last took memory, and the driver's memory for graphs after that launch.
+    last_launch: Option<(usize, usize)>,
+    /// The free bytes when the device was too full, and the neighbours that were asked. Those cache nothing while
+    /// they are listed here, so they need no second request while the free bytes stay the same.
+    asked: Option<(Option<usize>, Asked)>,
+}
+
 /// The executable graphs that allocate, by their handles.
 static EXECUTABLES: Mutex<BTreeMap<usize, Needs>> = Mutex::new(Rank::Leaf, BTreeMap::new());
-/// Whether the result of a destroyed graph may still have some of the driver's memory for graphs.
-static MAY_HAVE_ORPHANS: AtomicBool = AtomicBool::new(false);
+static HISTORIES: Mutex<BTreeMap<Device, History>> = Mutex::new(Rank::Leaf, BTreeMap::new());
 /// The bytes of the launches that are under way, which may not have taken their memory yet.
 static LAUNCHING: AtomicUsize = AtomicUsize::new(0);
-/// For each device that was too full, its free bytes then and the neighbours that were asked. Those cache nothing
-/// while they are listed here, so they need no second request while the free bytes stay the same.
-static ASKED: Mutex<BTreeMap<Device, (Option<usize>, Asked)>> =
-    Mutex::new(Rank::Leaf, BTreeMap::new());
+
+fn with_history<T>(device: Device, use_it: impl FnOnce(&mut History) -> T) -> T {
+    use_it(HISTORIES.lock().entry(device).or_default())
+}
 
 fn needs_of(graph: usize) -> Needs {
     if !readings::has_graph_memory() {
@@ -70,6 +83,7 @@ fn needs_of(graph: usize) -> Needs {
             device,
             bytes,
             results,
+            has_launched: false,
         }
     };
     by_device.into_iter().map(need).collect()
@@ -88,8 +102,14 @@ pub fn forget_executable(handle: usize) {
     let Some(needs) = EXECUTABLES.lock().remove(&handle) else {
         return;
     };
-    MAY_HAVE_ORPHANS.fetch_or(needs.iter().any(|need| need.results > 0), SeqCst);
-    ASKED.lock().clear();
+    for need in needs {
+        with_history(need.device, |history| {
+            history.destroyed_bytes = history.destroyed_bytes.saturating_add(need.bytes);
+            history.destroyed_results = history.destroyed_results.saturating_add(need.results);
+            history.last_launch.take_if(|last| last.0 == handle);
+            history.asked = None;
+        });
+    }
 }
 
 /// Runs `instantiate`, which may upload a new executable of `graph`, with room for that.
@@ -103,14 +123,14 @@ pub fn with_room_for_graph<T>(graph: usize, instantiate: impl FnOnce() -> T) -> 
     instantiate()
 }
 
-/// Runs the launch or the upload of the executable graph `handle`, with room for its memory.
+/// Runs the launch or the upload of the executable graph `handle`, with room for its memory, and gives its code.
 #[inline]
-pub fn with_room_for_launch<T>(handle: usize, launch: impl FnOnce() -> T) -> T {
+pub fn with_room_for_launch(handle: usize, launch: impl FnOnce() -> i32) -> i32 {
     let Some(mut needs) = EXECUTABLES.lock().get(&handle).cloned() else {
         return launch();
     };
     let relaxed = RelaxedCapture::enter();
-    needs.retain(|need| may_take_more(need.device));
+    needs.retain(|need| may_take_more(handle, need));
     if needs.is_empty() {
         drop(relaxed);
         return launch();
@@ -118,43 +138,74 @@ pub fn with_room_for_launch<T>(handle: usize, launch: impl FnOnce() -> T) -> T {
     let bytes = needs.iter().map(|need| need.bytes).sum();
     let others = LAUNCHING.fetch_add(bytes, SeqCst);
     let _launching = OnDrop(|| _ = LAUNCHING.fetch_sub(bytes, SeqCst));
-    for need @ &Need { device, bytes, .. } in &needs {
-        // Other processes may be about to take what is free now, so a launch that is sure to take memory does not rely on it.
-        if reserved(device) < bytes || is_short(device, bytes + others) {
-            empty_caches(device);
-            wait_for_room(need);
+    let mut until_launched = Vec::new();
+    for need in &needs {
+        if is_short(need.device, need.bytes + others) {
+            let has_gained = empty_caches(need.device);
+            wait_for_room(need, has_gained || is_freed_memory_mapped(need.device));
+        } else if expects_to_take_more(need) {
+            // Other processes may be about to take what is free now.
+            until_launched.push(neighbours::ask_all_briefly(need.device));
         }
     }
     drop(relaxed);
-    let outcome = launch();
+    let code = launch();
     let _relaxed = RelaxedCapture::enter();
-    for &Need { device, bytes, .. } in &needs {
-        let has_asked = ASKED.lock().contains_key(&device);
-        if has_asked && !(may_take_more(device) && is_short(device, bytes)) {
-            ASKED.lock().remove(&device);
-        }
+    for need in &needs {
+        note_launch(handle, need, code == sys::CUDA_SUCCESS);
     }
-    outcome
+    code
+}
+
+fn note_launch(handle: usize, need: &Need, has_succeeded: bool) {
+    if let Some(needs) = EXECUTABLES.lock().get_mut(&handle) {
+        (needs.iter_mut()).for_each(|need| need.has_launched |= has_succeeded);
+    }
+    let (device, reserved) = (need.device, reserved(need.device));
+    let has_asked = with_history(device, |history| {
+        history.last_launch = has_succeeded.then_some((handle, reserved));
+        history.asked.is_some()
+    });
+    // The neighbours stay paused while graphs that take turns would have to ask them again and again.
+    let has_others = live_sum(device, |need| need.bytes) > need.bytes;
+    let may_grow = reserved < need.bytes || (has_others && reserved < all_bytes(device));
+    if has_asked && !(may_grow && is_short(device, need.bytes)) {
+        with_history(device, |history| history.asked = None);
+    }
 }
 
 fn reserved(device: Device) -> usize {
     graph::reserved_memory(device).unwrap_or(0) as usize
 }
 
-/// Sums `part` of the needs of all graphs on `device`. The sum has no bound once a destroyed graph has left a result.
-fn sum_of_all(device: Device, part: fn(&Need) -> usize) -> usize {
-    if MAY_HAVE_ORPHANS.load(SeqCst) {
-        return usize::MAX;
-    }
+/// Sums `part` of the needs of the graphs on `device` that have not been destroyed.
+fn live_sum(device: Device, part: fn(&Need) -> usize) -> usize {
     let executables = EXECUTABLES.lock();
     let here = (executables.values().flatten()).filter(|need| need.device == device);
     here.map(part).sum()
 }
 
-/// Whether a launch could take memory from `device`. Graphs share memory while they run one by one, so any launch
-/// could until the driver has enough for all of them.
-fn may_take_more(device: Device) -> bool {
-    reserved(device) < sum_of_all(device, |need| need.bytes)
+/// The most that all graphs on `device`, destroyed or not, can have at once.
+fn all_bytes(device: Device) -> usize {
+    let destroyed = with_history(device, |history| history.destroyed_bytes);
+    destroyed.saturating_add(live_sum(device, |need| need.bytes))
+}
+
+/// Whether a launch could take memory from the device. Graphs share memory while they run one by one, so any launch
+/// could until the driver has enough for all of them. A graph keeps its memory until another is launched, or a trim.
+fn may_take_more(handle: usize, need: &Need) -> bool {
+    let reserved = reserved(need.device);
+    let is_repeat = with_history(need.device, |it| it.last_launch == Some((handle, reserved)));
+    reserved < need.bytes || (!is_repeat && reserved < all_bytes(need.device))
+}
+
+/// Whether the driver's memory for graphs is too little. A first launch does not count on what others' results may fill.
+fn expects_to_take_more(need: &Need) -> bool {
+    let least = match need.has_launched {
+        true => need.bytes,
+        false => need.bytes - need.results + live_sum(need.device, |need| need.results),
+    };
+    reserved(need.device) < least
 }
 
 /// Whether `bytes` are not known to be free. The driver leaves a last part of a step unused.
@@ -162,26 +213,39 @@ fn is_short(device: Device, bytes: usize) -> bool {
     budget::free_memory(device) < Some(bytes + ADDRESS_STEP)
 }
 
-/// Has the caches of all processes on `device` give way.
-fn empty_caches(device: Device) {
+/// Has the caches of all processes on `device` give way, and says whether a neighbour has just released something.
+fn empty_caches(device: Device) -> bool {
     pressure::release_caches_on(device);
     let free = budget::free_memory(device);
-    if ASKED.lock().get(&device).is_some_and(|it| it.0 == free) {
-        return;
+    let is_unchanged = |it: &mut History| it.asked.as_ref().is_some_and(|asked| asked.0 == free);
+    // A process with no context on the device cannot read its free bytes, and so asks each time.
+    if free.is_some() && with_history(device, is_unchanged) {
+        return false;
     }
     let asked = neighbours::ask_to_release(device, Duration::ZERO);
+    import::close_released(Duration::ZERO);
     pressure::release_caches_on(device);
-    let free = budget::free_memory(device);
-    ASKED.lock().insert(device, (free, asked));
+    let (free, has_gained) = (budget::free_memory(device), asked.has_gained());
+    with_history(device, |history| history.asked = Some((free, asked)));
+    has_gained
+}
+
+/// Whether this process or a neighbour still maps memory that its owner has freed.
+fn is_freed_memory_mapped(device: Device) -> bool {
+    let by_neighbours = |it: &mut History| it.asked.as_ref().is_some_and(|it| it.1.backlog > 0);
+    !export::held_by_peers(device).is_empty()
+        || import::backlog() > 0
+        || with_history(device, by_neighbours)
 }
 
 /// Tries all that a failed allocation would, if `need` does not fit even with the driver's memory for graphs.
-fn wait_for_room(need: &Need) {
+fn wait_for_room(need: &Need, may_be_mapped: bool) {
     let (device, mut reusable) = (need.device, reserved(need.device));
-    // Other graphs' results may fill that memory. The doubt is worth a wait only while peers hold freed memory.
-    if !export::held_by_peers(device).is_empty() {
-        let others = sum_of_all(device, |need| need.results).saturating_sub(need.results);
-        reusable = reusable.saturating_sub(others);
+    // Other graphs' results may fill that memory. The doubt is worth a wait only while freed memory may be mapped.
+    if may_be_mapped {
+        let live = live_sum(device, |need| need.results).saturating_sub(need.results);
+        let destroyed = with_history(device, |history| history.destroyed_results);
+        reusable = reusable.saturating_sub(live).saturating_sub(destroyed);
     }
     let missing = need.bytes.saturating_sub(reusable);
     let fits = || match budget::free_memory(device) {

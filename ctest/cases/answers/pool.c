@@ -159,6 +159,71 @@ CASE(a_graph_waits_for_a_busy_peer_beside_the_result_of_another, .exclusive = tr
     peer_finish(peer);
 }
 
+static void step_keep_a_result(void *unused)
+{
+    (void)unused;
+    cudaGraphExec_t executable;
+    use_device(0);
+    graph_alloc(free_device_bytes() / 4, &executable);
+}
+
+static void step_run_graph(void *size)
+{
+    cudaStream_t stream = new_stream();
+    run_graph(graph_that_allocates(stream, *(size_t *)size, NULL), stream);
+}
+
+CASE(a_graph_waits_for_a_freed_block_that_its_own_process_maps, .env = {TWO_RANKS}, .exclusive = true)
+{
+    struct peer peer = peer_start(LIST(SECOND_RANK));
+    ON_PEER(peer, step_keep_a_result, &(int){0});
+    size_t size = free_what_a_busy_peer_maps(peer);
+    ON_PEER(peer, step_run_graph, &size);
+    peer_finish(peer);
+}
+
+static struct gate peers_gate;
+
+static void receive_and_wait(void *state)
+{
+    open_and_read(state);
+    gate_close(&peers_gate);
+}
+
+static void step_open_gate(void *unused)
+{
+    (void)unused;
+    gate_open(&peers_gate);
+}
+
+CASE(a_graph_that_has_its_memory_does_not_wait_for_a_busy_peer, .exclusive = true)
+{
+    void *result;
+    cudaGraph_t graph;
+    cudaGraphExec_t earlier, executable;
+    struct peer peer = peer_start(NULL);
+    use_device(0);
+    struct message introduction = message_new(OPEN_MPI, cuda_alloc(PAGE), KIB, 1);
+    ON_PEER(peer, open_and_read, &introduction);
+    size_t part = free_device_bytes() / 10 / PAGE * PAGE;
+    /* The simulator does not reserve a graph's memory in the driver's steps, so no launch there counts as a repeat. */
+    end(graph_alloc(on_simulator() ? MIB : 5 * part, &earlier));
+    CHECK_OK(cudaGraphExecDestroy(earlier));
+    cudaStream_t stream = new_stream();
+    CHECK_OK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal));
+    CHECK_OK(cudaMallocAsync(&result, 5 * part, stream));
+    CHECK_OK(cudaStreamEndCapture(stream, &graph));
+    CHECK_OK(cudaGraphInstantiate(&executable, graph, cudaGraphInstantiateFlagAutoFreeOnLaunch));
+    run_graph(executable, stream);
+    char *ptr = block(part);
+    struct message message = message_new(OPEN_MPI, ptr, KIB, 2);
+    ON_PEER(peer, receive_and_wait, &message);
+    end(ptr);
+    run_graph(executable, stream);
+    ON_PEER(peer, step_open_gate, &(int){0});
+    peer_finish(peer);
+}
+
 CASE(later_work_does_not_keep_a_freed_block_that_a_peer_has_mapped, .exclusive = true)
 {
     struct gate gate;

@@ -2,6 +2,7 @@
 #include "preload.h"
 
 #include <pthread.h>
+#include <unistd.h>
 
 #define CACHED (256 * MIB)
 
@@ -57,6 +58,13 @@ static void step_fill_both_caches(void *unused)
     fill_both_caches();
 }
 
+static void step_cache_again(void *unused)
+{
+    (void)unused;
+    WAIT_UNTIL((cudaFree(cuda_alloc(PAGE)), stats().malloc_cached_bytes > 0));
+    CHECK_OK(gpumem_trim());
+}
+
 /* Graphs that have run one by one share their memory, so a later launch can need more than any first one. */
 CASE(all_caches_give_way_before_any_launch_of_a_graph, .exclusive = true)
 {
@@ -92,6 +100,39 @@ CASE(the_result_of_a_destroyed_graph_is_not_room_for_the_next, .exclusive = true
     run_graph(graph_that_allocates(stream, half, NULL), stream);
 }
 
+static void run_for_a_while(void *has_begun)
+{
+    CHECK_OK(sem_post(has_begun));
+    sleep(2);
+}
+
+CASE(a_graph_that_is_destroyed_while_it_runs_is_not_room_for_the_next, .exclusive = true)
+{
+    void *ptr;
+    cudaGraph_t graph;
+    cudaGraphExec_t first;
+    sem_t has_begun;
+    CHECK_OK(sem_init(&has_begun, 0, 0));
+    struct peer peer = peer_start(NULL);
+    ON_PEER(peer, step_fill_both_caches, &(int){0});
+    use_device(0);
+    cudaStream_t stream = new_stream(), other = new_stream();
+    size_t part = (free_device_bytes() + CACHED) / 5;
+    CHECK_OK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal));
+    CHECK_OK(cudaMallocAsync(&ptr, 3 * part, stream));
+    CHECK_OK(cudaLaunchHostFunc(stream, run_for_a_while, &has_begun));
+    CHECK_OK(cudaFreeAsync(ptr, stream));
+    CHECK_OK(cudaStreamEndCapture(stream, &graph));
+    CHECK_OK(cudaGraphInstantiate(&first, graph, 0));
+    CHECK_OK(cudaGraphLaunch(first, stream));
+    CHECK_OK(sem_wait(&has_begun));
+    CHECK_OK(cudaGraphExecDestroy(first));
+    ON_PEER(peer, step_cache_again, &(int){0});
+    ON_PEER(peer, step_fill_both_caches, &(int){0});
+    run_graph(graph_that_allocates(other, 2 * part, NULL), other);
+    peer_finish(peer);
+}
+
 CASE(graphs_that_are_queued_behind_other_work_get_the_cached_memory, .exclusive = true)
 {
     void *results[2];
@@ -114,32 +155,32 @@ static void step_cache_on_the_second_device(void *free_bytes)
     *(size_t *)free_bytes = free_device_bytes();
 }
 
-CASE(a_graph_gets_what_is_cached_on_a_device_where_it_has_no_context, .devices = 2, .exclusive = true)
+static void run_graph_on_the_second_device(size_t size)
 {
     void *ptr;
-    size_t free_bytes;
     cudaMemPool_t pool;
     cudaGraph_t graph;
     cudaGraphExec_t executable;
-    struct peer peer = peer_start(NULL);
-    ON_PEER(peer, step_cache_on_the_second_device, &free_bytes);
-    use_device(0);
-    cached_block(CACHED);
     cudaStream_t stream = new_stream();
     CHECK_OK(cudaDeviceGetDefaultMemPool(&pool, 1));
     CHECK_OK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal));
-    CHECK_OK(cudaMallocFromPoolAsync(&ptr, free_bytes - CACHED / 2, pool, stream));
+    CHECK_OK(cudaMallocFromPoolAsync(&ptr, size, pool, stream));
     CHECK_OK(cudaStreamEndCapture(stream, &graph));
     CHECK_OK(cudaGraphInstantiate(&executable, graph, 0));
     run_graph(executable, stream);
-    CHECK_EQ(stats().malloc_cached_bytes, CACHED);
-    peer_finish(peer);
 }
 
-static void step_cache_again(void *unused)
+CASE(a_graph_gets_what_is_cached_on_a_device_where_it_has_no_context, .devices = 2, .exclusive = true)
 {
-    (void)unused;
-    WAIT_UNTIL((cudaFree(cuda_alloc(PAGE)), stats().malloc_cached_bytes > 0));
+    size_t free_bytes;
+    struct peer peer = peer_start(NULL);
+    use_device(0);
+    cached_block(CACHED);
+    run_graph_on_the_second_device(MIB);
+    ON_PEER(peer, step_cache_on_the_second_device, &free_bytes);
+    run_graph_on_the_second_device(free_bytes - CACHED / 2);
+    CHECK_EQ(stats().malloc_cached_bytes, CACHED);
+    peer_finish(peer);
 }
 
 /* The simulator does not reserve a graph's memory in the driver's steps. */
@@ -169,16 +210,40 @@ CASE(a_graph_that_has_its_memory_takes_nothing_from_the_caches, .needs = GPU, .e
 }
 
 /* Another process's graph may take the free memory at the same moment. */
-CASE(all_caches_give_way_to_a_first_launch_however_much_is_free, .exclusive = true)
+CASE(all_caches_give_way_to_a_first_launch_however_much_is_free, .env = {"GPUMEM_CACHE_IDLE=1000s"}, .exclusive = true)
 {
+    void *result;
     struct peer peer = peer_start(NULL);
-    ON_PEER(peer, step_fill_both_caches, &(int){0});
+    for (int round = 0; round < 2; round++) {
+        doing("with the results of %d other graphs", round);
+        ON_PEER(peer, step_fill_both_caches, &(int){0});
+        fill_both_caches();
+        cudaStream_t stream = new_stream();
+        run_graph(graph_that_allocates(stream, round ? MIB : CACHED, &result), stream);
+        WAIT_UNTIL(peer_stats(peer).malloc_cached_bytes + stats().malloc_cached_bytes == 0);
+        ON_PEER(peer, step_cache_again, &(int){0});
+        step_cache_again(NULL);
+    }
+    peer_finish(peer);
+}
+
+/* The context's wait holds up the stream on which gpumem frees its blocks. */
+CASE(a_first_launch_does_not_wait_for_a_context_that_waits_for_the_host, .exclusive = true)
+{
+    struct gate gate;
+    CUcontext context;
+    cudaEvent_t event;
     fill_both_caches();
     cudaStream_t stream = new_stream();
-    run_graph(graph_that_allocates(stream, MIB, NULL), stream);
-    CHECK_EQ(peer_stats(peer).malloc_cached_bytes + stats().malloc_cached_bytes, 0);
-    ON_PEER(peer, step_cache_again, &(int){0});
-    peer_finish(peer);
+    cudaGraphExec_t executable = graph_that_allocates(stream, MIB, NULL);
+    CHECK_OK(cuCtxGetCurrent(&context));
+    CHECK_OK(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
+    gate_close(&gate);
+    CHECK_OK(cudaEventRecord(event, gate.stream));
+    CHECK_OK(cuCtxWaitEvent(context, event));
+    CHECK_OK(cudaGraphLaunch(executable, stream));
+    CHECK_EQ(cudaEventQuery(event), cudaErrorNotReady);
+    gate_open(&gate);
 }
 
 CASE(a_block_whose_fence_does_not_pass_is_released)
