@@ -206,8 +206,7 @@ CASE(a_graph_that_has_its_memory_does_not_wait_for_a_busy_peer, .exclusive = tru
     struct message introduction = message_new(OPEN_MPI, cuda_alloc(PAGE), KIB, 1);
     ON_PEER(peer, open_and_read, &introduction);
     size_t part = free_device_bytes() / 10 / PAGE * PAGE;
-    /* The simulator does not reserve a graph's memory in the driver's steps, so no launch there counts as a repeat. */
-    end(graph_alloc(on_simulator() ? MIB : 5 * part, &earlier));
+    end(graph_alloc(5 * part, &earlier));
     CHECK_OK(cudaGraphExecDestroy(earlier));
     cudaStream_t stream = new_stream();
     CHECK_OK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal));

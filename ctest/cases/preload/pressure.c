@@ -210,20 +210,40 @@ CASE(a_graph_that_has_its_memory_takes_nothing_from_the_caches, .needs = GPU, .e
 }
 
 /* Another process's graph may take the free memory at the same moment. */
-CASE(all_caches_give_way_to_a_first_launch_however_much_is_free, .env = {"GPUMEM_CACHE_IDLE=1000s"}, .exclusive = true)
+CASE(all_caches_give_way_to_a_graph_that_would_not_fit_twice, .exclusive = true)
 {
     void *result;
     struct peer peer = peer_start(NULL);
-    for (int round = 0; round < 2; round++) {
-        doing("with the results of %d other graphs", round);
-        ON_PEER(peer, step_fill_both_caches, &(int){0});
-        fill_both_caches();
-        cudaStream_t stream = new_stream();
-        run_graph(graph_that_allocates(stream, round ? MIB : CACHED, &result), stream);
-        WAIT_UNTIL(peer_stats(peer).malloc_cached_bytes + stats().malloc_cached_bytes == 0);
-        ON_PEER(peer, step_cache_again, &(int){0});
-        step_cache_again(NULL);
-    }
+    use_device(0);
+    cudaStream_t stream = new_stream();
+    size_t part = free_device_bytes() / 20;
+    run_graph(graph_that_allocates(stream, 8 * part, &result), stream);
+    ON_PEER(peer, step_fill_both_caches, &(int){0});
+    fill_both_caches();
+    run_graph(graph_that_allocates(stream, 7 * part, &result), stream);
+    CHECK_EQ(peer_stats(peer).malloc_cached_bytes + stats().malloc_cached_bytes, 0);
+    peer_finish(peer);
+}
+
+CASE(neighbours_cache_again_once_a_repeated_launch_has_room, .exclusive = true)
+{
+    void *result;
+    cudaGraph_t graph;
+    cudaGraphExec_t executable;
+    struct peer peer = peer_start(NULL);
+    ON_PEER(peer, step_fill_both_caches, &(int){0});
+    use_device(0);
+    cudaStream_t stream = new_stream();
+    graph_that_allocates(stream, 2 * GIB, NULL);
+    CHECK_OK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal));
+    CHECK_OK(cudaMallocAsync(&result, GIB, stream));
+    CHECK_OK(cudaStreamEndCapture(stream, &graph));
+    CHECK_OK(cudaGraphInstantiate(&executable, graph, cudaGraphInstantiateFlagAutoFreeOnLaunch));
+    char *most = cuda_alloc(free_device_bytes() - GIB);
+    run_graph(executable, stream);
+    CHECK_OK(cudaFree(most));
+    run_graph(executable, stream);
+    ON_PEER(peer, step_cache_again, &(int){0});
     peer_finish(peer);
 }
 
@@ -242,6 +262,7 @@ CASE(a_first_launch_does_not_wait_for_a_context_that_waits_for_the_host, .exclus
     CHECK_OK(cudaEventRecord(event, gate.stream));
     CHECK_OK(cuCtxWaitEvent(context, event));
     CHECK_OK(cudaGraphLaunch(executable, stream));
+    cuda_alloc(KIB);
     CHECK_EQ(cudaEventQuery(event), cudaErrorNotReady);
     gate_open(&gate);
 }

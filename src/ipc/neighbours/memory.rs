@@ -26,8 +26,6 @@ use crate::ipc::{export, import};
 
 /// A neighbour that has not acknowledged a request by then is taken to be stopped.
 const PATIENCE: Duration = Duration::from_secs(1);
-/// A request that is only a precaution waits this long in all.
-const BRIEF_PATIENCE: Duration = Duration::from_millis(200);
 
 // Each reply carries one of these values in its lowest bits. Above them are the bytes of freed memory that the
 // neighbour maps until its GPU is idle.
@@ -58,7 +56,6 @@ struct Asker {
     socket: Arc<PrivateFd>,
     /// How long the asker will wait for this process's queued work to end.
     patience: Duration,
-    is_this_process: bool,
 }
 
 static HAS_JOINED: [AtomicBool; 256] = [const { AtomicBool::new(false) }; 256];
@@ -107,7 +104,6 @@ fn queue_asker(request: &Request, socket: &Arc<PrivateFd>) -> Result<Then> {
         membership: membership(&request.handle.device).ok_or_else(not_issued)?,
         socket: socket.clone(),
         patience: Duration::from_millis(request.offset),
-        is_this_process: export::is_ours(&request.handle),
     };
     if WORKER.is_running() {
         let _ = socket::send(socket, &Reply::granted(&ACKNOWLEDGED), None);
@@ -127,18 +123,14 @@ fn answer_askers() -> Next {
         let done = (oldest.give_way)(oldest.device);
         export::hurry_importers();
         import::close_released(patience);
-        let asker = WAITING.lock().remove(0);
+        let socket = WAITING.lock().remove(0).socket;
         let outcome = match done.has_released {
             true => HAS_RELEASED,
             false => HAD_NOTHING,
         };
         let reply = (import::backlog() as u64) << OUTCOME_BITS | outcome;
-        // A pause outlasts its request by a poll, in which this process's next allocations would miss the caches.
-        let done = Some(done).filter(|_| !asker.is_this_process);
-        let _ = socket::send(&asker.socket, &Reply::granted(&reply), None);
-        ANSWERED
-            .lock()
-            .extend(done.map(|done| (asker.socket, done)));
+        let _ = socket::send(&socket, &Reply::granted(&reply), None);
+        ANSWERED.lock().push((socket, done));
     }
     let mut answered = ANSWERED.lock();
     answered.retain(|(socket, _)| matches!(socket::receive::<Request>(socket), Err(Errno::AGAIN)));
@@ -168,51 +160,30 @@ impl Asked {
 /// process's importers are told too that it needs the freed memory that they still map.
 pub fn ask_to_release(device: Device, patience: Duration) -> Asked {
     export::hurry_importers();
-    devices::get(device).map_or_else(
-        |_| Asked::default(),
-        |info| ask(&info.uuid, own_id(), patience),
-    )
+    devices::get(device).map_or_else(|_| Asked::default(), |info| ask(&info.uuid, patience))
 }
 
-/// Asks all the processes on `device`, this one too, to give back what they cache, when memory is not yet short.
-/// A release can wait behind the program's own work, as after `cuCtxWaitEvent`, so the caller soon goes on without it.
-pub fn ask_all_briefly(device: Device) -> Asked {
-    let Ok(info) = devices::get(device) else {
-        return Asked::default();
+/// Counts the other processes on `device` that can be asked, without waiting for any of them.
+pub fn count(device: Device) -> usize {
+    let connect = |uuid| {
+        let own = membership(uuid).and_then(|membership| membership.number);
+        let own_id = service::running().map_or(0, |service| service.id);
+        series::connect_to_all(uuid, own, own_id).len()
     };
-    let sockets = send_requests(&info.uuid, own_id(), None, Duration::ZERO);
-    let deadline = Instant::now() + BRIEF_PATIENCE;
-    read_replies(sockets, deadline, deadline)
+    devices::get(device).map_or(0, |info| connect(&info.uuid))
 }
 
-fn own_id() -> u64 {
-    service::running().map_or(0, |service| service.id)
-}
-
-fn ask(uuid: &CUuuid, own_id: u64, patience: Duration) -> Asked {
-    let own = membership(uuid).and_then(|membership| membership.number);
-    let sockets = send_requests(uuid, own_id, own, patience);
-    let acknowledged_by = Instant::now() + PATIENCE;
-    let released_by = acknowledged_by + settings().pool_timeout + patience;
-    read_replies(sockets, acknowledged_by, released_by)
-}
-
-/// Sends a request to each place in the device's series except `left_out`.
-fn send_requests(
-    uuid: &CUuuid,
-    own_id: u64,
-    left_out: Option<usize>,
-    patience: Duration,
-) -> Vec<PrivateFd> {
+fn ask(uuid: &CUuuid, patience: Duration) -> Asked {
+    let own_id = service::running().map_or(0, |service| service.id);
     let request = Request::new(
         Operation::ReleaseCaches,
         &IpcHandle::blank(own_id, *uuid),
         patience.as_millis() as usize,
     );
-    series::send_to_all(&request, uuid, left_out, own_id)
-}
-
-fn read_replies(sockets: Vec<PrivateFd>, acknowledged_by: Instant, released_by: Instant) -> Asked {
+    let own = membership(uuid).and_then(|membership| membership.number);
+    let sockets = series::send_to_all(&request, uuid, own, own_id);
+    let acknowledged_by = Instant::now() + PATIENCE;
+    let released_by = acknowledged_by + settings().pool_timeout + patience;
     let (mut has_gained, mut backlog) = (false, 0usize);
     for socket in &sockets {
         let read = |deadline| {
@@ -253,13 +224,13 @@ mod tests {
             }
         }
         let uuid: CUuuid = crate::ipc::protocol::random().unwrap();
-        assert!(!ask(&uuid, 0, Duration::ZERO).has_gained());
+        assert!(!ask(&uuid, Duration::ZERO).has_gained());
         // The process takes its first membership for itself, so the second stands in for a neighbour.
         for _ in 0..2 {
             listen(Device(7), uuid, give_way).unwrap();
         }
         let _silent = series::listen(&uuid).unwrap();
-        let asked = ask(&uuid, 0, Duration::ZERO);
+        let asked = ask(&uuid, Duration::ZERO);
         assert!(asked.has_gained() && IS_PAUSED.load(Relaxed));
         drop(asked);
         let deadline = Instant::now() + Duration::from_secs(60);
