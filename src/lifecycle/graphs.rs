@@ -17,12 +17,14 @@ use crate::base::process::OnDrop;
 use crate::base::sync::{Mutex, Rank};
 use crate::driver::stream::RelaxedCapture;
 use crate::driver::vmm::ADDRESS_STEP;
-use crate::driver::{Device, graph, sys};
+use crate::driver::{Device, StreamRef, graph, sys};
+use crate::ipc::neighbours::launchers;
 use crate::ipc::neighbours::memory::{self as neighbours, Asked};
 
 /// What earlier launches have left behind on one device.
 #[derive(Default)]
 struct History {
+    has_joined_launchers: bool,
     /// The sum of the needs of destroyed graphs, which may still be running, and whose results may still be live.
     destroyed_bytes: usize,
     /// The graph that last took memory, and the driver's memory for graphs after that launch.
@@ -45,9 +47,17 @@ fn with_history<T>(device: Device, use_it: impl FnOnce(&mut History) -> T) -> T 
 /// Records that the executable graph `handle` was made or updated from `graph`.
 pub fn note_executable(handle: usize, graph: usize) {
     forget_executable(handle);
-    if let Some(graph) = Graph::read(graph) {
-        EXECUTABLES.lock().insert(handle, Arc::new(graph));
+    let Some(graph) = Graph::read(graph) else {
+        return;
+    };
+    for &Need { device, .. } in &graph.needs {
+        if !with_history(device, |it| {
+            std::mem::replace(&mut it.has_joined_launchers, true)
+        }) {
+            launchers::join(device);
+        }
     }
+    EXECUTABLES.lock().insert(handle, Arc::new(graph));
 }
 
 pub fn forget_executable(handle: usize) {
@@ -76,32 +86,39 @@ pub fn with_room_for_graph<T>(graph: usize, instantiate: impl FnOnce() -> T) -> 
 
 /// Runs the launch of the executable graph `handle`, with room for its memory, and gives its code.
 #[inline]
-pub fn with_room_for_launch(handle: usize, launch: impl FnOnce() -> i32) -> i32 {
+pub fn with_room_for_launch(handle: usize, stream: StreamRef, launch: impl FnOnce() -> i32) -> i32 {
     let Some(graph) = EXECUTABLES.lock().get(&handle).cloned() else {
         return launch();
     };
-    let code = with_room(handle, &graph, launch);
+    let code = with_room(handle, &graph, stream, launch);
     if code == sys::CUDA_SUCCESS {
-        graph.note_launch();
+        graph.note_launch(stream);
     }
     code
 }
 
 /// As [`with_room_for_launch`], for an upload, which takes the memory and leaves no result.
-pub fn with_room_for_upload(handle: usize, upload: impl FnOnce() -> i32) -> i32 {
+pub fn with_room_for_upload(handle: usize, stream: StreamRef, upload: impl FnOnce() -> i32) -> i32 {
     let Some(graph) = EXECUTABLES.lock().get(&handle).cloned() else {
         return upload();
     };
-    with_room(handle, &graph, upload)
+    with_room(handle, &graph, stream, upload)
 }
 
-fn with_room(handle: usize, graph: &Graph, take_memory: impl FnOnce() -> i32) -> i32 {
+fn with_room(
+    handle: usize,
+    graph: &Graph,
+    stream: StreamRef,
+    take_memory: impl FnOnce() -> i32,
+) -> i32 {
     let relaxed = RelaxedCapture::enter();
     let needs: Vec<&Need> = (graph.needs.iter().filter(|it| may_take_more(handle, it))).collect();
     let bytes = needs.iter().map(|need| need.bytes).sum();
     let others = LAUNCHING.fetch_add(bytes, SeqCst);
     let _launching = OnDrop(|| _ = LAUNCHING.fetch_sub(bytes, SeqCst));
-    needs.iter().for_each(|need| make_room(need, others));
+    needs
+        .iter()
+        .for_each(|need| make_room(need, stream, others));
     drop(relaxed);
     let code = take_memory();
     let _relaxed = (!needs.is_empty()).then(RelaxedCapture::enter);
@@ -114,13 +131,13 @@ fn with_room(handle: usize, graph: &Graph, take_memory: impl FnOnce() -> i32) ->
 }
 
 /// Makes room for `need`, beside the `others` bytes that this process's other launches are taking.
-fn make_room(need: &Need, others: usize) {
-    let reusable = reserved(need.device).saturating_sub(need.results_of_others());
+fn make_room(need: &Need, stream: StreamRef, others: usize) {
+    let reusable = reserved(need.device).saturating_sub(need.results_of_others(stream));
     let missing = need.bytes.saturating_sub(reusable);
     // Neighbours may launch at the same moment. If each counts its own need for them all, the largest sees any shortage.
     let processes = match missing {
         0 => 1,
-        _ => 1 + neighbours::count(need.device),
+        _ => launchers::count(need.device),
     };
     if is_short(need.device, (need.bytes + others) * processes) {
         empty_caches(need.device);

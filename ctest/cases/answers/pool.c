@@ -147,6 +147,24 @@ CASE(a_graph_waits_for_a_busy_peer_that_maps_a_freed_block, .exclusive = true)
     peer_finish(peer);
 }
 
+CASE(a_graph_waits_for_a_busy_peer_beside_a_result_whose_free_is_queued, .exclusive = true)
+{
+    struct gate gate;
+    cudaGraphExec_t other;
+    struct peer peer = peer_start(NULL);
+    use_device(0);
+    char *result = graph_alloc(free_device_bytes() / 4, &other);
+    size_t size = free_what_a_busy_peer_maps(peer);
+    cudaStream_t stream = new_stream();
+    cudaGraphExec_t executable = graph_that_allocates(stream, size, NULL);
+    gate_close(&gate);
+    CHECK_OK(cudaFreeAsync(result, gate.stream));
+    CHECK_OK(cudaGraphLaunch(executable, stream));
+    gate_open(&gate);
+    CHECK_OK(cudaStreamSynchronize(stream));
+    peer_finish(peer);
+}
+
 CASE(a_graph_waits_for_a_busy_peer_beside_the_result_of_another, .exclusive = true)
 {
     cudaGraphExec_t other;

@@ -209,6 +209,24 @@ CASE(a_graph_that_has_its_memory_takes_nothing_from_the_caches, .needs = GPU, .e
     CHECK_EQ(stats().cached_bytes + stats().malloc_cached_bytes, 2 * CACHED);
 }
 
+static void step_make_a_graph(void *unused)
+{
+    (void)unused;
+    use_device(0);
+    graph_that_allocates(new_stream(), MIB, NULL);
+}
+
+CASE(a_neighbour_without_graphs_costs_a_launch_no_cached_block, .exclusive = true)
+{
+    struct peer peer = peer_start(NULL);
+    ON_PEER(peer, step_fill_both_caches, &(int){0});
+    use_device(0);
+    cudaStream_t stream = new_stream();
+    run_graph(graph_that_allocates(stream, free_device_bytes() / 3 * 2, NULL), stream);
+    CHECK_EQ(peer_stats(peer).malloc_cached_bytes, CACHED);
+    peer_finish(peer);
+}
+
 /* Another process's graph may take the free memory at the same moment. */
 CASE(all_caches_give_way_to_a_graph_that_would_not_fit_twice, .exclusive = true)
 {
@@ -218,10 +236,10 @@ CASE(all_caches_give_way_to_a_graph_that_would_not_fit_twice, .exclusive = true)
     cudaStream_t stream = new_stream();
     size_t part = free_device_bytes() / 20;
     run_graph(graph_that_allocates(stream, 8 * part, &result), stream);
-    ON_PEER(peer, step_fill_both_caches, &(int){0});
+    ON_PEER(peer, step_make_a_graph, &(int){0});
     fill_both_caches();
     run_graph(graph_that_allocates(stream, 7 * part, &result), stream);
-    CHECK_EQ(peer_stats(peer).malloc_cached_bytes + stats().malloc_cached_bytes, 0);
+    CHECK_EQ(stats().cached_bytes + stats().malloc_cached_bytes, 0);
     peer_finish(peer);
 }
 

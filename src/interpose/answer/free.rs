@@ -7,6 +7,7 @@ use crate::driver::api::*;
 use crate::driver::sys::{CUDA_ERROR_INVALID_VALUE, CUDA_SUCCESS};
 use crate::interpose::call::Call;
 use crate::interpose::track;
+use crate::lifecycle::graph_needs;
 
 #[inline(never)]
 fn free_block(call: &Call<cuMemFree_v2>) -> Option<i32> {
@@ -29,6 +30,10 @@ pub fn device(call: &Call<cuMemFree_v2>) -> i32 {
         return code;
     }
     match track::free::device(call) {
+        CUDA_SUCCESS => {
+            graph_needs::note_free(call.arguments.0);
+            CUDA_SUCCESS
+        }
         CUDA_ERROR_INVALID_VALUE if ucx_staging::free(call.arguments.0) => CUDA_SUCCESS,
         code => code,
     }

@@ -15,7 +15,6 @@ use crate::registry::{self, Kind};
 #[inline(always)]
 pub fn device(call: &Call<cuMemFree_v2>) -> i32 {
     let (address,) = call.arguments;
-    graph_needs::note_free(address);
     let Some(claim) = &mut free::claim(address, Kind::is_freed_by_mem_free) else {
         return forward_unclaimed(address, |address| call.forward_with((address,)));
     };
@@ -33,7 +32,7 @@ pub fn in_stream_order(call: &Call<cuMemFreeAsync>) -> i32 {
     if captures::is_capturing(call.resolve(stream)) {
         return graph::note_free(call.forward(), address);
     }
-    graph_needs::note_free(address);
+    graph_needs::note_queued_free(address, call.resolve(stream));
     // A buffer with no record is from the driver's pool, and describing it would cost more than the free.
     if !patch::has_missed_calls()
         && !free::is_heard_of(address)

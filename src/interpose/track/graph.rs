@@ -37,7 +37,10 @@ pub fn note_allocation(address: usize, size: usize, device: Device) {
 }
 
 pub fn upload(call: &Call<cuGraphUpload>) -> i32 {
-    graphs::with_room_for_upload(call.arguments.0, || call.forward_making_room())
+    let (executable, stream) = call.arguments;
+    graphs::with_room_for_upload(executable, call.resolve(stream), || {
+        call.forward_making_room()
+    })
 }
 
 fn make_executable(call: &Call<impl Arguments>, place: Out<usize>, graph: usize) -> i32 {

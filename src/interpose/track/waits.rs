@@ -5,8 +5,9 @@ use super::{capture, launch};
 use crate::alloc::pool::{self, progress};
 use crate::driver::StreamRef;
 use crate::driver::api::*;
+use crate::driver::sys::CUDA_SUCCESS;
 use crate::interpose::call::{Arguments, Call, code_of, result_of};
-use crate::lifecycle::graphs;
+use crate::lifecycle::{graph_needs, graphs};
 
 fn record(call: &Call<impl Arguments>, event: usize, stream: StreamRef) -> i32 {
     call.forward_then(|| progress::note_record(event, Some(call.resolve(stream))))
@@ -27,8 +28,10 @@ pub fn destroy_event(call: &Call<cuEventDestroy_v2>) -> i32 {
 
 pub fn launch_graph(call: &Call<cuGraphLaunch>) -> i32 {
     progress::note_graph_launch();
-    let (executable, _) = call.arguments;
-    graphs::with_room_for_launch(executable, || launch::of(call, executable))
+    let (executable, stream) = call.arguments;
+    graphs::with_room_for_launch(executable, call.resolve(stream), || {
+        launch::of(call, executable)
+    })
 }
 
 pub fn wait_for_event(call: &Call<cuStreamWaitEvent>) -> i32 {
@@ -44,14 +47,27 @@ fn after_wait(code: i32) -> i32 {
     code
 }
 
-pub fn synchronize(call: &Call<impl Arguments>) -> i32 {
+/// Ends a wait for `stream`, or for the whole context if that is `None`.
+#[inline(always)]
+fn after_wait_for(stream: Option<StreamRef>, code: i32) -> i32 {
+    if code == CUDA_SUCCESS {
+        graph_needs::note_wait(stream);
+    }
+    after_wait(code)
+}
+
+pub fn synchronize_event(call: &Call<impl Arguments>) -> i32 {
     after_wait(call.forward())
 }
 
+pub fn synchronize_stream(call: &Call<cuStreamSynchronize>) -> i32 {
+    after_wait_for(Some(call.resolve(call.arguments.0)), call.forward())
+}
+
 pub fn synchronize_current(call: &Call<cuCtxSynchronize>) -> i32 {
-    after_wait(capture::synchronize_current(call))
+    after_wait_for(None, capture::synchronize_current(call))
 }
 
 pub fn synchronize_context(call: &Call<cuCtxSynchronize_v2>) -> i32 {
-    after_wait(capture::synchronize(call))
+    after_wait_for(None, capture::synchronize(call))
 }

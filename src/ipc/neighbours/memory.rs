@@ -163,16 +163,6 @@ pub fn ask_to_release(device: Device, patience: Duration) -> Asked {
     devices::get(device).map_or_else(|_| Asked::default(), |info| ask(&info.uuid, patience))
 }
 
-/// Counts the other processes on `device` that can be asked, without waiting for any of them.
-pub fn count(device: Device) -> usize {
-    let connect = |uuid| {
-        let own = membership(uuid).and_then(|membership| membership.number);
-        let own_id = service::running().map_or(0, |service| service.id);
-        series::connect_to_all(uuid, own, own_id).len()
-    };
-    devices::get(device).map_or(0, |info| connect(&info.uuid))
-}
-
 fn ask(uuid: &CUuuid, patience: Duration) -> Asked {
     let own_id = service::running().map_or(0, |service| service.id);
     let request = Request::new(

@@ -47,19 +47,13 @@ pub fn send_to_all(
     own: Option<usize>,
     own_id: u64,
 ) -> Vec<PrivateFd> {
-    let mut sockets = connect_to_all(uuid, own, own_id);
+    let mut sockets = connect_to_series(uuid, own);
+    sockets.extend(connect_in_directory(own_id));
     sockets.retain(|socket| socket::send(socket, request, None).is_ok());
     sockets
 }
 
-/// Connects to every process but this one. One that is also in the socket directory is reached twice.
-pub fn connect_to_all(uuid: &CUuuid, own: Option<usize>, own_id: u64) -> Vec<PrivateFd> {
-    let mut sockets = connect_to_series(uuid, own);
-    sockets.extend(connect_in_directory(own_id));
-    sockets
-}
-
-fn connect_to_series(uuid: &CUuuid, own: Option<usize>) -> Vec<PrivateFd> {
+pub fn connect_to_series(uuid: &CUuuid, own: Option<usize>) -> Vec<PrivateFd> {
     // A refused connection leaves its socket usable, which spares making one for each try.
     let (mut connected, mut unused) = (Vec::new(), socket::new());
     for (_, address) in series(uuid).filter(|(number, _)| Some(*number) != own) {
