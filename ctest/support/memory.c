@@ -151,7 +151,7 @@ void buffer_free(struct buffer buffer)
     }
 }
 
-cudaGraphExec_t graph_that_allocates(cudaStream_t stream, size_t size, void **kept)
+static cudaGraphExec_t capture_allocation(cudaStream_t stream, size_t size, void **kept, unsigned flags)
 {
     void *ptr;
     cudaGraph_t graph;
@@ -160,9 +160,20 @@ cudaGraphExec_t graph_that_allocates(cudaStream_t stream, size_t size, void **ke
     CHECK_OK(cudaMallocAsync(kept ? kept : &ptr, size, stream));
     CHECK_OK(kept ? cudaSuccess : cudaFreeAsync(ptr, stream));
     CHECK_OK(cudaStreamEndCapture(stream, &graph));
-    CHECK_OK(cudaGraphInstantiate(&executable, graph, 0));
+    CHECK_OK(cudaGraphInstantiate(&executable, graph, flags));
     CHECK_OK(cudaGraphDestroy(graph));
     return executable;
+}
+
+cudaGraphExec_t graph_that_allocates(cudaStream_t stream, size_t size, void **kept)
+{
+    return capture_allocation(stream, size, kept, 0);
+}
+
+cudaGraphExec_t graph_that_reallocates(cudaStream_t stream, size_t size)
+{
+    void *result;
+    return capture_allocation(stream, size, &result, cudaGraphInstantiateFlagAutoFreeOnLaunch);
 }
 
 void run_graph(cudaGraphExec_t executable, cudaStream_t stream)

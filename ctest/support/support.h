@@ -82,6 +82,8 @@ void vmm_map(char *at, size_t size, CUmemAllocationHandleType handle_types);
 
 /* Captures an allocation. The graph frees it too, unless `kept` is there to take its address. */
 cudaGraphExec_t graph_that_allocates(cudaStream_t stream, size_t size, void **kept);
+/* Makes a graph whose allocation lasts until its next launch. */
+cudaGraphExec_t graph_that_reallocates(cudaStream_t stream, size_t size);
 void run_graph(cudaGraphExec_t executable, cudaStream_t stream);
 /* Launches a graph that allocates, and leaves the memory to the caller to free. */
 char *graph_alloc(size_t size, cudaGraphExec_t *launched);

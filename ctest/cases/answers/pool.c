@@ -216,9 +216,7 @@ static void step_open_gate(void *unused)
 
 CASE(a_graph_that_has_its_memory_does_not_wait_for_a_busy_peer, .exclusive = true)
 {
-    void *result;
-    cudaGraph_t graph;
-    cudaGraphExec_t earlier, executable;
+    cudaGraphExec_t earlier;
     struct peer peer = peer_start(NULL);
     use_device(0);
     struct message introduction = message_new(OPEN_MPI, cuda_alloc(PAGE), KIB, 1);
@@ -227,10 +225,7 @@ CASE(a_graph_that_has_its_memory_does_not_wait_for_a_busy_peer, .exclusive = tru
     end(graph_alloc(5 * part, &earlier));
     CHECK_OK(cudaGraphExecDestroy(earlier));
     cudaStream_t stream = new_stream();
-    CHECK_OK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal));
-    CHECK_OK(cudaMallocAsync(&result, 5 * part, stream));
-    CHECK_OK(cudaStreamEndCapture(stream, &graph));
-    CHECK_OK(cudaGraphInstantiate(&executable, graph, cudaGraphInstantiateFlagAutoFreeOnLaunch));
+    cudaGraphExec_t executable = graph_that_reallocates(stream, 5 * part);
     run_graph(executable, stream);
     char *ptr = block(part);
     struct message message = message_new(OPEN_MPI, ptr, KIB, 2);

@@ -245,18 +245,12 @@ CASE(all_caches_give_way_to_a_graph_that_would_not_fit_twice, .exclusive = true)
 
 CASE(neighbours_cache_again_once_a_repeated_launch_has_room, .exclusive = true)
 {
-    void *result;
-    cudaGraph_t graph;
-    cudaGraphExec_t executable;
     struct peer peer = peer_start(NULL);
     ON_PEER(peer, step_fill_both_caches, &(int){0});
     use_device(0);
     cudaStream_t stream = new_stream();
     graph_that_allocates(stream, 2 * GIB, NULL);
-    CHECK_OK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal));
-    CHECK_OK(cudaMallocAsync(&result, GIB, stream));
-    CHECK_OK(cudaStreamEndCapture(stream, &graph));
-    CHECK_OK(cudaGraphInstantiate(&executable, graph, cudaGraphInstantiateFlagAutoFreeOnLaunch));
+    cudaGraphExec_t executable = graph_that_reallocates(stream, GIB);
     char *most = cuda_alloc(free_device_bytes() - GIB);
     run_graph(executable, stream);
     CHECK_OK(cudaFree(most));
